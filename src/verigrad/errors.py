@@ -1,0 +1,26 @@
+"""The errors that the command line prints without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """Something that the user gave is wrong. The message names the place and the cause."""
+
+
+class RunError(Exception):
+    """A run cannot go on, for a known reason that is not a fault in its input."""
+
+
+class DivergedError(RunError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"Training has diverged: {what} is not finite. Lower training.learning_rate.")
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that points to the nearest of `choices`."""
+    options = sorted(choices)
+    nearest = difflib.get_close_matches(word.lower(), options, n=1, cutoff=0.0)
+    if not nearest:
+        return "There are none to choose from."
+    return f"Did you mean '{nearest[0]}'? Choose from: {', '.join(options)}."

@@ -1,0 +1,69 @@
+"""A model checker for "all", "no" and "some" statements.
+
+A kind of individual is the set of terms that it belongs to, and a set of kinds is one integer's bits.
+As in traditional logic, every term has at least one member.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+Mood = Literal["all", "no", "some", "some not"]
+
+MAX_TERMS = 10
+_OPPOSITE: dict[Mood, Mood] = {"all": "some not", "no": "some", "some": "no", "some not": "all"}
+
+
+class Statement(NamedTuple):
+    mood: Mood
+    subject: str
+    predicate: str
+
+    def __str__(self) -> str:
+        verb = "are not" if self.mood == "some not" else "are"
+        return f"{self.mood.split()[0].capitalize()} {self.subject} {verb} {self.predicate}"
+
+    def denied(self) -> "Statement":
+        return Statement(_OPPOSITE[self.mood], self.subject, self.predicate)
+
+
+def terms_of(statements: Sequence[Statement]) -> list[str]:
+    return list(dict.fromkeys([term for statement in statements for term in statement[1:]]))
+
+
+@functools.cache
+def membership_masks(count: int) -> tuple[int, ...]:
+    """For each of `count` properties, the bits of the 2**count combinations that have it."""
+    if count > MAX_TERMS:
+        raise ValueError(f"a question may have at most {MAX_TERMS} terms, not {count}")
+    return tuple(sum(1 << kind for kind in range(2**count) if kind >> index & 1) for index in range(count))
+
+
+def _witnesses(statements: Sequence[Statement], terms: Sequence[str]) -> list[int]:
+    """For each individual that must exist, the kinds that it could be."""
+    members = dict(zip(terms, membership_masks(len(terms)), strict=True))
+    allowed = -1
+    required = []
+    for mood, subject, predicate in statements:
+        kinds = members[subject] & (members[predicate] if mood in ("no", "some") else ~members[predicate])
+        if mood in ("all", "no"):
+            allowed &= ~kinds
+        else:
+            required.append(kinds)
+    return [kinds & allowed for kinds in (*required, *members.values())]
+
+
+def entails(premises: Sequence[Statement], conclusion: Statement) -> bool:
+    statements = [*premises, conclusion.denied()]
+    return not all(_witnesses(statements, terms_of(statements)))
+
+
+def counter_model(premises: Sequence[Statement], conclusion: Statement) -> list[list[str]]:
+    """Individuals, each as the terms that it belongs to, that make the premises true and the conclusion false."""
+    statements = [*premises, conclusion.denied()]
+    terms = terms_of(statements)
+    chosen: list[int] = []
+    for kinds in _witnesses(statements, terms):
+        if not any(kinds >> kind & 1 for kind in chosen):
+            chosen.append((kinds & -kinds).bit_length() - 1)
+    return [[term for index, term in enumerate(terms) if kind >> index & 1] for kind in chosen]

@@ -1,0 +1,46 @@
+"""What the two logic families share: the question's frame, and when a conclusion counts."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from verigrad.verifiers.verdict import Verdict, right, wrong
+
+Claim = TypeVar("Claim")
+
+_ASK = "What follows?"
+_ASK_OF_ALL = "What follows from all of these together?"
+
+
+def write_question(premises: Sequence[object], *, needs_all: bool) -> str:
+    return " ".join([*(f"{premise}." for premise in premises), _ASK_OF_ALL if needs_all else _ASK])
+
+
+def read_question(question: str) -> tuple[list[str], bool]:
+    """The premises in lower case, and whether the conclusion must rest on all of them."""
+    *premises, ask = (" ".join(sentence.split()) for sentence in question.lower().split("."))
+    if len(premises) < 2 or ask not in (_ASK.lower(), _ASK_OF_ALL.lower()):
+        raise ValueError(f"expected two or more premises and then '{_ASK}'")
+    return premises, ask == _ASK_OF_ALL.lower()
+
+
+def judge_conclusion(
+    premises: Sequence[Claim],
+    conclusion: Claim,
+    *,
+    needs_all: bool,
+    entails: Callable[[Sequence[Claim], Claim], bool],
+    counter_example: Callable[[Sequence[Claim], Claim], str],
+    extracted: str,
+) -> Verdict:
+    """A conclusion passes if it follows from the premises and could not be had from too few of them."""
+    if not entails(premises, conclusion):
+        return wrong(
+            f"'{conclusion}' does not follow. Counter-example: {counter_example(premises, conclusion)}", extracted
+        )
+    for premise in premises:
+        if entails([premise], conclusion):
+            return wrong(f"'{conclusion}' says no more than '{premise}'. Combine the premises.", extracted)
+    if needs_all and any(entails(fewer, conclusion) for fewer in itertools.combinations(premises, len(premises) - 1)):
+        return wrong(f"'{conclusion}' follows from only some of the premises. Use all of them.", extracted)
+    return right(f"'{conclusion}' holds in every case where the premises do.", extracted)

@@ -1,0 +1,1 @@
+"""Verdicts, and the verifiers that belong to no task family."""

@@ -1,0 +1,45 @@
+"""What a verifier says about one completion."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Status = Literal["ok", "malformed", "error", "timeout"]
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    # None means that the verifier failed: the row is missing, which is not the same as wrong.
+    reward: float | None
+    correct: bool
+    status: Status
+    feedback: str
+    # One spelling for every way to say the same answer, so that samples can vote.
+    extracted: str | None = None
+
+
+Verifier = Callable[[Mapping[str, Any], str], Verdict]
+
+
+def right(feedback: str, extracted: str) -> Verdict:
+    return Verdict(1.0, True, "ok", feedback, extracted)
+
+
+def wrong(feedback: str, extracted: str) -> Verdict:
+    return Verdict(-1.0, False, "ok", feedback, extracted)
+
+
+def malformed(feedback: str) -> Verdict:
+    return Verdict(-1.0, False, "malformed", feedback)
+
+
+def judge(verifier: Verifier, task: Mapping[str, Any], completion: str) -> Verdict:
+    """Run a verifier, and turn its own failure into an `error` verdict."""
+    try:
+        verdict = verifier(task, completion)
+    except Exception as error:
+        return Verdict(None, False, "error", f"The verifier failed: {type(error).__name__}: {error}")
+    if verdict.status in ("ok", "malformed") and (verdict.reward is None or not math.isfinite(verdict.reward)):
+        return Verdict(None, False, "error", f"The verifier gave the reward {verdict.reward}.")
+    return verdict
