@@ -1,0 +1,1 @@
+"""Credit rules, losses and the optimiser step. Shapes: B rows, T completion positions."""

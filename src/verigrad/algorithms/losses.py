@@ -1,0 +1,47 @@
+"""The per-token terms of the loss. GRPO and DAPO are two settings of the same ones."""
+
+from typing import NamedTuple
+
+import torch
+
+_MAX_LOG_RATIO = 20.0
+
+
+class PolicyLoss(NamedTuple):
+    per_token: torch.Tensor
+    clipped: torch.Tensor
+
+
+def _ratio(logprobs: torch.Tensor, other_logprobs: torch.Tensor) -> torch.Tensor:
+    return (logprobs - other_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+
+
+def policy_loss(
+    logprobs: torch.Tensor,
+    old_logprobs: torch.Tensor,
+    advantages: torch.Tensor,
+    *,
+    eps_low: float,
+    eps_high: float,
+    dual_clip: float | None = None,
+    sampler_logprobs: torch.Tensor | None = None,
+    tis_cap: float | None = None,
+) -> PolicyLoss:
+    """The clipped surrogate. With `tis_cap`, truncated importance weights correct for an inexact sampler."""
+    ratio = _ratio(logprobs, old_logprobs)
+    free = -advantages * ratio
+    limited = -advantages * ratio.clamp(1 - eps_low, 1 + eps_high)
+    per_token = torch.maximum(free, limited)
+    if dual_clip is not None:
+        per_token = torch.where(advantages < 0, torch.minimum(per_token, -advantages * dual_clip), per_token)
+    if tis_cap is not None:
+        if sampler_logprobs is None:
+            raise ValueError("tis_cap needs sampler_logprobs")
+        per_token = per_token * _ratio(old_logprobs, sampler_logprobs).clamp(max=tis_cap).detach()
+    return PolicyLoss(per_token, limited > free)
+
+
+def kl_k3(logprobs: torch.Tensor, reference_logprobs: torch.Tensor) -> torch.Tensor:
+    """An estimate of KL(policy || reference) from the sampled token that is never negative."""
+    log_ratio = (reference_logprobs - logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    return (log_ratio.exp() - log_ratio - 1).clamp(-10, 10)

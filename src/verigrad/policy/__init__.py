@@ -1,0 +1,1 @@
+"""The model being trained: loading it, prompting it, and scoring completions with it."""

@@ -1,0 +1,40 @@
+"""Decide whether a model computes a prefix tree correctly."""
+
+from typing import Any
+
+import torch
+
+from verigrad.policy.decoding import TreeDecoder
+from verigrad.policy.scoring import Exchange, score
+
+_PROBE = [Exchange([5, 6, 7, 8], [9, 10, 11]), Exchange([5, 6, 12], [13, 14]), Exchange([5, 6, 12], [15, 9, 8])]
+
+
+@torch.no_grad()
+def obstacle_to_fast_path(model: Any) -> str | None:
+    """Why this model needs the plain path, or None if it does not."""
+    config = model.config.get_text_config()
+    # A short probe cannot see a window, so the configuration has to say.
+    kinds = set(getattr(config, "layer_types", None) or getattr(config, "attention_layers", None) or ())
+    if kinds - {"full_attention", "global"} or (not kinds and getattr(config, "sliding_window", None)):
+        return "some of its layers do not attend to the whole text"
+    tolerance = 1e-3 if torch.finfo(model.dtype).bits >= 32 else 0.5
+    plain = score(model, _PROBE, 1.0, fast=False).logprobs
+    try:
+        gap = max(
+            (score(model, _PROBE, 1.0, fast=True).logprobs - plain).abs().max().item(), _decoding_gap(model, plain)
+        )
+    except Exception as error:
+        return f"it does not take a tree-shaped attention mask ({type(error).__name__})"
+    return None if gap <= tolerance else f"a prefix tree changes its log-probabilities by {gap:.2g}"
+
+
+def _decoding_gap(model: Any, expected: torch.Tensor) -> float:
+    decoder = TreeDecoder(model)
+    decoder.start([row.prompt_ids for row in _PROBE])
+    logits, index_of_row = decoder.advance({index: row.completion_ids[0] for index, row in enumerate(_PROBE)})
+    logprobs = logits.float().log_softmax(-1)
+    return max(
+        abs(logprobs[index_of_row[index], row.completion_ids[1]] - expected[index, 1]).item()
+        for index, row in enumerate(_PROBE)
+    )

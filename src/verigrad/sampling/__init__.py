@@ -1,0 +1,1 @@
+"""Samplers: prompt ids go in, completion ids and their log-probabilities come out."""
