@@ -1,0 +1,1 @@
+"""pipelines.yaml: its keys, and how a named pipeline is read from it."""

@@ -1,0 +1,194 @@
+"""Every key of a pipeline, with its default and its range. docs/configuration.md says what each means."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from verigrad.errors import suggest
+from verigrad.problems import FAMILIES
+from verigrad.problems.family import LEVELS
+
+MAX_TASKS_PER_FAMILY = 5000
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    if len(set(values)) < len(values):
+        raise ValueError("an entry is listed twice")
+    return values
+
+
+def _known_family(name: str) -> str:
+    if name not in FAMILIES:
+        raise ValueError(f"there is no such task family. {suggest(name, FAMILIES)}")
+    return name
+
+
+Integer = Annotated[int, BeforeValidator(_not_a_switch)]
+Number = Annotated[float, BeforeValidator(_not_a_switch)]
+Count = Annotated[Integer, Field(ge=1, le=1_000_000)]
+CountOrZero = Annotated[Integer, Field(ge=0, le=1_000_000)]
+Positive = Annotated[Number, Field(gt=0)]
+NotNegative = Annotated[Number, Field(ge=0)]
+Fraction = Annotated[Number, Field(ge=0, le=1)]
+Text = Annotated[str, Field(min_length=1)]
+# A list of distinct entries, where one entry alone may go without brackets.
+Listed = (BeforeValidator(_as_list), AfterValidator(_distinct))
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Model(Section):
+    name: Text
+    revision: Text | None = None
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    fast_path: bool = True
+
+
+class Lora(Section):
+    rank: Annotated[Integer, Field(ge=1, le=1024)] = 8
+    alpha: Count = 16
+    targets: Annotated[list[Text], Field(min_length=1), *Listed] | None = None
+
+
+class Tasks(Section):
+    families: Annotated[list[Annotated[str, AfterValidator(_known_family)]], Field(min_length=1), *Listed] = list(
+        FAMILIES
+    )
+    levels: Annotated[list[Annotated[Integer, Field(ge=1, le=max(LEVELS))]], Field(min_length=1), *Listed] = list(
+        LEVELS
+    )
+
+
+class Prompt(Section):
+    examples: Annotated[Integer, Field(ge=0, le=100)] = 3
+    system: Text | None = None
+    chat: bool = True
+
+
+class LocalSampler(Section):
+    name: Literal["local"] = "local"
+    temperature: Annotated[Number, Field(ge=0.01, le=100)] = 1.0
+    top_k: Count | None = None
+    top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    max_new_tokens: Count = 32
+    min_new_tokens: CountOrZero = 0
+    stop: Annotated[list[Text], *Listed] = []
+    batch_tokens: Count = 2048
+
+    @model_validator(mode="after")
+    def _room_for_the_shortest(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(f"min_new_tokens ({self.min_new_tokens}) is over max_new_tokens ({self.max_new_tokens})")
+        return self
+
+
+class _GroupAlgorithm(Section):
+    group_size: Annotated[Integer, Field(ge=2, le=4096)] = 16
+    divide_by_std: bool = True
+    eps_low: Fraction = 0.2
+    eps_high: NotNegative = 0.2
+    dual_clip: Annotated[Number, Field(gt=1)] | None = None
+    aggregation: Literal["sequence_mean", "token_mean", "constant_length"] = "sequence_mean"
+    beta: NotNegative = 0.01
+    entropy_coef: NotNegative = 0.0
+    dynamic_sampling: bool = False
+    max_draws: Count = 10
+    overlong_filtering: bool = False
+    overlong_punishment: bool = False
+    overlong_cache: Count | None = None
+
+
+class Grpo(_GroupAlgorithm):
+    name: Literal["grpo"] = "grpo"
+
+
+class Dapo(_GroupAlgorithm):
+    name: Literal["dapo"] = "dapo"
+    eps_high: NotNegative = 0.28
+    aggregation: Literal["sequence_mean", "token_mean", "constant_length"] = "token_mean"
+    beta: NotNegative = 0.0
+    dynamic_sampling: bool = True
+    overlong_punishment: bool = True
+
+
+def _grpo_unless_named(value: Any) -> Any:
+    return {"name": "grpo", **value} if isinstance(value, dict) else value
+
+
+class Training(Section):
+    prompts_per_round: Count = 8
+    minibatches: Count = 1
+    epochs: Count = 1
+    micro_batch_tokens: Count = 1024
+    learning_rate: Positive = 5e-4
+    warmup_updates: CountOrZero = 4
+    decay_fraction: Fraction = 0.5
+    adam_beta1: Annotated[Number, Field(ge=0, lt=1)] = 0.9
+    adam_beta2: Annotated[Number, Field(ge=0, lt=1)] = 0.99
+    weight_decay: NotNegative = 0.0
+    max_grad_norm: Positive = 1.0
+    max_rounds_without_signal: Count = 3
+
+
+class Ema(Section):
+    enabled: bool = False
+    tau: Annotated[Number, Field(gt=0, le=1)] = 0.05
+
+
+class Evaluation(Section):
+    size: Count = 300
+    validation_size: Count = 96
+    every: Count = 5
+    k: Annotated[Integer, Field(ge=1, le=4096)] = 4
+    temperature: Annotated[Number, Field(ge=0.01, le=100)] = 1.0
+
+
+class Plateau(Section):
+    enabled: bool = True
+    window: Annotated[Integer, Field(ge=2, le=1000)] = 4
+    threshold: Fraction = 0.01
+    min_rounds: CountOrZero = 20
+
+
+class Pipeline(Section):
+    seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
+    rounds: Count = 20
+    model: Model
+    lora: Lora = Lora()
+    tasks: Tasks = Tasks()
+    prompt: Prompt = Prompt()
+    sampler: LocalSampler = LocalSampler()
+    algorithm: Annotated[Grpo | Dapo, Field(discriminator="name"), BeforeValidator(_grpo_unless_named)] = Grpo()
+    training: Training = Training()
+    ema: Ema = Ema()
+    evaluation: Evaluation = Evaluation()
+    plateau: Plateau = Plateau()
+
+    @property
+    def overlong_cache(self) -> int:
+        """A fifth of the limit unless stated, as in DAPO's published settings."""
+        return self.algorithm.overlong_cache or max(1, self.sampler.max_new_tokens // 5)
+
+    def conflicts(self) -> dict[tuple[str, ...], str]:
+        """Keys whose value is in range, but does not go with another section's."""
+        found: dict[tuple[str, ...], str] = {}
+        most = MAX_TASKS_PER_FAMILY * len(self.tasks.families)
+        for key in ("size", "validation_size"):
+            if getattr(self.evaluation, key) > most:
+                found["evaluation", key] = f"the limit is {MAX_TASKS_PER_FAMILY:,} tasks a family, so {most:,} here"
+        if self.overlong_cache > self.sampler.max_new_tokens:
+            found["algorithm", "overlong_cache"] = f"it is over sampler.max_new_tokens ({self.sampler.max_new_tokens})"
+        return found

@@ -1,0 +1,70 @@
+"""One policy's scores on one split. Rows that the verifier failed on are counted, and not scored."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+from scipy.stats import binomtest
+
+from verigrad.evaluation.at_k import cons_at_k, pass_at_k
+from verigrad.tables.columns import Row
+
+
+def mean_or_none(values: Iterable[float]) -> float | None:
+    listed = list(values)
+    return fmean(listed) if listed else None
+
+
+def group_by(rows: Iterable[Row], column: str) -> dict[Any, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row[column]].append(row)
+    return dict(groups)
+
+
+def greedy_rows(rows: Iterable[Row]) -> list[Row]:
+    return [row for row in rows if row["greedy"] and row["reward"] is not None]
+
+
+def accuracy(rows: Sequence[Row]) -> dict[str, Any]:
+    """Greedy accuracy, with its 95% Wilson interval."""
+    scored = greedy_rows(rows)
+    if not scored:
+        return {"accuracy": None, "n": 0, "interval": None}
+    test = binomtest(sum(row["correct"] for row in scored), len(scored))
+    low, high = test.proportion_ci(method="wilson")
+    return {"accuracy": float(test.statistic), "n": len(scored), "interval": [float(low), float(high)]}
+
+
+def _sampled_scores(rows: Sequence[Row]) -> dict[str, Any]:
+    problems = list(group_by((row for row in rows if not row["greedy"]), "task_id").values())
+    k = max(map(len, problems), default=0)
+    whole = [samples for samples in problems if all(row["reward"] is not None for row in samples)]
+    marks = [[row["correct"] for row in samples] for samples in whole]
+    answers = [[row["extracted"] for row in samples] for samples in whole]
+    return {
+        "k": k,
+        "avg_at_k": mean_or_none(map(fmean, marks)),
+        "pass_at_k": mean_or_none(pass_at_k(k, sum(correct), k) for correct in marks),
+        "cons_at_k": mean_or_none(cons_at_k(*problem, k) for problem in zip(answers, marks, strict=True)),
+    }
+
+
+def score_split(rows: Sequence[Row]) -> dict[str, Any]:
+    scored = greedy_rows(rows)
+    return {
+        **accuracy(rows),
+        "well_formed": mean_or_none(row["status"] == "ok" for row in scored),
+        "cut_off": mean_or_none(row["stop_reason"] == "length" for row in scored),
+        "verifier_errors": sum(row["reward"] is None for row in rows),
+        "seconds_per_answer": mean_or_none(row["seconds"] for row in rows),
+        **_sampled_scores(rows),
+        "by_family": {
+            family: {
+                **accuracy(members),
+                "by_level": {str(level): accuracy(part) for level, part in group_by(members, "difficulty").items()},
+            }
+            for family, members in group_by(rows, "category").items()
+        },
+    }

@@ -1,0 +1,49 @@
+"""Stage 7: answer the tasks of a split that training never draws from."""
+
+import time
+from dataclasses import asdict
+
+import pyarrow as pa
+
+from verigrad.hashing import derive_seed
+from verigrad.sampling.interface import Request
+from verigrad.stages.runtime import Runtime
+from verigrad.tables.columns import make_table
+from verigrad.verifiers.verdict import judge
+
+
+def evaluate(runtime: Runtime, round_number: int, tasks: pa.Table, policy_name: str, samples: int) -> pa.Table:
+    """One greedy answer to each task, and `samples` drawn ones.
+
+    Prompts, decoding and seeds depend on the task alone, so any two policies are compared like for like.
+    """
+    config = runtime.config
+    asked = []
+    for task in tasks.to_pylist():
+        prompt, seed = runtime.prompt_ids(task), derive_seed(config.seed, "evaluation", task["id"])
+        asked.append((task, Request(prompt, 1, seed, temperature=0)))
+        if samples:
+            asked.append((task, Request(prompt, samples, seed, temperature=config.evaluation.temperature)))
+    started = time.perf_counter()
+    groups = runtime.sampler.sample([request for _, request in asked], runtime.limits)
+    seconds = (time.perf_counter() - started) / sum(map(len, groups))
+
+    rows = []
+    for (task, request), group in zip(asked, groups, strict=True):
+        for sample, completion in enumerate(group):
+            text = runtime.text_of(completion)
+            rows.append(
+                {
+                    **task,
+                    "round": round_number,
+                    "policy": policy_name,
+                    "task_id": task["id"],
+                    "greedy": request.temperature == 0,
+                    "sample": sample,
+                    "completion": text,
+                    "stop_reason": completion.stop_reason,
+                    **asdict(judge(runtime.verifiers[task["category"]], task, text)),
+                    "seconds": seconds,
+                }
+            )
+    return make_table("evaluation", rows)

@@ -1,0 +1,1 @@
+"""The tables that pass between stages: their columns, their checks, and their Parquet files."""

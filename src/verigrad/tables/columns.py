@@ -1,0 +1,85 @@
+"""The columns of every table. docs/run-folder.md says what each holds."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+Row = dict[str, Any]
+
+_TEXT, _INT, _FLOAT, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+_TASK = {"id": _TEXT, "question": _TEXT, "answer": _TEXT, "category": _TEXT, "difficulty": _INT}
+_KEY = {"round": _INT, "group": _INT, "sample": _INT, "task_id": _TEXT}
+_TOKENS = {
+    "prompt_ids": pa.list_(pa.int32()),
+    "completion_ids": pa.list_(pa.int32()),
+    "sampler_logprobs": pa.list_(pa.float32()),
+    "stop_reason": _TEXT,
+    "policy_version": _INT,
+}
+_VERDICT = {"reward": _FLOAT, "correct": _BOOL, "status": _TEXT, "feedback": _TEXT, "extracted": _TEXT}
+_UPDATE = {
+    "updates": _INT,
+    "loss": _FLOAT,
+    "kl": _FLOAT,
+    "clip_fraction": _FLOAT,
+    "grad_norm": _FLOAT,
+    "learning_rate": _FLOAT,
+    "logprob_gap": _FLOAT,
+}
+_EMA = {"ema_distance": _FLOAT}
+_PLATEAU = {"validation_range": _FLOAT, "plateau": _BOOL}
+_SAMPLING = {
+    "groups": _INT,
+    "groups_in_batch": _INT,
+    "signal_share": _FLOAT,
+    "samples": _INT,
+    "completion_tokens": _INT,
+    "masked_samples": _INT,
+    "verifier_errors": _INT,
+    "mean_reward": _FLOAT,
+    "accuracy": _FLOAT,
+    "well_formed": _FLOAT,
+    "cut_off": _FLOAT,
+    "entropy": _FLOAT,
+    "mean_length": _FLOAT,
+}
+
+COLUMNS: dict[str, dict[str, pa.DataType]] = {
+    "split": _TASK,
+    "tasks": {"round": _INT, "group": _INT, **_TASK},
+    "rollouts": {**_KEY, **_TOKENS, "completion": _TEXT},
+    "verdicts": {**_KEY, **_VERDICT},
+    "batch": {**_KEY, **_TOKENS, "shaped_reward": _FLOAT, "advantage": _FLOAT, "in_loss": _BOOL},
+    # The one-row results of three stages, which are stored side by side in `metrics`.
+    "update": _UPDATE,
+    "ema": _EMA,
+    "plateau": _PLATEAU,
+    "metrics": {
+        "round": _INT,
+        **_SAMPLING,
+        **_UPDATE,
+        **_EMA,
+        "validation_accuracy": _FLOAT,
+        **_PLATEAU,
+        "seconds": _FLOAT,
+    },
+    "evaluation": {
+        "round": _INT,
+        "policy": _TEXT,
+        "task_id": _TEXT,
+        "category": _TEXT,
+        "difficulty": _INT,
+        "greedy": _BOOL,
+        "sample": _INT,
+        "completion": _TEXT,
+        "stop_reason": _TEXT,
+        **_VERDICT,
+        "seconds": _FLOAT,
+    },
+}
+
+
+def make_table(name: str, rows: Iterable[Mapping[str, Any]]) -> pa.Table:
+    """Keys that the table has no column for are left out."""
+    return pa.Table.from_pylist(list(rows), schema=pa.schema(COLUMNS[name]))

@@ -1,0 +1,109 @@
+"""The pandera schema of every table."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, get_args
+
+import pandera.pyarrow as pandera
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from verigrad.errors import InputError
+from verigrad.sampling.interface import StopReason
+from verigrad.tables.columns import COLUMNS
+from verigrad.verifiers.verdict import Status
+
+
+class TableError(InputError):
+    """A table is unreadable, or breaks its schema."""
+
+
+_NULLABLE = frozenset(
+    "reward shaped_reward extracted loss kl clip_fraction grad_norm learning_rate logprob_gap ema_distance "
+    "validation_accuracy validation_range mean_reward accuracy well_formed".split()
+)
+_SHARES = ("signal_share", "accuracy", "well_formed", "cut_off", "validation_accuracy")
+_COLUMN_CHECKS = {
+    "stop_reason": pandera.Check.isin(get_args(StopReason)),
+    "status": pandera.Check.isin(get_args(Status)),
+    "difficulty": pandera.Check.ge(1),
+    "question": pandera.Check.str_length(min_value=1),
+    **{name: pandera.Check.ge(0) for name in ("round", "group", "sample", "policy_version")},
+    **{name: pandera.Check.in_range(0, 1) for name in _SHARES},
+}
+_UNIQUE = {
+    "split": ["id"],
+    "tasks": ["round", "group"],
+    "metrics": ["round"],
+    "evaluation": ["round", "policy", "task_id", "greedy", "sample"],
+    **{name: ["round", "group", "sample"] for name in ("rollouts", "verdicts", "batch")},
+}
+
+# A rule gives true for each row that keeps it.
+_Rule = Callable[[pa.Table], Any]
+
+
+def _each_entry(column: str, holds: Callable[[Any], Any]) -> _Rule:
+    """pandera does not look inside lists."""
+
+    def rule(table: pa.Table) -> Any:
+        lists = table[column].combine_chunks()
+        broken = pc.list_parent_indices(lists).filter(pc.invert(pc.fill_null(holds(pc.list_flatten(lists)), False)))
+        whole = pc.invert(pc.is_in(pa.array(range(len(lists)), pa.int64()), broken))
+        return pc.and_(whole, pc.greater(pc.list_value_length(lists), 0))
+
+    return rule
+
+
+def _finite(column: str) -> _Rule:
+    return lambda table: pc.fill_null(pc.is_finite(table[column]), True)
+
+
+def _rules(columns: dict[str, pa.DataType]) -> dict[str, _Rule]:
+    rules = {f"{name} must be finite": _finite(name) for name, kind in columns.items() if kind == pa.float64()}
+    if "completion_ids" in columns:
+        for name in ("prompt_ids", "completion_ids"):
+            rules[f"{name} must hold one or more token ids"] = _each_entry(name, lambda ids: pc.greater_equal(ids, 0))
+        rules["sampler_logprobs must be finite and at most 0"] = _each_entry(
+            "sampler_logprobs", lambda values: pc.and_(pc.is_finite(values), pc.less_equal(values, 0))
+        )
+        rules["sampler_logprobs must have one entry for each of completion_ids"] = lambda table: pc.equal(
+            pc.list_value_length(table["sampler_logprobs"]), pc.list_value_length(table["completion_ids"])
+        )
+    if "status" in columns:
+        rules["reward must be null exactly when status is error or timeout"] = lambda table: pc.equal(
+            pc.is_null(table["reward"]), pc.is_in(table["status"], pa.array(["error", "timeout"]))
+        )
+    return rules
+
+
+@functools.cache
+def schema_for(name: str) -> pandera.DataFrameSchema:
+    columns = COLUMNS[name]
+    rules = _rules(columns)
+
+    def keeps_rules(data: pandera.PyArrowData) -> bool:
+        for description, rule in rules.items():
+            if (row := pc.index(rule(data.table), False).as_py()) >= 0:
+                raise ValueError(f"row {row}: {description}")
+        return True
+
+    return pandera.DataFrameSchema(
+        {
+            column: pandera.Column(kind, _COLUMN_CHECKS.get(column), nullable=column in _NULLABLE)
+            for column, kind in columns.items()
+        },
+        checks=pandera.Check(keeps_rules),
+        unique=_UNIQUE.get(name),
+        strict=True,
+        name=name,
+    )
+
+
+def check_table(name: str, table: pa.Table, place: object) -> pa.Table:
+    try:
+        schema_for(name).validate(table)
+    except (pandera.errors.SchemaError, pandera.errors.SchemaErrors) as error:
+        cause = " ".join(str(error).split())[:400]
+        raise TableError(f"{place}: the {name} table fails its schema: {cause}") from error
+    return table
