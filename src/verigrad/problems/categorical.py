@@ -39,31 +39,39 @@ def membership_masks(count: int) -> tuple[int, ...]:
     return tuple(sum(1 << kind for kind in range(2**count) if kind >> index & 1) for index in range(count))
 
 
-def _witnesses(statements: Sequence[Statement], terms: Sequence[str]) -> list[int]:
-    """For each individual that must exist, the kinds that it could be."""
-    members = dict(zip(terms, membership_masks(len(terms)), strict=True))
-    allowed = -1
-    required = []
-    for mood, subject, predicate in statements:
-        kinds = members[subject] & (members[predicate] if mood in ("no", "some") else ~members[predicate])
-        if mood in ("all", "no"):
-            allowed &= ~kinds
-        else:
-            required.append(kinds)
-    return [kinds & allowed for kinds in (*required, *members.values())]
+class ModelChecker:
+    """Decides inferences between statements about `terms`."""
+
+    def __init__(self, terms: Sequence[str]) -> None:
+        self._members = dict(zip(terms, membership_masks(len(terms)), strict=True))
+
+    def _witnesses(self, premises: Sequence[Statement], conclusion: Statement) -> list[int]:
+        """For each individual that must exist if the conclusion is false, the kinds that it could be."""
+        members = self._members
+        allowed = -1
+        required = []
+        for mood, subject, predicate in (*premises, conclusion.denied()):
+            kinds = members[subject] & (members[predicate] if mood in ("no", "some") else ~members[predicate])
+            if mood in ("all", "no"):
+                allowed &= ~kinds
+            else:
+                required.append(kinds)
+        return [kinds & allowed for kinds in (*required, *members.values())]
+
+    def entails(self, premises: Sequence[Statement], conclusion: Statement) -> bool:
+        return not all(self._witnesses(premises, conclusion))
+
+    def counter_model(self, premises: Sequence[Statement], conclusion: Statement) -> list[list[str]]:
+        """Individuals, each as the terms that it belongs to, that make the premises true and the conclusion false."""
+        chosen = 0
+        individuals = []
+        for kinds in self._witnesses(premises, conclusion):
+            if not kinds & chosen:
+                first = kinds & -kinds
+                chosen |= first
+                individuals.append([term for term, members in self._members.items() if members & first])
+        return individuals
 
 
 def entails(premises: Sequence[Statement], conclusion: Statement) -> bool:
-    statements = [*premises, conclusion.denied()]
-    return not all(_witnesses(statements, terms_of(statements)))
-
-
-def counter_model(premises: Sequence[Statement], conclusion: Statement) -> list[list[str]]:
-    """Individuals, each as the terms that it belongs to, that make the premises true and the conclusion false."""
-    statements = [*premises, conclusion.denied()]
-    terms = terms_of(statements)
-    chosen: list[int] = []
-    for kinds in _witnesses(statements, terms):
-        if not any(kinds >> kind & 1 for kind in chosen):
-            chosen.append((kinds & -kinds).bit_length() - 1)
-    return [[term for index, term in enumerate(terms) if kind >> index & 1] for kind in chosen]
+    return ModelChecker(terms_of([*premises, conclusion])).entails(premises, conclusion)

@@ -1,15 +1,18 @@
 """What the two logic families share: the question's frame, and when a conclusion counts."""
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from verigrad.verifiers.sentence import first_sentence
 from verigrad.verifiers.verdict import Verdict, right, wrong
 
 Claim = TypeVar("Claim")
 
 _ASK = "What follows?"
 _ASK_OF_ALL = "What follows from all of these together?"
+_AFTERTHOUGHT = re.compile(r" (?:because|since) .*| (?:too|either|as well)(?=$|,? (?:because|since) )")
 
 
 def write_question(premises: Sequence[object], *, needs_all: bool) -> str:
@@ -22,6 +25,11 @@ def read_question(question: str) -> tuple[list[str], bool]:
     if len(premises) < 2 or ask not in (_ASK.lower(), _ASK_OF_ALL.lower()):
         raise ValueError(f"expected two or more premises and then '{_ASK}'")
     return premises, ask == _ASK_OF_ALL.lower()
+
+
+def read_conclusion(completion: str) -> str:
+    """The first sentence, without a closing "too" or a reason given after "because"."""
+    return _AFTERTHOUGHT.split(first_sentence(completion), maxsplit=1)[0].removesuffix(",")
 
 
 def judge_conclusion(
@@ -38,9 +46,10 @@ def judge_conclusion(
         return wrong(
             f"'{conclusion}' does not follow. Counter-example: {counter_example(premises, conclusion)}", extracted
         )
+    too_few = len(premises) - 1 if needs_all else 1
+    if not any(entails(fewer, conclusion) for fewer in itertools.combinations(premises, too_few)):
+        return right(f"'{conclusion}' holds in every case where the premises do.", extracted)
     for premise in premises:
         if entails([premise], conclusion):
             return wrong(f"'{conclusion}' says no more than '{premise}'. Combine the premises.", extracted)
-    if needs_all and any(entails(fewer, conclusion) for fewer in itertools.combinations(premises, len(premises) - 1)):
-        return wrong(f"'{conclusion}' follows from only some of the premises. Use all of them.", extracted)
-    return right(f"'{conclusion}' holds in every case where the premises do.", extracted)
+    return wrong(f"'{conclusion}' follows from only some of the premises. Use all of them.", extracted)

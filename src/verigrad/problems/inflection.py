@@ -1,17 +1,20 @@
 """English number and tense, for the regular patterns and the common exceptions."""
 
-import re
+import functools
 
 _IRREGULAR_PLURALS = {
     "child": "children",
     "foot": "feet",
     "goose": "geese",
+    "human": "humans",
     "mouse": "mice",
     "ox": "oxen",
     "person": "people",
+    "thief": "thieves",
+    "tomato": "tomatoes",
     "tooth": "teeth",
 }
-_PLURALS_WITHOUT_S = frozenset(_IRREGULAR_PLURALS.values())
+_LISTED_PLURALS = frozenset(_IRREGULAR_PLURALS.values())
 
 _IRREGULAR_PAST = dict(
     pair.split(":")
@@ -22,22 +25,27 @@ _IRREGULAR_PAST = dict(
 )
 
 
+def _y_becomes_i(word: str) -> bool:
+    return word.endswith("y") and word[-2:-1] not in "aeiou"
+
+
 def _add_s(word: str) -> str:
     if word.endswith(("s", "x", "z", "ch", "sh")):
         return word + "es"
-    if re.search(r"[^aeiou]y$", word):
+    if _y_becomes_i(word):
         return word[:-1] + "ies"
     return word + "s"
 
 
+@functools.lru_cache(maxsize=1024)
 def plural(noun: str) -> str:
-    if noun.endswith("man"):
-        return noun[:-3] + "men"
-    return _IRREGULAR_PLURALS.get(noun) or _add_s(noun)
+    if noun in _IRREGULAR_PLURALS:
+        return _IRREGULAR_PLURALS[noun]
+    return noun[:-3] + "men" if noun.endswith("man") else _add_s(noun)
 
 
 def is_plural(noun: str) -> bool:
-    if noun in _PLURALS_WITHOUT_S or noun.endswith("men"):
+    if noun in _LISTED_PLURALS or noun.endswith("men"):
         return True
     return noun.endswith("s") and not noun.endswith(("ss", "us", "is"))
 
@@ -54,6 +62,6 @@ def present(verb: str, *, plural_subject: bool) -> str:
 def past(verb: str) -> str:
     if verb in _IRREGULAR_PAST:
         return _IRREGULAR_PAST[verb]
-    if re.search(r"[^aeiou]y$", verb):
+    if _y_becomes_i(verb):
         return verb[:-1] + "ied"
     return verb + ("d" if verb.endswith("e") else "ed")

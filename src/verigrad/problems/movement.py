@@ -63,10 +63,10 @@ def _first_fault(said: list[str], questions: Questions) -> str:
     if questions.auxiliary and rest[0] != questions.auxiliary:
         return f"'{questions.auxiliary}' carries the main clause's tense, so it goes straight after the question word."
     if not questions.auxiliary:
-        return "A question about the subject starts with 'who' and keeps the other words in their order, with no 'do'."
+        return f"To ask about the subject, start with '{questions.wh_word}' and keep the other words, with no 'do'."
     if rest.count("that") > expected.count("that"):
         return "Leave out 'that': it cannot stand before a missing subject."
-    if wh_word == "whom" and " ".join(["who", *rest]) in questions.forms:
+    if said[0] == "whom" and " ".join(["who", *rest]) in questions.forms:
         return "'Whom' cannot stand for a subject."
     return f"After '{questions.auxiliary}' come the subject, the plain form of its verb, and the other words unchanged."
 

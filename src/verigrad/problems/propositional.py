@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 from verigrad.problems import words
 from verigrad.problems.categorical import membership_masks
 from verigrad.problems.family import Family, Problem
-from verigrad.problems.inference import judge_conclusion, read_question, write_question
-from verigrad.verifiers.sentence import first_sentence
+from verigrad.problems.inference import judge_conclusion, read_conclusion, read_question, write_question
 from verigrad.verifiers.verdict import Verdict, malformed, wrong
 
 _IS, _IS_NOT = "{a} is {state}", "{a} is not {state}"
@@ -40,11 +39,12 @@ _PATTERNS = {
     template: re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>(?!not\\b)\\w+)", template.lower())) for template in _FALSE_WHEN
 }
 _PARAPHRASES = (
-    ("isn't", "is not"),
-    ("cannot be", "is not"),
-    ("can't be", "is not"),
-    ("must be", "is"),
-    ("is also", "is"),
+    (" also ", " "),
+    (" isn't ", " is not "),
+    (" cannot be ", " is not "),
+    (" can't be ", " is not "),
+    (" must not be ", " is not "),
+    (" must be ", " is "),
 )
 
 
@@ -64,44 +64,48 @@ def _fact(person: str, state: str, holds: bool) -> Sentence:
 def parse(sentence: str) -> Sentence | None:
     for template, pattern in _PATTERNS.items():
         if match := pattern.fullmatch(sentence):
-            people = (match["a"], match["b"]) if "{b}" in template else (match["a"],)
-            return Sentence(template, tuple(name.capitalize() for name in people), match["state"])
+            first = match["a"].capitalize()
+            people = (first, match["b"].capitalize()) if "{b}" in template else (first,)
+            return Sentence(template, people, match["state"])
     return None
 
 
-def _atoms(sentences: Sequence[Sentence]) -> list[tuple[str, str]]:
-    return list(dict.fromkeys([(person, sentence.state) for sentence in sentences for person in sentence.people]))
+class TruthTable:
+    """One row for each way that the facts in `sentences` could turn out. A set of rows is one integer's bits."""
 
+    def __init__(self, sentences: Sequence[Sentence]) -> None:
+        atoms = dict.fromkeys([(person, state) for _, people, state in sentences for person in people])
+        true_in = dict(zip(atoms, membership_masks(len(atoms)), strict=True))
+        every_row = (1 << 2 ** len(atoms)) - 1
+        self._atoms = list(atoms)
+        self._false_in: dict[Sentence, int] = {}
+        for sentence in sentences:
+            template, people, state = sentence
+            rows = 0
+            for values in _FALSE_WHEN[template]:
+                matching = every_row
+                for index, person in enumerate(people):
+                    matching &= true_in[person, state] if values[index] else ~true_in[person, state]
+                rows |= matching
+            self._false_in[sentence] = rows
 
-def _counter_rows(premises: Sequence[Sentence], conclusion: Sentence) -> int:
-    """The rows of the truth table, as bits, in which the premises are true and the conclusion is false."""
-    atoms = _atoms([*premises, conclusion])
-    true_in = dict(zip(atoms, membership_masks(len(atoms)), strict=True))
-
-    def false_in(sentence: Sentence) -> int:
-        rows = 0
-        for values in _FALSE_WHEN[sentence.template]:
-            matching = (1 << 2 ** len(atoms)) - 1
-            for person, value in zip(sentence.people, values, strict=True):
-                matching &= true_in[person, sentence.state] if value else ~true_in[person, sentence.state]
-            rows |= matching
+    def _counter_rows(self, premises: Sequence[Sentence], conclusion: Sentence) -> int:
+        rows = self._false_in[conclusion]
+        for premise in premises:
+            rows &= ~self._false_in[premise]
         return rows
 
-    rows = false_in(conclusion)
-    for premise in premises:
-        rows &= ~false_in(premise)
-    return rows
+    def entails(self, premises: Sequence[Sentence], conclusion: Sentence) -> bool:
+        return not self._counter_rows(premises, conclusion)
+
+    def counter_example(self, premises: Sequence[Sentence], conclusion: Sentence) -> str:
+        row = self._counter_rows(premises, conclusion).bit_length() - 1
+        facts = [str(_fact(person, state, bool(row >> index & 1))) for index, (person, state) in enumerate(self._atoms)]
+        return f"{', '.join(facts)}. The premises are true then, and your conclusion is false."
 
 
 def entails(premises: Sequence[Sentence], conclusion: Sentence) -> bool:
-    return not _counter_rows(premises, conclusion)
-
-
-def _counter_example(premises: Sequence[Sentence], conclusion: Sentence) -> str:
-    row = _counter_rows(premises, conclusion).bit_length() - 1
-    atoms = _atoms([*premises, conclusion])
-    facts = [str(_fact(person, state, bool(row >> index & 1))) for index, (person, state) in enumerate(atoms)]
-    return f"{', '.join(facts)}. The premises are true then, and your conclusion is false."
+    return TruthTable([*premises, conclusion]).entails(premises, conclusion)
 
 
 @functools.cache
@@ -141,22 +145,23 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
             raise ValueError(f"'{sentence}' is not a fact or a rule")
         premises.append(premise)
 
-    said = first_sentence(completion)
+    said = read_conclusion(completion)
     for paraphrase, plain in _PARAPHRASES:
         said = said.replace(paraphrase, plain)
-    conclusion = parse(said.removesuffix(" too").removesuffix(" either").removesuffix(","))
+    conclusion = parse(said)
     # A rule is no answer: any known fact could be weakened into a true one.
     if conclusion is None or len(conclusion.people) > 1:
         state = premises[0].state
         return malformed(f"Answer with one fact about one person: 'X is {state}' or 'X is not {state}'.")
-    if (conclusion.people[0], conclusion.state) not in _atoms(premises):
+    if not any(conclusion.people[0] in people and conclusion.state == state for _, people, state in premises):
         return wrong(f"The premises do not say whether {conclusion.people[0]} is {conclusion.state}.", str(conclusion))
+    table = TruthTable([*premises, conclusion])
     return judge_conclusion(
         premises,
         conclusion,
         needs_all=needs_all,
-        entails=entails,
-        counter_example=_counter_example,
+        entails=table.entails,
+        counter_example=table.counter_example,
         extracted=str(conclusion),
     )
 

@@ -12,11 +12,10 @@ from random import Random
 from typing import Any
 
 from verigrad.problems import words
-from verigrad.problems.categorical import Mood, Statement, counter_model, entails, terms_of
+from verigrad.problems.categorical import ModelChecker, Mood, Statement, entails, terms_of
 from verigrad.problems.family import Family, Problem
-from verigrad.problems.inference import judge_conclusion, read_question, write_question
+from verigrad.problems.inference import judge_conclusion, read_conclusion, read_question, write_question
 from verigrad.problems.inflection import plural
-from verigrad.verifiers.sentence import first_sentence
 from verigrad.verifiers.verdict import Verdict, malformed, wrong
 
 _STRONGEST_FIRST: tuple[Mood, ...] = ("all", "no", "some", "some not")
@@ -39,9 +38,29 @@ _Form = tuple[Statement, ...]
 
 def parse(sentence: str) -> Statement | None:
     """Read a lower-case sentence. "All ... are not ..." is ambiguous, so it is not read."""
-    match = _STATEMENT.fullmatch(sentence)
-    mood = _MOODS.get((match[1], bool(match[3]))) if match else None
-    return Statement(mood, match[2], match[4]) if match and mood else None
+    if not (match := _STATEMENT.fullmatch(sentence)):
+        return None
+    quantifier, subject, negation, predicate = match.groups()
+    mood = _MOODS.get((quantifier, bool(negation)))
+    return Statement(mood, subject, predicate) if mood else None
+
+
+def _in_one_number(statements: list[Statement]) -> tuple[list[Statement], list[str]]:
+    """The statements and their terms, with "a poet" and "poets" as one term where both occur."""
+    terms = terms_of(statements)
+    plurals = {term: many for term in terms if (many := plural(term)) in terms}
+    if plurals:
+        statements = [Statement(mood, plurals.get(a, a), plurals.get(b, b)) for mood, a, b in statements]
+        terms = terms_of(statements)
+    return statements, terms
+
+
+def _as_in(terms: Sequence[str], word: str) -> str:
+    """The term that `word` names, in either number, or else `word` itself."""
+    if word in terms:
+        return word
+    many = plural(word)
+    return next((term for term in terms if term == many or plural(term) == word), word)
 
 
 def _statements_about(first: str, second: str) -> list[Statement]:
@@ -76,10 +95,9 @@ def generate(rng: Random, level: int) -> Problem:
     return Problem(write_question(premises, needs_all=level == 5), f"{conclusion}.")
 
 
-def _counter_example(premises: Sequence[Statement], conclusion: Statement) -> str:
-    individuals = [
-        f"one who is only among the {' and the '.join(terms)}" for terms in counter_model(premises, conclusion)
-    ]
+def _counter_example(checker: ModelChecker, premises: Sequence[Statement], conclusion: Statement) -> str:
+    model = checker.counter_model(premises, conclusion)
+    individuals = [f"one who is only among the {' and the '.join(terms)}" for terms in model]
     return f"a world with just {'; '.join(individuals)}. The premises are true there, and your conclusion is false."
 
 
@@ -91,23 +109,25 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
             raise ValueError(f"'{sentence}' is not an all, no or some statement")
         premises.append(premise)
 
-    said = parse(first_sentence(completion))
-    terms = terms_of(premises)
-    named = [term if term in terms else plural(term) for term in said[1:]] if said else []
+    premises, terms = _in_one_number(premises)
+
+    said = parse(read_conclusion(completion))
+    named = [_as_in(terms, term) for term in said[1:]] if said else []
     if said is None or any(" " in term and term not in terms for term in named):
         return malformed("Answer with one sentence: 'All X are Y', 'No X are Y', 'Some X are Y' or 'Some X are not Y'.")
+    for term in named:
+        if term not in terms:
+            return wrong(f"The premises say nothing about {term}.", str(said))
     conclusion = Statement(said.mood, *named)
     # "No" and "some" statements mean the same with their terms swapped.
     extracted = str(Statement(said.mood, *sorted(named)) if said.mood in ("no", "some") else conclusion)
-    for term, as_written in zip(named, said[1:], strict=True):
-        if term not in terms:
-            return wrong(f"The premises say nothing about {as_written}.", str(said))
+    checker = ModelChecker(terms)
     return judge_conclusion(
         premises,
         conclusion,
         needs_all=needs_all,
-        entails=entails,
-        counter_example=_counter_example,
+        entails=checker.entails,
+        counter_example=functools.partial(_counter_example, checker),
         extracted=extracted,
     )
 

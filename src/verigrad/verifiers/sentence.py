@@ -7,21 +7,26 @@ worth no more than one guess.
 import re
 
 _LONGEST_ANSWER = 1000
-_DECORATION = str.maketrans({"\u2019": "'", **dict.fromkeys('*_`"\u201c\u201d\ufeff')})
+_DECORATION = re.compile('[*_`"\u201c\u201d\ufeff]')
 _LEAD_IN = re.compile(
     r"(?:[\s>]|- |(?:final answer|answer|conclusion|question)\s*:"
     r"|(?:therefore|thus|hence|so|the answer is|it follows that|we can conclude that)\b[,:]?)*"
 )
-# A full stop before a digit is a decimal point.
-_END = re.compile(r"\.(?!\d)|[?!\n\r]")
+# A full stop between digits is a decimal point.
+_END = re.compile(r"[.?!\n\r](?!(?<=\d\.)\d)")
 
 
 def first_sentence(completion: str) -> str:
     """The first sentence in lower case, without a lead-in such as "Therefore," or its closing mark."""
-    text = completion.lstrip()[:_LONGEST_ANSWER].lower().translate(_DECORATION)
+    completion = completion.strip()
+    text = _DECORATION.sub("", completion[:_LONGEST_ANSWER]).lower().replace("\u2019", "'")
     lead_in = _LEAD_IN.match(text)
     text = text[lead_in.end() :] if lead_in else text
-    return " ".join(_END.split(text, maxsplit=1)[0].split())
+    sentence, *rest = _END.split(text, maxsplit=1)
+    # The part that was not read could take back the part that was.
+    if not rest and len(completion) > _LONGEST_ANSWER:
+        return ""
+    return " ".join(sentence.split())
 
 
 def capitalise(text: str) -> str:

@@ -38,8 +38,11 @@ def judge(verifier: Verifier, task: Mapping[str, Any], completion: str) -> Verdi
     """Run a verifier, and turn its own failure into an `error` verdict."""
     try:
         verdict = verifier(task, completion)
+        if not isinstance(verdict, Verdict):
+            raise TypeError(f"it returned {type(verdict).__name__}, not a Verdict")
+        has_reward = verdict.reward is not None and math.isfinite(verdict.reward)
     except Exception as error:
         return Verdict(None, False, "error", f"The verifier failed: {type(error).__name__}: {error}")
-    if verdict.status in ("ok", "malformed") and (verdict.reward is None or not math.isfinite(verdict.reward)):
+    if verdict.status in ("ok", "malformed") and not has_reward:
         return Verdict(None, False, "error", f"The verifier gave the reward {verdict.reward}.")
     return verdict
