@@ -1,5 +1,6 @@
 """Read a named pipeline: follow `extends`, apply `--set`, and validate."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -40,24 +41,7 @@ class PipelinesFile:
         return f"{self._path}:{self._line_of.get(keys, 1)}"
 
     def resolve(self, name: str, overrides: Sequence[str] = ()) -> Pipeline:
-        if name not in self._pipelines:
-            raise InputError(f"{self._path}: there is no pipeline '{name}'. {suggest(name, self._pipelines)}")
-        if not name.replace("-", "").replace("_", "").replace(".", "").isalnum():
-            raise InputError(f"{self._place('pipelines', name)}: a name may hold letters, digits, '.', '-' and '_'.")
-        values: dict[str, Any] = {}
-        origins: dict[KeyPath, str] = {}
-        for ancestor in reversed(self._lineage(name)):
-            values = _merge(values, self._pipelines[ancestor])
-            origins |= {keys[2:]: self._place(*keys) for keys in self._line_of if keys[:2] == ("pipelines", ancestor)}
-        values.pop("extends", None)
-        origins.setdefault((), str(self._path))
-        for override in overrides:
-            path, nested = _parse_override(override)
-            values = _merge(values, nested)
-            for keys in (path[:length] for length in range(1, len(path))):
-                origins.setdefault(keys, f"--set {override}")
-            origins[path] = f"--set {override}"
-
+        values, origins = self._gather(name, overrides)
         try:
             # A section whose keys are all commented out reads as null.
             pipeline = Pipeline.model_validate({k: v for k, v in values.items() if not (v is None and _is_section(k))})
@@ -66,6 +50,30 @@ class PipelinesFile:
         for path, cause in pipeline.conflicts().items():
             raise InputError(f"{place_of(path, origins)}: {'.'.join(path)}: {cause}.")
         return pipeline
+
+    def place_of(self, name: str, overrides: Sequence[str], path: KeyPath) -> str:
+        """The line or the `--set` that gave a key its value."""
+        return place_of(path, self._gather(name, overrides)[1])
+
+    def _gather(self, name: str, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[KeyPath, str]]:
+        if name not in self._pipelines:
+            raise InputError(f"{self._path}: there is no pipeline '{name}'. {suggest(name, self._pipelines)}")
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            raise InputError(f"{self._place('pipelines', name)}: a name may hold letters, digits, '.', '-' and '_'.")
+        values: dict[str, Any] = {}
+        origins: dict[KeyPath, str] = {(): str(self._path)}
+        for ancestor in reversed(self._lineage(name)):
+            values = _merge(values, self._pipelines[ancestor])
+            origins |= {keys[2:]: self._place(*keys) for keys in self._line_of if keys[:2] == ("pipelines", ancestor)}
+        values.pop("extends", None)
+        for override in overrides:
+            path, nested = _parse_override(override)
+            values = _merge(values, nested)
+            place = f"--set {override}"
+            outer = {path[:length]: place for length in range(1, len(path))}
+            untouched = {keys: origin for keys, origin in origins.items() if keys[: len(path)] != path}
+            origins = outer | untouched | {path: place}
+        return values, origins
 
     def _lineage(self, name: str) -> list[str]:
         """The pipeline, then the one that it extends, and so on."""

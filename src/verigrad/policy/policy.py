@@ -6,7 +6,6 @@ are swapped in, never merged, so the base stays bit for bit as it was loaded.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -61,8 +60,3 @@ class Policy:
         finally:
             for name, parameter in self.parameters.items():
                 parameter.data = trained[name]
-
-    def save_adapter(self, folder: Path) -> None:
-        self.model.save_pretrained(folder, save_embedding_layers=False)
-        # PEFT's model card is a blank form.
-        (folder / "README.md").unlink(missing_ok=True)

@@ -1,0 +1,70 @@
+# `dvc repro` runs the pipeline that `experiment:` names in pipelines.yaml.
+# `plan` freezes it into one file per concern, so that a change reruns only the stages that it touches.
+vars:
+  - pipelines.yaml:experiment
+  # Finds the Makefile's environment even when it is not activated.
+  - step: PATH="$PATH:.venv/bin" verigrad step
+
+stages:
+  plan:
+    cmd: ${step} plan
+    params:
+      - pipelines.yaml:
+    outs:
+      - data/experiments/${experiment}/config.json
+      - data/experiments/${experiment}/plan
+
+  tasks:
+    cmd: ${step} tasks
+    deps:
+      - data/experiments/${experiment}/plan/tasks.json
+    outs:
+      - data/experiments/${experiment}/splits
+
+  baseline:
+    cmd: ${step} baseline
+    deps:
+      - data/experiments/${experiment}/plan/holdout.json
+      - data/experiments/${experiment}/splits/examples.parquet
+      - data/experiments/${experiment}/splits/holdout.parquet
+    outs:
+      - data/experiments/${experiment}/holdout/baseline.parquet
+
+  train:
+    cmd: ${step} train
+    deps:
+      - data/experiments/${experiment}/plan/train.json
+      - data/experiments/${experiment}/splits/examples.parquet
+      - data/experiments/${experiment}/splits/validation.parquet
+    outs:
+      - data/experiments/${experiment}/adapter
+      - data/experiments/${experiment}/best
+      - data/experiments/${experiment}/ema
+      - data/experiments/${experiment}/training.json
+      # Kept when the stage reruns, so that an interrupted run resumes. `train` clears rounds that are stale.
+      - data/experiments/${experiment}/rounds:
+          persist: true
+
+  evaluate:
+    cmd: ${step} evaluate
+    deps:
+      - data/experiments/${experiment}/plan/holdout.json
+      - data/experiments/${experiment}/holdout/baseline.parquet
+      - data/experiments/${experiment}/adapter
+      - data/experiments/${experiment}/best
+      - data/experiments/${experiment}/ema
+      - data/experiments/${experiment}/training.json
+    outs:
+      - data/experiments/${experiment}/holdout/trained.parquet
+    metrics:
+      - data/experiments/${experiment}/summary.json
+
+  report:
+    cmd: ${step} report
+    deps:
+      - data/experiments/${experiment}/config.json
+      - data/experiments/${experiment}/summary.json
+      - data/experiments/${experiment}/holdout
+      - data/experiments/${experiment}/rounds
+    outs:
+      - data/experiments/${experiment}/report.html

@@ -1,0 +1,57 @@
+# docs/configuration.md lists every key.
+format_version: 1
+
+# The pipeline that `dvc repro` runs.
+experiment: quickstart
+
+pipelines:
+  # GRPO on the three easier levels: about ten minutes on two CPU cores.
+  quickstart:
+    seed: 0
+    rounds: 20
+    model:
+      name: HuggingFaceTB/SmolLM2-135M-Instruct
+    tasks:
+      families: [syllogism, propositional, agreement, movement]
+      levels: [1, 2, 3]
+    prompt:
+      examples: 3 # Without solved examples, a model this small almost never answers right.
+    sampler:
+      name: local
+      temperature: 1.0
+      max_new_tokens: 16
+      stop: [".", "?", "\n"]
+    algorithm:
+      name: grpo
+      group_size: 16
+      beta: 0
+    training:
+      prompts_per_round: 24
+      minibatches: 4
+      learning_rate: 5e-4
+    evaluation:
+      size: 300
+      validation_size: 96
+      every: 5
+
+  # GRPO with its KL penalty, on all five levels.
+  grpo:
+    extends: quickstart
+    rounds: 40
+    tasks:
+      levels: [1, 2, 3, 4, 5]
+    prompt:
+      examples: 5
+    sampler:
+      max_new_tokens: 32
+    algorithm:
+      beta: 0.01
+    evaluation:
+      validation_size: 100
+
+  # The same tasks with DAPO. The name turns on all of its switches but overlong filtering.
+  dapo:
+    extends: grpo
+    algorithm:
+      name: dapo
+      beta: 0

@@ -1,0 +1,3 @@
+from verigrad.cli.main import main
+
+main()

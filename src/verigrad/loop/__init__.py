@@ -1,0 +1,1 @@
+"""A run from start to end. `rounds.py` is the loop, and `job.py` the steps around it."""

@@ -1,0 +1,45 @@
+"""Show how far the rounds have got, on standard error."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from verigrad.terminal import STDERR
+from verigrad.tables.columns import Row
+
+logger = logging.getLogger(__name__)
+
+_ROUNDS_FOR_ESTIMATE = 10
+
+
+def with_progress(rounds: Iterable[Row], earlier: Sequence[Row], total: int) -> Iterator[Row]:
+    """A line for each round, under a live bar where there is a terminal."""
+    seconds = [row["seconds"] for row in earlier]
+    columns = (TextColumn("Training"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    left_column = TextColumn("{task.description}")
+    with Progress(*columns, left_column, console=STDERR, transient=True, disable=not STDERR.is_terminal) as bar:
+        task = bar.add_task("", total=total, completed=len(earlier))
+        for row in rounds:
+            seconds.append(row["seconds"])
+            minutes, rest = divmod(round(fmean(seconds[-_ROUNDS_FOR_ESTIMATE:]) * (total - row["round"])), 60)
+            left = f"{minutes}:{rest:02d} left"
+            bar.update(task, completed=row["round"], description=left)
+            logger.info("Round %d/%d  %s  %s", row["round"], total, _figures(row), left)
+            if row["verifier_errors"]:
+                logger.warning("The verifier failed on %d answers, which were left out.", row["verifier_errors"])
+            if not row["updates"]:
+                logger.warning("Round %d made no update: %s.", row["round"], _why_no_update(row))
+            yield row
+
+
+def _figures(row: Row) -> str:
+    shares = {"correct": row["accuracy"], "signal": row["signal_share"], "validation": row["validation_accuracy"]}
+    return "  ".join(f"{label} {value:4.0%}" for label, value in shares.items() if value is not None)
+
+
+def _why_no_update(row: Row) -> str:
+    if row["signal_share"] or row["verifier_errors"] == row["samples"]:
+        return f"{row['masked_samples']} answers were masked as cut off or unscored, and no other had an advantage"
+    return "no group had both better and worse answers"

@@ -1,0 +1,66 @@
+"""The loop.
+
+generate tasks -> roll out -> verify -> filter -> train -> update EMA -> evaluate -> check plateau
+      ^_______________ refill ____________|
+"""
+
+import time
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from verigrad.loop.ledger import Ledger
+from verigrad.loop.round_metrics import count_groups, sampling_metrics
+from verigrad.loop.stopping import stop_reason
+from verigrad.stages import Stages
+from verigrad.stages.runtime import Runtime
+from verigrad.tables.columns import Row, make_table
+from verigrad.tables.schemas import check_table
+
+
+def run_rounds(runtime: Runtime, stages: Stages, ledger: Ledger, validation: pa.Table) -> Iterator[Row]:
+    """Run the rounds that are left, yielding each one's metrics once it is safely stored."""
+    if not ledger.validation:
+        ledger.store_validation(0, stages.evaluate(runtime, 0, validation, "current", 0))
+
+    while stop_reason(runtime.config, ledger.metrics) is None:
+        number, started = len(ledger.metrics) + 1, time.perf_counter()
+        rollouts, verdicts, batch = _collect(runtime, stages, ledger, number)
+        metrics = {"round": number, **sampling_metrics(rollouts, verdicts, batch)}
+
+        update = stages.train(runtime, number, batch)
+        metrics |= _checked_row("update", update, number)
+        metrics |= _checked_row("ema", stages.update_ema(runtime, update), number)
+
+        is_last = stop_reason(runtime.config, [*ledger.metrics, metrics]) is not None
+        if is_last or number % runtime.config.evaluation.every == 0:
+            ledger.store_validation(number, stages.evaluate(runtime, number, validation, "current", 0))
+        metrics |= _checked_row("plateau", stages.check_plateau(runtime, ledger.history(number)), number)
+
+        metrics |= {"validation_accuracy": ledger.validation.get(number), "seconds": time.perf_counter() - started}
+        ledger.finish_round(number, make_table("metrics", [metrics]))
+        yield metrics
+
+
+def _collect(runtime: Runtime, stages: Stages, ledger: Ledger, number: int) -> tuple[pa.Table, pa.Table, pa.Table]:
+    """Draw from the unchanged policy until the batch is full, or the draws run out."""
+    drawn: dict[str, pa.Table] = {}
+
+    def keep(name: str, table: pa.Table) -> pa.Table:
+        # Permissive, so that a table with the wrong columns is refused by its schema and not here.
+        joined = pa.concat_tables([drawn[name], table], promote_options="permissive") if name in drawn else table
+        drawn[name] = ledger.store(name, number, joined)
+        return table
+
+    for draw in range(runtime.config.algorithm.max_draws):
+        tasks = keep("tasks", stages.generate_tasks(runtime, number, draw))
+        rollouts = keep("rollouts", stages.roll_out(runtime, tasks))
+        keep("verdicts", stages.verify(runtime, tasks, rollouts))
+        batch = ledger.store("batch", number, stages.filter_groups(runtime, drawn["rollouts"], drawn["verdicts"]))
+        if count_groups(batch) >= runtime.config.training.prompts_per_round:
+            break
+    return drawn["rollouts"], drawn["verdicts"], batch
+
+
+def _checked_row(name: str, table: pa.Table, number: int) -> Row:
+    return dict(check_table(name, table, f"round {number}").to_pylist()[0])

@@ -1,0 +1,1 @@
+"""What a person reads about a finished run: report.html and the closing table."""

@@ -1,0 +1,83 @@
+"""The training curves, each as an SVG image."""
+
+import base64
+import io
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from verigrad.tables.columns import Row
+
+
+class _Curve(NamedTuple):
+    title: str
+    caption: str
+    # Legend labels, by column of the metrics table.
+    series: dict[str, str]
+    is_share: bool = False
+
+
+class Plot(NamedTuple):
+    title: str
+    caption: str
+    data_url: str
+
+
+_CURVES = (
+    _Curve(
+        "Accuracy",
+        "Training answers are sampled, and validation answers are greedy.",
+        {"accuracy": "training", "validation_accuracy": "validation"},
+        is_share=True,
+    ),
+    _Curve("Reward", "The verifier's mean reward, before any punishment for length.", {"mean_reward": ""}),
+    _Curve(
+        "Groups with signal",
+        "Only a group with both better and worse answers has something to teach.",
+        {"signal_share": ""},
+        is_share=True,
+    ),
+    _Curve("Entropy", "Nats per sampled token. Near zero, the model has stopped exploring.", {"entropy": ""}),
+    _Curve("Length", "Mean tokens in an answer.", {"mean_length": ""}),
+    _Curve(
+        "Format",
+        "Training answers that the verifier could read, and those that hit the length limit.",
+        {"well_formed": "well-formed", "cut_off": "cut off"},
+        is_share=True,
+    ),
+)
+_COLOURS = ("#2563a8", "#c2570c")
+
+
+def draw_curves(metrics: Sequence[Row]) -> list[Plot]:
+    return [Plot(curve.title, curve.caption, _draw(curve, metrics)) for curve in _CURVES]
+
+
+def _draw(curve: _Curve, metrics: Sequence[Row]) -> str:
+    figure = Figure(figsize=(4.2, 2.6), layout="constrained")
+    axes = figure.subplots()
+    for (column, label), colour in zip(curve.series.items(), _COLOURS, strict=False):
+        rows = [row for row in metrics if row.get(column) is not None]
+        marker = "o" if len(rows) <= 60 else ""
+        axes.plot([r["round"] for r in rows], [r[column] for r in rows], marker=marker, ms=3, color=colour, label=label)
+    if curve.is_share:
+        axes.set_ylim(-0.03, 1.03)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    elif "mean_reward" not in curve.series:
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+    if len(curve.series) > 1:
+        axes.legend(frameon=False)
+    axes.set_xlabel("round")
+    axes.set_xlim(-0.3, metrics[-1]["round"] + 0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True, steps=[1, 2, 5, 10]))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e5e7eb")
+
+    image = io.BytesIO()
+    # A fixed salt and no date, so that the same run gives the same bytes.
+    with matplotlib.rc_context({"svg.hashsalt": "verigrad"}):
+        figure.savefig(image, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,0 +1,58 @@
+"""report.html: one page that needs no other file and runs no script."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from verigrad.evaluation.gain import pair_up
+from verigrad.evaluation.scores import accuracy
+from verigrad.report import wording
+from verigrad.report.curves import draw_curves
+from verigrad.store.files import read_json, replacing
+from verigrad.store.parquet import read_table
+from verigrad.store.run_folder import RunFolder
+from verigrad.tables.columns import Row
+
+_OUTCOMES = {
+    (False, True): "Learned",
+    (True, False): "Lost",
+    (False, False): "Still wrong",
+    (True, True): "Still right",
+}
+
+
+def write_report(folder: RunFolder) -> None:
+    summary, stored = read_json(folder.summary), read_json(folder.config)
+    untrained = read_table(folder.round_table("evaluation", 0), "evaluation").to_pylist()
+    metrics = [{"round": 0, "validation_accuracy": accuracy(untrained)["accuracy"]}]
+    for number in range(1, summary["rounds"] + 1):
+        metrics += read_table(folder.round_table("metrics", number), "metrics").to_pylist()
+    before = read_table(folder.baseline, "evaluation").to_pylist()
+    after = [row for row in read_table(folder.trained, "evaluation").to_pylist() if row["policy"] == "final"]
+    questions = {task["id"]: task["question"] for task in read_table(folder.split("holdout"), "split").to_pylist()}
+
+    environment = Environment(loader=PackageLoader("verigrad.report", "."), autoescape=True, undefined=StrictUndefined)
+    page = environment.get_template("page.html.jinja").render(
+        summary=summary,
+        config=stored["config"],
+        settings=json.dumps(stored, indent=2),
+        wording=wording,
+        plots=draw_curves(metrics),
+        idle_rounds=sum(row["updates"] == 0 for row in metrics[1:]),
+        verifier_errors=sum(row["verifier_errors"] for row in metrics[1:]),
+        samples=_samples(before, after, questions),
+    )
+    with replacing(folder.report) as temporary:
+        temporary.write_text(page, encoding="utf-8")
+
+
+def _samples(before: Sequence[Row], after: Sequence[Row], questions: dict[str, str]) -> dict[str, list[dict[str, Any]]]:
+    """For each family, the first task with each outcome and how many share it, so the sample cannot flatter."""
+    found: dict[str, dict[str, dict[str, Any]]] = {}
+    for old, new in pair_up(before, after):
+        outcome = _OUTCOMES[old["correct"], new["correct"]]
+        first = {"outcome": outcome, "count": 0, "question": questions[new["task_id"]], "before": old, "after": new}
+        found.setdefault(new["category"], {}).setdefault(outcome, first)["count"] += 1
+    return {family: [seen[name] for name in _OUTCOMES.values() if name in seen] for family, seen in found.items()}

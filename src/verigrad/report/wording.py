@@ -1,0 +1,94 @@
+"""A summary's figures as rows and sentences, shared by the page and the terminal."""
+
+from typing import Any, NamedTuple
+
+Summary = dict[str, Any]
+
+
+class Line(NamedTuple):
+    label: str
+    # One for each of `policy_headings`, then the change from before to after.
+    cells: list[str]
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def points(value: float) -> str:
+    return f"{100 * value:+.1f}"
+
+
+def accuracy_cell(scores: Summary) -> str:
+    if scores["accuracy"] is None:
+        return "-"
+    low, high = scores["interval"]
+    return f"{percent(scores['accuracy'])} ({100 * low:.0f} to {100 * high:.0f})"
+
+
+def gain_cell(gain: Summary | None) -> str:
+    if gain is None:
+        return "-"
+    low, high = gain["interval"]
+    return f"{points(gain['difference'])} ({100 * low:+.0f} to {100 * high:+.0f})"
+
+
+def policy_headings(summary: Summary) -> dict[str, str]:
+    """The best checkpoint has a column only if it is not the last one."""
+    headings = {"baseline": "Before", "final": "After"}
+    if summary["best"]["round"] != summary["rounds"]:
+        headings["best"] = f"Best (round {summary['best']['round']})"
+    if summary["ema"]:
+        headings["ema"] = "Averaged"
+    return headings
+
+
+def before_and_after(summary: Summary) -> list[Line]:
+    policies, gain = [summary[name] for name in policy_headings(summary)], summary["gain"] or {"by_family": {}}
+    before, after = policies[:2]
+    lines = [Line("Accuracy", [*map(accuracy_cell, policies), gain_cell(summary["gain"])])]
+    for family in before["by_family"]:
+        cells = [accuracy_cell(scores["by_family"][family]) for scores in policies]
+        lines.append(Line(f"  {family}", [*cells, gain_cell(gain["by_family"].get(family))]))
+    k = before["k"]
+    shares = {
+        "well_formed": "Well-formed",
+        "cut_off": "Cut off",
+        "avg_at_k": f"avg@{k}",
+        "pass_at_k": f"pass@{k}",
+        "cons_at_k": f"cons@{k}",
+    }
+    for key, label in shares.items():
+        change = "-" if None in (before[key], after[key]) else points(after[key] - before[key])
+        lines.append(Line(label, [*(percent(scores[key]) for scores in policies), change]))
+    lines.append(
+        Line("Time an answer", [*(f"{1000 * scores['seconds_per_answer']:.0f} ms" for scores in policies), ""])
+    )
+    if any(scores["verifier_errors"] for scores in policies):
+        lines.append(Line("Verifier errors", [*(str(scores["verifier_errors"]) for scores in policies), ""]))
+    return lines
+
+
+def conclusion(summary: Summary) -> str:
+    gain = summary["gain"]
+    if gain is None:
+        return "The verifier scored no hold-out task both before and after, so there is nothing to compare."
+    low, high = gain["interval"]
+    change = (
+        f"Hold-out accuracy went from {percent(summary['baseline']['accuracy'])} to "
+        f"{percent(summary['final']['accuracy'])} on {gain['n']:,} tasks"
+    )
+    # With few changed answers the interval is approximate, so the exact test has to agree with it.
+    if low <= 0 <= high or gain["p_value"] >= 0.05:
+        return f"{change}. That is no clear difference: chance alone could give it."
+    return f"{change}. That {'gain' if low > 0 else 'loss'} is larger than chance would give."
+
+
+def format_share(summary: Summary) -> str:
+    gain = summary["gain"]
+    if gain is None:
+        return ""
+    return (
+        f"Of the {points(gain['difference'])} points, {points(gain['from_format'])} are on tasks with a malformed "
+        f"answer before or after, so may be format alone; {points(gain['from_content'])} are on well-formed answers."
+    )

@@ -1,0 +1,39 @@
+"""Record a finished run in the workspace's DVC project."""
+
+import logging
+from pathlib import Path
+
+from verigrad.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+
+def record_in_dvc(workspace: Workspace, folder: Path) -> bool:
+    """The experiment's folder goes into dvc.lock, as if `dvc repro` had made it. Any other gets a .dvc file."""
+    if not folder.resolve().is_relative_to(workspace.root):
+        logger.info("Not recorded in DVC: %s is outside the workspace.", folder)
+        return False
+    if not (workspace.root / ".dvc").is_dir():
+        logger.info("Not recorded in DVC: the workspace is not a DVC project. `dvc init` makes it one.")
+        return False
+
+    from dvc.repo import Repo
+
+    dvc_logger = logging.getLogger("dvc")
+    level = dvc_logger.level
+    # DVC prints its advice to standard output, which is for results.
+    dvc_logger.setLevel(logging.CRITICAL)
+    try:
+        with Repo(str(workspace.root)) as repo:
+            if workspace.is_experiment_folder(folder):
+                repo.commit(f"{workspace.graph}:report", with_deps=True, force=True)
+            else:
+                repo.add(str(folder.resolve()))
+    except Exception as error:
+        # The run itself is whole, so a busy or misconfigured DVC must not fail it.
+        logger.warning("The run is saved, but DVC did not record it: %s Run the command again to retry.", error)
+        return False
+    finally:
+        dvc_logger.setLevel(level)
+    logger.info("Recorded in DVC.")
+    return True

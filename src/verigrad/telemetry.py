@@ -1,0 +1,17 @@
+"""Turn off the usage reporting of the libraries underneath."""
+
+import os
+
+_OFF = {
+    "DO_NOT_TRACK": "1",
+    "DVC_NO_ANALYTICS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}
+
+
+def turn_off_telemetry() -> None:
+    """Call before those libraries are imported: some read their settings only once."""
+    for name, value in _OFF.items():
+        os.environ.setdefault(name, value)

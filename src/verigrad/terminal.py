@@ -1,0 +1,23 @@
+"""Standard error is for progress, and standard output for results. Neither reads text as markup."""
+
+import logging
+
+from rich.console import Console
+
+STDERR = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints through the console, so that lines appear above a live progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        STDERR.print(("Warning: " if warning else "") + record.getMessage(), style="yellow" if warning else None)
+
+
+def show_log() -> None:
+    logger = logging.getLogger("verigrad")
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    if not any(isinstance(handler, _ConsoleHandler) for handler in logger.handlers):
+        logger.addHandler(_ConsoleHandler())
