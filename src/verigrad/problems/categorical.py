@@ -20,8 +20,9 @@ class Statement(NamedTuple):
     predicate: str
 
     def __str__(self) -> str:
-        verb = "are not" if self.mood == "some not" else "are"
-        return f"{self.mood.split()[0].capitalize()} {self.subject} {verb} {self.predicate}"
+        if self.mood == "some not":
+            return f"Some {self.subject} are not {self.predicate}"
+        return f"{self.mood.capitalize()} {self.subject} are {self.predicate}"
 
     def denied(self) -> "Statement":
         return Statement(_OPPOSITE[self.mood], self.subject, self.predicate)
@@ -50,7 +51,8 @@ class ModelChecker:
         members = self._members
         allowed = -1
         required = []
-        for mood, subject, predicate in (*premises, conclusion.denied()):
+        denial = (_OPPOSITE[conclusion.mood], conclusion.subject, conclusion.predicate)
+        for mood, subject, predicate in (*premises, denial):
             kinds = members[subject] & (members[predicate] if mood in ("no", "some") else ~members[predicate])
             if mood in ("all", "no"):
                 allowed &= ~kinds

@@ -21,7 +21,7 @@ def write_question(premises: Sequence[object], *, needs_all: bool) -> str:
 
 def read_question(question: str) -> tuple[list[str], bool]:
     """The premises in lower case, and whether the conclusion must rest on all of them."""
-    *premises, ask = (" ".join(sentence.split()) for sentence in question.lower().split("."))
+    *premises, ask = map(str.strip, " ".join(question.lower().split()).split("."))
     if len(premises) < 2 or ask not in (_ASK.lower(), _ASK_OF_ALL.lower()):
         raise ValueError(f"expected two or more premises and then '{_ASK}'")
     return premises, ask == _ASK_OF_ALL.lower()

@@ -36,7 +36,7 @@ _FALSE_WHEN: dict[str, tuple[tuple[bool, ...], ...]] = {
 }
 _RULES = [template for template in _FALSE_WHEN if "{b}" in template]
 _PATTERNS = {
-    template: re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>(?!not\\b)\\w+)", template.lower())) for template in _FALSE_WHEN
+    template: re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>(?!not\\b)\\w++)", template.lower())) for template in _FALSE_WHEN
 }
 _PARAPHRASES = (
     (" also ", " "),
@@ -70,24 +70,30 @@ def parse(sentence: str) -> Sentence | None:
     return None
 
 
+@functools.cache
+def _false_rows(template: str, columns: tuple[int, ...], width: int) -> int:
+    """The rows in which a sentence is false, given its people's columns in a table of `width` facts."""
+    true_in = membership_masks(width)
+    rows = 0
+    for values in _FALSE_WHEN[template]:
+        matching = (1 << 2**width) - 1
+        for column, value in zip(columns, values, strict=True):
+            matching &= true_in[column] if value else ~true_in[column]
+        rows |= matching
+    return rows
+
+
 class TruthTable:
     """One row for each way that the facts in `sentences` could turn out. A set of rows is one integer's bits."""
 
     def __init__(self, sentences: Sequence[Sentence]) -> None:
-        atoms = dict.fromkeys([(person, state) for _, people, state in sentences for person in people])
-        true_in = dict(zip(atoms, membership_masks(len(atoms)), strict=True))
-        every_row = (1 << 2 ** len(atoms)) - 1
-        self._atoms = list(atoms)
-        self._false_in: dict[Sentence, int] = {}
+        atoms: dict[tuple[str, str], int] = {}
+        columns = {}
         for sentence in sentences:
-            template, people, state = sentence
-            rows = 0
-            for values in _FALSE_WHEN[template]:
-                matching = every_row
-                for index, person in enumerate(people):
-                    matching &= true_in[person, state] if values[index] else ~true_in[person, state]
-                rows |= matching
-            self._false_in[sentence] = rows
+            _, people, state = sentence
+            columns[sentence] = tuple([atoms.setdefault((person, state), len(atoms)) for person in people])
+        self._atoms = atoms
+        self._false_in = {sentence: _false_rows(sentence.template, at, len(atoms)) for sentence, at in columns.items()}
 
     def _counter_rows(self, premises: Sequence[Sentence], conclusion: Sentence) -> int:
         rows = self._false_in[conclusion]
@@ -100,7 +106,7 @@ class TruthTable:
 
     def counter_example(self, premises: Sequence[Sentence], conclusion: Sentence) -> str:
         row = self._counter_rows(premises, conclusion).bit_length() - 1
-        facts = [str(_fact(person, state, bool(row >> index & 1))) for index, (person, state) in enumerate(self._atoms)]
+        facts = [f"{person} is {'' if row >> at & 1 else 'not '}{state}" for (person, state), at in self._atoms.items()]
         return f"{', '.join(facts)}. The premises are true then, and your conclusion is false."
 
 

@@ -21,7 +21,7 @@ from verigrad.verifiers.verdict import Verdict, malformed, wrong
 _STRONGEST_FIRST: tuple[Mood, ...] = ("all", "no", "some", "some not")
 _GROUPS = [plural(noun) for noun in words.PEOPLE]
 _STATEMENT = re.compile(
-    r"(not all|not every|all|every|each|none|no|some|at least one) (?:of )?(?:the )?(.+?)"
+    r"(not all|not every|all|every|each|none|no|some|at least one) (?:of )?(?:the )?(\S++(?: \S++)*?)"
     r" (?:are|is)( not|n't)? (?:also )?(?:an? )?(.+)"
 )
 _MOODS: dict[tuple[str, bool], Mood] = {
