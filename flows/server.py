@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from prefect.client.orchestration import get_client
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
 from prefect.server.api.server import SubprocessASGIServer
 from prefect.settings import PREFECT_SERVER_ALLOW_EPHEMERAL_MODE, get_current_settings, temporary_settings
 
@@ -15,6 +17,7 @@ logger = logging.getLogger("verigrad.flows")
 
 # Prefect's own 20 seconds are too few on a small machine, above all while it first builds its database.
 _START_SECONDS = 180
+_DRAIN_SECONDS = 10
 
 
 @contextmanager
@@ -41,7 +44,10 @@ def prefect_server() -> Iterator[Callable[[], None]]:
             with temporary_settings({PREFECT_SERVER_ALLOW_EPHEMERAL_MODE: True}):
                 yield wait_until_ready
         finally:
-            starting.exception()
+            if not starting.exception():
+                # Logs and task states are sent in the background, and would be retried for a minute at exit.
+                APILogWorker.drain_all(_DRAIN_SECONDS)
+                EventsWorker.drain_all(_DRAIN_SECONDS)
             server.stop()
 
 

@@ -30,13 +30,13 @@ class Workspace:
         return self.pipelines.experiment, shown(self._experiments / self.pipelines.experiment)
 
     def is_experiment_folder(self, folder: Path) -> bool:
-        return folder.resolve().is_relative_to(self._experiments)
+        return folder.resolve().is_relative_to(self._experiments.resolve())
 
     def folder_for(self, name: str, overrides: Sequence[str], out: Path | None) -> Path:
         """The experiment shares its folder with `dvc repro`. Other runs keep out, since DVC outputs may not overlap."""
         is_experiment = name == self.pipelines.experiment and not overrides and self.graph.exists()
         default = self._experiments / name if is_experiment else self.root / "data" / "runs" / name
-        if out is not None and self.is_experiment_folder(out) and out.resolve() != default:
+        if out is not None and self.is_experiment_folder(out) and out.resolve() != default.resolve():
             raise InputError(f"--out {shown(out)}: data/experiments belongs to `dvc repro`. Choose data/runs/NAME.")
         return shown(out or default)
 

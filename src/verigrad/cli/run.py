@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -27,6 +28,8 @@ def run_pipeline(name: str, overrides: list[str], out: Path | None, *, prefect: 
     plan = Plan.resolve(workspace.pipelines, name, overrides)
     folder = RunFolder(workspace.folder_for(name, overrides, out))
     plan.refuse_to_overwrite(folder)
+    # `kill` stops a run as Ctrl-C does, so that it notes its status and takes its server down.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if prefect:
             _run_flow(workspace, name, overrides, folder)

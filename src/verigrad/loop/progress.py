@@ -6,8 +6,8 @@ from statistics import fmean
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from verigrad.terminal import STDERR
 from verigrad.tables.columns import Row
+from verigrad.terminal import STDERR
 
 logger = logging.getLogger(__name__)
 

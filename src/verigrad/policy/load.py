@@ -29,13 +29,13 @@ def load_base(name: str, revision: str | None, dtype: str, device: str) -> tuple
     options: dict[str, Any] = {"revision": None if Path(name).is_dir() else revision, "trust_remote_code": False}
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
-        model: Any
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=getattr(torch, dtype), use_safetensors=True, output_loading_info=True, **options
         )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"model.name: '{name}' does not load as a causal language model: {cause}") from error
+    model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
         raise InputError(f"model.name: '{name}' lacks {len(missing)} of its weights, such as {missing[0]}.")
     return model.to(device), tokenizer
@@ -66,7 +66,7 @@ def make_policy(
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = get_peft_model(base, config)
+        model: Any = get_peft_model(base, config)
     # PEFT keeps a set, which it would save in an order that changes from process to process.
     model.peft_config["default"].target_modules = sorted(targets)
     return Policy(model, tokenizer, fast=fast)

@@ -105,5 +105,7 @@ def check_table(name: str, table: pa.Table, place: object) -> pa.Table:
         schema_for(name).validate(table)
     except (pandera.errors.SchemaError, pandera.errors.SchemaErrors) as error:
         cause = " ".join(str(error).split())[:400]
+        if isinstance(column := getattr(error, "schema", None), pandera.Column):
+            cause = f"column '{column.name}': {cause}"
         raise TableError(f"{place}: the {name} table fails its schema: {cause}") from error
     return table

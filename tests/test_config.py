@@ -1,0 +1,186 @@
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import ROOT
+
+from verigrad.config.pipelines_file import PipelinesFile
+from verigrad.config.schema import Pipeline
+from verigrad.errors import InputError
+
+BASE = """\
+pipelines:
+  base:
+    model:
+      name: some/model
+    tasks:
+      levels: [1, 2]
+    training:
+      learning_rate: 1e-4 # café
+      epochs: 2
+  child:
+    extends: base
+"""
+SHIPPED = PipelinesFile(ROOT / "pipelines.yaml")
+KEYS = [
+    f"{section}.{key}" if key else section
+    for section, values in SHIPPED.resolve("quickstart").model_dump().items()
+    for key in (values if isinstance(values, dict) else [""])
+]
+
+
+@pytest.fixture
+def resolve(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def resolve(content, *overrides, name="child"):
+        path = Path("pipelines.yaml")
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return PipelinesFile(path).resolve(name, overrides)
+
+    return resolve
+
+
+def test_sections_merge_and_lists_are_replaced(resolve):
+    pipeline = resolve(BASE + "    tasks: {levels: [5]}\n    training: {epochs: 3}\n")
+    assert (pipeline.tasks.levels, pipeline.training.epochs, pipeline.training.learning_rate) == ([5], 3, 1e-4)
+
+
+def test_set_reads_yaml_values_and_the_last_one_wins(resolve):
+    overrides = ["seed=1", "seed=2", "training.learning_rate=3e-5", "tasks.families=movement", "ema.enabled=yes"]
+    pipeline = resolve(BASE, *overrides, "tasks.levels=[3, 4]", "prompt.system=a=b")
+    assert (pipeline.seed, pipeline.training.learning_rate, pipeline.training.epochs) == (2, 3e-5, 2)
+    assert (pipeline.tasks.families, pipeline.tasks.levels) == (["movement"], [3, 4])
+    assert (pipeline.ema.enabled, pipeline.prompt.system) == (True, "a=b")
+
+
+def test_the_shipped_algorithms_have_their_published_settings():
+    fields = ("eps_low", "eps_high", "aggregation", "beta", "group_size", "dynamic_sampling", "overlong_punishment")
+    found = {name: [getattr(SHIPPED.resolve(name).algorithm, field) for field in fields] for name in ("grpo", "dapo")}
+    assert found == {
+        "grpo": [0.2, 0.2, "sequence_mean", 0.01, 16, False, False],
+        "dapo": [0.2, 0.28, "token_mean", 0, 16, True, True],
+    }
+
+
+def test_each_of_dapos_parts_is_a_switch(resolve):
+    off = ["eps_high=0.2", "aggregation=sequence_mean", "dynamic_sampling=false", "overlong_punishment=false"]
+    dapo = resolve(BASE, *(f"algorithm.{setting}" for setting in ("name=dapo", "beta=0.01", *off)))
+    assert dapo.algorithm.model_dump(exclude={"name"}) == resolve(BASE).algorithm.model_dump(exclude={"name"})
+
+
+@pytest.mark.parametrize(
+    ("addition", "message"),
+    [
+        ("    round: 3", "pipelines.yaml:12: unknown key 'round'. Did you mean 'rounds'?"),
+        (
+            "    training:\n      learning_rat: 1",
+            ":13: unknown key 'training.learning_rat'. Did you mean 'learning_rate'?",
+        ),
+        ("    learning_rate: 1", ":12: unknown key 'learning_rate'. Did you mean 'training.learning_rate'?"),
+        (
+            "    algorithm:\n      name: dapo\n      eps_hi: 1",
+            ":14: unknown key 'algorithm.eps_hi'. Did you mean 'eps_high'?",
+        ),
+        ("    algorithm:\n      name: gpro", ":13: algorithm.name: 'gpro' is unknown. Did you mean 'grpo'?"),
+        (
+            "    algorithm:\n      group_size: 1",
+            ":13: algorithm.group_size is 1: it should be greater than or equal to 2",
+        ),
+        ("    algorithm: dapo", ":12: algorithm: expected a section with keys"),
+        ("    rounds: true", ":12: rounds is True: expected a number"),
+        ("    rounds:", ":12: rounds is empty"),
+        ("    training: {learning_rate: .nan}", ":12: training.learning_rate is nan: it should be a finite number"),
+        ("    tasks: {families: [sylogism]}", "no such task family. Did you mean 'syllogism'?"),
+        ("    tasks: {levels: [1, 6]}", ":12: tasks.levels is 6"),
+        ("    evaluation:\n      size: 20001", ":13: evaluation.size: the limit is 5,000 tasks a family"),
+        ("    sampler: {min_new_tokens: 99}", ":12: sampler: min_new_tokens (99) is over max_new_tokens (32)"),
+        ("    seed: 1\n    seed: 2", ':13: is not valid YAML: found duplicate key "seed"'),
+        ("\tseed: 1", "Indent with spaces, not tabs"),
+        ("    seed: !!python/object/apply:os.getpid []", ":12: is not valid YAML"),
+        ("pipeline: {}", ":12: unknown key 'pipeline'. Did you mean 'pipelines'?"),
+        ("format_version: 2", ":12: this verigrad reads format_version 1, not 2"),
+        ("    seed: " + "[" * 5000, ":12: is nested deeper than 32 levels"),
+        ("    seed: &loop [*loop]", "expands to more than"),
+        ("#" * 2**20, "larger than the limit of 1 MiB"),
+    ],
+    ids=lambda text: text.strip()[:30],
+)
+def test_a_bad_pipeline_is_refused_with_its_line_and_cause(resolve, addition, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        resolve(BASE + addition + "\n")
+
+
+def test_a_fault_in_a_parent_names_the_parents_line(resolve):
+    with pytest.raises(InputError, match=r"pipelines\.yaml:9: unknown key 'training\.epocs'"):
+        resolve(BASE.replace("epochs", "epocs"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (BASE.replace("extends: base", "extends: bass"), ":11: there is no pipeline 'bass'. Did you mean 'base'?"),
+        (BASE.replace("  base:", "  base:\n    extends: child"), "goes in a circle: child -> base -> child"),
+        (BASE.replace("extends: base", "seed: 1"), ":10: 'model.name' is required"),
+        (BASE.replace("child", "chill"), "there is no pipeline 'child'. Did you mean 'chill'?"),
+        ("", "expected a 'pipelines:' section"),
+    ],
+)
+def test_a_broken_lineage_is_refused(resolve, content, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        resolve(content)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (
+            "training.lr_rate=1",
+            "--set training.lr_rate=1: unknown key 'training.lr_rate'. Did you mean 'learning_rate'?",
+        ),
+        ("training.epochs=many", "--set training.epochs=many: training.epochs is 'many'"),
+        ("trainig.epochs=1", "--set trainig.epochs=1: unknown key 'trainig'. Did you mean 'training'?"),
+        ("rounds", "--set rounds: expected key=value"),
+    ],
+)
+def test_a_bad_set_is_named(resolve, override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        resolve(BASE, override)
+
+
+def test_aliases_that_expand_without_bound_are_refused(resolve):
+    levels = [f"  - &a{depth} [{', '.join([f'*a{depth - 1}'] * 9)}]" for depth in range(1, 12)]
+    with pytest.raises(InputError, match="expands to more than 100,000 values"):
+        resolve("\n".join(["pipelines:", "  - &a0 x", *levels]))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_file_saved_another_way_reads_the_same(resolve, encoding, newline):
+    assert resolve(BASE.replace("\n", newline).encode(encoding)) == resolve(BASE)
+
+
+def test_a_section_whose_keys_are_commented_out_changes_nothing(resolve):
+    assert resolve(BASE + "    training:\n      # epochs: 5\n    ema:\n") == resolve(BASE)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    key=st.sampled_from([*KEYS, *Pipeline.model_fields, "seed.x", "tasks.levels.0", "algorithm.name.x"]),
+    value=st.sampled_from(
+        ["", "0", "-1", "1e999", "x", "[]", "[[1]]", "{}", "{1: 2}", "{name: []}", "2020-01-01", "["]
+    ),
+)
+def test_any_value_for_any_key_is_accepted_or_clearly_refused(key, value):
+    try:
+        outcome = SHIPPED.resolve("quickstart", [f"{key}={value}"])
+    except InputError as error:
+        outcome = str(error)
+    assert isinstance(outcome, Pipeline) or outcome.startswith(("--set ", f"{ROOT / 'pipelines.yaml'}:"))
+
+
+def test_the_docs_list_every_key():
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    assert sorted(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE)) == sorted(KEYS)
