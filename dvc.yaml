@@ -64,7 +64,9 @@ stages:
     deps:
       - data/experiments/${experiment}/config.json
       - data/experiments/${experiment}/summary.json
-      - data/experiments/${experiment}/holdout
+      - data/experiments/${experiment}/splits/holdout.parquet
+      - data/experiments/${experiment}/holdout/baseline.parquet
+      - data/experiments/${experiment}/holdout/trained.parquet
       - data/experiments/${experiment}/rounds
     outs:
       - data/experiments/${experiment}/report.html

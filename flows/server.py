@@ -1,23 +1,29 @@
 """The Prefect server that a flow started from the command line reports to."""
 
 import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
+from urllib.request import getproxies
 
+import httpx
 from prefect.client.orchestration import get_client
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
-from prefect.server.api.server import SubprocessASGIServer
-from prefect.settings import PREFECT_SERVER_ALLOW_EPHEMERAL_MODE, get_current_settings, temporary_settings
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from verigrad.errors import RunError
 
 logger = logging.getLogger("verigrad.flows")
 
-# Prefect's own 20 seconds are too few on a small machine, above all while it first builds its database.
+# The first start builds Prefect's database, which is slow on a small machine.
 _START_SECONDS = 180
-_DRAIN_SECONDS = 10
+_STOP_SECONDS = 10
 
 
 @contextmanager
@@ -27,28 +33,53 @@ def prefect_server() -> Iterator[Callable[[], None]]:
     Yields a function that waits until the server answers, so that other work can overlap its start.
     """
     if get_current_settings().api.url:
-        yield _check_configured_server
+        _check_configured_server()
+        yield lambda: None
         return
 
     logger.info("Starting a temporary Prefect server.")
-    server = SubprocessASGIServer()
-    with ThreadPoolExecutor(1) as pool:
-        starting = pool.submit(server.start, _START_SECONDS)
+    # A proxy that the machine uses for downloads cannot reach this server.
+    os.environ["no_proxy"] = ",".join(filter(None, [getproxies().get("no"), "127.0.0.1"]))
+    with tempfile.TemporaryFile("w+") as log:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+            process = subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("temporary_server.py"), str(listener.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[listener.fileno()],
+                # Out of Ctrl-C's reach, so that it is still there to hear how the flow ended.
+                start_new_session=True,
+            )
 
         def wait_until_ready() -> None:
-            if error := starting.exception():
-                raise RunError(f"The temporary Prefect server did not start: {error} Try --no-prefect.") from error
+            try:
+                # The socket already listens, so this one request waits for the server.
+                httpx.get(f"{url}/health", timeout=_START_SECONDS).raise_for_status()
+            except httpx.HTTPError as error:
+                log.seek(0)
+                cause = [str(error), *log.read().strip().splitlines()][-1]
+                raise RunError(f"The temporary Prefect server did not start ({cause}). Try --no-prefect.") from error
 
         try:
-            # With no URL set, Prefect's client finds this same server.
-            with temporary_settings({PREFECT_SERVER_ALLOW_EPHEMERAL_MODE: True}):
+            with temporary_settings({PREFECT_API_URL: url}):
                 yield wait_until_ready
         finally:
-            if not starting.exception():
-                # Logs and task states are sent in the background, and would be retried for a minute at exit.
-                APILogWorker.drain_all(_DRAIN_SECONDS)
-                EventsWorker.drain_all(_DRAIN_SECONDS)
-            server.stop()
+            _stop(process)
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    try:
+        # Logs and task states are sent in the background, and would be retried for a minute at exit.
+        APILogWorker.drain_all(_STOP_SECONDS)
+        EventsWorker.drain_all(_STOP_SECONDS)
+        process.communicate(timeout=_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        pass
+    finally:
+        process.kill()
+        process.wait()
 
 
 def _check_configured_server() -> None:

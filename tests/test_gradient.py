@@ -25,16 +25,16 @@ OBJECTIVES = pytest.mark.parametrize(
 )
 
 
-def make_step(policy, temperature=0.7):
+def make_step(policy, question_lengths=(3, 110, 60)):
     """Uneven lengths, shared examples, equal completions, zero advantages, and ratios on both sides of the clip."""
     rng = random.Random(0)
     exchanges = []
-    for length in (3, 9, 5):
+    for length in question_lengths:
         prompt = [1, 40, EOS, 41, *rng.choices(range(50, 300), k=length)]
         completions = [[*rng.choices((7, 8), k=rng.randrange(8)), EOS] for _ in range(3)]
         exchanges += [Exchange(prompt, completion) for completion in (*completions, completions[0])]
     with torch.no_grad():
-        logprobs = policy.score(exchanges, temperature).logprobs.tolist()
+        logprobs = policy.score(exchanges, GRPO.temperature).logprobs.tolist()
     return [
         Experience(
             exchange,
@@ -131,7 +131,7 @@ def test_the_gradient_equals_trls_on_the_same_batch(policy, objective, tmp_path)
 def test_on_the_real_model_the_fast_gradient_equals_the_plain_one_and_trls(tmp_path):
     policy = policy_for(*load_base(REAL_MODEL, None, "float32", "cpu"))
     assert policy.fast
-    step = make_step(policy)
+    step = make_step(policy, question_lengths=(20, 26, 23))
     fast, _ = gradient(policy, step, DAPO)
     # Thirty layers of float32 rounding, summed in another order.
     assert relative_gap(fast, gradient(policy, step, DAPO, fast=False)[0]) < 1e-4
@@ -144,7 +144,7 @@ def test_pitfall_08_micro_batches_do_not_change_the_gradient(policy, objective, 
     step = make_step(policy)
     step[1] = step[1]._replace(in_loss=False)
     whole, whole_stats = gradient(policy, step, objective, fast=fast)
-    for budget in (1, 20, 45):
+    for budget in (1, 20, 125, 300):
         cut, stats = gradient(policy, step, objective, fast=fast, budget=budget)
         assert relative_gap(cut, whole) < 1e-5
         assert (stats.loss, stats.kl) == pytest.approx((whole_stats.loss, whole_stats.kl), abs=1e-5)

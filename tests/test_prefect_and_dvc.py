@@ -7,6 +7,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
@@ -14,6 +15,9 @@ from pathlib import Path
 import psutil
 import pytest
 from tiny import ROOT, assert_refused, command, tiny_settings
+
+from verigrad.store.dvc_record import record_in_dvc
+from verigrad.workspace import Workspace
 
 EXPERIMENT = Path("data/experiments/tiny")
 WEIGHTS = Path("adapter/adapter_model.safetensors")
@@ -56,9 +60,9 @@ def prefect_states(table):
 
 
 def prefect_servers():
-    home = os.environ["PREFECT_HOME"]
     found = psutil.process_iter(["cmdline", "environ"])
-    return [p for p in found if "uvicorn" in (p.info["cmdline"] or []) and p.info["environ"]["PREFECT_HOME"] == home]
+    servers = [process for process in found if "temporary_server.py" in " ".join(process.info["cmdline"] or [])]
+    return [process for process in servers if process.info["environ"].get("PREFECT_HOME") == os.environ["PREFECT_HOME"]]
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +115,14 @@ def test_dvc_repro_runs_the_same_job_and_reruns_only_what_changed(flow_run, tmp_
     assert (root / EXPERIMENT / WEIGHTS).read_bytes() != first
 
 
+def test_an_edit_during_a_run_is_not_recorded_against_its_results(flow_run, tmp_path, model_folder):
+    root = shutil.copytree(flow_run[0], tmp_path / "copy", symlinks=True)
+    workspace, lock = Workspace(root), (root / "dvc.lock").read_text()
+    write_pipelines(root, model_folder, seed=7)
+    assert not record_in_dvc(workspace, root / EXPERIMENT)
+    assert (root / "dvc.lock").read_text() == lock
+
+
 def test_bad_input_found_inside_the_flow_still_exits_with_2(flow_run, tmp_path):
     result = command("run", "tiny", "--set", "lora.targets=q_prj", "--out", tmp_path, cwd=flow_run[0])
     assert_refused(result, "Did you mean 'q_proj'?")
@@ -122,19 +134,33 @@ def test_other_runs_keep_out_of_dvcs_folder(flow_run):
     assert_refused(result, "belongs to `dvc repro`")
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "kill"])
-def test_a_stopped_run_keeps_its_rounds_and_leaves_no_server(flow_run, tmp_path, stop):
+def stop_a_run(root, out, stop):
+    """Signal a long run once it is under way. Gives its exit status, its last words and its summary."""
     long = ["--set", "rounds=999", "--set", "training.max_rounds_without_signal=999", "--set", "plateau.enabled=false"]
-    arguments = [Path(sys.executable).with_name("verigrad"), "run", "tiny", *long, "--out", tmp_path]
-    options = {"cwd": flow_run[0], "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    arguments = [Path(sys.executable).with_name("verigrad"), "run", "tiny", *long, "--out", out]
+    options = {"cwd": root, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     # A test runner started in the background hands an ignored Ctrl-C down to its children.
     with subprocess.Popen(arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options) as run:
         assert any("Round 2/999" in line for line in run.stderr)
-        # A terminal sends Ctrl-C to the whole process group, and `kill` goes to one process.
-        (os.killpg if stop == signal.SIGINT else os.kill)(run.pid, stop)
-        rest = run.stderr.read()
-    assert "Traceback" not in rest
-    assert "The same command resumes" in rest
-    summary = json.loads((tmp_path / "summary.json").read_text())
-    assert (run.returncode, summary["status"], summary["rounds"] >= 1) == (1, "interrupted", True)
+        (server,) = prefect_servers()
+        assert {link.laddr.ip for link in server.net_connections()} == {"127.0.0.1"}
+        os.killpg(run.pid, stop)
+        last_words = run.stderr.read()
+    deadline = time.monotonic() + 30
+    while prefect_servers() and time.monotonic() < deadline:
+        time.sleep(0.2)
     assert not prefect_servers()
+    return run.returncode, last_words, json.loads((out / "summary.json").read_text())
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "kill"])
+def test_a_stopped_run_keeps_its_rounds_and_leaves_no_server(flow_run, tmp_path, stop):
+    status, last_words, summary = stop_a_run(flow_run[0], tmp_path, stop)
+    assert last_words.splitlines()[-1] == "Error: Interrupted. The same command resumes after the last finished round."
+    assert "Traceback" not in last_words
+    assert (status, summary["status"], summary["rounds"] >= 1) == (1, "interrupted", True)
+
+
+def test_a_run_that_is_killed_outright_leaves_no_server(flow_run, tmp_path):
+    status, _, summary = stop_a_run(flow_run[0], tmp_path, signal.SIGKILL)
+    assert (status, summary["status"]) == (-signal.SIGKILL, "running")

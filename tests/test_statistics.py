@@ -13,9 +13,17 @@ def rows(marks, **columns):
     status = {"R": "ok", "W": "ok", "M": "malformed", "E": "error"}
     return [
         {
-            "task_id": index, "category": "a", "difficulty": 1, "greedy": True, "seconds": 0.1,
-            "stop_reason": "end_token", "correct": mark == "R", "status": status[mark],
-            "reward": None if mark == "E" else 1.0, "extracted": mark if mark in "RW" else None, **columns,
+            "task_id": index,
+            "category": "a",
+            "difficulty": 1,
+            "greedy": True,
+            "seconds": 0.1,
+            "stop_reason": "end_token",
+            "correct": mark == "R",
+            "status": status[mark],
+            "reward": None if mark == "E" else 1.0,
+            "extracted": mark if mark in "RW" else None,
+            **columns,
         }
         for index, mark in enumerate(marks)
     ]

@@ -11,10 +11,24 @@ from verigrad.tables.columns import make_table
 from verigrad.tables.schemas import TableError, check_table
 
 GOOD = {
-    "round": 1, "group": 0, "sample": 0, "task_id": "a", "policy_version": 0, "completion": "x",
-    "prompt_ids": [1], "completion_ids": [7, 2], "sampler_logprobs": [-1.0, 0.0], "stop_reason": "end_token",
-    "reward": 1.0, "correct": True, "status": "ok", "feedback": "", "extracted": None,
-    "shaped_reward": 1.0, "advantage": 0.5, "in_loss": True,
+    "round": 1,
+    "group": 0,
+    "sample": 0,
+    "task_id": "a",
+    "policy_version": 0,
+    "completion": "x",
+    "prompt_ids": [1],
+    "completion_ids": [7, 2],
+    "sampler_logprobs": [-1.0, 0.0],
+    "stop_reason": "end_token",
+    "reward": 1.0,
+    "correct": True,
+    "status": "ok",
+    "feedback": "",
+    "extracted": None,
+    "shaped_reward": 1.0,
+    "advantage": 0.5,
+    "in_loss": True,
 }
 
 

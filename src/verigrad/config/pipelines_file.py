@@ -21,7 +21,8 @@ _TOP_LEVEL_KEYS = ("format_version", "experiment", "pipelines")
 class PipelinesFile:
     def __init__(self, path: Path) -> None:
         self._path = path
-        data, self._line_of = parse_yaml(read_text(path, MAX_BYTES), str(path))
+        self._text = read_text(path, MAX_BYTES)
+        data, self._line_of = parse_yaml(self._text, str(path))
         if not isinstance(data, dict):
             raise InputError(f"{path}:1: expected a 'pipelines:' section that holds named pipelines.")
         if data.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
@@ -36,6 +37,10 @@ class PipelinesFile:
             raise InputError(f"{self._place('pipelines')}: expected a 'pipelines:' section that holds named pipelines.")
         self._pipelines = {str(name): body for name, body in data["pipelines"].items()}
         self.experiment = None if data.get("experiment") is None else str(data["experiment"])
+
+    def was_edited(self) -> bool:
+        """Since it was read."""
+        return not self._path.exists() or read_text(self._path, MAX_BYTES) != self._text
 
     def _place(self, *keys: str) -> str:
         return f"{self._path}:{self._line_of.get(keys, 1)}"

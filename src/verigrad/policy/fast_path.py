@@ -6,26 +6,33 @@ import torch
 
 from verigrad.policy.decoding import TreeDecoder
 from verigrad.policy.scoring import Exchange, score
+from verigrad.policy.tree_attention import use_tree_attention
 
 _PROBE = [Exchange([5, 6, 7, 8], [9, 10, 11]), Exchange([5, 6, 12], [13, 14]), Exchange([5, 6, 12], [15, 9, 8])]
 
 
 @torch.no_grad()
-def obstacle_to_fast_path(model: Any) -> str | None:
-    """Why this model needs the plain path, or None if it does not."""
+def try_fast_path(model: Any) -> str | None:
+    """Set a model up for the fast path, or leave it as it was and say why it cannot take it."""
     config = model.config.get_text_config()
     # A short probe cannot see a window, so the configuration has to say.
     kinds = set(getattr(config, "layer_types", None) or getattr(config, "attention_layers", None) or ())
     if kinds - {"full_attention", "global"} or (not kinds and getattr(config, "sliding_window", None)):
         return "some of its layers do not attend to the whole text"
-    tolerance = 1e-3 if torch.finfo(model.dtype).bits >= 32 else 0.5
-    plain = score(model, _PROBE, 1.0, fast=False).logprobs
+    expected, attention = score(model, _PROBE, 1.0, fast=False).logprobs, model.config._attn_implementation
+    use_tree_attention(model)
+    if (obstacle := _probe(model, expected)) and model.config._attn_implementation != attention:
+        model.set_attn_implementation(attention)
+    return obstacle
+
+
+def _probe(model: Any, expected: torch.Tensor) -> str | None:
     try:
-        gap = max(
-            (score(model, _PROBE, 1.0, fast=True).logprobs - plain).abs().max().item(), _decoding_gap(model, plain)
-        )
+        scoring_gap = (score(model, _PROBE, 1.0, fast=True).logprobs - expected).abs().max().item()
+        gap = max(scoring_gap, _decoding_gap(model, expected))
     except Exception as error:
         return f"it does not take a tree-shaped attention mask ({type(error).__name__})"
+    tolerance = 1e-3 if torch.finfo(model.dtype).bits >= 32 else 0.5
     return None if gap <= tolerance else f"a prefix tree changes its log-probabilities by {gap:.2g}"
 
 

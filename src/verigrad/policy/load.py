@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers.pytorch_utils import Conv1D
 
 from verigrad.errors import InputError, suggest
-from verigrad.policy.fast_path import obstacle_to_fast_path
+from verigrad.policy.fast_path import try_fast_path
 from verigrad.policy.policy import Policy
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def load_base(name: str, revision: str | None, dtype: str, device: str) -> tuple
 def make_policy(
     base: Any, tokenizer: Any, *, rank: int, alpha: int, targets: Sequence[str] | None, seed: int, fast: bool
 ) -> Policy:
-    if fast and (obstacle := obstacle_to_fast_path(base.eval())):
+    if fast and (obstacle := try_fast_path(base.eval())):
         logger.warning("This model takes the plain path, which is slower, because %s.", obstacle)
         fast = False
     layers = {

@@ -6,9 +6,12 @@ would have alone.
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+
+from verigrad.policy.tree_attention import plan_blocks
 
 ROOT = -1
 
@@ -61,7 +64,7 @@ class PrefixTree:
 
     def model_inputs(
         self, start: int, stop: int, logits_at: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> dict[str, torch.Tensor]:
+    ) -> dict[str, Any]:
         """Arguments that run nodes `start` to `stop` through a model whose cache holds the earlier ones."""
         hidden = torch.from_numpy(~self.visibility(start, stop)).to(device)
         mask = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, torch.finfo(dtype).min)
@@ -69,6 +72,7 @@ class PrefixTree:
             "input_ids": torch.tensor([self.tokens[start:stop]], device=device),
             "position_ids": torch.tensor([self.positions[start:stop]], device=device),
             "attention_mask": mask[None, None],
+            "tree_blocks": plan_blocks(mask),
             "logits_to_keep": torch.tensor([node - start for node in logits_at], dtype=torch.long, device=device),
         }
 

@@ -16,6 +16,10 @@ def record_in_dvc(workspace: Workspace, folder: Path) -> bool:
     if not (workspace.root / ".dvc").is_dir():
         logger.info("Not recorded in DVC: the workspace is not a DVC project. `dvc init` makes it one.")
         return False
+    # DVC would store the file's new values beside results that were made with the old ones.
+    if workspace.is_experiment_folder(folder) and workspace.pipelines.was_edited():
+        logger.warning("Not recorded in DVC: pipelines.yaml changed during the run. `dvc repro` brings it up to date.")
+        return False
 
     from dvc.repo import Repo
 
