@@ -11,8 +11,11 @@ stages:
     params:
       - pipelines.yaml:
     outs:
-      - data/experiments/${experiment}/config.json
-      - data/experiments/${experiment}/plan
+      # Kept when the stage reruns, so that a mistake in pipelines.yaml costs the run nothing.
+      - data/experiments/${experiment}/config.json:
+          persist: true
+      - data/experiments/${experiment}/plan:
+          persist: true
 
   tasks:
     cmd: ${step} tasks

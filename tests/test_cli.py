@@ -65,6 +65,12 @@ def test_score_reads_a_file_saved_another_way_like_a_clean_one(score, content):
     assert score(content) == score("\n".join(LINES))
 
 
+def test_a_question_that_the_verifier_cannot_read_is_an_error_and_not_a_wrong_answer():
+    result = command("score", "-", input=json.dumps(ROW | {"question": "Why?", "completion": "Ben is calm."}))
+    assert [(row["status"], row["reward"]) for row in json_lines(result.stdout)] == [("error", None)]
+    assert "1 of 1 rows have no reward" in result.stderr
+
+
 def test_a_number_in_a_row_is_compared_as_it_was_written(score):
     verdicts = score('{"answer": 1.50, "completion": "1.50"}\n{"answer": "12", "completion": 12}', "exact")
     assert [row["correct"] for row in verdicts] == [True, True]

@@ -98,6 +98,7 @@ def test_each_of_dapos_parts_is_a_switch(resolve):
         ("    evaluation:\n      size: 20001", ":13: evaluation.size: the limit is 5,000 tasks a family"),
         ("    sampler: {min_new_tokens: 99}", ":12: sampler: min_new_tokens (99) is over max_new_tokens (32)"),
         ("    seed: 1\n    seed: 2", ':13: is not valid YAML: found duplicate key "seed"'),
+        ("    seed:\u00a01\n    rounds: 2", "Line 12 has a no-break space"),
         ("\tseed: 1", "Indent with spaces, not tabs"),
         ("    seed: !!python/object/apply:os.getpid []", ":12: is not valid YAML"),
         ("pipeline: {}", ":12: unknown key 'pipeline'. Did you mean 'pipelines'?"),
@@ -142,6 +143,10 @@ def test_a_broken_lineage_is_refused(resolve, content, message):
         ),
         ("training.epochs=many", "--set training.epochs=many: training.epochs is 'many'"),
         ("trainig.epochs=1", "--set trainig.epochs=1: unknown key 'trainig'. Did you mean 'training'?"),
+        ("seed=!!bool x", "--set seed=!!bool x: is not valid YAML"),
+        ("extends=base", "It belongs directly under a pipeline's name"),
+        ("training.temperature=1", "Did you mean 'sampler.temperature' or 'evaluation.temperature'?"),
+        ("model.revision=1234567", "Put quotes around the value."),
         ("rounds", "--set rounds: expected key=value"),
     ],
 )
@@ -160,6 +165,10 @@ def test_aliases_that_expand_without_bound_are_refused(resolve):
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_a_file_saved_another_way_reads_the_same(resolve, encoding, newline):
     assert resolve(BASE.replace("\n", newline).encode(encoding)) == resolve(BASE)
+
+
+def test_quoted_numbers_read_as_numbers(resolve):
+    assert resolve(BASE.replace("1e-4", '"1e-4"') + "format_version: '1'") == resolve(BASE)
 
 
 def test_a_section_whose_keys_are_commented_out_changes_nothing(resolve):

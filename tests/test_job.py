@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import shutil
 
 import pandas as pd
 import pyarrow as pa
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from tiny import has_an_e, make_job, make_model
 
 from verigrad.errors import InputError
+from verigrad.loop.plan import Plan
 from verigrad.stages import Stages
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
 from verigrad.tables.schemas import TableError
@@ -261,6 +263,43 @@ def test_a_folder_of_other_files_is_not_used(run, tmp_path):
     (tmp_path / "run" / "adapter").mkdir(parents=True)
     with pytest.raises(InputError, match="is not a run folder"):
         run()
+    with pytest.raises(InputError, match="is not a run folder"), RunFolder(tmp_path / "run").locked():
+        pass
+
+
+def test_the_results_decide_whose_folder_it_is_whatever_plan_lies_beside_them(run, model_folder):
+    folder = run().folder
+    make_job(model_folder, folder.path, seed=1).plan.write(folder)
+    with pytest.raises(InputError, match="other settings"):
+        run(seed=1)
+    assert "runtime" not in vars(run()), "the model was loaded"
+    folder.plan("train").unlink()
+    folder.training.unlink()
+    with pytest.raises(InputError, match="other settings"):
+        run(seed=1)
+
+
+def test_results_are_not_reused_after_an_edit_to_the_tasks_code(run, monkeypatch):
+    folder = run().folder
+    monkeypatch.setattr("verigrad.loop.plan.task_code_version", lambda: "edited")
+    with pytest.raises(InputError, match=r"task_code was \w+, is edited"):
+        run()
+    with pytest.raises(InputError, match="dvc repro --force"):
+        Plan.read(folder)
+
+
+def test_a_failed_rescoring_does_not_leave_the_old_scores_standing(run):
+    folder = run().folder
+    with pytest.raises(ZeroDivisionError):
+        run(stages=Stages(evaluate=lambda *_: 1 / 0), evaluation={"size": 12})
+    assert [summary_of(folder)[key] for key in ("status", "rounds", "final")] == ["failed", 3, None]
+
+
+def test_a_deleted_adapter_is_written_again_from_the_checkpoint(run):
+    job = run(ema={"enabled": True})
+    before = adapter_bytes(job, "ema")
+    shutil.rmtree(job.folder.adapters["ema"])
+    assert adapter_bytes(run(stages=Stages(train=None), ema={"enabled": True}), "ema") == before
 
 
 def test_a_prompt_that_does_not_fit_the_model_is_refused(run):

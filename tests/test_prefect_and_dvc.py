@@ -110,6 +110,11 @@ def test_dvc_repro_runs_the_same_job_and_reruns_only_what_changed(flow_run, tmp_
     first = (root / EXPERIMENT / WEIGHTS).read_bytes()
     assert first == (flow_run[0] / EXPERIMENT / WEIGHTS).read_bytes()
 
+    write_pipelines(root, model_folder, training={"learning_rat": 0.02})
+    files = sorted((root / EXPERIMENT).rglob("*"))
+    assert "Did you mean 'learning_rate'?" in command("repro", cwd=root, program="dvc").stderr
+    assert sorted((root / EXPERIMENT).rglob("*")) == files
+
     write_pipelines(root, model_folder, training={"learning_rate": 0.02})
     assert stages_run_by_repro(root) == ["plan", "train", "evaluate", "report"]
     assert (root / EXPERIMENT / WEIGHTS).read_bytes() != first

@@ -46,6 +46,12 @@ def test_a_few_rounds_make_sampled_holdout_answers_much_more_often_right(folder)
     assert (summary["trained_weights"], summary["fast_path"]) == (921_600, True)
 
 
+def test_the_adapter_names_the_exact_base_that_it_was_trained_on(folder):
+    commit = json.loads((folder / "config.json").read_text())["config"]["model"]["revision"]
+    assert len(commit) == 40
+    assert json.loads((folder / "adapter/adapter_config.json").read_text())["revision"] == commit
+
+
 def test_sampler_and_trainer_agree_in_every_round(folder):
     assert pd.read_parquet(folder / "rounds/metrics").logprob_gap.max() < 1e-3
 

@@ -126,6 +126,7 @@ def test_pitfall_20_either_of_two_derivable_facts_passes():
         (PONENS, "Tom is calm.", "ok", "do not say whether Tom is calm"),
         (CHAIN, "Ben is calm.", "ok", "only some of the premises"),
         (PONENS, "Of Amy and Ben, at least one is calm.", "malformed", "one fact"),
+        (PONENS, "He is calm.", "malformed", "by name"),
         (PONENS, "Ben might be calm.", "malformed", "one fact"),
         (PONENS, "Ben is calm too or not calm.", "malformed", "one fact"),
         (TOLLENS, "Amy is not.", "malformed", "one fact"),

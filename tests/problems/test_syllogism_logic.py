@@ -144,6 +144,7 @@ def test_pitfall_20_every_valid_conclusion_passes_and_equivalent_ones_vote_toget
         (BARBARA, "All cooks are cooks.", "ok", "says no more than"),
         (BARBARA, "All cooks are pilots.", "ok", "say nothing about pilots"),
         (CHAIN, "All cooks are judges.", "ok", "only some of the premises"),
+        (BARBARA, "All X are Y.", "malformed", "two groups in the premises"),
         (BARBARA, "Cooks judge.", "malformed", "one sentence"),
         (BARBARA, "All cooks are judges or poets.", "malformed", "one sentence"),
         (BARBARA, "All or some cooks are judges.", "malformed", "one sentence"),

@@ -59,3 +59,8 @@ def test_a_task_that_a_verifier_cannot_read_is_an_error_and_not_a_wrong_answer(n
     verdict = judge(VERIFIERS[name], {"question": "What is six times two?"}, "12")
     assert verdict.status == "error"
     assert ("expected" if name in FAMILIES else "no 'answer'") in verdict.feedback
+
+
+def test_pitfall_20_an_exact_answer_may_be_followed_by_more_sentences():
+    assert exact({"answer": "12"}, "12. " + "Six and six make twelve. " * 16).correct
+    assert not exact({"answer": "12"}, "12.5. That is all.").correct

@@ -27,9 +27,13 @@ def print_verdicts(file: Path, verifier_name: str | None) -> None:
     rows = [(row, _verifier_for(row, verifier_name, f"{name}:{line}")) for line, row in json_rows(text, name)]
     if not rows:
         raise InputError(f"{name}: has no rows.")
+    unscored = 0
     for row, verifier in rows:
-        identity = {"id": row["id"]} if "id" in row else {}
-        print(json.dumps(identity | asdict(judge(verifier, row, str(row["completion"])))))
+        verdict = judge(verifier, row, str(row["completion"]))
+        unscored += verdict.reward is None
+        print(json.dumps(({"id": row["id"]} if "id" in row else {}) | asdict(verdict)))
+    if unscored:
+        print(f"Warning: {unscored} of {len(rows)} rows have no reward. Their feedback says why.", file=sys.stderr)
 
 
 def _verifier_for(row: dict[str, Any], name: str | None, place: str) -> Verifier:

@@ -36,7 +36,8 @@ def explain(error: ValidationError, origins: dict[KeyPath, str]) -> str:
         else:
             message = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
             given = "" if isinstance(fault["input"], dict) else f" is {_shown(fault['input'])}"
-            cause = f"{key}{given}: {message}."
+            hint = " Put quotes around the value." if fault["type"] == "string_type" and fault["input"] else ""
+            cause = f"{key}{given}: {message}.{hint}"
         lines.append(f"{place_of(path, origins)}: {cause}")
     return "\n".join(lines)
 
@@ -69,6 +70,8 @@ def _follow(location: tuple[int | str, ...]) -> tuple[KeyPath, type[BaseModel]]:
 def _nearest_key(key: str, section: type[BaseModel]) -> str:
     homes = [f"{name}.{key}" for name in Pipeline.model_fields if key in _keys(Pipeline, name)]
     homes += [key] if key in Pipeline.model_fields else []
-    if len(homes) == 1:
-        return f"Did you mean '{homes[0]}'?"
+    if key == "extends":
+        return "It belongs directly under a pipeline's name in pipelines.yaml."
+    if homes:
+        return f"Did you mean {' or '.join(map(repr, homes))}?"
     return suggest(key, [*section.model_fields, *(["extends"] if section is Pipeline else [])])

@@ -25,7 +25,7 @@ class PipelinesFile:
         data, self._line_of = parse_yaml(self._text, str(path))
         if not isinstance(data, dict):
             raise InputError(f"{path}:1: expected a 'pipelines:' section that holds named pipelines.")
-        if data.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        if str(data.get("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
             raise InputError(
                 f"{self._place('format_version')}: this verigrad reads format_version {FORMAT_VERSION}, "
                 f"not {data['format_version']!r}. Upgrade verigrad."

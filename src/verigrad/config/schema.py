@@ -159,7 +159,7 @@ class Evaluation(Section):
 class Plateau(Section):
     enabled: bool = True
     window: Annotated[Integer, Field(ge=2, le=1000)] = 4
-    threshold: Fraction = 0.01
+    threshold: Fraction = 0.03
     min_rounds: CountOrZero = 20
 
 

@@ -31,9 +31,14 @@ def parse_yaml(text: str, name: str) -> Document:
         mark = error.problem_mark or error.context_mark
         cause = str(error.problem or error.context).partition(" with value")[0]
         hint = " Indent with spaces, not tabs." if "'\\t'" in cause else ""
+        if "\u00a0" in text:
+            line = text.count("\n", 0, text.index("\u00a0")) + 1
+            hint += f" Line {line} has a no-break space, which YAML does not read as a space."
         raise InputError(f"{name}:{mark.line + 1}: is not valid YAML: {cause}.{hint}") from error
-    except (YAMLError, ValueError, TypeError) as error:
-        raise InputError(f"{name}: is not valid YAML: {str(error).strip().splitlines()[0]}.") from error
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError, AttributeError) as error:
+        # ruamel.yaml raises plain exceptions for a value that does not fit its tag, such as `!!bool x`.
+        cause = str(error).strip().partition("\n")[0] or "a value does not fit its tag"
+        raise InputError(f"{name}: is not valid YAML: {cause}.") from error
 
 
 def _yaml() -> YAML:

@@ -18,8 +18,8 @@ def pair_up(before: Sequence[Row], after: Sequence[Row]) -> list[tuple[Row, Row]
 def paired_gain(before: Sequence[Row], after: Sequence[Row]) -> dict[str, Any] | None:
     """The change in greedy accuracy, with Agresti and Min's 95% interval and McNemar's exact test.
 
-    A change on a task whose answer was malformed on either side is put down to format. That is the most
-    that format can explain, since the malformed answer may have been wrong as well.
+    A change on a task whose answer was malformed on either side is put down to format. That is generous to
+    format, since the malformed answer may have been wrong as well.
     """
     pairs = pair_up(before, after)
     if not pairs:

@@ -20,7 +20,7 @@ from verigrad.loop.stopping import stop_reason
 from verigrad.policy.policy import Weights
 from verigrad.stages import Stages
 from verigrad.stages.runtime import Runtime
-from verigrad.store.adapters import read_adapter, write_adapter
+from verigrad.store.adapters import WEIGHTS_FILE, read_adapter, write_adapter
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import key_of, read_table, write_table
 from verigrad.store.run_folder import RunFolder
@@ -51,23 +51,26 @@ class Job:
     def baseline(self) -> None:
         key = self.plan.key("holdout")
         if not _is_current(self.folder.baseline, key):
-            table = self._score_holdout("baseline", 0, self.runtime.policy.initial_weights)
-            write_table(self.folder.baseline, "evaluation", table, key)
+            summary.mark_running(self.plan, self.folder)
+            with self._noting_failure():
+                table = self._score_holdout("baseline", 0, self.runtime.policy.initial_weights)
+                write_table(self.folder.baseline, "evaluation", table, key)
 
     def train(self) -> None:
         folder, key = self.folder, self.plan.key("train")
-        outputs = (folder.training, folder.rounds, folder.adapters["final"], folder.adapters["best"])
+        adapters = ("final", "best", "ema") if self.plan.config.ema.enabled else ("final", "best")
+        outputs = (folder.training, folder.rounds, *(folder.adapters[name] / WEIGHTS_FILE for name in adapters))
         if all(path.exists() for path in outputs) and (done := read_json(folder.training))["key"] == key:
             read_rounds(folder, done["rounds"], key)
             logger.info("Training had already finished.")
             return
 
-        runtime = self.runtime
-        ledger = Ledger(runtime, folder, key)
-        folder.training.unlink(missing_ok=True)
-        folder.trained.unlink(missing_ok=True)
-        summary.mark_running(self.plan, folder, len(ledger.metrics))
         with self._noting_failure():
+            runtime = self.runtime
+            ledger = Ledger(runtime, folder, key)
+            folder.training.unlink(missing_ok=True)
+            folder.trained.unlink(missing_ok=True)
+            summary.mark_running(self.plan, folder, len(ledger.metrics))
             rounds = run_rounds(runtime, self.stages, ledger, self._split("validation"))
             for metrics in with_progress(rounds, ledger.metrics, self.plan.config.rounds):
                 summary.mark_running(self.plan, folder, metrics["round"])
@@ -101,6 +104,7 @@ class Job:
         with self._noting_failure():
             baseline = read_table(folder.baseline, "evaluation")
             if not _is_current(folder.trained, key):
+                summary.mark_running(self.plan, folder, read_json(folder.training)["rounds"])
                 write_table(folder.trained, "evaluation", self._score_trained(baseline), key)
             trained = read_table(folder.trained, "evaluation")
             summary.mark_completed(self.plan, folder, baseline.to_pylist(), trained.to_pylist())

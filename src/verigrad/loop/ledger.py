@@ -11,7 +11,8 @@ from verigrad.stages.runtime import Runtime
 from verigrad.store.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from verigrad.store.parquet import key_of, read_table, write_table
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
-from verigrad.tables.columns import Row
+from verigrad.tables.columns import Row, make_table
+from verigrad.tables.schemas import check_table
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,8 @@ class Ledger:
             self._restore(checkpoint)
             logger.info("Resuming after round %d.", checkpoint.rounds)
         else:
+            if folder.round_table("metrics", 1).exists():
+                logger.warning("No checkpoint goes with these settings, so the stored rounds are being replaced.")
             folder.checkpoint.unlink(missing_ok=True)
             shutil.rmtree(folder.rounds, ignore_errors=True)
 
@@ -51,8 +54,8 @@ class Ledger:
 
     def history(self, number: int) -> pa.Table:
         rounds = sorted({*self.validation, number})
-        scores = pa.array([self.validation.get(past) for past in rounds], pa.float64())
-        return pa.table({"round": rounds, "validation_accuracy": scores})
+        rows = ({"round": past, "validation_accuracy": self.validation.get(past)} for past in rounds)
+        return check_table("history", make_table("history", rows), f"round {number}")
 
     def finish_round(self, number: int, metrics: pa.Table) -> None:
         """The checkpoint goes last: a round counts as done only once it is written."""

@@ -14,7 +14,10 @@ from verigrad.tables.columns import Row
 _RESULTS = ("stop_reason", "message", "trained_weights", "fast_path", "baseline", "final", "best", "ema", "gain")
 
 
-def mark_running(plan: Plan, folder: RunFolder, rounds: int) -> None:
+def mark_running(plan: Plan, folder: RunFolder, rounds: int | None = None) -> None:
+    """Without `rounds`, the count stays as it was."""
+    if rounds is None:
+        rounds = read_json(folder.summary)["rounds"] if folder.summary.exists() else 0
     write_json(folder.summary, _unfinished(plan, rounds))
 
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ def load_base(name: str, revision: str | None, dtype: str, device: str) -> tuple
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     transformers.logging.disable_progress_bar()
-    options: dict[str, Any] = {"revision": None if Path(name).is_dir() else revision, "trust_remote_code": False}
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
@@ -42,7 +41,15 @@ def load_base(name: str, revision: str | None, dtype: str, device: str) -> tuple
 
 
 def make_policy(
-    base: Any, tokenizer: Any, *, rank: int, alpha: int, targets: Sequence[str] | None, seed: int, fast: bool
+    base: Any,
+    tokenizer: Any,
+    *,
+    rank: int,
+    alpha: int,
+    targets: Sequence[str] | None,
+    seed: int,
+    fast: bool,
+    revision: str | None = None,
 ) -> Policy:
     if fast and (obstacle := try_fast_path(base.eval())):
         logger.warning("This model takes the plain path, which is slower, because %s.", obstacle)
@@ -66,7 +73,7 @@ def make_policy(
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model: Any = get_peft_model(base, config)
+        model: Any = get_peft_model(base, config, revision=revision)
     # PEFT keeps a set, which it would save in an order that changes from process to process.
     model.peft_config["default"].target_modules = sorted(targets)
     return Policy(model, tokenizer, fast=fast)

@@ -1,6 +1,7 @@
 """Find a model and pin its exact version, without loading it."""
 
 import hashlib
+import os
 from pathlib import Path
 
 from verigrad.errors import InputError
@@ -8,9 +9,8 @@ from verigrad.errors import InputError
 
 def pin_model(name: str, revision: str | None) -> str:
     """The commit of a model on the Hugging Face Hub, or a hash of a model folder's files."""
-    folder = Path(name)
-    if folder.is_dir():
-        return _hash_folder(folder)
+    if os.path.isdir(name):  # noqa: PTH112 - Path.is_dir raises on a name that is too long for a file
+        return _hash_folder(Path(name))
 
     from huggingface_hub import hf_hub_download
 

@@ -66,7 +66,7 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
     if not said_phrase or said_verb not in forms.values():
         return malformed(f"Write the whole sentence, and end it with 'to {verb}' in the simple present.")
     if said_phrase != phrase:
-        return wrong(f"Keep the subject as it is, '{phrase}', and put the verb straight after it.", said)
+        return malformed(f"Keep the subject as it is, '{phrase}', and put the verb straight after it.")
     number = "plural" if subject.plural else "singular"
     if said_verb != forms[subject.plural]:
         return wrong(f"The verb agrees with '{subject.head}', which is {number}, so '{said_verb}' does not fit.", said)

@@ -12,7 +12,7 @@ from verigrad.problems.inflection import is_plural, past, plural, present
 
 REPORTING_VERBS = ("believe", "claim", "hear", "say", "think")
 
-_PREPOSITIONS = frozenset(entry.split()[1] for entry in words.PREPOSITIONAL_VERBS)
+PREPOSITIONS = frozenset(entry.split()[1] for entry in words.PREPOSITIONAL_VERBS)
 _PEOPLE = frozenset(form for noun in (*words.PEOPLE, *words.IRREGULAR_PEOPLE) for form in (noun, plural(noun)))
 _THINGS = frozenset(form for noun in words.THINGS for form in (noun, plural(noun)))
 _VERBS = (*words.PERSON_VERBS, *words.THING_VERBS, *REPORTING_VERBS, *(v.split()[0] for v in words.PREPOSITIONAL_VERBS))
@@ -78,7 +78,7 @@ def _clause(tokens: list[str]) -> Clause:
         if tokens[-1] == "that":
             tokens.pop()
         return Clause(subject, modal, verb, "", _clause(tokens))
-    preposition = tokens.pop() if tokens[-1] in _PREPOSITIONS else ""
+    preposition = tokens.pop() if tokens[-1] in PREPOSITIONS else ""
     return Clause(subject, modal, verb, preposition, _phrase(tokens))
 
 

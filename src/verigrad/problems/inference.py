@@ -19,12 +19,17 @@ def write_question(premises: Sequence[object], *, needs_all: bool) -> str:
     return " ".join([*(f"{premise}." for premise in premises), _ASK_OF_ALL if needs_all else _ASK])
 
 
-def read_question(question: str) -> tuple[list[str], bool]:
-    """The premises in lower case, and whether the conclusion must rest on all of them."""
+def read_question(question: str, parse: Callable[[str], Claim | None]) -> tuple[list[Claim], bool]:
+    """The premises, and whether the conclusion must rest on all of them."""
     *premises, ask = map(str.strip, " ".join(question.lower().split()).split("."))
     if len(premises) < 2 or ask not in (_ASK.lower(), _ASK_OF_ALL.lower()):
         raise ValueError(f"expected two or more premises and then '{_ASK}'")
-    return premises, ask == _ASK_OF_ALL.lower()
+    claims = []
+    for premise in premises:
+        if (claim := parse(premise)) is None:
+            raise ValueError(f"the premise '{premise}' is not in this family's grammar")
+        claims.append(claim)
+    return claims, ask == _ASK_OF_ALL.lower()
 
 
 def read_conclusion(completion: str) -> str:

@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 from verigrad.problems import words
-from verigrad.problems.clause import REPORTING_VERBS, Questions, parse_statement, questions_about
+from verigrad.problems.clause import PREPOSITIONS, REPORTING_VERBS, Questions, parse_statement, questions_about
 from verigrad.problems.family import Family, Problem
 from verigrad.problems.inflection import is_plural, past, plural, present
 from verigrad.verifiers.sentence import capitalise, first_sentence
@@ -81,7 +81,7 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
     if said in questions.forms:
         return right(f"That asks for '{questions.asked_about.text}' and keeps the rest.", questions.forms[0])
     tokens = said.split()
-    if len(tokens) < 3 or _WH_WORDS.isdisjoint(tokens[:2]):
+    if len(tokens) < 3 or (tokens[1] if tokens[0] in PREPOSITIONS else tokens[0]) not in _WH_WORDS:
         return malformed("Answer with one question that starts with a question word, such as 'who' or 'what'.")
     return wrong(_first_fault(tokens, questions), said)
 

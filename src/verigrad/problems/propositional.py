@@ -38,6 +38,7 @@ _RULES = [template for template in _FALSE_WHEN if "{b}" in template]
 _PATTERNS = {
     template: re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>(?!not\\b)\\w++)", template.lower())) for template in _FALSE_WHEN
 }
+_NOT_NAMES = frozenset("He She It One Someone Nobody X".split())
 _PARAPHRASES = (
     (" also ", " "),
     (" isn't ", " is not "),
@@ -144,21 +145,15 @@ def generate(rng: Random, level: int) -> Problem:
 
 
 def verify(task: Mapping[str, Any], completion: str) -> Verdict:
-    sentences, needs_all = read_question(task["question"])
-    premises = []
-    for sentence in sentences:
-        if (premise := parse(sentence)) is None:
-            raise ValueError(f"'{sentence}' is not a fact or a rule")
-        premises.append(premise)
-
+    premises, needs_all = read_question(task["question"], parse)
     said = read_conclusion(completion)
     for paraphrase, plain in _PARAPHRASES:
         said = said.replace(paraphrase, plain)
     conclusion = parse(said)
     # A rule is no answer: any known fact could be weakened into a true one.
-    if conclusion is None or len(conclusion.people) > 1:
+    if conclusion is None or len(conclusion.people) > 1 or conclusion.people[0] in _NOT_NAMES:
         state = premises[0].state
-        return malformed(f"Answer with one fact about one person: 'X is {state}' or 'X is not {state}'.")
+        return malformed(f"Answer with one fact about one person, by name: 'X is {state}' or 'X is not {state}'.")
     if not any(conclusion.people[0] in people and conclusion.state == state for _, people, state in premises):
         return wrong(f"The premises do not say whether {conclusion.people[0]} is {conclusion.state}.", str(conclusion))
     table = TruthTable([*premises, conclusion])

@@ -102,19 +102,16 @@ def _counter_example(checker: ModelChecker, premises: Sequence[Statement], concl
 
 
 def verify(task: Mapping[str, Any], completion: str) -> Verdict:
-    sentences, needs_all = read_question(task["question"])
-    premises = []
-    for sentence in sentences:
-        if (premise := parse(sentence)) is None:
-            raise ValueError(f"'{sentence}' is not an all, no or some statement")
-        premises.append(premise)
-
+    premises, needs_all = read_question(task["question"], parse)
     premises, terms = _in_one_number(premises)
 
     said = parse(read_conclusion(completion))
     named = [_as_in(terms, term) for term in said[1:]] if said else []
-    if said is None or any(" " in term and term not in terms for term in named):
-        return malformed("Answer with one sentence: 'All X are Y', 'No X are Y', 'Some X are Y' or 'Some X are not Y'.")
+    if said is None or set(named).isdisjoint(terms) or any(" " in term and term not in terms for term in named):
+        return malformed(
+            "Answer with one sentence about two groups in the premises: "
+            "'All X are Y', 'No X are Y', 'Some X are Y' or 'Some X are not Y'."
+        )
     for term in named:
         if term not in terms:
             return wrong(f"The premises say nothing about {term}.", str(said))

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
-StopReason = Literal["end_token", "stop_text", "length"]
+from verigrad.tables.values import StopReason
 
 
 @dataclass(frozen=True)

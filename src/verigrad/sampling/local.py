@@ -13,7 +13,8 @@ from verigrad.policy.decoding import Decoder, PlainDecoder, TreeDecoder
 from verigrad.policy.policy import Policy
 from verigrad.policy.prefix_tree import shared_length
 from verigrad.sampling.choose import choose_tokens
-from verigrad.sampling.interface import Completion, Limits, Request, StopReason
+from verigrad.sampling.interface import Completion, Limits, Request
+from verigrad.tables.values import StopReason
 
 
 @dataclass

@@ -7,7 +7,7 @@ from verigrad.tables.columns import make_table
 
 
 def check_plateau(runtime: Runtime, history: pa.Table) -> pa.Table:
-    """`history` has `round` and `validation_accuracy` for each round so far, this one last."""
+    """`history` has `round` and `validation_accuracy` for each round that validated, and for this one last."""
     rule = runtime.config.plateau
     recent = history["validation_accuracy"].drop_null().to_pylist()[-rule.window :]
     latest = history.slice(len(history) - 1).to_pylist()[0]

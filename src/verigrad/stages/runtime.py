@@ -1,6 +1,7 @@
 """What stays in memory from stage to stage."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,13 +28,16 @@ class Runtime:
         self.verifiers = dict(VERIFIERS)
 
         model, lora, sampler, training = config.model, config.lora, config.sampler, config.training
+        # A folder's revision is only a hash. A Hub commit is saved with the adapter, so PEFT loads the same base.
+        commit = None if Path(model.name).is_dir() else model.revision
         self.policy = make_policy(
-            *load_base(model.name, model.revision, model.dtype, model.device),
+            *load_base(model.name, commit, model.dtype, model.device),
             rank=lora.rank,
             alpha=lora.alpha,
             targets=lora.targets,
             seed=derive_seed(config.seed, "adapter"),
             fast=model.fast_path,
+            revision=commit,
         )
         self.sampler: Sampler = LocalSampler(self.policy, sampler.batch_tokens)
         self.limits = Limits(sampler.max_new_tokens, sampler.min_new_tokens, tuple(sampler.stop))

@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 from verigrad.errors import InputError
 from verigrad.policy.policy import Policy, Weights
 
+WEIGHTS_FILE = "adapter_model.safetensors"
+
 
 def write_adapter(folder: Path, policy: Policy, weights: Weights, scratch: Path) -> None:
     staged = scratch / folder.name
@@ -22,7 +24,7 @@ def write_adapter(folder: Path, policy: Policy, weights: Weights, scratch: Path)
 
 
 def read_adapter(folder: Path, policy: Policy) -> Weights:
-    path = folder / "adapter_model.safetensors"
+    path = folder / WEIGHTS_FILE
     try:
         stored = load_file(path)
         # PEFT leaves the adapter's name out of what it saves.

@@ -39,13 +39,19 @@ class RunFolder:
         """A run replaces files such as `adapter/`, so it must not move into a folder that holds other things."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path}: is a file, so it cannot be a run folder.")
-        if self.path.is_dir() and not self.work.exists() and not self.plan("train").exists():
+        if (
+            self.path.is_dir()
+            and not self.work.exists()
+            and not (self.plan("train").exists() or self.round_table("evaluation", 0).exists())
+        ):
             others = sorted(entry.name for entry in self.path.iterdir() if not entry.name.startswith("."))
             if others:
                 raise InputError(f"{self.path}: is not a run folder, and holds '{others[0]}'. Choose an empty one.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        # First, since the lock's own folder would make any folder look like a run.
+        self.refuse_foreign_files()
         lock = FileLock(self.work / "lock", blocking=False)
         try:
             self.work.mkdir(parents=True, exist_ok=True)

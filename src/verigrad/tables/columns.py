@@ -55,6 +55,8 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
     "update": _UPDATE,
     "ema": _EMA,
     "plateau": _PLATEAU,
+    # Two columns of `metrics`, for the plateau check.
+    "history": {"round": _INT, "validation_accuracy": _FLOAT},
     "metrics": {
         "round": _INT,
         **_SAMPLING,

@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verigrad.errors import InputError
-from verigrad.sampling.interface import StopReason
 from verigrad.tables.columns import COLUMNS
-from verigrad.verifiers.verdict import Status
+from verigrad.tables.values import Status, StopReason
 
 
 class TableError(InputError):

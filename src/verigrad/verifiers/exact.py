@@ -1,4 +1,4 @@
-"""The `exact` verifier: the completion's first line is the task's `answer`, and nothing more."""
+"""The `exact` verifier: the completion's first line, or its first sentence, is the task's `answer`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +18,6 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
     given = _plain(" ".join(lines))
     if not given:
         return malformed("The answer is empty.")
-    if given == _plain(expected):
-        return right("That is the answer.", given)
+    if given == _plain(expected) or given.startswith(f"{_plain(expected)}. "):
+        return right("That is the answer.", _plain(expected))
     return wrong("That is not the answer.", given)

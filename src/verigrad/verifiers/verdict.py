@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-Status = Literal["ok", "malformed", "error", "timeout"]
+from verigrad.tables.values import Status
 
 
 @dataclass(frozen=True, slots=True)
