@@ -11,29 +11,31 @@ from random import Random
 
 from verigrad.problems import FAMILIES
 from verigrad.problems.family import LEVELS, Family, Problem
+from verigrad.problems.inflection import present
 from verigrad.verifiers.verdict import Verdict, judge
 
 KINDS = ("right", "wrong", "malformed")
 _RAMBLE = "Let me think about this step by step, since there is a great deal to consider here. " * 5
 
 
-def _spoil(family: str, answer: str) -> str:
+def _spoil(family: str, problem: Problem) -> str:
     """A well-formed wrong answer. In the logic families it takes the slowest path, to a counter-example."""
-    words = answer.rstrip(".?").split()
+    words = problem.answer.rstrip(".?").split()
     if family == "syllogism":
         negative = words[0] == "No" or "not" in words
         return f"{'All' if negative else 'No'} {words[1]} are {words[-1]}."
     if family == "propositional":
         return f"{words[0]} {'is' if 'not' in words else 'is not'} {words[-1]}."
     if family == "agreement":
-        return " ".join(words[1:]) + "."
+        verb = problem.question.rstrip(").").split()[-1]
+        return " ".join([*words[:-1], present(verb, plural_subject=words[-1] != verb)]) + "."
     return " ".join([*words, "it?"])
 
 
 def _completion(family: str, problem: Problem, kind: str) -> str:
     if kind == "malformed":
         return _RAMBLE
-    return problem.answer if kind == "right" else _spoil(family, problem.answer)
+    return problem.answer if kind == "right" else _spoil(family, problem)
 
 
 def _kind_of(verdict: Verdict) -> str:

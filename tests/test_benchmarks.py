@@ -1,0 +1,29 @@
+"""The benchmarks still run, and still do the work that they claim. Their times are not looked at."""
+
+import json
+
+import pytest
+from tiny import REAL_MODEL, command, make_model
+from transformers import AutoTokenizer
+
+from verigrad.problems import FAMILIES
+
+
+def last_line(script, *arguments):
+    result = command(f"benchmarks/{script}", *arguments, program="python")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def test_the_verifier_benchmark_covers_every_family():
+    assert last_line("verifiers.py", "--count", 20)["median_microseconds"].keys() == FAMILIES.keys()
+
+
+@pytest.mark.parametrize("script", ["step.py", "trl_step.py"])
+def test_both_sides_of_the_step_benchmark_make_the_workloads_tokens(script, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
+    tokenizer.save_pretrained(tmp_path)
+    make_model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    result = last_line(script, "--workload", "short", "--model", tmp_path, "--steps", 2, "--threads", 1)
+    assert result["completion_tokens"] == 4 * 8 * 8
+    assert {"seconds_per_step", "peak_rss_mb"} <= result.keys()
