@@ -18,10 +18,7 @@ class Workspace:
 
     @classmethod
     def find(cls) -> "Workspace":
-        for folder in (Path.cwd(), *Path.cwd().parents):
-            if (folder / "pipelines.yaml").exists():
-                return cls(folder)
-        raise InputError(f"There is no pipelines.yaml in {Path.cwd()} or in a folder above it.")
+        return cls(find_root())
 
     def experiment(self) -> tuple[str, Path]:
         """The pipeline that `dvc repro` runs, and its folder."""
@@ -44,6 +41,13 @@ class Workspace:
         """The folder that holds flows/ and tasks/: the workspace's own, or else verigrad's."""
         candidates = (self.root, _PACKAGE / "template", _PACKAGE.parents[1])
         return next(folder for folder in candidates if (folder / "flows" / "train.py").exists())
+
+
+def find_root() -> Path:
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if (folder / "pipelines.yaml").exists():
+            return folder
+    raise InputError(f"There is no pipelines.yaml in {Path.cwd()} or in a folder above it.")
 
 
 def shown(path: Path) -> Path:

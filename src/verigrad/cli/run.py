@@ -10,13 +10,13 @@ from verigrad.errors import RunError
 from verigrad.loop.plan import Plan
 from verigrad.store.run_folder import RunFolder
 from verigrad.terminal import show_log
-from verigrad.workspace import Workspace
+from verigrad.workspace import Workspace, find_root
 
 
 def enter_workspace() -> Workspace:
     """Paths in pipelines.yaml start from its folder, as they do under DVC and Prefect."""
     show_log()
-    root = Workspace.find().root
+    root = find_root()
     os.chdir(root)
     return Workspace(root)
 

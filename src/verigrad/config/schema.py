@@ -41,6 +41,7 @@ Positive = Annotated[Number, Field(gt=0)]
 NotNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
+AggregationMode = Literal["sequence_mean", "token_mean", "constant_length"]
 # A list of distinct entries, where one entry alone may go without brackets.
 Listed = (BeforeValidator(_as_list), AfterValidator(_distinct))
 
@@ -101,7 +102,7 @@ class _GroupAlgorithm(Section):
     eps_low: Fraction = 0.2
     eps_high: NotNegative = 0.2
     dual_clip: Annotated[Number, Field(gt=1)] | None = None
-    aggregation: Literal["sequence_mean", "token_mean", "constant_length"] = "sequence_mean"
+    aggregation: AggregationMode = "sequence_mean"
     beta: NotNegative = 0.01
     entropy_coef: NotNegative = 0.0
     dynamic_sampling: bool = False
@@ -118,7 +119,7 @@ class Grpo(_GroupAlgorithm):
 class Dapo(_GroupAlgorithm):
     name: Literal["dapo"] = "dapo"
     eps_high: NotNegative = 0.28
-    aggregation: Literal["sequence_mean", "token_mean", "constant_length"] = "token_mean"
+    aggregation: AggregationMode = "token_mean"
     beta: NotNegative = 0.0
     dynamic_sampling: bool = True
     overlong_punishment: bool = True

@@ -6,7 +6,7 @@ import shutil
 import pyarrow as pa
 
 from verigrad.errors import InputError
-from verigrad.evaluation.scores import accuracy
+from verigrad.evaluation.scores import accuracy, group_by
 from verigrad.stages.runtime import Runtime
 from verigrad.store.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from verigrad.store.parquet import key_of, read_table, write_table
@@ -70,9 +70,8 @@ class Ledger:
     def _restore(self, checkpoint: Checkpoint) -> None:
         stored = read_rounds(self._folder, checkpoint.rounds, self._key)
         self.metrics = stored["metrics"]
-        for number in (0, *(row["round"] for row in self.metrics)):
-            if rows := [row for row in stored["evaluation"] if row["round"] == number]:
-                self.validation[number] = accuracy(rows)["accuracy"]
+        for number, rows in group_by(stored["evaluation"], "round").items():
+            self.validation[number] = accuracy(rows)["accuracy"]
 
         runtime, tensors = self._runtime, checkpoint.tensors
         device = runtime.policy.model.device
