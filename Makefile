@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test lint bench
+.PHONY: install run test test-slow lint bench
 
 install: $(INSTALLED)
 
@@ -15,7 +15,11 @@ run: install
 	$(BIN)/verigrad run quickstart $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
+
+# Faults, installs and the longer uses of Prefect and DVC.
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

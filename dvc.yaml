@@ -8,6 +8,9 @@ vars:
 stages:
   plan:
     cmd: ${step} plan
+    deps:
+      # The place for a local model or a starting adapter, so that a change to it is noticed.
+      - data/inputs
     params:
       - pipelines.yaml:
     outs:
@@ -32,6 +35,7 @@ stages:
       - data/experiments/${experiment}/splits/holdout.parquet
     outs:
       - data/experiments/${experiment}/holdout/baseline.parquet
+      - data/experiments/${experiment}/timings/baseline.json
 
   train:
     cmd: ${step} train
@@ -44,8 +48,10 @@ stages:
       - data/experiments/${experiment}/best
       - data/experiments/${experiment}/ema
       - data/experiments/${experiment}/training.json
-      # Kept when the stage reruns, so that an interrupted run resumes. `train` clears rounds that are stale.
+      # Kept when the stage reruns, so that an interrupted run resumes. `train` sets stale rounds aside.
       - data/experiments/${experiment}/rounds:
+          persist: true
+      - data/experiments/${experiment}/timings/rounds:
           persist: true
 
   evaluate:
@@ -53,13 +59,14 @@ stages:
     deps:
       - data/experiments/${experiment}/plan/holdout.json
       - data/experiments/${experiment}/holdout/baseline.parquet
+      - data/experiments/${experiment}/timings/baseline.json
       - data/experiments/${experiment}/adapter
       - data/experiments/${experiment}/best
       - data/experiments/${experiment}/ema
       - data/experiments/${experiment}/training.json
     outs:
       - data/experiments/${experiment}/holdout/trained.parquet
-    metrics:
+      - data/experiments/${experiment}/timings/trained.json
       - data/experiments/${experiment}/summary.json
 
   report:
@@ -70,6 +77,43 @@ stages:
       - data/experiments/${experiment}/splits/holdout.parquet
       - data/experiments/${experiment}/holdout/baseline.parquet
       - data/experiments/${experiment}/holdout/trained.parquet
+      - data/experiments/${experiment}/timings/trained.json
       - data/experiments/${experiment}/rounds
     outs:
       - data/experiments/${experiment}/report.html
+      # Small, and kept in git, so that any two commits compare without a `dvc pull`.
+      - reports/experiment/metrics.json:
+          cache: false
+      - reports/experiment/training.csv:
+          cache: false
+      - reports/experiment/validation.csv:
+          cache: false
+
+metrics:
+  - reports/experiment/metrics.json
+
+plots:
+  - Validation:
+      x: round
+      y:
+        reports/experiment/validation.csv: validation_accuracy
+  - Accuracy:
+      x: round
+      y:
+        reports/experiment/training.csv: accuracy
+  - Reward:
+      x: round
+      y:
+        reports/experiment/training.csv: mean_reward
+  - Signal:
+      x: round
+      y:
+        reports/experiment/training.csv: signal_share
+  - Entropy:
+      x: round
+      y:
+        reports/experiment/training.csv: entropy
+  - Length:
+      x: round
+      y:
+        reports/experiment/training.csv: mean_length

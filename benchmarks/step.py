@@ -63,7 +63,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as directory:
         folder = RunFolder(Path(directory))
-        ledger = Ledger(runtime, folder, key="benchmark")
+        ledger = Ledger(runtime, Stages(), folder, key="benchmark")
         rounds = itertools.islice(run_rounds(runtime, Stages(), ledger, validation), args.steps)
         times = [time.perf_counter(), *(time.perf_counter() for _ in rounds)]
         batches = pa.concat_tables(read_table(folder.round_table("batch", n + 1), "batch") for n in range(args.steps))

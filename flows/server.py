@@ -1,13 +1,14 @@
-"""The Prefect server that a flow started from the command line reports to."""
+"""The Prefect server that flows report to: the configured one, or one of our own on 127.0.0.1."""
 
+import contextlib
 import logging
 import os
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from urllib.request import getproxies
 
@@ -17,7 +18,7 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-from verigrad.errors import RunError
+from verigrad.errors import InputError, RunError
 
 logger = logging.getLogger("verigrad.flows")
 
@@ -26,66 +27,114 @@ _START_SECONDS = 180
 _STOP_SECONDS = 10
 
 
-@contextmanager
-def prefect_server() -> Iterator[Callable[[], None]]:
-    """The configured server, or else a temporary one on 127.0.0.1.
+@contextlib.contextmanager
+def prefect_server(port: int | None = None) -> Iterator[Callable[[], None]]:
+    """The configured server. Failing that, one with its UI and scheduler on `port`, or else a temporary one.
 
     Yields a function that waits until the server answers, so that other work can overlap its start.
     """
-    if get_current_settings().api.url:
-        _check_configured_server()
-        yield lambda: None
-        return
-
-    logger.info("Starting a temporary Prefect server.")
-    # A proxy that the machine uses for downloads cannot reach this server.
-    os.environ["no_proxy"] = ",".join(filter(None, [getproxies().get("no"), "127.0.0.1"]))
-    with tempfile.TemporaryFile("w+") as log:
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-            process = subprocess.Popen(
-                [sys.executable, "-P", Path(__file__).with_name("temporary_server.py"), str(listener.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=[listener.fileno()],
-                # Out of Ctrl-C's reach, so that it is still there to hear how the flow ended.
-                start_new_session=True,
-            )
-
-        def wait_until_ready() -> None:
-            try:
-                # The socket already listens, so this one request waits for the server.
-                httpx.get(f"{url}/health", timeout=_START_SECONDS).raise_for_status()
-            except httpx.HTTPError as error:
-                log.seek(0)
-                cause = [str(error), *log.read().strip().splitlines()][-1]
-                raise RunError(f"The temporary Prefect server did not start ({cause}). Try --no-prefect.") from error
-
-        try:
-            with temporary_settings({PREFECT_API_URL: url}):
-                yield wait_until_ready
-        finally:
-            _stop(process)
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
     try:
-        # Logs and task states are sent in the background, and would be retried for a minute at exit.
-        APILogWorker.drain_all(_STOP_SECONDS)
-        EventsWorker.drain_all(_STOP_SECONDS)
-        process.communicate(timeout=_STOP_SECONDS)
-    except subprocess.TimeoutExpired:
-        pass
-    finally:
-        process.kill()
-        process.wait()
+        if get_current_settings().api.url:
+            check_configured_server()
+            yield lambda: None
+        else:
+            with contextlib.closing(_OwnServer(port)) as server, temporary_settings({PREFECT_API_URL: server.api}):
+                yield server.wait_until_ready
+    except httpx.TransportError as error:
+        raise RunError(
+            f"The Prefect server stopped answering ({type(error).__name__}). What was finished is kept: "
+            "run the command again once it is back, or with --no-prefect."
+        ) from error
 
 
-def _check_configured_server() -> None:
+def server_fault() -> str | None:
     with get_client(sync_client=True) as client:
-        if error := client.api_healthcheck():
-            raise RunError(
-                f"The Prefect server that PREFECT_API_URL names does not answer ({type(error).__name__}). "
-                "Start it, unset that setting, or use --no-prefect."
-            )
+        error = client.api_healthcheck()
+    return type(error).__name__ if error else None
+
+
+def check_configured_server() -> None:
+    if fault := server_fault():
+        raise RunError(
+            f"The Prefect server that PREFECT_API_URL names does not answer ({fault}). Start it, or unset that setting."
+        )
+
+
+class _OwnServer:
+    """This process holds the socket, so requests wait, and do not fail, while the server starts or restarts."""
+
+    def __init__(self, port: int | None) -> None:
+        try:
+            self._listener = socket.create_server(("127.0.0.1", port or 0))
+        except OSError as error:
+            raise InputError(
+                f"--port {port}: {os.strerror(error.errno or 0)}. Choose another, or set PREFECT_API_URL "
+                "to use a Prefect server that is there."
+            ) from error
+        self._origin = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.api = f"{self._origin}/api"
+        self._kind = "temporary" if port is None else "full"
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115 - closed with the server
+        self._ready, self._closing, self._changing = threading.Event(), threading.Event(), threading.Lock()
+        # A proxy that the machine uses for downloads cannot reach this server.
+        os.environ["no_proxy"] = ",".join(filter(None, [getproxies().get("no"), "127.0.0.1"]))
+        logger.info("Starting a temporary Prefect server." if port is None else "Starting a Prefect server.")
+        self._process = self._start()
+        threading.Thread(target=self._keep_alive, daemon=True).start()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        settings = {
+            "PREFECT_SERVER_UI_API_URL": "/api",
+            # By default any web page that the user opens may call the server.
+            "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": self._origin,
+            # A lease that is held in memory is lost in a restart, and Prefect then ends the run that held it.
+            "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+        }
+        descriptor = self._listener.fileno()
+        return subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("server_process.py"), str(descriptor), self._kind],
+            env=settings | os.environ,
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=[descriptor],
+            # Out of Ctrl-C's reach, so that it is still there to hear how a flow ended.
+            start_new_session=True,
+        )
+
+    def _keep_alive(self) -> None:
+        while True:
+            status = self._process.wait()
+            with self._changing:
+                if self._closing.is_set():
+                    return
+                if not self._ready.is_set():
+                    # Ends the request that waits for it.
+                    self._listener.close()
+                    return
+                logger.warning("The Prefect server ended with status %d, and is being started again.", status)
+                self._process = self._start()
+
+    def wait_until_ready(self) -> None:
+        try:
+            auth = get_current_settings().api.auth_string
+            credentials = httpx.BasicAuth(*auth.get_secret_value().split(":", 1)) if auth else None
+            httpx.get(f"{self.api}/health", auth=credentials, timeout=_START_SECONDS).raise_for_status()
+        except httpx.HTTPError as error:
+            self._log.seek(0)
+            cause = [str(error), *self._log.read().strip().splitlines()][-1]
+            raise RunError(f"The Prefect server did not start ({cause}). `--no-prefect` runs without.") from error
+        self._ready.set()
+
+    def close(self) -> None:
+        try:
+            # Logs and task states are sent in the background, and would be retried for a minute at exit.
+            APILogWorker.drain_all(_STOP_SECONDS)
+            EventsWorker.drain_all(_STOP_SECONDS)
+        finally:
+            with self._changing:
+                self._closing.set()
+            with self._listener, self._log, self._process:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.communicate(timeout=_STOP_SECONDS)
+                self._process.kill()

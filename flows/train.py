@@ -4,24 +4,44 @@ from pathlib import Path
 from typing import Any
 
 from prefect import flow
+from prefect.runtime import deployment
 
-from tasks.finish import record_run, report_run
+from tasks.artifacts import Artifacts
+from tasks.finish import record_run, report_run, try_for_promotion
 from tasks.stages import STAGES
+from verigrad.config.overrides import as_overrides
+from verigrad.launch import Launch
 from verigrad.loop.job import Job
-from verigrad.loop.plan import Plan
 from verigrad.store.files import read_json
-from verigrad.store.run_folder import RunFolder
+from verigrad.terminal import show_log
 from verigrad.workspace import Workspace
 
 
 @flow(name="train", flow_run_name="{pipeline}", persist_result=False)
-def train(pipeline: str, overrides: list[str] | None = None, out: str | None = None) -> dict[str, Any]:
-    """Run a pipeline of pipelines.yaml, with each stage of each round as a task, and return its summary."""
-    workspace = Workspace.find()
-    plan = Plan.resolve(workspace.pipelines, pipeline, overrides or [])
-    folder = RunFolder(workspace.folder_for(pipeline, overrides or [], Path(out) if out else None))
-    with folder.locked():
-        Job(plan, folder, STAGES).run()
-        report_run(folder)
-        record_run(workspace, folder)
-    return read_json(folder.summary)
+def train(
+    pipeline: str,
+    overrides: list[str] | dict[str, Any] | None = None,
+    out: str | None = None,
+    continual: bool = False,
+) -> dict[str, Any]:
+    """Run a pipeline of pipelines.yaml, with each stage of each round as a task.
+
+    Args:
+        pipeline: Its name.
+        overrides: Keys to change, such as ["seed=1"] or {"seed": 1}.
+        out: The run folder. By default, one in data/.
+        continual: Start from the last promoted adapter, and promote the result if it is better.
+    """
+    show_log()
+    folder = Path(out).expanduser() if out else None
+    launch = Launch(
+        Workspace.enter(), pipeline, as_overrides(overrides), folder, continual=continual, deployed=bool(deployment.id)
+    )
+    with Artifacts(launch) as artifacts, launch.locked():
+        job = Job(launch.plan, launch.folder, STAGES, artifacts.show_round)
+        job.run()
+        if launch.generation:
+            try_for_promotion(job, launch)
+        report_run(launch)
+        record_run(launch)
+    return {"folder": str(launch.folder.path.resolve()), **read_json(launch.folder.summary)}

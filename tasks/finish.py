@@ -3,17 +3,22 @@
 from prefect import task
 
 from tasks import UNCACHED
-from verigrad.report.page import write_report
-from verigrad.store.dvc_record import record_in_dvc
-from verigrad.store.run_folder import RunFolder
-from verigrad.workspace import Workspace
+from verigrad.continual.promotion import compare_with_incumbent
+from verigrad.launch import Launch
+from verigrad.loop.job import Job
+
+
+@task(name="promotion test", **UNCACHED)
+def try_for_promotion(job: Job, launch: Launch) -> bool:
+    assert launch.generation
+    return compare_with_incumbent(job, launch.generation)
 
 
 @task(name="write report", **UNCACHED)
-def report_run(folder: RunFolder) -> None:
-    write_report(folder)
+def report_run(launch: Launch) -> None:
+    launch.report()
 
 
 @task(name="record in DVC", **UNCACHED)
-def record_run(workspace: Workspace, folder: RunFolder) -> bool:
-    return record_in_dvc(workspace, folder.path)
+def record_run(launch: Launch) -> bool:
+    return launch.record()

@@ -1,4 +1,9 @@
+import contextlib
+import logging
 import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -48,3 +53,43 @@ def use_verifier(monkeypatch):
             monkeypatch.setitem(VERIFIERS, name, verifier)
 
     return use
+
+
+@pytest.fixture
+def run(model_folder, tmp_path, use_verifier):
+    """Run a tiny pipeline to its end, in a folder of the given name."""
+    from tiny import has_an_e, make_job
+
+    use_verifier(has_an_e)
+
+    def run(name="run", stages=None, **changes):
+        job = make_job(model_folder, tmp_path / name, stages, **changes)
+        with job.folder.locked():
+            job.run()
+        return job
+
+    return run
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Call a command in this process, which saves importing torch again."""
+    from verigrad.cli.main import main
+
+    def cli(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["verigrad", *map(str, arguments)])
+        with contextlib.chdir("."), pytest.raises(SystemExit) as ended:
+            main()
+        return subprocess.CompletedProcess(arguments, ended.value.code, *capsys.readouterr())
+
+    return cli
+
+
+@pytest.fixture(autouse=True)
+def _own_log_and_signals():
+    """A command sends the log to the terminal alone, and takes over SIGTERM."""
+    yield
+    logger = logging.getLogger("verigrad")
+    logger.handlers, logger.propagate = [], True
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -11,10 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import has_an_e, make_job, make_model
+from tiny import adapter_bytes, has_an_e, make_job, make_model
 
+from verigrad.cli.step import frozen_plan
 from verigrad.errors import InputError
-from verigrad.loop.plan import Plan
+from verigrad.report.page import write_report
 from verigrad.stages import Stages
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
 from verigrad.tables.schemas import TableError
@@ -23,28 +24,12 @@ from verigrad.verifiers.verdict import right, wrong
 PLAIN = Stages()
 
 
-@pytest.fixture
-def run(model_folder, tmp_path, use_verifier):
-    use_verifier(has_an_e)
-
-    def run(name="run", stages=None, **changes):
-        job = make_job(model_folder, tmp_path / name, stages, **changes)
-        job.run()
-        return job
-
-    return run
-
-
 def summary_of(folder):
     return json.loads(folder.summary.read_text())
 
 
 def rounds_table(job, name):
     return pd.read_parquet(job.folder.rounds / name)
-
-
-def adapter_bytes(job, name="final"):
-    return [path.read_bytes() for path in sorted(job.folder.adapters[name].iterdir())]
 
 
 def with_validation_scores(scores):
@@ -134,8 +119,6 @@ def test_when_the_draws_run_out_the_round_trains_on_what_there_is(run):
 def test_pitfall_12_a_run_without_signal_stops_and_says_why(
     run, use_verifier, algorithm, draws, verifier, reason, words
 ):
-    from verigrad.report.page import write_report
-
     use_verifier(verifier)
     job = run(
         rounds=50, algorithm={"name": algorithm}, training={"prompts_per_round": 1}, sampler={"max_new_tokens": 2}
@@ -143,7 +126,7 @@ def test_pitfall_12_a_run_without_signal_stops_and_says_why(
     summary = summary_of(job.folder)
     assert (summary["status"], summary["stop_reason"], summary["rounds"]) == ("completed", reason, 3)
     assert len(rounds_table(job, "rollouts")) == 3 * draws * 4
-    assert job.folder.checkpoint.exists()
+    assert list(job.folder.checkpoints.iterdir())
     assert adapter_bytes(job)
     write_report(job.folder)
     assert words in summary["message"]
@@ -182,14 +165,20 @@ def test_a_plateau_stops_the_run(run):
     assert (summary["stop_reason"], summary["rounds"]) == ("plateau", 4)
 
 
-def test_the_best_checkpoint_is_kept_beside_the_last(run):
+def test_pitfall_25_the_best_checkpoint_is_kept_and_the_report_shows_best_and_last(run):
     settings = {"stages": with_validation_scores([1, 3, 7, 2]), "evaluation": {"every": 1}}
-    job = run(training={"decay_fraction": 0}, **settings)
-    stopped_at_its_peak = run("short", rounds=2, training={"decay_fraction": 0}, **settings)
+    job = run(**settings)
+    stopped_at_its_peak = run("short", rounds=2, **settings)
     assert adapter_bytes(job, "best") == adapter_bytes(stopped_at_its_peak) != adapter_bytes(job)
     summary = summary_of(job.folder)
     assert (summary["best"]["round"], summary["final"]["round"]) == (2, 3)
     assert summary["best"]["avg_at_k"] == summary_of(stopped_at_its_peak.folder)["final"]["avg_at_k"]
+    write_report(job.folder)
+    assert "<th>After</th><th>Best (round 2)</th>" in job.folder.report.read_text()
+
+    shutil.rmtree(job.folder.work)
+    shutil.rmtree(job.folder.adapters["best"])
+    assert adapter_bytes(run(**settings), "best") == adapter_bytes(stopped_at_its_peak), "it was not rebuilt"
 
 
 def test_the_averaged_policy_is_evaluated_and_exported(run):
@@ -281,11 +270,11 @@ def test_the_results_decide_whose_folder_it_is_whatever_plan_lies_beside_them(ru
 
 def test_results_are_not_reused_after_an_edit_to_the_tasks_code(run, monkeypatch):
     folder = run().folder
-    monkeypatch.setattr("verigrad.loop.plan.task_code_version", lambda: "edited")
+    monkeypatch.setattr("verigrad.code_version._hash_of", lambda *folders: "edited")
     with pytest.raises(InputError, match=r"task_code was \w+, is edited"):
         run()
     with pytest.raises(InputError, match="dvc repro --force"):
-        Plan.read(folder)
+        frozen_plan(folder)
 
 
 def test_a_failed_rescoring_does_not_leave_the_old_scores_standing(run):

@@ -14,44 +14,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from tiny import ROOT, assert_refused, command, tiny_settings
+from safetensors.torch import load
+from tiny import assert_refused, command, files_of
+from workspaces import EXPERIMENT, WEIGHTS, dvc, make_workspace, stages_run_by_repro, write_tiny
 
+import verigrad
 from verigrad.store.dvc_record import record_in_dvc
 from verigrad.workspace import Workspace
-
-EXPERIMENT = Path("data/experiments/tiny")
-WEIGHTS = Path("adapter/adapter_model.safetensors")
-
-
-def write_pipelines(root, model_folder, **changes):
-    # A random model never passes a verifier, so its gradient comes from the punishment for length.
-    algorithm = {"overlong_punishment": True, "overlong_cache": 6}
-    settings = tiny_settings(model_folder, rounds=2, algorithm=algorithm, **changes)
-    (root / "pipelines.yaml").write_text(json.dumps({"experiment": "tiny", "pipelines": {"tiny": settings}}, indent=2))
-
-
-def make_workspace(root, model_folder):
-    root.mkdir()
-    for name in ("dvc.yaml", ".dvcignore", ".gitignore"):
-        shutil.copy(ROOT / name, root)
-    (root / ".venv").mkdir()
-    (root / ".venv" / "bin").symlink_to(Path(sys.executable).parent)
-    (root / ".venv" / "pyvenv.cfg").symlink_to(Path(sys.prefix) / "pyvenv.cfg")
-    write_pipelines(root, model_folder)
-    subprocess.run(["git", "init", "--quiet"], cwd=root, check=True)
-    dvc(root, "init")
-    return root
-
-
-def dvc(root, *arguments):
-    result = command(*arguments, cwd=root, program="dvc")
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def stages_run_by_repro(root):
-    lines = dvc(root, "repro").splitlines()
-    return [line.split("'")[1] for line in lines if line.startswith("Running stage")]
 
 
 def prefect_states(table):
@@ -61,7 +30,7 @@ def prefect_states(table):
 
 def prefect_servers():
     found = psutil.process_iter(["cmdline", "environ"])
-    servers = [process for process in found if "temporary_server.py" in " ".join(process.info["cmdline"] or [])]
+    servers = [process for process in found if "server_process.py" in " ".join(process.info["cmdline"] or [])]
     return [process for process in servers if process.info["environ"].get("PREFECT_HOME") == os.environ["PREFECT_HOME"]]
 
 
@@ -97,37 +66,32 @@ def test_dvc_takes_the_flows_run_for_its_own(flow_run):
 
 def test_a_run_with_overrides_gets_a_dvc_file_that_restores_it(flow_run):
     root = flow_run[0]
-    assert command("run", "tiny", "--no-prefect", "--set", "seed=0", cwd=root).returncode == 0
+    verigrad.run("tiny", {"seed": 0}, workspace=root, prefect=False)
     shutil.rmtree(root / "data/runs/tiny")
     dvc(root, "checkout", "data/runs/tiny.dvc")
     assert (root / "data/runs/tiny" / WEIGHTS).read_bytes() == (root / EXPERIMENT / WEIGHTS).read_bytes()
     assert not (root / "data/runs/tiny/.work").exists()
 
 
-def test_dvc_repro_runs_the_same_job_and_reruns_only_what_changed(flow_run, tmp_path, model_folder):
+def test_the_flow_dvc_and_no_prefect_give_the_same_bytes(flow_run, tmp_path, model_folder):
     root = make_workspace(tmp_path / "by dvc", model_folder)
     assert stages_run_by_repro(root) == ["plan", "tasks", "baseline", "train", "evaluate", "report"]
-    first = (root / EXPERIMENT / WEIGHTS).read_bytes()
-    assert first == (flow_run[0] / EXPERIMENT / WEIGHTS).read_bytes()
-
-    write_pipelines(root, model_folder, training={"learning_rat": 0.02})
-    files = sorted((root / EXPERIMENT).rglob("*"))
-    assert "Did you mean 'learning_rate'?" in command("repro", cwd=root, program="dvc").stderr
-    assert sorted((root / EXPERIMENT).rglob("*")) == files
-
-    write_pipelines(root, model_folder, training={"learning_rate": 0.02})
-    assert stages_run_by_repro(root) == ["plan", "train", "evaluate", "report"]
-    assert (root / EXPERIMENT / WEIGHTS).read_bytes() != first
+    assert command("run", "tiny", "--no-prefect", "--out", tmp_path / "direct", cwd=root).returncode == 0
+    by_flow = files_of(flow_run[0] / EXPERIMENT)
+    assert by_flow == files_of(root / EXPERIMENT) == files_of(tmp_path / "direct")
+    assert any(weights.any() for name, weights in load(by_flow[str(WEIGHTS)]).items() if "lora_B" in name)
+    assert files_of(flow_run[0] / "reports") == files_of(root / "reports") != {}
 
 
 def test_an_edit_during_a_run_is_not_recorded_against_its_results(flow_run, tmp_path, model_folder):
     root = shutil.copytree(flow_run[0], tmp_path / "copy", symlinks=True)
     workspace, lock = Workspace(root), (root / "dvc.lock").read_text()
-    write_pipelines(root, model_folder, seed=7)
+    write_tiny(root, model_folder, seed=7)
     assert not record_in_dvc(workspace, root / EXPERIMENT)
     assert (root / "dvc.lock").read_text() == lock
 
 
+@pytest.mark.slow
 def test_bad_input_found_inside_the_flow_still_exits_with_2(flow_run, tmp_path):
     result = command("run", "tiny", "--set", "lora.targets=q_prj", "--out", tmp_path, cwd=flow_run[0])
     assert_refused(result, "Did you mean 'q_proj'?")
@@ -158,7 +122,7 @@ def stop_a_run(root, out, stop):
     return run.returncode, last_words, json.loads((out / "summary.json").read_text())
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "kill"])
+@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)], ids=str)
 def test_a_stopped_run_keeps_its_rounds_and_leaves_no_server(flow_run, tmp_path, stop):
     status, last_words, summary = stop_a_run(flow_run[0], tmp_path, stop)
     assert last_words.splitlines()[-1] == "Error: Interrupted. The same command resumes after the last finished round."
@@ -166,6 +130,26 @@ def test_a_stopped_run_keeps_its_rounds_and_leaves_no_server(flow_run, tmp_path,
     assert (status, summary["status"], summary["rounds"] >= 1) == (1, "interrupted", True)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_outright_leaves_no_server(flow_run, tmp_path):
     status, _, summary = stop_a_run(flow_run[0], tmp_path, signal.SIGKILL)
     assert (status, summary["status"]) == (-signal.SIGKILL, "running")
+
+
+@pytest.mark.slow
+def test_a_notebook_can_run_flows_again_and_again_inside_its_event_loop(flow_run, tmp_path):
+    (tmp_path / "tasks.py").write_text("MINE = True")
+    cell = f"""
+import asyncio, os, sys, tasks, verigrad
+
+async def cell():
+    for rounds in (1, 2):
+        run = verigrad.run("tiny", {{"rounds": rounds}}, out="run", workspace={str(flow_run[0])!r})
+        print(run.summary["rounds"], sys.modules["tasks"].MINE, os.getcwd())
+
+asyncio.run(cell())
+"""
+    result = command("-c", cell, cwd=tmp_path, program="python")
+    assert result.stdout.splitlines() == [f"1 True {tmp_path}", f"2 True {tmp_path}"], result.stderr
+    assert files_of(tmp_path / "run") == files_of(flow_run[0] / EXPERIMENT)
+    assert prefect_states("flow_run")[-2:] == [("tiny", "COMPLETED")] * 2

@@ -17,7 +17,6 @@ def rows(marks, **columns):
             "category": "a",
             "difficulty": 1,
             "greedy": True,
-            "seconds": 0.1,
             "stop_reason": "end_token",
             "correct": mark == "R",
             "status": status[mark],

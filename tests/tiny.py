@@ -1,5 +1,6 @@
 """Tiny random models and pipelines, for quick tests of mechanics."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -102,14 +103,43 @@ def tiny_settings(model_folder, **changes):
     return settings
 
 
+# A random model never passes a verifier, so where none can be put in, the punishment for length gives the gradient.
+BY_LENGTH = {"algorithm": {"overlong_punishment": True, "overlong_cache": 6}}
+# Enough to learn `has_an_e` well, and not so well that no group has signal.
+LEARNING = {
+    "rounds": 4,
+    "algorithm": {"group_size": 16},
+    "sampler": {"max_new_tokens": 2},
+    "training": {"learning_rate": 0.03, "prompts_per_round": 8, "minibatches": 4, "warmup_updates": 0},
+    "evaluation": {"every": 4},
+    "promotion": {"size": 40},
+}
+
+
 def has_an_e(task, completion):
     """A reward that a random model earns about half the time, and can learn to earn always."""
     return (right if "e" in completion else wrong)("", completion)
 
 
 def make_job(model_folder, out, stages=None, **changes):
-    plan = Plan("tiny", Pipeline.model_validate(tiny_settings(model_folder, **changes)))
+    plan = Plan.pinned("tiny", Pipeline.model_validate(tiny_settings(model_folder, **changes)))
     return Job(plan, RunFolder(Path(out)), stages or Stages())
+
+
+def adapter_bytes(job, name="final"):
+    return (job.folder.adapters[name] / "adapter_model.safetensors").read_bytes()
+
+
+def files_of(folder):
+    """Every file of a run but its working state and the two that hold clock readings."""
+    paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    return {str(p): (folder / p).read_bytes() for p in paths if p.parts[0] not in (".work", "timings", "report.html")}
+
+
+def write_pipelines(root, **pipelines):
+    """The first is the experiment."""
+    content = {"experiment": next(iter(pipelines)), "pipelines": pipelines}
+    (root / "pipelines.yaml").write_text(json.dumps(content, indent=2))
 
 
 def command(*arguments, cwd=ROOT, program="verigrad", **options):

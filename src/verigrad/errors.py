@@ -17,10 +17,14 @@ class DivergedError(RunError):
         super().__init__(f"Training has diverged: {what} is not finite. Lower training.learning_rate.")
 
 
+def nearest(word: str, choices: Iterable[str]) -> str:
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    return by_lower_case[difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.0)[0]]
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that points to the nearest of `choices`."""
     options = sorted(choices)
-    nearest = difflib.get_close_matches(word.lower(), options, n=1, cutoff=0.0)
-    if not nearest:
+    if not options:
         return "There are none to choose from."
-    return f"Did you mean '{nearest[0]}'? Choose from: {', '.join(options)}."
+    return f"Did you mean '{nearest(word, options)}'? Choose from: {', '.join(options)}."

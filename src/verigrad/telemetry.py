@@ -2,7 +2,7 @@
 
 import os
 
-_OFF = {
+TELEMETRY_OFF = {
     "DO_NOT_TRACK": "1",
     "DVC_NO_ANALYTICS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -13,5 +13,5 @@ _OFF = {
 
 def turn_off_telemetry() -> None:
     """Call before those libraries are imported: some read their settings only once."""
-    for name, value in _OFF.items():
+    for name, value in TELEMETRY_OFF.items():
         os.environ.setdefault(name, value)

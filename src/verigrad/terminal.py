@@ -15,6 +15,18 @@ class _ConsoleHandler(logging.Handler):
         STDERR.print(("Warning: " if warning else "") + record.getMessage(), style="yellow" if warning else None)
 
 
+def results_console() -> Console:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 160
+    return console
+
+
+def printable(text: str) -> str:
+    """On one line, and with no character that a terminal would obey."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
 def show_log() -> None:
     logger = logging.getLogger("verigrad")
     logger.setLevel(logging.INFO)

@@ -1,24 +1,43 @@
 """A workspace is a folder with a pipelines.yaml."""
 
-from collections.abc import Sequence
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.errors import InputError
 
 _PACKAGE = Path(__file__).resolve().parent
+# A wheel carries the workspace's files. In a checkout they are at its root.
+TEMPLATE = _PACKAGE / "template" if (_PACKAGE / "template").is_dir() else _PACKAGE.parents[1]
+
+# For Prefect to read when it is imported. Its line for every task would bury the progress; its UI still gets them.
+_PREFECT_LOGGING = {
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+    "PREFECT_LOGGING_EXTRA_LOGGERS": "verigrad",
+    "PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW": "ignore",
+}
 
 
 class Workspace:
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         self.graph = self.root / "dvc.yaml"
+        self.inputs = self.root / "data" / "inputs"
+        self.experiment_reports = shown(self.root / "reports" / "experiment")
         self._experiments = self.root / "data" / "experiments"
+        self._lines = self.root / "data" / "continual"
         self.pipelines = PipelinesFile(shown(self.root / "pipelines.yaml"))
 
     @classmethod
-    def find(cls) -> "Workspace":
-        return cls(find_root())
+    def enter(cls) -> "Workspace":
+        """Paths in pipelines.yaml start from its folder."""
+        os.chdir(root := find_root())
+        return cls(root)
 
     def experiment(self) -> tuple[str, Path]:
         """The pipeline that `dvc repro` runs, and its folder."""
@@ -29,28 +48,55 @@ class Workspace:
     def is_experiment_folder(self, folder: Path) -> bool:
         return folder.resolve().is_relative_to(self._experiments.resolve())
 
-    def folder_for(self, name: str, overrides: Sequence[str], out: Path | None) -> Path:
+    def folder_for(self, name: str, overrides: Sequence[str], out: Path | None, variant: str | None = None) -> Path:
         """The experiment shares its folder with `dvc repro`. Other runs keep out, since DVC outputs may not overlap."""
         is_experiment = name == self.pipelines.experiment and not overrides and self.graph.exists()
-        default = self._experiments / name if is_experiment else self.root / "data" / "runs" / name
+        own_name = f"{name}-{variant}" if variant else name
+        default = self._experiments / name if is_experiment else self.root / "data" / "runs" / own_name
         if out is not None and self.is_experiment_folder(out) and out.resolve() != default.resolve():
             raise InputError(f"--out {shown(out)}: data/experiments belongs to `dvc repro`. Choose data/runs/NAME.")
+        if out is not None and out.resolve().is_relative_to(self._lines.resolve()):
+            raise InputError(f"--out {shown(out)}: data/continual belongs to --continual. Choose data/runs/NAME.")
         return shown(out or default)
+
+    def line_of(self, name: str) -> Path:
+        """Where a pipeline's generations go."""
+        return shown(self._lines / name)
 
     def flows_root(self) -> Path:
         """The folder that holds flows/ and tasks/: the workspace's own, or else verigrad's."""
-        candidates = (self.root, _PACKAGE / "template", _PACKAGE.parents[1])
-        return next(folder for folder in candidates if (folder / "flows" / "train.py").exists())
+        return self.root if (self.root / "flows" / "train.py").exists() else TEMPLATE
+
+    @contextmanager
+    def flows(self) -> Iterator[Callable[[str], ModuleType]]:
+        """Yields a function that imports from flows/. A notebook's own `flows` or `tasks` is put back after."""
+        for name, value in _PREFECT_LOGGING.items():
+            os.environ.setdefault(name, value)
+        others = _forget_flows()
+        sys.path.insert(0, root := str(self.flows_root()))
+        try:
+            yield lambda module: importlib.import_module(f"flows.{module}")
+        finally:
+            sys.path.remove(root)
+            _forget_flows()
+            sys.modules.update(others)
 
 
-def find_root() -> Path:
-    for folder in (Path.cwd(), *Path.cwd().parents):
+def _forget_flows() -> dict[str, ModuleType]:
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in ("flows", "tasks")}
+
+
+def find_root(start: Path | None = None) -> Path:
+    start = (start or Path.cwd()).resolve()
+    for folder in (start, *start.parents):
         if (folder / "pipelines.yaml").exists():
             return folder
-    raise InputError(f"There is no pipelines.yaml in {Path.cwd()} or in a folder above it.")
+    raise InputError(f"There is no pipelines.yaml in {start} or in a folder above it. `verigrad init` writes one.")
 
 
 def shown(path: Path) -> Path:
-    """Relative where it can be, to keep messages short."""
-    absolute = path.resolve()
-    return absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else absolute
+    """Relative where it can be, to keep messages short. Links inside the current folder are left as they are."""
+    for absolute in (Path(os.path.abspath(path)), path.resolve()):  # noqa: PTH100 - `resolve` follows links
+        if absolute.is_relative_to(Path.cwd()):
+            return absolute.relative_to(Path.cwd())
+    return path.resolve()

@@ -1,32 +1,27 @@
 """The commands, their options and the exit status."""
 
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from verigrad import __version__
+from verigrad.cli.options import (
+    Overrides,
+    PipelineName,
+    RunPath,
+    ScoredSplit,
+    SplitName,
+    StageName,
+    StepName,
+    VerdictName,
+    WhichAdapter,
+)
 from verigrad.errors import InputError, RunError
 from verigrad.telemetry import turn_off_telemetry
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-
-class SplitName(StrEnum):
-    train = "train"
-    validation = "validation"
-    holdout = "holdout"
-
-
-class StepName(StrEnum):
-    plan = "plan"
-    tasks = "tasks"
-    baseline = "baseline"
-    train = "train"
-    evaluate = "evaluate"
-    report = "report"
 
 
 def _print_version(asked: bool) -> None:
@@ -40,21 +35,128 @@ def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Improve a language model with rewards that a program can verify."""
+    from verigrad.terminal import show_log
+
+    show_log()
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="By default, this folder.")] = Path()) -> None:
+    """Write a workspace, with git and DVC set up."""
+    from verigrad.cli.init import init_workspace
+
+    init_workspace(folder)
 
 
 @app.command()
 def run(
-    name: Annotated[str, typer.Argument(help="A pipeline in pipelines.yaml.")],
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one key. May be repeated.")
-    ] = None,
+    name: PipelineName,
+    overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. By default, one in data/.")] = None,
     no_prefect: Annotated[bool, typer.Option("--no-prefect", help="Call the stages directly.")] = False,
+    continual: Annotated[
+        bool, typer.Option("--continual", help="Start from the last promoted adapter, as a scheduled run does.")
+    ] = False,
 ) -> None:
     """Run a pipeline. The same command again resumes it."""
     from verigrad.cli.run import run_pipeline
 
-    run_pipeline(name, overrides or [], out, prefect=not no_prefect)
+    run_pipeline(name, overrides or [], out, prefect=not no_prefect, continual=continual)
+
+
+@app.command()
+def serve(
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="Unless a server is configured.")] = 4200,
+) -> None:
+    """Serve each pipeline as a Prefect deployment, on its schedule."""
+    from verigrad.cli.serve import serve_deployments
+
+    serve_deployments(port)
+
+
+@app.command()
+def deploy(
+    pool: Annotated[str, typer.Option(metavar="NAME", help="A process pool. It is created if need be.")],
+    path: Annotated[str | None, typer.Option(metavar="DIR", help="The workspace's path on the workers.")] = None,
+) -> None:
+    """Put the same deployments on a Prefect work pool."""
+    from verigrad.cli.serve import deploy_to_pool
+
+    deploy_to_pool(pool, path)
+
+
+@app.command()
+def history(name: PipelineName) -> None:
+    """List a pipeline's generations, and which is the incumbent."""
+    from verigrad.cli.history import print_history
+
+    print_history(name)
+
+
+@app.command()
+def rollback(
+    name: PipelineName,
+    to: Annotated[int | None, typer.Option(min=0, metavar="N", help="A promoted generation, or 0 for none.")] = None,
+) -> None:
+    """Undo the last promotion."""
+    from verigrad.cli.history import roll_back
+
+    roll_back(name, to)
+
+
+@app.command()
+def evaluate(
+    target: Annotated[str, typer.Argument(help="A run folder, an adapter's folder, or a model.")],
+    adapter: WhichAdapter = None,
+    pipeline: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose tasks to use. By default, the run's or the experiment's.")
+    ] = None,
+    split: ScoredSplit = ScoredSplit.holdout,
+    overrides: Overrides = None,
+) -> None:
+    """Score a run or a model, and print JSON."""
+    from verigrad.cli.results import print_scores
+
+    print_scores(target, adapter, pipeline, split.value, overrides or [])
+
+
+@app.command()
+def inspect(
+    run: RunPath,
+    rounds: Annotated[list[int] | None, typer.Option("--round", metavar="N", help="May be repeated.")] = None,
+    family: Annotated[list[str] | None, typer.Option(metavar="NAME", help="May be repeated.")] = None,
+    verdict: Annotated[list[VerdictName] | None, typer.Option(help="May be repeated.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, max=10**9, metavar="N", help="Show no more.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
+) -> None:
+    """Show a run's rollouts, with their questions and verdicts."""
+    from verigrad.cli.inspect import print_rollouts
+
+    print_rollouts(run, rounds or [], family or [], verdict or [], limit, as_json=as_json)
+
+
+@app.command()
+def replay(
+    run: RunPath,
+    number: Annotated[int, typer.Option("--round", metavar="N")],
+    stage: Annotated[StageName, typer.Option()],
+) -> None:
+    """Run one stage of one round again, and compare it with what was stored."""
+    from verigrad.cli.results import print_replay
+
+    print_replay(run, number, stage.value)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder, or an adapter's folder.")],
+    out: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder for the model.")],
+    adapter: WhichAdapter = None,
+) -> None:
+    """Write a merged model that transformers loads, with a model card."""
+    from verigrad.cli.results import export_model
+
+    export_model(run, out, adapter)
 
 
 @app.command()

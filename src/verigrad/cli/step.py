@@ -1,17 +1,28 @@
 """`verigrad step`: the stages of dvc.yaml. After `plan`, they read the frozen plan and never pipelines.yaml's keys."""
 
-from verigrad.cli.run import enter_workspace
+import logging
+from pathlib import Path
+
+from verigrad.cli.run import stopping_cleanly
+from verigrad.code_version import task_code_version
+from verigrad.errors import InputError
+from verigrad.launch import write_reports
 from verigrad.loop.plan import Plan
+from verigrad.store.files import read_json
 from verigrad.store.run_folder import RunFolder
+from verigrad.workspace import Workspace
+
+logger = logging.getLogger(__name__)
 
 
 def run_step(step: str) -> None:
-    workspace = enter_workspace()
+    workspace = Workspace.enter()
     name, path = workspace.experiment()
     folder = RunFolder(path)
-    plan = Plan.resolve(workspace.pipelines, name) if step == "plan" else Plan.read(folder)
-    with folder.locked():
+    plan = Plan.resolve(workspace.pipelines, name) if step == "plan" else frozen_plan(folder)
+    with stopping_cleanly(), folder.locked():
         if step == "plan":
+            _warn_of_unwatched_inputs(workspace, plan)
             plan.write(folder)
         elif step == "tasks":
             from verigrad.loop.splits import write_splits
@@ -19,9 +30,8 @@ def run_step(step: str) -> None:
             write_splits(plan, folder)
         elif step == "report":
             from verigrad.report.closing import print_closing_table
-            from verigrad.report.page import write_report
 
-            write_report(folder)
+            write_reports(workspace, folder)
             print_closing_table(folder)
         else:
             from verigrad.loop.job import Job
@@ -29,3 +39,21 @@ def run_step(step: str) -> None:
 
             job = Job(plan, folder, Stages())
             {"baseline": job.baseline, "train": job.train, "evaluate": job.evaluate}[step]()
+
+
+def frozen_plan(folder: RunFolder) -> Plan:
+    """Refuses one that a change outside DVC's sight has put out of date."""
+    plan, advice = Plan.read(folder), "Use `dvc repro --force`."
+    if read_json(folder.config).get("task_code") != task_code_version():
+        raise InputError(f"{folder.config}: a task family or verifier has changed since this plan. {advice}")
+    try:
+        plan.refuse_changed_inputs(folder)
+    except InputError as error:
+        raise InputError(f"{error} {advice}") from error
+    return plan
+
+
+def _warn_of_unwatched_inputs(workspace: Workspace, plan: Plan) -> None:
+    for name in filter(None, (plan.config.model.name, plan.config.lora.start)):
+        if Path(name).is_dir() and not Path(name).resolve().is_relative_to(workspace.inputs.resolve()):
+            logger.warning("DVC will not notice a change in %s. Keep it in data/inputs, or use --force.", name)

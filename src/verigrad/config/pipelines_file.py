@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from verigrad.config.explain import explain, place_of
+from verigrad.config.explain import place_of
+from verigrad.config.overrides import Origins, apply_overrides, merge, validate
 from verigrad.config.schema import Pipeline
 from verigrad.config.yaml_document import KeyPath, parse_yaml
 from verigrad.errors import InputError, suggest
@@ -36,6 +35,7 @@ class PipelinesFile:
         if not isinstance(data.get("pipelines"), dict):
             raise InputError(f"{self._place('pipelines')}: expected a 'pipelines:' section that holds named pipelines.")
         self._pipelines = {str(name): body for name, body in data["pipelines"].items()}
+        self.names = list(self._pipelines)
         self.experiment = None if data.get("experiment") is None else str(data["experiment"])
 
     def was_edited(self) -> bool:
@@ -46,39 +46,26 @@ class PipelinesFile:
         return f"{self._path}:{self._line_of.get(keys, 1)}"
 
     def resolve(self, name: str, overrides: Sequence[str] = ()) -> Pipeline:
-        values, origins = self._gather(name, overrides)
-        try:
-            # A section whose keys are all commented out reads as null.
-            pipeline = Pipeline.model_validate({k: v for k, v in values.items() if not (v is None and _is_section(k))})
-        except ValidationError as error:
-            raise InputError(explain(error, origins)) from error
-        for path, cause in pipeline.conflicts().items():
-            raise InputError(f"{place_of(path, origins)}: {'.'.join(path)}: {cause}.")
-        return pipeline
+        return validate(*self._gather(name, overrides))
 
     def place_of(self, name: str, overrides: Sequence[str], path: KeyPath) -> str:
         """The line or the `--set` that gave a key its value."""
         return place_of(path, self._gather(name, overrides)[1])
 
-    def _gather(self, name: str, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[KeyPath, str]]:
+    def _gather(self, name: str, overrides: Sequence[str]) -> tuple[dict[str, Any], Origins]:
         if name not in self._pipelines:
             raise InputError(f"{self._path}: there is no pipeline '{name}'. {suggest(name, self._pipelines)}")
         if not re.fullmatch(r"\w[\w.-]*", name):
             raise InputError(f"{self._place('pipelines', name)}: a name may hold letters, digits, '.', '-' and '_'.")
         values: dict[str, Any] = {}
-        origins: dict[KeyPath, str] = {(): str(self._path)}
+        origins: Origins = {(): str(self._path)}
         for ancestor in reversed(self._lineage(name)):
-            values = _merge(values, self._pipelines[ancestor])
+            # A variant of a scheduled pipeline should not start running at night too.
+            values.pop("schedule", None)
+            values = merge(values, self._pipelines[ancestor])
             origins |= {keys[2:]: self._place(*keys) for keys in self._line_of if keys[:2] == ("pipelines", ancestor)}
         values.pop("extends", None)
-        for override in overrides:
-            path, nested = _parse_override(override)
-            values = _merge(values, nested)
-            place = f"--set {override}"
-            outer = {path[:length]: place for length in range(1, len(path))}
-            untouched = {keys: origin for keys, origin in origins.items() if keys[: len(path)] != path}
-            origins = outer | untouched | {path: place}
-        return values, origins
+        return apply_overrides(values, origins, overrides)
 
     def _lineage(self, name: str) -> list[str]:
         """The pipeline, then the one that it extends, and so on."""
@@ -95,29 +82,3 @@ class PipelinesFile:
             if parent in lineage:
                 raise InputError(f"{place}: 'extends' goes in a circle: {' -> '.join([*lineage, parent])}.")
             lineage.append(parent)
-
-
-def _is_section(key: str) -> bool:
-    return key in Pipeline.model_fields and Pipeline.model_fields[key].annotation is not int
-
-
-def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Sections merge key by key. Anything else, a list included, is replaced."""
-    merged = dict(base)
-    for key, value in changes.items():
-        if not isinstance(base.get(key), dict):
-            merged[key] = value
-        elif value is not None:
-            merged[key] = _merge(base[key], value) if isinstance(value, dict) else value
-    return merged
-
-
-def _parse_override(override: str) -> tuple[KeyPath, dict[str, Any]]:
-    key, equals, text = override.partition("=")
-    path = tuple(key.strip().split("."))
-    if not equals or not all(path):
-        raise InputError(f"--set {override}: expected key=value, such as training.learning_rate=1e-4.")
-    nested = parse_yaml(text, f"--set {override}").data
-    for part in reversed(path):
-        nested = {part: nested}
-    return path, nested

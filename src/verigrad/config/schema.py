@@ -2,52 +2,34 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from verigrad.config.schedule import Schedule
+from verigrad.config.values import (
+    Count,
+    CountOrZero,
+    Fraction,
+    Integer,
+    Listed,
+    NotNegative,
+    Number,
+    Positive,
+    Section,
+    Seed,
+    Text,
+)
 from verigrad.errors import suggest
 from verigrad.problems import FAMILIES
 from verigrad.problems.family import LEVELS
 
 MAX_TASKS_PER_FAMILY = 5000
-
-
-def _not_a_switch(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
-
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
-def _distinct(values: list[Any]) -> list[Any]:
-    if len(set(values)) < len(values):
-        raise ValueError("an entry is listed twice")
-    return values
+AggregationMode = Literal["sequence_mean", "token_mean", "constant_length"]
 
 
 def _known_family(name: str) -> str:
     if name not in FAMILIES:
         raise ValueError(f"there is no such task family. {suggest(name, FAMILIES)}")
     return name
-
-
-Integer = Annotated[int, BeforeValidator(_not_a_switch)]
-Number = Annotated[float, BeforeValidator(_not_a_switch)]
-Count = Annotated[Integer, Field(ge=1, le=1_000_000)]
-CountOrZero = Annotated[Integer, Field(ge=0, le=1_000_000)]
-Positive = Annotated[Number, Field(gt=0)]
-NotNegative = Annotated[Number, Field(ge=0)]
-Fraction = Annotated[Number, Field(ge=0, le=1)]
-Text = Annotated[str, Field(min_length=1)]
-AggregationMode = Literal["sequence_mean", "token_mean", "constant_length"]
-# A list of distinct entries, where one entry alone may go without brackets.
-Listed = (BeforeValidator(_as_list), AfterValidator(_distinct))
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Model(Section):
@@ -62,6 +44,7 @@ class Lora(Section):
     rank: Annotated[Integer, Field(ge=1, le=1024)] = 8
     alpha: Count = 16
     targets: Annotated[list[Text], Field(min_length=1), *Listed] | None = None
+    start: Text | None = None
 
 
 class Tasks(Section):
@@ -71,6 +54,7 @@ class Tasks(Section):
     levels: Annotated[list[Annotated[Integer, Field(ge=1, le=max(LEVELS))]], Field(min_length=1), *Listed] = list(
         LEVELS
     )
+    seed: Seed | None = None
 
 
 class Prompt(Section):
@@ -136,7 +120,7 @@ class Training(Section):
     micro_batch_tokens: Count = 1024
     learning_rate: Positive = 5e-4
     warmup_updates: CountOrZero = 4
-    decay_fraction: Fraction = 0.5
+    decay_fraction: Fraction = 0.0
     adam_beta1: Annotated[Number, Field(ge=0, lt=1)] = 0.9
     adam_beta2: Annotated[Number, Field(ge=0, lt=1)] = 0.99
     weight_decay: NotNegative = 0.0
@@ -164,8 +148,13 @@ class Plateau(Section):
     min_rounds: CountOrZero = 20
 
 
+class Promotion(Section):
+    size: Count = 300
+    significance: Annotated[Number, Field(gt=0, le=1)] = 0.05
+
+
 class Pipeline(Section):
-    seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
+    seed: Seed = 0
     rounds: Count = 20
     model: Model
     lora: Lora = Lora()
@@ -177,6 +166,13 @@ class Pipeline(Section):
     ema: Ema = Ema()
     evaluation: Evaluation = Evaluation()
     plateau: Plateau = Plateau()
+    schedule: Schedule = Schedule()
+    promotion: Promotion = Promotion()
+
+    @property
+    def training_seed(self) -> int:
+        """For the training tasks and their samples. The other splits keep `seed`."""
+        return self.seed if self.tasks.seed is None else self.tasks.seed
 
     @property
     def overlong_cache(self) -> int:
@@ -187,9 +183,9 @@ class Pipeline(Section):
         """Keys whose value is in range, but does not go with another section's."""
         found: dict[tuple[str, ...], str] = {}
         most = MAX_TASKS_PER_FAMILY * len(self.tasks.families)
-        for key in ("size", "validation_size"):
-            if getattr(self.evaluation, key) > most:
-                found["evaluation", key] = f"the limit is {MAX_TASKS_PER_FAMILY:,} tasks a family, so {most:,} here"
+        for section, key in [("evaluation", "size"), ("evaluation", "validation_size"), ("promotion", "size")]:
+            if getattr(getattr(self, section), key) > most:
+                found[section, key] = f"the limit is {MAX_TASKS_PER_FAMILY:,} tasks a family, so {most:,} here"
         if self.overlong_cache > self.sampler.max_new_tokens:
             found["algorithm", "overlong_cache"] = f"it is over sampler.max_new_tokens ({self.sampler.max_new_tokens})"
         return found

@@ -58,7 +58,6 @@ def score_split(rows: Sequence[Row]) -> dict[str, Any]:
         "well_formed": mean_or_none(row["status"] == "ok" for row in scored),
         "cut_off": mean_or_none(row["stop_reason"] == "length" for row in scored),
         "verifier_errors": sum(row["reward"] is None for row in rows),
-        "seconds_per_answer": mean_or_none(row["seconds"] for row in rows),
         **_sampled_scores(rows),
         "by_family": {
             family: {

@@ -3,37 +3,46 @@
 import contextlib
 import logging
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
 
 from verigrad.errors import InputError, RunError
+from verigrad.hashing import digest
 from verigrad.loop import summary
-from verigrad.loop.ledger import Ledger, read_rounds
+from verigrad.loop.ledger import Ledger
+from verigrad.loop.lineage import lineage_of
 from verigrad.loop.plan import Plan
 from verigrad.loop.progress import with_progress
 from verigrad.loop.rounds import run_rounds
 from verigrad.loop.splits import write_splits
 from verigrad.loop.stopping import stop_reason
+from verigrad.policy.locate import ADAPTER_WEIGHTS, pin_adapter
 from verigrad.policy.policy import Weights
 from verigrad.stages import Stages
 from verigrad.stages.runtime import Runtime
-from verigrad.store.adapters import WEIGHTS_FILE, read_adapter, write_adapter
+from verigrad.store.adapters import read_adapter, write_adapter
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import key_of, read_table, write_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.tables.columns import make_table
+from verigrad.store.stored_rounds import read_rounds
+from verigrad.tables.columns import Row, make_table
 
 logger = logging.getLogger(__name__)
+
+# Called after each round with the metrics so far, from a row for round 0.
+Watcher = Callable[[Sequence[Row]], None]
 
 
 class Job:
     """The caller holds the folder's lock."""
 
-    def __init__(self, plan: Plan, folder: RunFolder, stages: Stages) -> None:
-        self.plan, self.folder, self.stages = plan, folder, stages
+    def __init__(self, plan: Plan, folder: RunFolder, stages: Stages, watcher: Watcher | None = None) -> None:
+        self.plan, self.folder, self.stages, self._watcher = plan, folder, stages, watcher
+        self._adapters = ("final", "best", "ema") if plan.config.ema.enabled else ("final", "best")
 
     def run(self) -> None:
         self.plan.refuse_to_overwrite(self.folder)
@@ -50,48 +59,53 @@ class Job:
 
     def baseline(self) -> None:
         key = self.plan.key("holdout")
-        if not _is_current(self.folder.baseline, key):
-            summary.mark_running(self.plan, self.folder)
-            with self._noting_failure():
-                table = self._score_holdout("baseline", 0, self.runtime.policy.initial_weights)
-                write_table(self.folder.baseline, "evaluation", table, key)
+        if not self._is_scored(self.folder.baseline, key):
+            with self._running():
+                table, seconds = self._score_holdout("baseline", 0, self.runtime.policy.initial_weights)
+                self._store_scores(self.folder.baseline, table, {"baseline": seconds}, key)
 
     def train(self) -> None:
-        folder, key = self.folder, self.plan.key("train")
-        adapters = ("final", "best", "ema") if self.plan.config.ema.enabled else ("final", "best")
-        outputs = (folder.training, folder.rounds, *(folder.adapters[name] / WEIGHTS_FILE for name in adapters))
-        if all(path.exists() for path in outputs) and (done := read_json(folder.training))["key"] == key:
-            read_rounds(folder, done["rounds"], key)
+        key = self.plan.key("train")
+        if self._is_trained(key):
             logger.info("Training had already finished.")
             return
-
-        with self._noting_failure():
+        with self._running():
             runtime = self.runtime
-            ledger = Ledger(runtime, folder, key)
-            folder.training.unlink(missing_ok=True)
-            folder.trained.unlink(missing_ok=True)
-            summary.mark_running(self.plan, folder, len(ledger.metrics))
+            ledger = Ledger(runtime, self.stages, self.folder, key)
+            self.folder.training.unlink(missing_ok=True)
             rounds = run_rounds(runtime, self.stages, ledger, self._split("validation"))
-            for metrics in with_progress(rounds, ledger.metrics, self.plan.config.rounds):
-                summary.mark_running(self.plan, folder, metrics["round"])
+            for _ in with_progress(rounds, len(ledger.metrics), self.plan.config.rounds):
+                summary.mark_running(self.plan, self.folder)
+                if self._watcher:
+                    self._watcher([{"round": 0, "validation_accuracy": ledger.validation[0]}, *ledger.metrics])
             self._export(ledger, key)
 
+    def _is_trained(self, key: str) -> bool:
+        folder = self.folder
+        outputs = (folder.training, *(folder.adapters[name] / ADAPTER_WEIGHTS for name in self._adapters))
+        if not all(path.exists() for path in outputs) or (done := read_json(folder.training))["key"] != key:
+            return False
+        metrics = read_rounds(folder, key)["metrics"]
+        return (done["rounds"], done["planned_rounds"]) == (len(metrics), self.plan.config.rounds)
+
     def _export(self, ledger: Ledger, key: str) -> None:
-        runtime, folder = self.runtime, self.folder
-        for name, weights in {
-            "final": runtime.policy.weights(),
-            "best": ledger.best_weights,
-            "ema": runtime.ema,
-        }.items():
+        runtime, folder, last = self.runtime, self.folder, len(ledger.metrics)
+        lineages = {number: lineage_of(self.plan, folder, number) for number in {last, ledger.best_round}}
+        for name, weights, number in [
+            ("final", runtime.policy.weights(), last),
+            ("best", ledger.best_weights, ledger.best_round),
+            ("ema", runtime.ema, last),
+        ]:
             if weights is not None:
-                write_adapter(folder.adapters[name], runtime.policy, weights, folder.work)
+                write_adapter(folder.adapters[name], runtime.policy, weights, {"policy": name, **lineages[number]})
             else:
                 # DVC needs every output that it was promised to exist.
                 shutil.rmtree(folder.adapters[name], ignore_errors=True)
                 folder.adapters[name].mkdir()
         outcome = {
             "key": key,
-            "rounds": len(ledger.metrics),
+            "rounds": last,
+            "planned_rounds": self.plan.config.rounds,
             "stop_reason": stop_reason(runtime.config, ledger.metrics),
             "best_round": ledger.best_round,
             "trained_weights": sum(parameter.numel() for parameter in runtime.policy.parameters.values()),
@@ -100,50 +114,59 @@ class Job:
         write_json(folder.training, outcome)
 
     def evaluate(self) -> None:
-        folder, key = self.folder, self.plan.key("holdout", "train")
-        with self._noting_failure():
-            baseline = read_table(folder.baseline, "evaluation")
-            if not _is_current(folder.trained, key):
-                summary.mark_running(self.plan, folder, read_json(folder.training)["rounds"])
-                write_table(folder.trained, "evaluation", self._score_trained(baseline), key)
-            trained = read_table(folder.trained, "evaluation")
-            summary.mark_completed(self.plan, folder, baseline.to_pylist(), trained.to_pylist())
+        folder, training = self.folder, read_json(self.folder.training)
+        weights = [pin_adapter(folder.adapters[name]) for name in self._adapters]
+        key = digest(self.plan.key("holdout", "train"), training["rounds"], training["best_round"], weights)
+        baseline = read_table(folder.baseline, "evaluation")
+        if not self._is_scored(folder.trained, key):
+            with self._running():
+                self._score_trained(baseline, training["rounds"], training["best_round"], key)
+        trained = read_table(folder.trained, "evaluation")
+        summary.mark_completed(self.plan, folder, baseline.to_pylist(), trained.to_pylist())
 
-    def _score_trained(self, baseline: pa.Table) -> pa.Table:
+    def _score_trained(self, baseline: pa.Table, last: int, best: int, key: str) -> None:
         """Scores the adapters as they were saved, so the figures are those of the files that users load."""
-        training = read_json(self.folder.training)
-        last, best = training["rounds"], training["best_round"]
+        tables = {"baseline": baseline}
+        seconds = read_json(self.folder.timing_of(self.folder.baseline))["seconds_per_answer"]
+        for name in self._adapters:
+            number = best if name == "best" else last
+            if name == "best" and best in (0, last):
+                same = "final" if best == last else "baseline"
+                tables[name] = make_table("evaluation", (row | {"policy": name} for row in tables[same].to_pylist()))
+                seconds[name] = seconds[same]
+            else:
+                weights = read_adapter(self.folder.adapters[name], self.runtime.policy)
+                tables[name], seconds[name] = self._score_holdout(name, number, weights)
+        self._store_scores(self.folder.trained, pa.concat_tables(map(tables.get, self._adapters)), seconds, key)
 
-        def score(name: str, number: int) -> pa.Table:
-            return self._score_holdout(name, number, read_adapter(self.folder.adapters[name], self.runtime.policy))
-
-        final = score("final", last)
-        if best in (0, last):
-            same = final if best == last else baseline
-            tables = [final, make_table("evaluation", (row | {"policy": "best"} for row in same.to_pylist()))]
-        else:
-            tables = [final, score("best", best)]
-        return pa.concat_tables([*tables, score("ema", last)] if self.plan.config.ema.enabled else tables)
-
-    def _score_holdout(self, name: str, number: int, weights: Weights) -> pa.Table:
-        tasks = self._split("holdout")
+    def _score_holdout(self, name: str, number: int, weights: Weights) -> tuple[pa.Table, float]:
+        """The answers, and the seconds that each took."""
+        tasks, runtime = self._split("holdout"), self.runtime
         logger.info("Scoring the %s policy on %d hold-out tasks.", name, len(tasks))
-        with self.runtime.policy.using(weights):
-            return self.stages.evaluate(self.runtime, number, tasks, name, self.plan.config.evaluation.k)
+        started = time.perf_counter()
+        with runtime.policy.using(weights):
+            table = self.stages.evaluate(runtime, number, tasks, name, self.plan.config.evaluation.k)
+        return table, (time.perf_counter() - started) / len(table)
+
+    def _is_scored(self, path: Path, key: str) -> bool:
+        return path.exists() and self.folder.timing_of(path).exists() and key_of(read_table(path, "evaluation")) == key
+
+    def _store_scores(self, path: Path, table: pa.Table, seconds: dict[str, float], key: str) -> None:
+        write_json(self.folder.timing_of(path), {"seconds_per_answer": seconds})
+        write_table(path, "evaluation", table, key)
 
     def _split(self, name: str) -> pa.Table:
         return read_table(self.folder.split(name), "split")
 
     @contextlib.contextmanager
-    def _noting_failure(self) -> Iterator[None]:
+    def _running(self) -> Iterator[None]:
+        """Takes down scores and a report that are about to go out of date, and notes a failure."""
+        summary.mark_running(self.plan, self.folder)
+        self.folder.report.unlink(missing_ok=True)
         try:
             yield
         except BaseException as error:
             # If the disk is what failed, the first error is the one to report.
             with contextlib.suppress(InputError, RunError):
-                summary.mark_stopped(self.folder, error)
+                summary.mark_stopped(self.plan, self.folder, error)
             raise
-
-
-def _is_current(path: Path, key: str) -> bool:
-    return path.exists() and key_of(read_table(path, "evaluation")) == key

@@ -1,26 +1,28 @@
 """A pipeline resolved for one run, and frozen into one file for each step that depends on it."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from verigrad import __version__
+from verigrad.code_version import describe_code, task_code_version
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
 from verigrad.hashing import digest
-from verigrad.policy.locate import pin_model
+from verigrad.policy.locate import pin_adapter, pin_model
 from verigrad.store.files import read_json, write_json
-from verigrad.store.run_folder import RunFolder
+from verigrad.store.run_folder import LINEAGE, RunFolder
 
-_LIBRARY = Path(__file__).resolve().parents[1]
-_PACKAGES = ("verigrad", "torch", "transformers", "peft", "pyarrow")
-_FOR_TASKS = {"seed": True, "tasks": True, "prompt": {"examples"}, "evaluation": {"size", "validation_size"}}
+_FOR_TASKS = {
+    "seed": True,
+    "tasks": {"families", "levels"},
+    "prompt": {"examples"},
+    "evaluation": {"size", "validation_size"},
+}
 _FOR_HOLDOUT = {
     **_FOR_TASKS,
     "model": True,
@@ -32,85 +34,106 @@ _FOR_HOLDOUT = {
 _CONCERNS: dict[str, dict[str, Any]] = {
     "tasks": {"include": _FOR_TASKS},
     "holdout": {"include": _FOR_HOLDOUT},
-    "train": {"exclude": {"evaluation": {"size", "k", "temperature"}}},
+    "train": {"exclude": {"evaluation": {"size", "k", "temperature"}, "schedule": True, "promotion": True}},
 }
+
+
+class OtherRunError(InputError):
+    """A folder holds rounds that the plan cannot go on from."""
 
 
 @dataclass(frozen=True)
 class Plan:
     name: str
     config: Pipeline
+    # A hash of the weights that `lora.start` names.
+    parent: str | None = None
 
     @classmethod
     def resolve(cls, pipelines: PipelinesFile, name: str, overrides: Sequence[str] = ()) -> "Plan":
         config = pipelines.resolve(name, overrides)
         try:
-            revision = pin_model(config.model.name, config.model.revision)
+            return cls.pinned(name, config)
         except InputError as error:
-            raise InputError(f"{pipelines.place_of(name, overrides, ('model', 'name'))}: {error}") from error
-        model = config.model.model_copy(update={"revision": revision})
-        return cls(name, config.model_copy(update={"model": model}))
+            key = ("lora", "start") if str(error).startswith("lora.start") else ("model", "name")
+            raise InputError(f"{pipelines.place_of(name, overrides, key)}: {error}") from error
+
+    @classmethod
+    def pinned(cls, name: str, config: Pipeline) -> "Plan":
+        """Fix the exact model and starting adapter. An adapter of verigrad's keeps the model that it was trained on."""
+        model, start = config.model, config.lora.start
+        parent, base = start and pin_adapter(Path(start)), {}
+        if start and (Path(start) / LINEAGE).exists():
+            base = read_json(Path(start) / LINEAGE)["config"]["model"]
+        inherited = base["revision"] if base.get("name") == model.name else None
+        revision = pin_model(model.name, model.revision or inherited)
+        if base and base["revision"] != revision:
+            raise InputError(
+                f"lora.start: {start} was trained on {base['name']} at {base['revision']}, "
+                f"not on {model.name} at {revision}."
+            )
+        return cls(name, config.model_copy(update={"model": model.model_copy(update={"revision": revision})}), parent)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Plan":
         stored = read_json(folder.config)
-        if stored.get("task_code") != task_code_version():
-            raise InputError(
-                f"{folder.config}: a task family or verifier has changed since this plan. Use `dvc repro --force`."
-            )
         try:
-            return cls(stored["pipeline"], Pipeline.model_validate(stored["config"]))
+            return cls(stored["pipeline"], Pipeline.model_validate(stored["config"]), stored["parent"])
         except (KeyError, ValidationError) as error:
             raise InputError(f"{folder.config}: is not a configuration that verigrad wrote.") from error
 
+    def refuse_changed_inputs(self, folder: RunFolder) -> None:
+        """For a plan that was read back: its model and starting adapter must still be the ones that it names."""
+        now = Plan.pinned(self.name, self.config)
+        if now != self:
+            changed = self.config.lora.start if now.parent != self.parent else self.config.model.name
+            raise InputError(f"{folder.config}: the files in {changed} have changed since this run was planned.")
+
+    def settings(self, step: str) -> dict[str, Any]:
+        return self.config.model_dump(mode="json", **_CONCERNS[step])
+
     def concern(self, step: str) -> dict[str, Any]:
-        code = {"verigrad": __version__, "task_code": task_code_version()}
-        return {**code, **self.config.model_dump(mode="json", **_CONCERNS[step])}
+        parent = {} if step == "tasks" else {"parent": self.parent}
+        return {"verigrad": __version__, "task_code": task_code_version(), **parent, **self.settings(step)}
 
     def key(self, *steps: str) -> str:
-        """Stored results are reused only under the key that they were made with."""
-        return digest(*map(self.concern, steps))
+        """Stored results are reused only under the key that they were made with. `rounds` only says where to stop."""
+        return digest(*(self.concern(step) | {"rounds": None} for step in steps))
 
     def write(self, folder: RunFolder) -> None:
-        packages = {package: version(package) for package in _PACKAGES}
-        config = self.config.model_dump(mode="json")
-        write_json(
-            folder.config,
-            {"pipeline": self.name, "config": config, "packages": packages, "task_code": task_code_version()},
-        )
+        config = self.config.model_dump(mode="json", exclude={"schedule"})
+        write_json(folder.config, {"pipeline": self.name, "config": config, "parent": self.parent, **describe_code()})
         for step in _CONCERNS:
             write_json(folder.plan(step), self.concern(step))
 
     def refuse_to_overwrite(self, folder: RunFolder) -> None:
-        """Raise unless the folder is free, holds no trained round, or holds this very run."""
+        """Raise unless the folder is free, holds no finished round, or holds this very run."""
         folder.refuse_foreign_files()
-        if _key_of_training(folder) in (None, self.key("train")):
-            return
+        advice = "Choose another folder with --out, or delete this one."
+        if _key_of_training(folder) not in (None, self.key("train")):
+            raise OtherRunError(f"{folder.path}: holds a run with other settings ({self._changes(folder)}). {advice}")
+        if (finished := folder.finished_rounds()) > self.config.rounds:
+            raise OtherRunError(
+                f"{folder.path}: holds {finished} finished rounds, and rounds is now {self.config.rounds}. {advice}"
+            )
+
+    def _changes(self, folder: RunFolder) -> str:
         wanted = _flatten(self.concern("train"))
         stored = _flatten(read_json(folder.plan("train"))) if folder.plan("train").exists() else wanted
+        del wanted["rounds"]
         changes = [f"{key} was {stored.get(key)}, is {new}" for key, new in wanted.items() if stored.get(key) != new]
-        raise InputError(
-            f"{folder.path}: holds a run with other settings ({'; '.join(changes[:5]) or 'those of an earlier plan'}). "
-            "Choose another folder with --out, or delete this one."
-        )
+        return "; ".join(changes[:5]) or "those of an earlier plan"
 
 
 def _key_of_training(folder: RunFolder) -> str | None:
     """From the results themselves: `dvc repro` may have written a new plan beside old ones."""
     if folder.training.exists():
         return str(read_json(folder.training)["key"])
-    if not (first_round := folder.round_table("metrics", 1)).exists():
+    if not folder.finished_rounds():
         return None
-    from verigrad.store.parquet import key_of, read_table
+    from verigrad.store.stored_rounds import key_of_rounds
 
-    return key_of(read_table(first_round, "metrics"))
-
-
-@functools.cache
-def task_code_version() -> str:
-    """Changes with any edit to a task family or a verifier, which users make without a new release."""
-    files = (path for folder in ("problems", "verifiers") for path in sorted((_LIBRARY / folder).glob("*.py")))
-    return digest(*(path.read_text(encoding="utf-8") for path in files))
+    return key_of_rounds(folder)
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

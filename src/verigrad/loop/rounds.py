@@ -37,8 +37,8 @@ def run_rounds(runtime: Runtime, stages: Stages, ledger: Ledger, validation: pa.
             ledger.store_validation(number, stages.evaluate(runtime, number, validation, "current", 0))
         metrics |= _checked_row("plateau", stages.check_plateau(runtime, ledger.history(number)), number)
 
-        metrics |= {"validation_accuracy": ledger.validation.get(number), "seconds": time.perf_counter() - started}
-        ledger.finish_round(number, make_table("metrics", [metrics]))
+        metrics |= {"validation_accuracy": ledger.validation.get(number)}
+        ledger.finish_round(number, make_table("metrics", [metrics]), time.perf_counter() - started)
         yield metrics
 
 

@@ -14,19 +14,14 @@ from verigrad.tables.columns import Row
 _RESULTS = ("stop_reason", "message", "trained_weights", "fast_path", "baseline", "final", "best", "ema", "gain")
 
 
-def mark_running(plan: Plan, folder: RunFolder, rounds: int | None = None) -> None:
-    """Without `rounds`, the count stays as it was."""
-    if rounds is None:
-        rounds = read_json(folder.summary)["rounds"] if folder.summary.exists() else 0
-    write_json(folder.summary, _unfinished(plan, rounds))
+def mark_running(plan: Plan, folder: RunFolder) -> None:
+    write_json(folder.summary, _unfinished(plan, folder.finished_rounds()))
 
 
-def mark_stopped(folder: RunFolder, error: BaseException) -> None:
-    """Leaves a finished run's summary alone."""
-    if folder.summary.exists() and (summary := read_json(folder.summary))["status"] == "running":
-        failed = isinstance(error, Exception)
-        stopped = {"status": "failed" if failed else "interrupted", "message": str(error) if failed else None}
-        write_json(folder.summary, summary | stopped)
+def mark_stopped(plan: Plan, folder: RunFolder, error: BaseException) -> None:
+    failed = isinstance(error, Exception)
+    stopped = {"status": "failed" if failed else "interrupted", "message": str(error) if failed else None}
+    write_json(folder.summary, _unfinished(plan, folder.finished_rounds()) | stopped)
 
 
 def mark_completed(plan: Plan, folder: RunFolder, baseline: Sequence[Row], trained: Sequence[Row]) -> None:

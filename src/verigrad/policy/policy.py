@@ -49,6 +49,11 @@ class Policy:
         for name, parameter in self.parameters.items():
             parameter.copy_(weights[name])
 
+    def start_from(self, weights: Weights) -> None:
+        """These weights also become the reference of the KL penalty."""
+        self.load_weights(weights)
+        self.initial_weights = self.weights()
+
     @contextmanager
     def using(self, weights: Weights) -> Iterator[None]:
         """Stand in other adapter weights, leaving the trained ones and their gradients untouched."""

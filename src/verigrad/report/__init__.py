@@ -1,1 +1,1 @@
-"""What a person reads about a finished run: report.html and the closing table."""
+"""What a person reads about a run: report.html, the closing table, and what Prefect and DVC show."""

@@ -1,9 +1,9 @@
-"""The training curves, each as an SVG image."""
+"""The training curves, each as an image."""
 
 import base64
 import io
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -52,11 +52,11 @@ _CURVES = (
 _COLOURS = ("#2563a8", "#c2570c")
 
 
-def draw_curves(metrics: Sequence[Row]) -> list[Plot]:
-    return [Plot(curve.title, curve.caption, _draw(curve, metrics)) for curve in _CURVES]
+def draw_curves(metrics: Sequence[Row], kind: Literal["svg", "png"] = "svg") -> list[Plot]:
+    return [Plot(curve.title, curve.caption, _draw(curve, metrics, kind)) for curve in _CURVES]
 
 
-def _draw(curve: _Curve, metrics: Sequence[Row]) -> str:
+def _draw(curve: _Curve, metrics: Sequence[Row], kind: str) -> str:
     figure = Figure(figsize=(4.2, 2.6), layout="constrained")
     axes = figure.subplots()
     for (column, label), colour in zip(curve.series.items(), _COLOURS, strict=False):
@@ -79,5 +79,5 @@ def _draw(curve: _Curve, metrics: Sequence[Row]) -> str:
     image = io.BytesIO()
     # A fixed salt and no date, so that the same run gives the same bytes.
     with matplotlib.rc_context({"svg.hashsalt": "verigrad"}):
-        figure.savefig(image, format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+        figure.savefig(image, format=kind, dpi=110, metadata={"Date": None})
+    return f"data:image/{'svg+xml' if kind == 'svg' else kind};base64,{base64.b64encode(image.getvalue()).decode()}"

@@ -7,10 +7,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from verigrad.evaluation.gain import pair_up
-from verigrad.evaluation.scores import accuracy
 from verigrad.report import wording
 from verigrad.report.curves import draw_curves
-from verigrad.store.files import read_json, replacing
+from verigrad.report.stored import read_curves, read_results
+from verigrad.store.files import read_json, write_text
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.tables.columns import Row
@@ -24,11 +24,7 @@ _OUTCOMES = {
 
 
 def write_report(folder: RunFolder) -> None:
-    summary, stored = read_json(folder.summary), read_json(folder.config)
-    untrained = read_table(folder.round_table("evaluation", 0), "evaluation").to_pylist()
-    metrics = [{"round": 0, "validation_accuracy": accuracy(untrained)["accuracy"]}]
-    for number in range(1, summary["rounds"] + 1):
-        metrics += read_table(folder.round_table("metrics", number), "metrics").to_pylist()
+    summary, stored, metrics = read_results(folder), read_json(folder.config), read_curves(folder)
     before = read_table(folder.baseline, "evaluation").to_pylist()
     after = [row for row in read_table(folder.trained, "evaluation").to_pylist() if row["policy"] == "final"]
     questions = {task["id"]: task["question"] for task in read_table(folder.split("holdout"), "split").to_pylist()}
@@ -44,8 +40,7 @@ def write_report(folder: RunFolder) -> None:
         verifier_errors=sum(row["verifier_errors"] for row in metrics[1:]),
         samples=_samples(before, after, questions),
     )
-    with replacing(folder.report) as temporary:
-        temporary.write_text(page, encoding="utf-8")
+    write_text(folder.report, page)
 
 
 def _samples(before: Sequence[Row], after: Sequence[Row], questions: dict[str, str]) -> dict[str, list[dict[str, Any]]]:

@@ -1,6 +1,9 @@
-"""A summary's figures as rows and sentences, shared by the page and the terminal."""
+"""A summary's figures as rows and sentences, shared by the page, the terminal and the Prefect UI."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from verigrad.continual.history import Event, name_of
 
 Summary = dict[str, Any]
 
@@ -61,9 +64,8 @@ def before_and_after(summary: Summary) -> list[Line]:
     for key, label in shares.items():
         change = "-" if None in (before[key], after[key]) else points(after[key] - before[key])
         lines.append(Line(label, [*(percent(scores[key]) for scores in policies), change]))
-    lines.append(
-        Line("Time an answer", [*(f"{1000 * scores['seconds_per_answer']:.0f} ms" for scores in policies), ""])
-    )
+    seconds = (summary["seconds_per_answer"][name] for name in policy_headings(summary))
+    lines.append(Line("Time an answer", [*(f"{1000 * each:.0f} ms" for each in seconds), ""]))
     if any(scores["verifier_errors"] for scores in policies):
         lines.append(Line("Verifier errors", [*(str(scores["verifier_errors"]) for scores in policies), ""]))
     return lines
@@ -82,6 +84,42 @@ def conclusion(summary: Summary) -> str:
     if low <= 0 <= high or gain["p_value"] >= 0.05:
         return f"{change}. That is no clear difference: chance alone could give it."
     return f"{change}. That {'gain' if low > 0 else 'loss'} is larger than chance would give."
+
+
+def best_checkpoint(summary: Summary) -> str:
+    if (number := summary["best"]["round"]) == summary["rounds"]:
+        return "The last checkpoint is also the best on validation."
+    if number == 0:
+        return "No checkpoint matched the starting policy on validation."
+    return f"The best checkpoint on validation is that of round {number}."
+
+
+def promotion_test(summary: Summary) -> str:
+    if not (test := summary["promotion"]):
+        return ""
+    if not (gain := test["gain"]):
+        return "The promotion test failed: the verifier scored no task for both policies."
+    clear = gain["p_value"] < test["significance"]
+    finding = "better" if test["passed"] else "worse" if clear else "not clearly better"
+    return (
+        f"The promotion test finds this run's policy of round {test['round']} {finding} than "
+        f"{name_of(test['parent'])}: {percent(test['candidate_accuracy'])} against "
+        f"{percent(test['incumbent_accuracy'])} on {gain['n']:,} fresh tasks (p = {gain['p_value']:.2g})."
+    )
+
+
+def history_rows(events: Sequence[Event]) -> list[dict[str, str]]:
+    return [
+        {
+            "Time (UTC)": event.time[:16].replace("T", " "),
+            "Generation": str(event.generation),
+            "Parent": "-" if event.parent is None else str(event.parent),
+            "Outcome": event.outcome,
+            "Hold-out": percent(event.holdout_accuracy),
+            "Incumbent": str(event.incumbent_after),
+        }
+        for event in events
+    ]
 
 
 def format_share(summary: Summary) -> str:

@@ -1,6 +1,5 @@
 """Stage 7: answer the tasks of a split that training never draws from."""
 
-import time
 from dataclasses import asdict
 
 import pyarrow as pa
@@ -24,9 +23,7 @@ def evaluate(runtime: Runtime, round_number: int, tasks: pa.Table, policy_name: 
         asked.append((task, Request(prompt, 1, seed, temperature=0)))
         if samples:
             asked.append((task, Request(prompt, samples, seed, temperature=config.evaluation.temperature)))
-    started = time.perf_counter()
     groups = runtime.sampler.sample([request for _, request in asked], runtime.limits)
-    seconds = (time.perf_counter() - started) / sum(map(len, groups))
 
     rows = []
     for (task, request), group in zip(asked, groups, strict=True):
@@ -43,7 +40,6 @@ def evaluate(runtime: Runtime, round_number: int, tasks: pa.Table, policy_name: 
                     "completion": text,
                     "stop_reason": completion.stop_reason,
                     **asdict(judge(runtime.verifiers[task["category"]], task, text)),
-                    "seconds": seconds,
                 }
             )
     return make_table("evaluation", rows)

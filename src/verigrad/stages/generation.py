@@ -12,7 +12,7 @@ def generate_tasks(runtime: Runtime, round_number: int, draw: int) -> pa.Table:
     count = runtime.config.training.prompts_per_round
     tasks = runtime.source.take(
         "train",
-        derive_seed(runtime.config.seed, draw),
+        derive_seed(runtime.config.training_seed, draw),
         count,
         # The position sets the family and level, so small rounds take turns at them.
         start=(round_number - 1 + draw) * count,

@@ -14,7 +14,7 @@ def roll_out(runtime: Runtime, tasks: pa.Table) -> pa.Table:
         Request(
             runtime.prompt_ids(task),
             count=config.algorithm.group_size,
-            seed=derive_seed(config.seed, "rollout", task["round"], task["group"]),
+            seed=derive_seed(config.training_seed, "rollout", task["round"], task["group"]),
             temperature=config.sampler.temperature,
             top_k=config.sampler.top_k,
             top_p=config.sampler.top_p,

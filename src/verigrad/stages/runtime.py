@@ -16,6 +16,7 @@ from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.source import TaskSource
 from verigrad.sampling.interface import Completion, Limits, Sampler
 from verigrad.sampling.local import LocalSampler
+from verigrad.store.adapters import read_adapter
 from verigrad.tables.columns import Row
 
 
@@ -39,6 +40,8 @@ class Runtime:
             fast=model.fast_path,
             revision=commit,
         )
+        if lora.start:
+            self.policy.start_from(read_adapter(Path(lora.start), self.policy))
         self.sampler: Sampler = LocalSampler(self.policy, sampler.batch_tokens)
         self.limits = Limits(sampler.max_new_tokens, sampler.min_new_tokens, tuple(sampler.stop))
         self.optimizer = torch.optim.AdamW(

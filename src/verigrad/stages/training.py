@@ -41,7 +41,7 @@ def train(runtime: Runtime, round_number: int, batch: pa.Table) -> pa.Table:
         runtime.policy_version += 1
         applied.append({**asdict(stats), "grad_norm": norm.item(), "learning_rate": rate})
 
-    row: Row = {"updates": len(applied)}
+    row: Row = {"updates": len(applied), "horizon": config.rounds if training.decay_fraction else None}
     if applied:
         row |= {name: fmean(stats[name] for stats in applied) for name in applied[0]}
         # Only before the first update are the sampler and the trainer the same policy.

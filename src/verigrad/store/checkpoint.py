@@ -1,5 +1,8 @@
 """A run's state after a round, as one safetensors file. Nothing is pickled."""
 
+import logging
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,36 +10,73 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from verigrad.errors import InputError
-from verigrad.store.files import FORMAT_VERSION, check_format_version, replacing
+from verigrad.store.files import FORMAT_VERSION, check_format_version, numbered_files, replacing
+
+logger = logging.getLogger(__name__)
+
+# The newest, and one to fall back on.
+KEPT = 2
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    key: str
     rounds: int
+    # A hash of the settings and of every round so far, which ties the state to the stored tables.
+    course: str
+    # A hash of the code that wrote it.
+    code: str
     # Such as "policy", "best" and "exp_avg", each with one tensor for every parameter.
     tensors: dict[str, dict[str, torch.Tensor]]
 
 
-def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+    """The older ones are pruned only once this one is whole."""
     flat = {f"{part}/{name}": value for part, values in checkpoint.tensors.items() for name, value in values.items()}
-    metadata = {"format_version": str(FORMAT_VERSION), "key": checkpoint.key, "rounds": str(checkpoint.rounds)}
-    with replacing(path) as temporary:
+    metadata = {
+        "format_version": str(FORMAT_VERSION),
+        "course": checkpoint.course,
+        "code": checkpoint.code,
+        "checksum": _checksum(flat),
+    }
+    with replacing(folder / f"{checkpoint.rounds:07d}.safetensors") as temporary:
         temporary.write_bytes(save(flat, metadata))
+    for number, path in numbered_files(folder).items():
+        if not checkpoint.rounds - KEPT < number <= checkpoint.rounds:
+            path.unlink()
 
 
-def read_checkpoint(path: Path) -> Checkpoint | None:
-    if not path.exists():
-        return None
+def newest_checkpoint(folder: Path, courses: Sequence[str]) -> Checkpoint | None:
+    """The latest one that is whole and lies on the run's course. `courses[n]` is the hash after round n."""
+    for number, path in reversed(numbered_files(folder).items()):
+        if number >= len(courses):
+            continue
+        try:
+            checkpoint = _read(path, number)
+        except (OSError, SafetensorError, ValueError) as error:
+            logger.warning("%s: the checkpoint is damaged (%s), so it is not used.", path, error)
+            continue
+        if checkpoint.course == courses[number]:
+            return checkpoint
+    return None
+
+
+def _read(path: Path, rounds: int) -> Checkpoint:
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        flat = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 - not a dictionary
+    if metadata.get("checksum") != _checksum(flat):
+        raise ValueError("its checksum does not match")
+    check_format_version(metadata.get("format_version"), path)
     tensors: dict[str, dict[str, torch.Tensor]] = {}
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            check_format_version(metadata.get("format_version"), path)
-            for full_name in file.keys():  # noqa: SIM118 - not a dictionary
-                part, _, name = full_name.partition("/")
-                tensors.setdefault(part, {})[name] = file.get_tensor(full_name).clone()
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{path}: the checkpoint is damaged ({error}). Delete it to train from the start.") from error
-    return Checkpoint(metadata["key"], int(metadata["rounds"]), tensors)
+    for full_name, value in flat.items():
+        part, _, name = full_name.partition("/")
+        tensors.setdefault(part, {})[name] = value
+    return Checkpoint(rounds, metadata.get("course", ""), metadata.get("code", ""), tensors)
+
+
+def _checksum(tensors: dict[str, torch.Tensor]) -> str:
+    total = 0
+    for name in sorted(tensors):
+        raw = tensors[name].cpu().reshape(-1).view(torch.uint8).numpy()
+        total = zlib.crc32(raw.data, zlib.crc32(name.encode(), total))
+    return f"{total:08x}"

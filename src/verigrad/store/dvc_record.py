@@ -1,11 +1,14 @@
 """Record a finished run in the workspace's DVC project."""
 
 import logging
+import time
 from pathlib import Path
 
 from verigrad.workspace import Workspace
 
 logger = logging.getLogger(__name__)
+
+_WAIT_SECONDS = 60
 
 
 def record_in_dvc(workspace: Workspace, folder: Path) -> bool:
@@ -21,18 +24,14 @@ def record_in_dvc(workspace: Workspace, folder: Path) -> bool:
         logger.warning("Not recorded in DVC: pipelines.yaml changed during the run. `dvc repro` brings it up to date.")
         return False
 
-    from dvc.repo import Repo
+    import dvc.repo  # noqa: F401 - sets the level that is changed below
 
     dvc_logger = logging.getLogger("dvc")
     level = dvc_logger.level
     # DVC prints its advice to standard output, which is for results.
     dvc_logger.setLevel(logging.CRITICAL)
     try:
-        with Repo(str(workspace.root)) as repo:
-            if workspace.is_experiment_folder(folder):
-                repo.commit(f"{workspace.graph}:report", with_deps=True, force=True)
-            else:
-                repo.add(str(folder.resolve()))
+        _record(workspace, folder)
     except Exception as error:
         # The run itself is whole, so a busy or misconfigured DVC must not fail it.
         logger.warning("The run is saved, but DVC did not record it: %s Run the command again to retry.", error)
@@ -41,3 +40,25 @@ def record_in_dvc(workspace: Workspace, folder: Path) -> bool:
         dvc_logger.setLevel(level)
     logger.info("Recorded in DVC.")
     return True
+
+
+def _record(workspace: Workspace, folder: Path) -> None:
+    """Without relinking, DVC only reads the run's files, so a kill here cannot harm them."""
+    from dvc.lock import LockError
+    from dvc.repo import Repo
+
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while True:
+        try:
+            with Repo(str(workspace.root)) as repo:
+                if workspace.is_experiment_folder(folder):
+                    workspace.inputs.mkdir(exist_ok=True)
+                    repo.commit(f"{workspace.graph}:report", with_deps=True, force=True, relink=False)
+                else:
+                    repo.add(str(folder.resolve()), relink=False)
+            return
+        except LockError:
+            # Two pipelines may finish together.
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(1)

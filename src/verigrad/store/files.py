@@ -2,10 +2,14 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from verigrad.errors import InputError, RunError
 
@@ -21,13 +25,67 @@ def replacing(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield temporary
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
+            _flush(temporary)
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
     except OSError as error:
-        raise RunError(f"{path}: cannot be written: {error.strerror or error}. Finished rounds are kept.") from error
+        raise _write_error(path, error) from error
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """A temporary folder to fill, which becomes `path` if nothing goes wrong."""
+    staged = path.with_name(f".{path.name}.staged")
+    try:
+        shutil.rmtree(staged, ignore_errors=True)
+        staged.mkdir(parents=True)
+        yield staged
+        for written in staged.iterdir():
+            _flush(written)
+        shutil.rmtree(path, ignore_errors=True)
+        staged.rename(path)
+    except (OSError, SafetensorError) as error:
+        raise _write_error(path, error) from error
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _write_error(path: Path, error: Exception) -> RunError:
+    cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error)
+    return RunError(f"{path}: cannot be written: {cause}. What was finished is kept: mend that, and run it again.")
+
+
+@contextmanager
+def holding(lock_path: Path, busy: str, wait: float = 0) -> Iterator[None]:
+    """The system releases the lock when its process ends, however that happens."""
+    lock = FileLock(lock_path, timeout=wait)
+    try:
+        lock_path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(busy) from error
+    except OSError as error:
+        raise InputError(f"{lock_path.parents[1]}: cannot be used as a run folder: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def numbered_files(folder: Path) -> dict[int, Path]:
+    """Files such as 0000012.parquet, in order."""
+    return {int(path.stem): path for path in sorted(folder.glob("[0-9]" * 7 + ".*")) if path.stem.isdigit()}
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
 
 
 def check_format_version(found: object, path: Path) -> None:
@@ -38,9 +96,7 @@ def check_format_version(found: object, path: Path) -> None:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    with replacing(path) as temporary:
-        text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False)
-        temporary.write_text(text + "\n", encoding="utf-8")
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from verigrad.errors import InputError
+from verigrad.store.files import holding, numbered_files
 
 ROUND_TABLES = ("tasks", "rollouts", "verdicts", "batch", "metrics", "evaluation")
+# In an adapter's folder.
+LINEAGE = "lineage.json"
 
 
 class RunFolder:
@@ -22,9 +23,20 @@ class RunFolder:
         self.baseline = path / "holdout" / "baseline.parquet"
         self.trained = path / "holdout" / "trained.parquet"
         self.adapters = {"final": path / "adapter", "best": path / "best", "ema": path / "ema"}
+        # Only in a generation of continual training.
+        self.promotion = path / "promotion.json"
+        self.promotion_answers = path / "promotion.parquet"
         # Outside DVC's outputs, which DVC deletes before it reruns a stage.
         self.work = path / ".work"
-        self.checkpoint = self.work / "checkpoint.safetensors"
+        self.checkpoints = self.work / "checkpoints"
+        self.set_aside = self.work / "set-aside"
+
+    @classmethod
+    def existing(cls, path: Path) -> "RunFolder":
+        if not (folder := cls(path)).config.is_file() or not folder.plan("train").is_file():
+            cause = "is not a run folder, such as data/runs/NAME" if path.exists() else "does not exist"
+            raise InputError(f"{path}: {cause}.")
+        return folder
 
     def plan(self, concern: str) -> Path:
         return self.path / "plan" / f"{concern}.json"
@@ -32,8 +44,29 @@ class RunFolder:
     def split(self, name: str) -> Path:
         return self.path / "splits" / f"{name}.parquet"
 
+    def table_folder(self, name: str) -> Path:
+        return self.path / "timings" / "rounds" if name == "timings" else self.rounds / name
+
     def round_table(self, name: str, number: int) -> Path:
-        return self.rounds / name / f"{number:07d}.parquet"
+        return self.table_folder(name) / f"{number:07d}.parquet"
+
+    def timing_of(self, holdout_table: Path) -> Path:
+        return self.path / "timings" / f"{holdout_table.stem}.json"
+
+    def finished_rounds(self) -> int:
+        """A round's metrics are the last of its tables to be written."""
+        return max(numbered_files(self.table_folder("metrics")), default=0)
+
+    def refuse_unfinished_round(self, number: int) -> None:
+        finished = self.finished_rounds()
+        if not 1 <= number <= finished:
+            has = f"rounds 1 to {finished}" if finished else "no finished round"
+            raise InputError(f"--round {number}: {self.path} has {has}.")
+
+    def refuse_if_busy(self) -> None:
+        if self.work.is_dir():
+            with self.locked():
+                pass
 
     def refuse_foreign_files(self) -> None:
         """A run replaces files such as `adapter/`, so it must not move into a folder that holds other things."""
@@ -52,15 +85,5 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         # First, since the lock's own folder would make any folder look like a run.
         self.refuse_foreign_files()
-        lock = FileLock(self.work / "lock", blocking=False)
-        try:
-            self.work.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout as error:
-            raise InputError(f"{self.path}: another run is using this folder. Wait, or choose another.") from error
-        except OSError as error:
-            raise InputError(f"{self.path}: cannot be used as a run folder: {error.strerror}.") from error
-        try:
+        with holding(self.work / "lock", f"{self.path}: another run is using this folder. Wait, or choose another."):
             yield
-        finally:
-            lock.release()

@@ -25,6 +25,7 @@ _UPDATE = {
     "clip_fraction": _FLOAT,
     "grad_norm": _FLOAT,
     "learning_rate": _FLOAT,
+    "horizon": _INT,
     "logprob_gap": _FLOAT,
 }
 _EMA = {"ema_distance": _FLOAT}
@@ -64,8 +65,9 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         **_EMA,
         "validation_accuracy": _FLOAT,
         **_PLATEAU,
-        "seconds": _FLOAT,
     },
+    # Apart from the others, so that equal runs give equal tables.
+    "timings": {"round": _INT, "seconds": _FLOAT},
     "evaluation": {
         "round": _INT,
         "policy": _TEXT,
@@ -77,7 +79,6 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "completion": _TEXT,
         "stop_reason": _TEXT,
         **_VERDICT,
-        "seconds": _FLOAT,
     },
 }
 

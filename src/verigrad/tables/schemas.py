@@ -1,6 +1,7 @@
 """The pandera schema of every table."""
 
 import functools
+import hashlib
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -19,7 +20,7 @@ class TableError(InputError):
 
 _NULLABLE = frozenset(
     "reward shaped_reward extracted loss kl clip_fraction grad_norm learning_rate logprob_gap ema_distance "
-    "validation_accuracy validation_range mean_reward accuracy well_formed".split()
+    "horizon validation_accuracy validation_range mean_reward accuracy well_formed".split()
 )
 _SHARES = ("signal_share", "accuracy", "well_formed", "cut_off", "validation_accuracy")
 _COLUMN_CHECKS = {
@@ -37,6 +38,9 @@ _UNIQUE = {
     "evaluation": ["round", "policy", "task_id", "greedy", "sample"],
     **{name: ["round", "group", "sample"] for name in ("rollouts", "verdicts", "batch")},
 }
+
+_REMEMBERED = 10_000
+_passed: set[tuple[str, bytes]] = set()
 
 # A rule gives true for each row that keeps it.
 _Rule = Callable[[pa.Table], Any]
@@ -100,6 +104,9 @@ def schema_for(name: str) -> pandera.DataFrameSchema:
 
 
 def check_table(name: str, table: pa.Table, place: object) -> pa.Table:
+    """A check takes tens of milliseconds at any size, so one of the very same content is not made twice."""
+    if (content := (name, _fingerprint(table))) in _passed:
+        return table
     try:
         schema_for(name).validate(table)
     except (pandera.errors.SchemaError, pandera.errors.SchemaErrors) as error:
@@ -107,4 +114,15 @@ def check_table(name: str, table: pa.Table, place: object) -> pa.Table:
         if isinstance(column := getattr(error, "schema", None), pandera.Column):
             cause = f"column '{column.name}': {cause}"
         raise TableError(f"{place}: the {name} table fails its schema: {cause}") from error
+    if len(_passed) >= _REMEMBERED:
+        _passed.clear()
+    _passed.add(content)
     return table
+
+
+def _fingerprint(table: pa.Table) -> bytes:
+    """Of the columns' names, types and values, which are all that a schema looks at."""
+    total = hashlib.blake2b(table.schema.remove_metadata().serialize(), digest_size=16)
+    for batch in table.to_batches():
+        total.update(batch.serialize())
+    return total.digest()

@@ -1,0 +1,104 @@
+"""One deployment of the training flow for each pipeline. `serve` and work pools use the same ones."""
+
+import logging
+import os
+from datetime import datetime, timedelta
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound
+from prefect.schedules import Cron, Interval, Schedule
+from prefect.settings import get_current_settings
+from prefect.types.entrypoint import EntrypointType
+from prefect.workers.process import ProcessWorker
+
+from flows.server import check_configured_server
+from verigrad.errors import InputError
+from verigrad.telemetry import TELEMETRY_OFF
+from verigrad.workspace import Workspace
+
+logger = logging.getLogger("verigrad.flows")
+
+_TAG = "verigrad"
+
+
+def read_schedules(workspace: Workspace) -> dict[str, list[Schedule]]:
+    """By pipeline. A fault in any pipeline is found now, and not in the middle of the night."""
+    if not workspace.pipelines.names:
+        raise InputError("pipelines.yaml: has no pipelines.")
+    return {name: _schedules_of(workspace, name) for name in workspace.pipelines.names}
+
+
+def _schedules_of(workspace: Workspace, name: str) -> list[Schedule]:
+    declared = workspace.pipelines.resolve(name).schedule
+    if declared.interval:
+        # Counted from a fixed Monday's midnight, so that a restart does not put the next run off.
+        anchor = datetime(2024, 1, 1, tzinfo=ZoneInfo(declared.timezone))
+        return [Interval(timedelta(seconds=declared.interval), anchor_date=anchor, timezone=declared.timezone)]
+    try:
+        return [Cron(expression, timezone=declared.timezone) for expression in declared.cron]
+    except ValueError as error:
+        place = workspace.pipelines.place_of(name, [], ("schedule", "cron"))
+        raise InputError(f"{place}: schedule.cron: {error}. Expected five fields, such as '0 2 * * *'.") from error
+
+
+def make_deployments(schedules: dict[str, list[Schedule]], **options: Any) -> list[RunnerDeployment]:
+    from flows.train import train
+
+    deployments = []
+    for name, its_schedules in schedules.items():
+        # A run that is asked for waits its turn. Runs on a schedule would pile up, so they are dropped.
+        on_overlap = ConcurrencyLimitStrategy.CANCEL_NEW if its_schedules else ConcurrencyLimitStrategy.ENQUEUE
+        deployments.append(
+            RunnerDeployment.from_flow(
+                train,
+                name=name,
+                parameters={"pipeline": name, "continual": bool(its_schedules)},
+                schedules=its_schedules,
+                paused=False,
+                concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=on_overlap),
+                tags=[_TAG],
+                **{"entrypoint_type": EntrypointType.MODULE_PATH, **options},
+            )
+        )
+    return deployments
+
+
+def deploy_to_pool(workspace: Workspace, pool: str, path: str | None) -> list[str]:
+    """`path` is where the pool's workers find the workspace."""
+    schedules = read_schedules(workspace)
+    if workspace.flows_root() != workspace.root:
+        raise InputError(f"{workspace.root}: has no flows/ for a worker to run. `verigrad init` writes one.")
+    if not get_current_settings().api.url:
+        raise InputError("A work pool needs a Prefect server that stays up. Set PREFECT_API_URL to one.")
+    if path is not None and not os.path.isabs(path):  # noqa: PTH117 - the path is another machine's
+        raise InputError(f"--path {path}: expected the workspace's absolute path on the workers.")
+    check_configured_server()
+    _ensure_pool(pool)
+    variables = {
+        "working_dir": path or str(workspace.root),
+        "env": {**TELEMETRY_OFF, "PREFECT_LOGGING_EXTRA_LOGGERS": "verigrad"},
+    }
+    deployments = make_deployments(schedules, work_pool_name=pool, job_variables=variables)
+    for deployment in deployments:
+        deployment.apply()
+    return [deployment.full_name for deployment in deployments]
+
+
+def _ensure_pool(pool: str) -> None:
+    with get_client(sync_client=True) as client:
+        try:
+            template = ProcessWorker.get_default_base_job_template()
+            wanted = WorkPoolCreate(name=pool, type="process", base_job_template=template)
+            kind = client.read_work_pool(pool).type
+        except ValueError as error:
+            raise InputError(f"--pool {pool}: Prefect does not allow that name.") from error
+        except ObjectNotFound:
+            kind = client.create_work_pool(wanted).type
+            logger.info("Created the process pool '%s'.", pool)
+    if kind != "process":
+        raise InputError(f"--pool {pool}: is a pool of type '{kind}', and these deployments need a process pool.")

@@ -1,0 +1,64 @@
+"""Serve a workspace's deployments until stopped."""
+
+import asyncio
+import logging
+import os
+import shlex
+import time
+
+from prefect.deployments.runner import RunnerDeployment
+from prefect.runner import Runner
+from prefect.settings import get_current_settings
+
+from flows.deployments import make_deployments, read_schedules
+from flows.server import prefect_server, server_fault
+from verigrad.workspace import Workspace
+
+logger = logging.getLogger("verigrad.flows")
+
+_RETRY_SECONDS = 10
+
+
+def serve_workspace(workspace: Workspace, port: int) -> None:
+    schedules = read_schedules(workspace)
+    if workspace.flows_root() != workspace.root:
+        # Each run is a process of its own, which imports the flow afresh.
+        paths = [str(workspace.flows_root()), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    with prefect_server(port) as wait_until_ready:
+        deployments = make_deployments(schedules)
+        wait_until_ready()
+        while not _serve(deployments):
+            logger.warning("The Prefect server does not answer. Serving goes on when it is back.")
+            while server_fault():
+                time.sleep(_RETRY_SECONDS)
+
+
+def _serve(deployments: list[RunnerDeployment]) -> bool:
+    """True if it was told to stop, and false if it lost the server, which Prefect's runner gives up on."""
+    runner = Runner(name="verigrad")
+    try:
+        for deployment in deployments:
+            # Stated, so that a deployment which was on a work pool leaves it.
+            deployment.work_pool_name = deployment.work_queue_name = None
+            runner.add_deployment(deployment)
+        _announce(deployments)
+        asyncio.run(runner.start())
+    except Exception:
+        if not server_fault():
+            raise
+        return runner.stopping
+    return True
+
+
+def _announce(deployments: list[RunnerDeployment]) -> None:
+    settings = get_current_settings()
+    api = str(settings.api.url)
+    lines = [f"Serving {len(deployments)} deployments. The UI is at {settings.ui_url or api.removesuffix('/api')}"]
+    lines += [f"  {each.full_name}{' (scheduled, continual)' if each.schedules else ''}" for each in deployments]
+    lines += [
+        "To start one, in another terminal:",
+        f"  export PREFECT_API_URL={shlex.quote(api)}",
+        f"  prefect deployment run {deployments[0].full_name}",
+    ]
+    print("\n".join(lines), flush=True)

@@ -1,0 +1,80 @@
+"""The Python interface, which `verigrad run` uses too."""
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from verigrad.config.overrides import as_overrides
+from verigrad.errors import InputError, suggest
+from verigrad.launch import Launch, run_directly
+from verigrad.store.files import read_json
+from verigrad.store.run_folder import ROUND_TABLES, RunFolder
+from verigrad.telemetry import turn_off_telemetry
+from verigrad.terminal import show_log
+from verigrad.workspace import Workspace, find_root
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Run:
+    """A run folder. Each property reads what is there now."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = RunFolder.existing(Path(folder).expanduser().resolve())
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    @property
+    def folder(self) -> Path:
+        return self._folder.path
+
+    @property
+    def adapter(self) -> Path:
+        return self._folder.adapters["final"]
+
+    @property
+    def report(self) -> Path:
+        return self._folder.report
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return read_json(self._folder.summary)
+
+    def table(self, name: str) -> "pa.Table":
+        """One of the round tables, over all finished rounds."""
+        from verigrad.store.stored_rounds import read_whole_table
+
+        if name not in (names := (*ROUND_TABLES, "timings")):
+            raise InputError(f"There is no table '{name}'. {suggest(name, names)}")
+        return read_whole_table(self._folder, name)
+
+
+def run(
+    name: str,
+    overrides: Mapping[str, Any] | Sequence[str] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    workspace: str | os.PathLike[str] | None = None,
+    prefect: bool = True,
+    continual: bool = False,
+) -> Run:
+    """Run or resume a pipeline of pipelines.yaml, as `verigrad run` does."""
+    turn_off_telemetry()
+    show_log()
+    settings, folder = as_overrides(overrides), None if out is None else Path(out).expanduser().resolve()
+    root = find_root(None if workspace is None else Path(workspace).expanduser())
+    # Paths in pipelines.yaml start from its folder, as they do under DVC and Prefect.
+    with contextlib.chdir(root):
+        launch = Launch(Workspace(root), name, settings, folder, continual=continual)
+        if not prefect:
+            run_directly(launch)
+            return Run(launch.folder.path)
+        with launch.workspace.flows() as load, load("server").prefect_server() as wait_until_ready:
+            # Importing the flow imports torch, which takes about as long as the server's start.
+            flow = load("train").train
+            wait_until_ready()
+            return Run(flow(name, settings, folder and str(folder), continual)["folder"])

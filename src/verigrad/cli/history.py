@@ -1,0 +1,34 @@
+"""`verigrad history` and `rollback`."""
+
+from rich import box
+from rich.table import Table
+
+from verigrad.continual.history import History, name_of
+from verigrad.errors import InputError, suggest
+from verigrad.report import wording
+from verigrad.terminal import results_console
+from verigrad.workspace import Workspace
+
+
+def print_history(name: str) -> None:
+    history = _history_of(name)
+    rows = wording.history_rows(history.events())
+    table = Table(*rows[0], box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*row.values())
+    results_console().print(table)
+    where = f": {history.promoted.absolute()}" if history.incumbent() else "."
+    print(f"The incumbent is {name_of(history.incumbent())}{where}")
+
+
+def roll_back(name: str, to: int | None) -> None:
+    print(_history_of(name).roll_back(to).message)
+
+
+def _history_of(name: str) -> History:
+    workspace = Workspace.enter()
+    if (history := History(workspace.line_of(name))).events():
+        return history
+    if name not in workspace.pipelines.names:
+        raise InputError(f"There is no pipeline '{name}'. {suggest(name, workspace.pipelines.names)}")
+    raise InputError(f"{history.path}: has no finished generation. A schedule or `verigrad run --continual` makes one.")

@@ -1,0 +1,58 @@
+"""`verigrad inspect`."""
+
+import itertools
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from verigrad.errors import InputError, suggest
+from verigrad.store.files import read_json
+from verigrad.store.rollouts import read_rollouts
+from verigrad.store.run_folder import RunFolder
+from verigrad.tables.columns import Row
+from verigrad.terminal import printable
+
+logger = logging.getLogger(__name__)
+
+
+def print_rollouts(
+    run: Path,
+    rounds: Sequence[int],
+    families: Sequence[str],
+    verdicts: Sequence[str],
+    limit: int | None,
+    *,
+    as_json: bool,
+) -> None:
+    folder = RunFolder.existing(run.expanduser())
+    for number in rounds:
+        folder.refuse_unfinished_round(number)
+    known = read_json(folder.config)["config"]["tasks"]["families"]
+    for family in families:
+        if family not in known:
+            raise InputError(f"--family: {run} has no family '{family}'. {suggest(family, known)}")
+
+    def matching() -> Iterator[Row]:
+        for number in sorted(set(rounds)) or range(1, folder.finished_rounds() + 1):
+            for row in read_rollouts(folder, number):
+                if (not families or row["category"] in families) and (not verdicts or row["verdict"] in verdicts):
+                    yield row
+
+    shown = 0
+    for _, group in itertools.groupby(itertools.islice(matching(), limit), lambda row: (row["round"], row["group"])):
+        rows = list(group)
+        shown += len(rows)
+        print("\n".join(map(json.dumps, rows) if as_json else _for_reading(rows)))
+    logger.info("%d rollout%s shown.", shown, "" if shown == 1 else "s")
+
+
+def _for_reading(group: Sequence[Row]) -> Iterator[str]:
+    task = group[0]
+    yield f"Round {task['round']}, group {task['group']}: {task['category']}, level {task['difficulty']}"
+    yield printable(task["question"])
+    for row in group:
+        advantage = "-" if row["advantage"] is None else f"{row['advantage']:+.2f}"
+        feedback = "" if row["correct"] else f"  ({printable(row['feedback'])})"
+        yield f"  {row['sample']:>3} {row['verdict']:<9} {advantage:>5}  {printable(row['completion'])}{feedback}"
+    yield ""

@@ -1,0 +1,80 @@
+"""Apply `--set` to a pipeline's values and validate them, remembering where each came from."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from verigrad.config.explain import explain, place_of
+from verigrad.config.schema import Pipeline
+from verigrad.config.yaml_document import KeyPath, parse_yaml
+from verigrad.errors import InputError
+
+Origins = dict[KeyPath, str]
+
+
+def as_overrides(given: Mapping[str, Any] | Sequence[str] | None) -> list[str]:
+    """Python callers and Prefect's parameters may give `{"seed": 1}` for `["seed=1"]`."""
+    if isinstance(given, Mapping):
+        return [f"{key}={json.dumps(value, default=_plain, ensure_ascii=False)}" for key, value in given.items()]
+    return [given] if isinstance(given, str) else list(given or [])
+
+
+def _plain(value: Any) -> Any:
+    """Such as NumPy's numbers, and paths."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def with_overrides(config: Pipeline, place: str, overrides: Sequence[str]) -> Pipeline:
+    return validate(*apply_overrides(config.model_dump(mode="json"), {(): place}, overrides))
+
+
+def apply_overrides(
+    values: dict[str, Any], origins: Origins, overrides: Sequence[str]
+) -> tuple[dict[str, Any], Origins]:
+    for override in overrides:
+        path, nested = _parse(override)
+        values = merge(values, nested)
+        place = f"--set {override}"
+        outer = {path[:length]: place for length in range(1, len(path))}
+        untouched = {keys: origin for keys, origin in origins.items() if keys[: len(path)] != path}
+        origins = outer | untouched | {path: place}
+    return values, origins
+
+
+def validate(values: dict[str, Any], origins: Origins) -> Pipeline:
+    try:
+        # A section whose keys are all commented out reads as null.
+        pipeline = Pipeline.model_validate({k: v for k, v in values.items() if not (v is None and _is_section(k))})
+    except ValidationError as error:
+        raise InputError(explain(error, origins)) from error
+    for path, cause in pipeline.conflicts().items():
+        raise InputError(f"{place_of(path, origins)}: {'.'.join(path)}: {cause}.")
+    return pipeline
+
+
+def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Sections merge key by key. Anything else, a list included, is replaced."""
+    merged = dict(base)
+    for key, value in changes.items():
+        if not isinstance(base.get(key), dict):
+            merged[key] = value
+        elif value is not None:
+            merged[key] = merge(base[key], value) if isinstance(value, dict) else value
+    return merged
+
+
+def _is_section(key: str) -> bool:
+    return key in Pipeline.model_fields and Pipeline.model_fields[key].annotation is not int
+
+
+def _parse(override: str) -> tuple[KeyPath, dict[str, Any]]:
+    key, equals, text = override.partition("=")
+    path = tuple(key.strip().split("."))
+    if not equals or not all(path):
+        raise InputError(f"--set {override}: expected key=value, such as training.learning_rate=1e-4.")
+    nested = parse_yaml(text, f"--set {override}").data
+    for part in reversed(path):
+        nested = {part: nested}
+    return path, nested

@@ -1,0 +1,1 @@
+"""Training that goes on from the last promoted adapter, one generation at a time."""

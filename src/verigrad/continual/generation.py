@@ -1,0 +1,132 @@
+"""One generation: an ordinary run that starts from the incumbent and draws its own tasks."""
+
+import logging
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import pyarrow as pa
+
+from verigrad.config.schema import Pipeline
+from verigrad.continual.history import History, name_of
+from verigrad.errors import DivergedError, InputError
+from verigrad.hashing import derive_seed
+from verigrad.loop.plan import OtherRunError, Plan
+from verigrad.loop.splits import draw_split
+from verigrad.policy.locate import pin_adapter
+from verigrad.problems import FAMILIES
+from verigrad.problems.source import TaskSource
+from verigrad.store.files import read_json
+from verigrad.store.run_folder import LINEAGE
+from verigrad.tables.columns import make_table
+
+logger = logging.getLogger(__name__)
+
+
+class Generation:
+    def __init__(self, history: History, name: str, config: Pipeline) -> None:
+        """The first generation that has no outcome yet, so one that was interrupted is taken up again."""
+        self.history, self.number, self.parent = history, history.next_generation(), history.incumbent()
+        self.folder = history.folder_of(self.number)
+        self._first_start, self._commit = config.lora.start, _git_commit()
+        start = str(history.adapter_of(self.parent)) if self.parent else config.lora.start
+        seed = derive_seed(config.training_seed, "generation", self.number)
+        changes = {
+            "lora": config.lora.model_copy(update={"start": start}),
+            "tasks": config.tasks.model_copy(update={"seed": seed}),
+        }
+        self.plan = Plan.pinned(name, config.model_copy(update=changes))
+
+    @cached_property
+    def test_tasks(self) -> pa.Table:
+        """From the validation share, which nothing trains on, less every task that any choice was made by."""
+        config, earlier = self.plan.config, self.history.spent_before(self.number)
+        chosen_by = {
+            task for settings in self._choosers() for task in draw_split(settings, "validation")["id"].to_pylist()
+        }
+        source = TaskSource([FAMILIES[name] for name in config.tasks.families], config.tasks.levels)
+        seed = derive_seed(config.training_seed, self.plan.name, "promotion")
+        try:
+            tasks = source.take("validation", seed, config.promotion.size, exclude=earlier | chosen_by)
+        except InputError as error:
+            raise InputError(
+                f"promotion.size: earlier generations have used {len(earlier):,} tasks. {error}"
+            ) from error
+        self.history.spend(self.number, (chosen_by - earlier) | {task["id"] for task in tasks})
+        return make_table("split", tasks)
+
+    def _choosers(self) -> Iterator[Pipeline]:
+        """The runs whose validation chose a checkpoint: this one, and the one that the whole line started from."""
+        yield self.plan.config
+        if self._first_start and (lineage := Path(self._first_start) / LINEAGE).exists():
+            yield Pipeline.model_validate(read_json(lineage)["config"])
+
+    def abandon(self, cause: str) -> None:
+        with self.history.editing():
+            self._add("abandoned", self.history.incumbent(), f"Generation {self.number} was abandoned. {cause}")
+
+    def enter_outcome(self) -> None:
+        """The last step of a generation, so that a kill before it leaves one that can be finished."""
+        test, summary = read_json(self.folder.promotion), read_json(self.folder.summary)
+        adapter = self.folder.adapters[test["candidate"]]
+        details = {
+            "adapter": adapter.relative_to(self.history.path).as_posix(),
+            "weights": pin_adapter(adapter),
+            "holdout_accuracy": summary[test["candidate"]]["accuracy"],
+        }
+        with self.history.editing():
+            if (incumbent := self.history.incumbent()) != self.parent:
+                cause = f"a rollback made {name_of(incumbent)} the incumbent while it trained"
+                self._add("abandoned", incumbent, f"Generation {self.number} was abandoned: {cause}.", **details)
+            elif test["passed"]:
+                self._add("promoted", self.number, f"Generation {self.number} is promoted.", **details)
+            else:
+                message = f"Generation {self.number} is refused, and {name_of(incumbent)} stays."
+                self._add("refused", incumbent, message, **details)
+
+    def _add(self, outcome: str, incumbent: int, message: str, **details: object) -> None:
+        fields = {"generation": self.number, "parent": self.parent, "commit": self._commit, **details}
+        self.history.add(outcome=outcome, incumbent_after=incumbent, message=message, **fields)
+        logger.log(logging.WARNING if outcome == "abandoned" else logging.INFO, "%s", message)
+        # A generation is never resumed after its outcome, and a week of checkpoints would fill the disk.
+        shutil.rmtree(self.folder.checkpoints, ignore_errors=True)
+
+
+@contextmanager
+def next_generation(history: History, name: str, config: Pipeline) -> Iterator[Generation]:
+    """The caller trains it and tests it. What would fail the same way every time must not block a schedule."""
+    with history.training():
+        with history.editing():
+            generation = Generation(history, name, config)
+        while not _can_go_on(generation):
+            generation = Generation(history, name, config)
+        logger.info("Generation %d starts from %s.", generation.number, name_of(generation.parent))
+        # Drawn now, so that running out of them costs no training.
+        generation.test_tasks  # noqa: B018
+        with generation.folder.locked():
+            try:
+                yield generation
+            except DivergedError as error:
+                generation.abandon(str(error))
+                raise
+            generation.enter_outcome()
+
+
+def _can_go_on(generation: Generation) -> bool:
+    try:
+        generation.plan.refuse_to_overwrite(generation.folder)
+    except OtherRunError:
+        generation.abandon("It was left unfinished, and its settings or the incumbent have changed since.")
+        return False
+    return True
+
+
+def _git_commit() -> str | None:
+    """Of the workspace, with `-dirty` if a tracked file has been edited."""
+    if not shutil.which("git"):
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None

@@ -1,0 +1,93 @@
+"""A run from its name to its record in DVC. The flow takes the same steps as `run_directly`."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from verigrad.continual.history import History
+from verigrad.errors import InputError
+from verigrad.loop.plan import Plan
+from verigrad.store.dvc_record import record_in_dvc
+from verigrad.store.run_folder import RunFolder
+from verigrad.workspace import Workspace
+
+if TYPE_CHECKING:
+    from verigrad.continual.generation import Generation
+
+logger = logging.getLogger(__name__)
+
+
+class Launch:
+    def __init__(
+        self,
+        workspace: Workspace,
+        name: str,
+        overrides: Sequence[str] = (),
+        out: Path | None = None,
+        *,
+        continual: bool = False,
+        deployed: bool = False,
+    ) -> None:
+        """Refuses what it can before anything slow starts or is written."""
+        self.workspace = workspace
+        self.history = History(workspace.line_of(name)) if continual else None
+        self.generation: Generation | None = None
+        self.plan = Plan.resolve(workspace.pipelines, name, overrides)
+        self._unpinned = workspace.pipelines.resolve(name, overrides)
+        # Nobody is there to choose a folder for a deployment's run, so each set of settings gets its own.
+        variant = self.plan.key("train")[:8] if deployed and overrides else None
+        self.folder = RunFolder(workspace.folder_for(name, overrides, out, variant))
+        if continual and out:
+            raise InputError("--out: a continual run chooses its own folder, in data/continual.")
+        if not continual:
+            self.folder.refuse_if_busy()
+            self.plan.refuse_to_overwrite(self.folder)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For a continual run, `plan` and `folder` become those of its generation."""
+        if self.history is None:
+            with self.folder.locked():
+                yield
+            return
+        from verigrad.continual.generation import next_generation
+
+        with next_generation(self.history, self.plan.name, self._unpinned) as self.generation:
+            self.plan, self.folder = self.generation.plan, self.generation.folder
+            yield
+
+    def report(self) -> None:
+        write_reports(self.workspace, self.folder)
+
+    def record(self) -> bool:
+        try:
+            self.plan.refuse_changed_inputs(self.folder)
+        except InputError as error:
+            logger.warning("Not recorded in DVC: %s", error)
+            return False
+        return record_in_dvc(self.workspace, self.folder.path)
+
+
+def write_reports(workspace: Workspace, folder: RunFolder) -> None:
+    from verigrad.report.for_dvc import write_metrics_and_plots
+    from verigrad.report.page import write_report
+
+    write_report(folder)
+    if workspace.is_experiment_folder(folder.path):
+        write_metrics_and_plots(folder, workspace.experiment_reports)
+
+
+def run_directly(launch: Launch) -> None:
+    from verigrad.continual.promotion import compare_with_incumbent
+    from verigrad.loop.job import Job
+    from verigrad.stages import Stages
+
+    with launch.locked():
+        job = Job(launch.plan, launch.folder, Stages())
+        job.run()
+        if launch.generation:
+            compare_with_incumbent(job, launch.generation)
+        launch.report()
+        launch.record()

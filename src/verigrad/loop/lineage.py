@@ -1,0 +1,26 @@
+"""Where an adapter came from. It names no time or machine, so equal runs give equal files."""
+
+from typing import Any
+
+from verigrad.code_version import describe_code
+from verigrad.hashing import digest
+from verigrad.loop.plan import Plan
+from verigrad.store.parquet import read_table
+from verigrad.store.run_folder import RunFolder
+
+
+def lineage_of(plan: Plan, folder: RunFolder, rounds: int) -> dict[str, Any]:
+    """Of the policy as it was after `rounds`."""
+    count, tasks_hash = 0, ""
+    for number in range(1, rounds + 1):
+        tasks = read_table(folder.round_table("tasks", number), "tasks").to_pylist()
+        count, tasks_hash = count + len(tasks), digest(tasks_hash, tasks)
+    splits = {name: digest(read_table(folder.split(name), "split").to_pylist()) for name in ("examples", "validation")}
+    return {
+        "pipeline": plan.name,
+        "round": rounds,
+        "parent": plan.parent and {"adapter": plan.config.lora.start, "weights": plan.parent},
+        "data": {"tasks_drawn": count, "tasks": tasks_hash or None, **splits},
+        "config": plan.settings("train"),
+        "code": describe_code(),
+    }

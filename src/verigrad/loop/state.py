@@ -1,0 +1,89 @@
+"""Save what training has changed, and bring a fresh runtime to where any finished round left it."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from verigrad.code_version import describe_code
+from verigrad.hashing import digest
+from verigrad.policy.policy import Weights
+from verigrad.stages import Stages
+from verigrad.stages.runtime import Runtime
+from verigrad.store.checkpoint import Checkpoint, newest_checkpoint, write_checkpoint
+from verigrad.store.parquet import read_table
+from verigrad.store.run_folder import RunFolder
+from verigrad.tables.columns import Row
+
+logger = logging.getLogger(__name__)
+
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+def courses_of(key: str, metrics: Sequence[Row]) -> list[str]:
+    """A hash for the start and for each round, of all that led to it."""
+    return list(itertools.accumulate(metrics, digest, initial=key))
+
+
+def save_state(runtime: Runtime, folder: RunFolder, rounds: int, course: str, best: Weights) -> None:
+    tensors = {"policy": runtime.policy.weights(), "best": best, "ema": runtime.ema or {}}
+    state = runtime.optimizer.state
+    for part in _ADAM_STATE:
+        tensors[part] = {name: state[p][part] for name, p in runtime.policy.parameters.items() if p in state}
+    write_checkpoint(folder.checkpoints, Checkpoint(rounds, course, digest(describe_code()), tensors))
+
+
+def restore_state(
+    runtime: Runtime, stages: Stages, folder: RunFolder, key: str, metrics: Sequence[Row], best_round: int = 0
+) -> Weights:
+    """Go to the end of the rounds in `metrics`, and return the weights of `best_round`.
+
+    Rounds that no checkpoint covers are trained on again from their stored batches, which gives the same weights.
+    """
+    best, reached = runtime.policy.weights(), 0
+    if checkpoint := newest_checkpoint(folder.checkpoints, courses_of(key, metrics)):
+        best, reached = checkpoint.tensors["best"], checkpoint.rounds
+        _load(runtime, checkpoint)
+        runtime.policy_version = sum(row["updates"] for row in metrics[:reached])
+        if checkpoint.code != digest(describe_code()):
+            logger.warning("verigrad or a package under it has changed since round %d.", reached)
+    if reached < len(metrics):
+        logger.info("Rebuilding rounds %d to %d from their stored batches.", reached + 1, len(metrics))
+
+    inexact = []
+    for row in metrics[reached:]:
+        update = train_again(runtime, stages, folder, row)
+        stages.update_ema(runtime, update)
+        if not update.to_pylist()[0].items() <= row.items():
+            inexact.append(row["round"])
+        if row["round"] == best_round:
+            best = runtime.policy.weights()
+    if inexact:
+        logger.warning(
+            "From round %d the rebuilt weights are not exactly the run's. Another machine or other code made it.",
+            inexact[0],
+        )
+    return best
+
+
+def train_again(runtime: Runtime, stages: Stages, folder: RunFolder, stored: Row) -> pa.Table:
+    """The train stage on a stored batch, at the learning rate that it had before any change of `rounds`."""
+    config, number = runtime.config, stored["round"]
+    runtime.config = config.model_copy(update={"rounds": stored["horizon"] or config.rounds})
+    try:
+        return stages.train(runtime, number, read_table(folder.round_table("batch", number), "batch"))
+    finally:
+        runtime.config = config
+
+
+def _load(runtime: Runtime, checkpoint: Checkpoint) -> None:
+    tensors, device = checkpoint.tensors, runtime.policy.model.device
+    runtime.policy.load_weights(tensors["policy"])
+    runtime.ema = {name: value.to(device) for name, value in tensors["ema"].items()} if "ema" in tensors else None
+    state = {
+        index: {part: tensors[part][name] for part in _ADAM_STATE}
+        for index, name in enumerate(runtime.policy.parameters)
+        if name in tensors.get("step", {})
+    }
+    runtime.optimizer.load_state_dict({**runtime.optimizer.state_dict(), "state": state})

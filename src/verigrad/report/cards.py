@@ -1,0 +1,69 @@
+"""A run as Markdown and tables, for the Prefect UI. Model text goes only into tables, which show it as text."""
+
+from collections.abc import Sequence
+
+from verigrad.continual.history import Event
+from verigrad.loop.plan import Plan
+from verigrad.report import wording
+from verigrad.report.curves import draw_curves
+from verigrad.report.markdown import escape, fenced
+from verigrad.report.wording import Summary
+from verigrad.store.rollouts import read_rollouts
+from verigrad.store.run_folder import RunFolder
+from verigrad.tables.columns import Row
+
+
+def progress_line(metrics: Sequence[Row], rounds: int) -> str:
+    validated = [row["validation_accuracy"] for row in metrics if row["validation_accuracy"] is not None]
+    latest = f" Validation: {wording.percent(validated[0])} to {wording.percent(validated[-1])}." if validated else ""
+    return f"Round {metrics[-1]['round']} of {rounds}.{latest}"
+
+
+def curves(metrics: Sequence[Row]) -> str:
+    plots = draw_curves(metrics, "png")
+    return "\n\n".join(f"### {plot.title}\n\n{plot.caption}\n\n![{plot.title}]({plot.data_url})" for plot in plots)
+
+
+def summary(plan: Plan, folder: RunFolder, results: Summary, outcome: Event | None) -> str:
+    paragraphs = [
+        f"**{outcome.message}**" if outcome else "",
+        wording.promotion_test(results),
+        f"**{wording.conclusion(results)}**",
+        f"{results['message']} {wording.best_checkpoint(results)}",
+        wording.format_share(results),
+        _whereabouts(plan, folder),
+    ]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def stopped(plan: Plan, folder: RunFolder, error: BaseException) -> str:
+    kept = f"{folder.finished_rounds()} of {plan.config.rounds} rounds are finished and kept"
+    if isinstance(error, Exception):
+        account = f"**The run failed.** {kept}.\n\n{fenced(str(error) or type(error).__name__)}"
+    else:
+        account = f"**The run was stopped.** {kept}. Start it again with the same parameters to go on."
+    return f"{account}\n\n{_whereabouts(plan, folder)}"
+
+
+def _whereabouts(plan: Plan, folder: RunFolder) -> str:
+    config = plan.config
+    return (
+        f"{config.algorithm.name.upper()} on {escape(config.model.name)}, seed {config.seed}. "
+        f"The run folder:\n\n{fenced(str(folder.path))}"
+    )
+
+
+def evaluation(results: Summary) -> list[dict[str, str]]:
+    headings = ["Hold-out", *wording.policy_headings(results).values(), "Change, points"]
+    lines = wording.before_and_after(results)
+    return [dict(zip(headings, [line.label.strip(), *line.cells], strict=True)) for line in lines]
+
+
+def samples(folder: RunFolder) -> list[dict[str, str]]:
+    """Of the first and the last round, each family's first rollout with each verdict, so the choice cannot flatter."""
+    first: dict[tuple[int, str, str], Row] = {}
+    for number in sorted({1, folder.finished_rounds()}):
+        for row in read_rollouts(folder, number):
+            first.setdefault((-number, row["category"], row["verdict"]), row)
+    columns = ("round", "question", "completion", "verdict", "feedback")
+    return [{name.capitalize(): str(first[key][name]) for name in columns} for key in sorted(first)]

@@ -1,0 +1,53 @@
+"""An adapter that a run wrote, with the settings that it was trained under."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from verigrad.config.schema import Pipeline
+from verigrad.errors import InputError
+from verigrad.loop.plan import Plan
+from verigrad.policy.locate import ADAPTER_WEIGHTS
+from verigrad.store.files import read_json
+from verigrad.store.run_folder import LINEAGE, RunFolder
+
+
+@dataclass(frozen=True)
+class TrainedAdapter:
+    path: Path
+    lineage: dict[str, Any]
+    # With `lora.start` set to this adapter, so that a runtime made from it holds these weights.
+    config: Pipeline
+    # None once the adapter has been copied out of its run.
+    run: RunFolder | None
+
+    @classmethod
+    def find(cls, target: Path, which: str | None) -> "TrainedAdapter":
+        """`target` is a run folder or an adapter's."""
+        if (target / LINEAGE).is_file():
+            if which:
+                raise InputError(f"--adapter: {target} is one adapter already.")
+            path = target.resolve()
+        else:
+            path = RunFolder.existing(target).adapters[which or "final"].resolve()
+            if not (path / ADAPTER_WEIGHTS).is_file():
+                cause = "ema.enabled was off" if path.is_dir() else "its training has not finished"
+                raise InputError(f"{target}: has no {which or 'final'} adapter, since {cause}.")
+        lineage, run = read_json(path / LINEAGE), RunFolder(path.parent)
+        try:
+            settings = lineage["config"] | {"lora": lineage["config"]["lora"] | {"start": str(path)}}
+            if run.config.is_file():
+                settings["evaluation"] = read_json(run.config)["config"]["evaluation"]
+            return cls(path, lineage, Pipeline.model_validate(settings), run if run.config.is_file() else None)
+        except (KeyError, TypeError, ValidationError) as error:
+            raise InputError(f"{path / LINEAGE}: is not a lineage that verigrad wrote.") from error
+
+    def plan(self, config: Pipeline | None = None) -> Plan:
+        """Refuses a model folder whose files are no longer those that the adapter was trained on."""
+        config = config or self.config
+        try:
+            return Plan.pinned(self.lineage["pipeline"], config)
+        except InputError as error:
+            raise InputError(f"{self.path / LINEAGE}: {str(error).removeprefix('lora.start: ')}") from error

@@ -1,0 +1,42 @@
+"""Merge an adapter into its base, as a model that transformers loads alone."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from verigrad.errors import InputError
+from verigrad.loop.splits import draw_split
+from verigrad.results.adapter import TrainedAdapter
+from verigrad.store.files import replacing_folder, write_json
+from verigrad.store.parquet import read_table
+from verigrad.store.run_folder import LINEAGE
+
+logger = logging.getLogger(__name__)
+
+
+def export_merged(adapter: TrainedAdapter, out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out}: exists and is not an empty folder. Choose another, or delete it.")
+    if adapter.run and out.resolve().is_relative_to(adapter.run.path):
+        raise InputError(f"{out}: is inside the run folder, which DVC tracks whole. Choose a folder outside it.")
+    config = adapter.plan().config
+
+    from verigrad.results.model_card import model_card
+    from verigrad.stages.runtime import Runtime
+
+    logger.info("Loading %s.", config.model.name)
+    # The plain path leaves the model's attention as transformers has it.
+    plain = config.model.model_copy(update={"fast_path": False, "device": "cpu"})
+    policy = Runtime(config.model_copy(update={"model": plain}), examples=[]).policy
+    # In bfloat16, the sum would round most of a small update away.
+    merged = policy.model.float().merge_and_unload(safe_merge=True)
+    stored = adapter.run and adapter.run.split("examples")
+    examples = read_table(stored, "split") if stored and stored.exists() else draw_split(config, "examples")
+    with replacing_folder(out) as staged:
+        merged.save_pretrained(staged)
+        policy.tokenizer.save_pretrained(staged)
+        # Under another name than an adapter's, since this folder is a model.
+        shutil.copy(adapter.path / LINEAGE, staged / "adapter_lineage.json")
+        write_json(staged / "examples.json", {"examples": examples.to_pylist()})
+        chat = config.prompt.chat and bool(policy.tokenizer.chat_template)
+        (staged / "README.md").write_text(model_card(adapter, chat=chat), encoding="utf-8")

@@ -1,0 +1,116 @@
+"""A run's report in the Prefect UI. Each pipeline keeps its keys, so the Artifacts page lists its history."""
+
+import logging
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+from uuid import UUID
+
+import httpx
+from prefect.artifacts import Artifact, MarkdownArtifact, ProgressArtifact, TableArtifact
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.exceptions import ObjectNotFound
+from prefect.runtime import flow_run
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+
+from verigrad.hashing import digest
+from verigrad.launch import Launch
+from verigrad.report import cards, wording
+from verigrad.report.stored import read_curves, read_results
+from verigrad.tables.columns import Row
+
+logger = logging.getLogger("verigrad.flows")
+
+# Drawing takes most of a second, so a long run's curves are brought up to date only so often.
+_REDRAW_SECONDS = 60
+_HURRIED_SECONDS = 5
+
+
+class Artifacts:
+    """Shows progress while a run goes on, and how it ended on leaving. A server that is down never fails the run."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._ids: dict[str, UUID] = {}
+        self._drawn_at = time.monotonic()
+        self._reached_server = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # A cancelled run is killed after 30 seconds, so only a completed one waits for the server.
+        with self._client(hurried=error is not None) as client:
+            if error:
+                account = cards.stopped(self._launch.plan, self._launch.folder, error)
+                self._show(client, "summary", MarkdownArtifact(markdown=account, description="What happened"))
+            else:
+                self._show_results(client)
+
+    def show_round(self, metrics: Sequence[Row]) -> None:
+        rounds = self._launch.plan.config.rounds
+        with self._client(hurried=True) as client:
+            share, line = metrics[-1]["round"] / rounds, cards.progress_line(metrics, rounds)
+            self._show(client, "progress", ProgressArtifact(progress=100 * share, description=line))
+            if time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
+                self._show_curves(client, metrics)
+
+    def _show_results(self, client: SyncPrefectClient) -> None:
+        launch, folder = self._launch, self._launch.folder
+        results, metrics = read_results(folder), read_curves(folder)
+        events = launch.history.events() if launch.history else []
+        line = cards.progress_line(metrics, launch.plan.config.rounds)
+        self._show(client, "progress", ProgressArtifact(progress=100, description=line))
+        self._show_curves(client, metrics)
+        tables = {
+            "samples": (cards.samples(folder), "Rollouts of the first and the last round"),
+            "evaluation": (cards.evaluation(results), "Hold-out scores, with 95% intervals"),
+            "history": (wording.history_rows(events), "Every generation so far"),
+        }
+        for part, (rows, description) in tables.items():
+            if rows:
+                self._show(client, part, TableArtifact(table=rows, description=description))
+        summary = cards.summary(launch.plan, folder, results, events[-1] if events else None)
+        self._show(client, "summary", MarkdownArtifact(markdown=summary, description=wording.conclusion(results)))
+
+    def _show_curves(self, client: SyncPrefectClient, metrics: Sequence[Row]) -> None:
+        self._drawn_at = time.monotonic()
+        self._show(client, "curves", MarkdownArtifact(markdown=cards.curves(metrics), description="Training curves"))
+
+    def _show(self, client: SyncPrefectClient, part: str, artifact: Artifact) -> None:
+        """A run has one artifact under each key, which is updated in place."""
+        content: dict[str, Any] = {"data": artifact.format(), "description": artifact.description}
+        if part in self._ids:
+            client.update_artifact(self._ids[part], ArtifactUpdate(**content))
+        else:
+            key = f"{key_prefix(self._launch.plan.name)}-{part}"
+            created = ArtifactCreate(key=key, type=artifact.type, flow_run_id=flow_run.id, **content)
+            self._ids[part] = client.create_artifact(created).id
+
+    @contextmanager
+    def _client(self, *, hurried: bool) -> Iterator[SyncPrefectClient]:
+        """Prefect's own client retries for a minute, which would stall every round while the server is down."""
+        try:
+            if hurried:
+                with (
+                    temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
+                    get_client({"timeout": _HURRIED_SECONDS}, sync_client=True) as client,
+                ):
+                    yield client
+            else:
+                yield get_client(sync_client=True)
+        except (httpx.HTTPError, ObjectNotFound) as error:
+            if self._reached_server:
+                logger.warning("The Prefect server did not take a report (%s). The run goes on.", type(error).__name__)
+            self._reached_server = False
+        else:
+            self._reached_server = True
+
+
+def key_prefix(pipeline: str) -> str:
+    """Prefect allows lower-case letters, digits and dashes. A hash keeps `a_b` apart from `a-b`."""
+    allowed = re.sub("[^a-z0-9-]", "-", pipeline.lower())
+    return allowed if allowed == pipeline else f"{allowed}-{digest(pipeline)[:4]}"
