@@ -1,37 +1,25 @@
 """Run `make run` for several seeds, and tabulate the hold-out, the time and the memory. The last line is JSON."""
 
 import argparse
-import contextlib
 import json
 import shlex
-import subprocess
 import sys
-import time
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import psutil
+from measuring import measure
 
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def measure(seed: int, folder: Path) -> dict[str, Any]:
-    """Memory is the peak of the whole process tree, Prefect's server included, read twice a second."""
+def run_seed(seed: int, folder: Path) -> dict[str, Any]:
     if folder.exists():
         sys.exit(f"{folder} exists, so its run would resume and the time would mean nothing")
     arguments = shlex.join(["--set", f"seed={seed}", "--out", str(folder)])
-    started, peak = time.perf_counter(), 0
-    with subprocess.Popen(["make", "run", f"ARGS={arguments}"], cwd=ROOT, stdout=sys.stderr) as run:
-        while run.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                processes = psutil.Process(run.pid).children(recursive=True)
-                peak = max(peak, sum(process.memory_info().rss for process in processes))
-            time.sleep(0.5)
-    if run.returncode:
-        sys.exit(f"seed {seed} failed")
+    cost = measure(["make", "run", f"ARGS={arguments}"], ROOT)
     summary = json.loads((folder / "summary.json").read_text())
-    return {"seed": seed, "seconds": round(time.perf_counter() - started), "peak_rss_mb": peak >> 20, **summary}
+    return {"seed": seed, **cost._asdict(), **summary}
 
 
 def print_table(runs: list[dict[str, Any]]) -> None:
@@ -52,7 +40,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--out", type=Path, default=ROOT / "data" / "runs", help="where the run folders go")
     args = parser.parse_args()
-    runs = [measure(seed, args.out.resolve() / f"quickstart-seed-{seed}") for seed in args.seeds]
+    runs = [run_seed(seed, args.out.resolve() / f"quickstart-seed-{seed}") for seed in args.seeds]
     print_table(runs)
     print(json.dumps(runs))
 

@@ -43,7 +43,7 @@ def _schedules_of(workspace: Workspace, name: str) -> list[Schedule]:
         return [Cron(expression, timezone=declared.timezone) for expression in declared.cron]
     except ValueError as error:
         place = workspace.pipelines.place_of(name, [], ("schedule", "cron"))
-        raise InputError(f"{place}: schedule.cron: {error}. Expected five fields, such as '0 2 * * *'.") from error
+        raise InputError(f"{place}: schedule.cron: Prefect refuses it: {error}.") from error
 
 
 def make_deployments(schedules: dict[str, list[Schedule]], **options: Any) -> list[RunnerDeployment]:

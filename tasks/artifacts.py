@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
-from uuid import UUID
 
 import httpx
 from prefect.artifacts import Artifact, MarkdownArtifact, ProgressArtifact, TableArtifact
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.filters import ArtifactFilter
 from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
@@ -34,7 +34,6 @@ class Artifacts:
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._ids: dict[str, UUID] = {}
         self._drawn_at = time.monotonic()
         self._reached_server = True
 
@@ -83,12 +82,13 @@ class Artifacts:
     def _show(self, client: SyncPrefectClient, part: str, artifact: Artifact) -> None:
         """A run has one artifact under each key, which is updated in place."""
         content: dict[str, Any] = {"data": artifact.format(), "description": artifact.description}
-        if part in self._ids:
-            client.update_artifact(self._ids[part], ArtifactUpdate(**content))
+        key = f"{key_prefix(self._launch.plan.name)}-{part}"
+        # Asked each time, since a request that timed out may still have created it.
+        wanted = ArtifactFilter.model_validate({"key": {"any_": [key]}, "flow_run_id": {"any_": [flow_run.id]}})
+        if found := client.read_artifacts(artifact_filter=wanted, limit=1):
+            client.update_artifact(found[0].id, ArtifactUpdate(**content))
         else:
-            key = f"{key_prefix(self._launch.plan.name)}-{part}"
-            created = ArtifactCreate(key=key, type=artifact.type, flow_run_id=flow_run.id, **content)
-            self._ids[part] = client.create_artifact(created).id
+            client.create_artifact(ArtifactCreate(key=key, type=artifact.type, flow_run_id=flow_run.id, **content))
 
     @contextmanager
     def _client(self, *, hurried: bool) -> Iterator[SyncPrefectClient]:

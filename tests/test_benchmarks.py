@@ -27,3 +27,17 @@ def test_both_sides_of_the_step_benchmark_make_the_workloads_tokens(script, tmp_
     result = last_line(script, "--workload", "short", "--model", tmp_path, "--steps", 2, "--threads", 1)
     assert result["completion_tokens"] == 4 * 8 * 8
     assert {"seconds_per_step", "peak_rss_mb"} <= result.keys()
+
+
+@pytest.mark.slow
+def test_the_bare_run_does_the_same_work_as_the_full_one(model_folder):
+    changes = [f"model.name={model_folder}", "rounds=1", "evaluation.size=4", "evaluation.validation_size=4"]
+    changes += ["sampler.stop=e", "algorithm.overlong_punishment=true", "training.prompts_per_round=4"]
+    result = last_line("overhead.py", *(f"--set={change}" for change in changes))
+    assert len(result["full"]) == len(result["bare"]) == 1
+
+
+@pytest.mark.slow
+def test_the_long_run_has_ten_times_the_rounds(model_folder):
+    result = last_line("long_run.py", "--rounds", 2, f"--set=model.name={model_folder}")
+    assert (result["short"]["rounds"], result["long"]["rounds"]) == (2, 20)

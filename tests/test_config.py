@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import ROOT
+from tiny import ROOT, assert_refused
 
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
@@ -193,3 +193,28 @@ def test_any_value_for_any_key_is_accepted_or_clearly_refused(key, value):
 def test_the_docs_list_every_key():
     page = (ROOT / "docs" / "configuration.md").read_text()
     assert sorted(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE)) == sorted(KEYS)
+
+
+@pytest.mark.parametrize(
+    ("written", "seconds"), [(90, 90), ("90s", 90), ("30 min", 1800), ("1.5h", 5400), ("2 days", 172800)]
+)
+def test_an_interval_takes_units(resolve, written, seconds):
+    assert resolve(BASE + f"    schedule: {{interval: {written}}}\n").schedule.interval == seconds
+
+
+@pytest.mark.parametrize(
+    ("schedule", "words"),
+    [
+        ("{interval: 1 month}", "such as 30m, 6h or 1d"),
+        ("{interval: 0}", "greater than or equal to 1"),
+        ("{interval: 1h, cron: '0 2 * * *'}", "cron or interval, not both"),
+        ("{interval: 1h, timezone: europe/berlin}", "Did you mean 'Europe/Berlin'?"),
+        ("{cron: '0 25 * * *'}", "Expected five fields"),
+        ("{cron: '0 2 30 2 *'}", "bad day-of-month"),
+        ("'0 2 * * *'", "expected a section with keys (cron, interval, timezone)"),
+    ],
+)
+def test_serve_refuses_a_bad_schedule_before_it_starts(tmp_path, monkeypatch, cli, schedule, words):
+    monkeypatch.chdir(tmp_path)
+    Path("pipelines.yaml").write_text(BASE + f"    schedule: {schedule}\n")
+    assert_refused(cli("serve", "--port", 0), "pipelines.yaml:12: schedule", words)

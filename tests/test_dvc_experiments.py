@@ -102,7 +102,7 @@ def test_experiments_show_metrics_and_plots(root):
 
 @pytest.mark.parametrize("again", [["repro"], ["exp", "run"]], ids=" ".join)
 def test_pitfall_18_dvc_resumes_after_a_kill(root, tmp_path, again):
-    write_tiny(root, MODEL, rounds=12, seed=1, training={"max_rounds_without_signal": 99})
+    write_tiny(root, MODEL, rounds=12, seed=1)
     options = {"cwd": root, "env": os.environ | ACTIVATED, "text": True}
     with subprocess.Popen([BIN / "dvc", *again], stderr=subprocess.PIPE, start_new_session=True, **options) as run:
         assert any("Round 2/12" in line for line in run.stderr)

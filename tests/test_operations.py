@@ -11,7 +11,7 @@ from workspaces import EXPERIMENT, make_workspace, stages_run_by_repro
 import verigrad
 
 pytestmark = pytest.mark.slow
-LONG = {"rounds": 999, "training.max_rounds_without_signal": 999, "plateau.enabled": False}
+LONG = {"rounds": 999, "plateau.enabled": False}
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +52,7 @@ def test_a_run_outlives_the_server_and_a_cancel_saves_it(served, tmp_path):
     wait_for(lambda: "is being started again" in served.log.read_text())
     assert served.state(run)["type"] == "RUNNING"
     after_restart = rounds_in(out)
+    wait_for(lambda: "tiny-progress" in served.artifacts_of(run))
     wait_for(lambda: int(served.artifacts_of(run)["tiny-progress"]["description"].split()[1]) > after_restart)
 
     # What the UI's button sends.

@@ -104,7 +104,10 @@ def tiny_settings(model_folder, **changes):
 
 
 # A random model never passes a verifier, so where none can be put in, the punishment for length gives the gradient.
-BY_LENGTH = {"algorithm": {"overlong_punishment": True, "overlong_cache": 6}}
+BY_LENGTH = {
+    "algorithm": {"overlong_punishment": True, "overlong_cache": 6},
+    "training": {"max_rounds_without_signal": 999},
+}
 # Enough to learn `has_an_e` well, and not so well that no group has signal.
 LEARNING = {
     "rounds": 4,
@@ -131,8 +134,8 @@ def adapter_bytes(job, name="final"):
 
 
 def files_of(folder):
-    """Every file of a run but its working state and the two that hold clock readings."""
-    paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    """Every file of a run but its working state, those that hold clock readings, and DVC's notes to git."""
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.name != ".gitignore")
     return {str(p): (folder / p).read_bytes() for p in paths if p.parts[0] not in (".work", "timings", "report.html")}
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from tiny import BY_LENGTH, command, tiny_settings, write_pipelines
 
+from verigrad.config.overrides import merge
+
 EXPERIMENT = Path("data/experiments/tiny")
 WEIGHTS = Path("adapter/adapter_model.safetensors")
 # As after `source .venv/bin/activate`, for a user whom git knows.
@@ -17,7 +19,7 @@ ACTIVATED = {
 
 
 def write_tiny(root, model_folder, **changes):
-    write_pipelines(root, tiny=tiny_settings(model_folder, **{"rounds": 2, **BY_LENGTH, **changes}))
+    write_pipelines(root, tiny=tiny_settings(model_folder, **merge({"rounds": 2, **BY_LENGTH}, changes)))
 
 
 def make_workspace(root, model_folder):

@@ -11,7 +11,7 @@ def serve_deployments(port: int) -> None:
     workspace = Workspace.enter()
     stop_like_ctrl_c()
     # Nothing else would say here that a run failed or crashed.
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "WARNING")
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "ERROR")
     with contextlib.suppress(KeyboardInterrupt), workspace.flows() as load:
         load("serve").serve_workspace(workspace, port)
 

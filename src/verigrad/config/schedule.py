@@ -1,9 +1,11 @@
 """The `schedule` section of a pipeline."""
 
 import re
+from datetime import datetime
 from typing import Annotated, Any, Self
 from zoneinfo import available_timezones
 
+from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from verigrad.config.values import Listed, Number, Section, Text
@@ -21,6 +23,19 @@ def _as_seconds(value: Any) -> Any:
     return float(match[1]) * _SECONDS[(match[2] or "s")[0]]
 
 
+def _valid_cron(expression: str) -> str:
+    """Prefect alone would accept the 30th of February, and then never start a run."""
+    if expression in ("@hourly", "@daily", "@weekly", "@monthly"):
+        return expression
+    try:
+        if len(expression.split()) != 5:
+            raise CronSimError("Wrong number of fields")
+        CronSim(expression, datetime.now())
+    except CronSimError as error:
+        raise ValueError(f"{str(error).lower()}. Expected five fields, such as '0 2 * * *'") from error
+    return expression
+
+
 def _known_zone(name: str) -> str:
     if name != "UTC" and name not in (zones := available_timezones()):
         raise ValueError(f"there is no such time zone. Did you mean '{nearest(name, {'UTC', *zones})}'?")
@@ -28,7 +43,7 @@ def _known_zone(name: str) -> str:
 
 
 class Schedule(Section):
-    cron: Annotated[list[Text], *Listed] = []
+    cron: Annotated[list[Annotated[Text, AfterValidator(_valid_cron)]], *Listed] = []
     interval: Annotated[Number, Field(ge=1, le=366 * _SECONDS["d"]), BeforeValidator(_as_seconds)] | None = None
     timezone: Annotated[Text, AfterValidator(_known_zone)] = "UTC"
 
