@@ -19,7 +19,7 @@ test: install
 
 # Faults, installs and the longer uses of Prefect and DVC.
 test-slow: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m slow $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

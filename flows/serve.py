@@ -5,8 +5,12 @@ import logging
 import os
 import shlex
 import time
+from contextlib import suppress
 
+import httpx
+from prefect.client.orchestration import get_client
 from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.settings import get_current_settings
 
@@ -28,15 +32,18 @@ def serve_workspace(workspace: Workspace, port: int) -> None:
     with prefect_server(port) as wait_until_ready:
         deployments = make_deployments(schedules)
         wait_until_ready()
-        while not _serve(deployments):
-            logger.warning("The Prefect server does not answer. Serving goes on when it is back.")
-            while server_fault():
-                time.sleep(_RETRY_SECONDS)
+        try:
+            while not _serve(deployments):
+                logger.warning("The Prefect server does not answer. Serving goes on when it is back.")
+                while server_fault():
+                    time.sleep(_RETRY_SECONDS)
+        finally:
+            _pause(deployments)
 
 
 def _serve(deployments: list[RunnerDeployment]) -> bool:
     """True if it was told to stop, and false if it lost the server, which Prefect's runner gives up on."""
-    runner = Runner(name="verigrad")
+    runner = Runner(name="verigrad", pause_on_shutdown=False)
     try:
         for deployment in deployments:
             # Stated, so that a deployment which was on a work pool leaves it.
@@ -49,6 +56,14 @@ def _serve(deployments: list[RunnerDeployment]) -> bool:
             raise
         return runner.stopping
     return True
+
+
+def _pause(deployments: list[RunnerDeployment]) -> None:
+    """So that scheduled runs do not pile up. One that has moved to a work pool since is no longer ours to pause."""
+    with get_client(sync_client=True) as client, suppress(httpx.HTTPError, ObjectNotFound):
+        for deployment in deployments:
+            if not (current := client.read_deployment_by_name(deployment.full_name)).work_pool_name:
+                client.pause_deployment(current.id)
 
 
 def _announce(deployments: list[RunnerDeployment]) -> None:

@@ -33,15 +33,16 @@ def train(
         continual: Start from the last promoted adapter, and promote the result if it is better.
     """
     show_log()
-    folder = Path(out).expanduser() if out else None
-    launch = Launch(
-        Workspace.enter(), pipeline, as_overrides(overrides), folder, continual=continual, deployed=bool(deployment.id)
-    )
-    with Artifacts(launch) as artifacts, launch.locked():
-        job = Job(launch.plan, launch.folder, STAGES, artifacts.show_round)
-        job.run()
-        if launch.generation:
-            try_for_promotion(job, launch)
-        report_run(launch)
-        record_run(launch)
+    settings, folder = as_overrides(overrides), Path(out).expanduser() if out else None
+    with Artifacts(pipeline) as artifacts:
+        launch = Launch(
+            Workspace.enter(), pipeline, settings, folder, continual=continual, deployed=bool(deployment.id)
+        )
+        with launch.locked():
+            job = Job(launch.plan, launch.folder, STAGES, artifacts.watch(launch))
+            job.run()
+            if launch.generation:
+                try_for_promotion(job, launch)
+            report_run(launch)
+            record_run(launch)
     return {"folder": str(launch.folder.path.resolve()), **read_json(launch.folder.summary)}

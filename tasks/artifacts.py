@@ -18,6 +18,7 @@ from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from verigrad.hashing import digest
 from verigrad.launch import Launch
+from verigrad.loop.job import Watcher
 from verigrad.report import cards, wording
 from verigrad.report.stored import read_curves, read_results
 from verigrad.tables.columns import Row
@@ -32,8 +33,9 @@ _HURRIED_SECONDS = 5
 class Artifacts:
     """Shows progress while a run goes on, and how it ended on leaving. A server that is down never fails the run."""
 
-    def __init__(self, launch: Launch) -> None:
-        self._launch = launch
+    def __init__(self, pipeline: str) -> None:
+        self._prefix = key_prefix(pipeline)
+        self._launch: Launch | None = None
         self._drawn_at = time.monotonic()
         self._reached_server = True
 
@@ -44,21 +46,25 @@ class Artifacts:
         # A cancelled run is killed after 30 seconds, so only a completed one waits for the server.
         with self._client(hurried=error is not None) as client:
             if error:
-                account = cards.stopped(self._launch.plan, self._launch.folder, error)
+                account = cards.stopped(error, (self._launch.plan, self._launch.folder) if self._launch else None)
                 self._show(client, "summary", MarkdownArtifact(markdown=account, description="What happened"))
-            else:
-                self._show_results(client)
+            elif self._launch:
+                self._show_results(client, self._launch)
 
-    def show_round(self, metrics: Sequence[Row]) -> None:
-        rounds = self._launch.plan.config.rounds
+    def watch(self, launch: Launch) -> Watcher:
+        """Call it once the run has its folder."""
+        self._launch = launch
+        return lambda metrics: self._show_round(metrics, launch.plan.config.rounds)
+
+    def _show_round(self, metrics: Sequence[Row], rounds: int) -> None:
         with self._client(hurried=True) as client:
             share, line = metrics[-1]["round"] / rounds, cards.progress_line(metrics, rounds)
             self._show(client, "progress", ProgressArtifact(progress=100 * share, description=line))
             if time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
                 self._show_curves(client, metrics)
 
-    def _show_results(self, client: SyncPrefectClient) -> None:
-        launch, folder = self._launch, self._launch.folder
+    def _show_results(self, client: SyncPrefectClient, launch: Launch) -> None:
+        folder = launch.folder
         results, metrics = read_results(folder), read_curves(folder)
         events = launch.history.events() if launch.history else []
         line = cards.progress_line(metrics, launch.plan.config.rounds)
@@ -82,7 +88,7 @@ class Artifacts:
     def _show(self, client: SyncPrefectClient, part: str, artifact: Artifact) -> None:
         """A run has one artifact under each key, which is updated in place."""
         content: dict[str, Any] = {"data": artifact.format(), "description": artifact.description}
-        key = f"{key_prefix(self._launch.plan.name)}-{part}"
+        key = f"{self._prefix}-{part}"
         # Asked each time, since a request that timed out may still have created it.
         wanted = ArtifactFilter.model_validate({"key": {"any_": [key]}, "flow_run_id": {"any_": [flow_run.id]}})
         if found := client.read_artifacts(artifact_filter=wanted, limit=1):

@@ -49,10 +49,10 @@ def background(*arguments, cwd, log, **environment):
 
 
 @contextmanager
-def serving(root):
+def serving(root, **environment):
     log = root.parent / "serve.log"
-    home = str(root.parent / "prefect")
-    with background("verigrad", "serve", "--port", "0", cwd=root, log=log, PREFECT_HOME=home) as process:
+    environment["PREFECT_HOME"] = str(root.parent / "prefect")
+    with background("verigrad", "serve", "--port", "0", cwd=root, log=log, **environment) as process:
 
         def announced():
             assert process.poll() is None, log.read_text()

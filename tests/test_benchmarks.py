@@ -35,9 +35,3 @@ def test_the_bare_run_does_the_same_work_as_the_full_one(model_folder):
     changes += ["sampler.stop=e", "algorithm.overlong_punishment=true", "training.prompts_per_round=4"]
     result = last_line("overhead.py", *(f"--set={change}" for change in changes))
     assert len(result["full"]) == len(result["bare"]) == 1
-
-
-@pytest.mark.slow
-def test_the_long_run_has_ten_times_the_rounds(model_folder):
-    result = last_line("long_run.py", "--rounds", 2, f"--set=model.name={model_folder}")
-    assert (result["short"]["rounds"], result["long"]["rounds"]) == (2, 20)

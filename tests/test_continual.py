@@ -153,6 +153,29 @@ def test_a_generation_that_diverges_is_not_tried_again(root):
     assert outcomes(root)[2:] == [(3, "abandoned", 1)]
 
 
+@pytest.mark.parametrize(("table", "failures"), [("verdicts", 3), ("metrics", 0)])
+def test_a_generation_that_keeps_failing_does_not_block_the_line(root, monkeypatch, table, failures):
+    with monkeypatch.context() as patch:
+        patch.setattr("verigrad.loop.job.with_progress", in_round(1, interrupt))
+        with pytest.raises(KeyboardInterrupt):
+            generation(root, rounds=1)
+    (root / LINE / f"0003/rounds/{table}/0000001.parquet").write_text("cut")
+    for _ in range(failures):
+        assert len(outcomes(root)) == 2
+        with pytest.raises(InputError, match="not a readable Parquet"):
+            generation(root, rounds=1)
+    assert generation(root, rounds=1).name == "0004"
+    assert outcomes(root)[2] == (3, "abandoned", 1)
+
+
+def test_a_line_that_starts_from_anothers_incumbent_is_not_tested_on_what_chose_it(root, model_folder, monkeypatch):
+    monkeypatch.setattr("verigrad.continual.generation.derive_seed", lambda *parts: 0)
+    used = pd.read_parquet(generation(root, rounds=1) / "splits/promotion.parquet").id
+    write_pipelines(root, new=tiny_settings(model_folder, **LEARNING, lora={"start": f"{LINE}/promoted"}))
+    folder = verigrad.run("new", {"rounds": 1}, prefect=False, continual=True).folder
+    assert pd.concat([used, pd.read_parquet(folder / "splits/promotion.parquet").id]).is_unique
+
+
 def test_a_promotion_can_be_rolled_back_and_restored(root, cli):
     assert "now the starting policy" in cli("rollback", "tiny").stdout
     assert not (root / LINE / "promoted").is_symlink()

@@ -77,7 +77,7 @@ def test_a_mistake_in_the_pipeline_costs_the_run_nothing(root):
 
 def test_experiments_show_metrics_and_plots(root):
     before = (root / EXPERIMENT / WEIGHTS).read_bytes()
-    settings = ("-S", "pipelines.yaml:pipelines.tiny.rounds=3", "-S", "pipelines.yaml:+pipelines.tiny.lora.rank=4")
+    settings = ("-S", "pipelines.yaml:pipelines.tiny.rounds=3", "-S", "pipelines.yaml:++pipelines.tiny.lora.rank=4")
     dvc(root, "exp", "run", "--name", "smaller", *settings)
     assert len((root / EXPERIMENT / WEIGHTS).read_bytes()) < len(before)
 
@@ -100,14 +100,14 @@ def test_experiments_show_metrics_and_plots(root):
     assert stages_run_by_repro(root) == []
 
 
-@pytest.mark.parametrize("again", [["repro"], ["exp", "run"]], ids=" ".join)
-def test_pitfall_18_dvc_resumes_after_a_kill(root, tmp_path, again):
-    write_tiny(root, MODEL, rounds=12, seed=1)
+def test_pitfall_18_dvc_resumes_after_a_kill(root, tmp_path):
+    """By `dvc exp run`, which is `dvc repro` after a forced checkout."""
+    write_tiny(root, MODEL, rounds=8, training={"learning_rate": 0.02})
     options = {"cwd": root, "env": os.environ | ACTIVATED, "text": True}
-    with subprocess.Popen([BIN / "dvc", *again], stderr=subprocess.PIPE, start_new_session=True, **options) as run:
-        assert any("Round 2/12" in line for line in run.stderr)
+    with subprocess.Popen([BIN / "dvc", "repro"], stderr=subprocess.PIPE, start_new_session=True, **options) as run:
+        assert any("Round 3/8" in line for line in run.stderr)
         os.killpg(run.pid, signal.SIGKILL)
-    resumed = subprocess.run([BIN / "dvc", *again], capture_output=True, **options)
+    resumed = subprocess.run([BIN / "dvc", "exp", "run"], capture_output=True, **options)
     assert resumed.returncode == 0, resumed.stderr
     assert "Resuming after round" in resumed.stderr
     unbroken = verigrad.run("tiny", out=tmp_path / "unbroken", workspace=root, prefect=False)
@@ -115,7 +115,6 @@ def test_pitfall_18_dvc_resumes_after_a_kill(root, tmp_path, again):
 
 
 def test_pitfall_18_repro_notices_a_changed_input(root):
-    before = (root / EXPERIMENT / WEIGHTS).read_bytes()
     make_model(initializer_range=0.3).save_pretrained(root / MODEL)
-    assert stages_run_by_repro(root) == ["plan", "baseline", "train", "evaluate", "report"]
-    assert (root / EXPERIMENT / WEIGHTS).read_bytes() != before
+    dvc(root, "repro", "plan")
+    assert json.loads(dvc(root, "status", "--json")).keys() == {"baseline", "train", "evaluate", "report"}

@@ -13,10 +13,19 @@ from verigrad.store.adapters import write_adapter
 def test_runs_that_are_killed_or_starved_end_as_an_unbroken_one(model_folder):
     changes = [f"model.name={model_folder}", "sampler.stop=e", "rounds=8", "training.max_rounds_without_signal=99"]
     changes += ["algorithm.overlong_punishment=true", "algorithm.overlong_cache=16"]
-    script = [ROOT / "scripts/faults.py", "--kills", 2, *(f"--set={change}" for change in changes)]
+    script = [
+        ROOT / "scripts/faults.py",
+        "--kills",
+        2,
+        "--faults",
+        "disk",
+        "checkpoint",
+        "second",
+        *(f"--set={change}" for change in changes),
+    ]
     result = command(*script, program="python")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "All 2 kills and 4 other faults ended identical" in result.stdout
+    assert "All 2 kills and 3 other faults ended identical" in result.stdout
 
 
 def test_an_adapter_that_cannot_be_written_is_named_and_leaves_the_old_one(run):

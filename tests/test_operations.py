@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 from served import background, serving, wait_for
-from tiny import files_of
+from tiny import BY_LENGTH, files_of, tiny_settings, write_pipelines
 from workspaces import EXPERIMENT, make_workspace, stages_run_by_repro
 
 import verigrad
@@ -29,18 +29,19 @@ def rounds_in(folder):
 
 
 def test_runs_of_one_pipeline_wait_their_turn_and_each_has_its_own_folder(served):
-    runs = [start(served, ["seed=1"]), start(served, {"seed": 2})]
+    runs = [start(served, ["seed=1"]), start(served, {"seed": 1, "rounds": 1})]
     assert [served.end_of(run) for run in runs] == ["COMPLETED"] * 2
     first, second = sorted((served.call("GET", f"/flow_runs/{run}") for run in runs), key=lambda run: run["start_time"])
     assert datetime.fromisoformat(first["end_time"]) <= datetime.fromisoformat(second["start_time"])
     configs = served.root.glob("data/runs/tiny-*/config.json")
-    assert sorted(json.loads(path.read_text())["config"]["seed"] for path in configs) == [1, 2]
+    assert sorted(json.loads(path.read_text())["config"]["rounds"] for path in configs) == [1, 2]
 
 
 def test_a_bad_override_fails_the_run_and_says_why(served):
     run = start(served, ["sed=1"])
     assert served.end_of(run) == "FAILED"
     assert "Did you mean 'seed'?" in served.state(run)["message"]
+    assert "Did you mean 'seed'?" in served.artifacts_of(run)["tiny-summary"]["data"]
 
 
 def test_a_run_outlives_the_server_and_a_cancel_saves_it(served, tmp_path):
@@ -87,13 +88,19 @@ def test_a_process_worker_runs_the_same_deployment(served, tmp_path):
     assert stages_run_by_repro(served.root) == []
 
 
-def test_stopping_the_service_saves_the_run_and_leaves_no_process(tmp_path, model_folder):
-    with serving(make_workspace(tmp_path / "other", model_folder)) as other:
-        start(other, LONG, "--param", "out=data/runs/long")
-        wait_for(lambda: rounds_in(other.root / "data/runs/long"))
+def test_stopping_the_service_saves_its_run_and_pauses_only_what_it_still_serves(served, tmp_path, model_folder):
+    root = make_workspace(tmp_path / "other", model_folder)
+    write_pipelines(root, long=tiny_settings(model_folder, **BY_LENGTH), moved={"extends": "long"})
+    with serving(root, PREFECT_API_URL=served.api) as other:
+        other.start("long", "--param", f"overrides={json.dumps(LONG)}", "--param", "out=data/runs/long")
+        wait_for(lambda: rounds_in(root / "data/runs/long"))
+        served.call("POST", "/work_pools/", {"name": "elsewhere", "type": "process"})
+        moved = served.call("GET", "/deployments/name/train/moved")
+        served.call("PATCH", f"/deployments/{moved['id']}", {"work_pool_name": "elsewhere"})
         family = other.process.children(recursive=True)
         other.process.terminate()
         assert other.process.wait(90) == 0
     assert not [each for each in family if each.is_running() and each.status() != "zombie"]
-    assert json.loads((other.root / "data/runs/long/summary.json").read_text())["status"] == "interrupted"
+    assert json.loads((root / "data/runs/long/summary.json").read_text())["status"] == "interrupted"
+    assert [served.call("GET", f"/deployments/name/train/{name}")["paused"] for name in ("long", "moved")] == [1, 0]
     assert "Traceback" not in other.log.read_text()

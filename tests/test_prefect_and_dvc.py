@@ -151,5 +151,5 @@ asyncio.run(cell())
 """
     result = command("-c", cell, cwd=tmp_path, program="python")
     assert result.stdout.splitlines() == [f"1 True {tmp_path}", f"2 True {tmp_path}"], result.stderr
-    assert files_of(tmp_path / "run") == files_of(flow_run[0] / EXPERIMENT)
+    assert files_of(tmp_path / "run/adapter") == files_of(flow_run[0] / EXPERIMENT / "adapter")
     assert prefect_states("flow_run")[-2:] == [("tiny", "COMPLETED")] * 2

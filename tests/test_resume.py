@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pandas as pd
 import pytest
 from tiny import adapter_bytes, files_of, make_job, make_model
 
-from verigrad.errors import InputError
+from verigrad.errors import InputError, RunError
 from verigrad.loop.splits import write_splits
 from verigrad.stages import Stages
 
@@ -117,11 +118,13 @@ def test_a_rebuild_that_does_not_match_the_stored_rounds_says_so(run, caplog, mo
     assert "From round 1 the rebuilt weights are not exactly the run's" in caplog.text
 
 
-def test_a_resume_under_other_code_says_so(run, caplog, monkeypatch):
+def test_other_code_is_named_and_scores_before_and_after_again(run, caplog, monkeypatch):
     run(rounds=1)
     monkeypatch.setattr("verigrad.code_version.version", lambda package: "99")
-    run(rounds=2)
-    assert "a package under it has changed since round 1" in caplog.text
+    scored = []
+    run(stages=Stages(evaluate=lambda *given: scored.append(given[3]) or PLAIN.evaluate(*given)), rounds=1)
+    assert re.search(r"The code has changed .* packages\.torch was \S+, is 99", caplog.text)
+    assert scored[:2] == ["baseline", "final"]
 
 
 def test_old_checkpoints_are_pruned(run):
@@ -176,7 +179,43 @@ def test_a_checkpoint_from_another_course_is_not_used(run):
     run(rounds=1, **decaying)
     folder, other = run(rounds=2, **decaying).folder, run("other", rounds=2, **decaying).folder
     shutil.copytree(other.rounds, folder.rounds, dirs_exist_ok=True)
+    shutil.rmtree(folder.mirror)
     assert adapter_bytes(run(rounds=3, **decaying)) == adapter_bytes(run("other", rounds=3, **decaying))
+
+
+def checkout(saved, folder):
+    """What `dvc exp run` does first: the folder is put back as dvc.lock has it, but for what DVC ignores."""
+    for path in folder.iterdir():
+        if path.name != ".work":
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    shutil.copytree(saved, folder, ignore=shutil.ignore_patterns(".work"), dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("locked", [{"rounds": 2}, {"seed": 1}], ids=["an extension", "other settings"])
+def test_pitfall_18_finished_rounds_outlast_a_checkout(run, model_folder, tmp_path, locked):
+    saved, rolled_out = shutil.copytree(run(**locked).folder.path, tmp_path / "saved"), []
+    with pytest.raises(Killed):
+        as_dvc_does(model_folder, tmp_path / "run", counting_rollouts([], kill_after=3), rounds=4)
+    checkout(saved, tmp_path / "run")
+    resumed = as_dvc_does(model_folder, tmp_path / "run", counting_rollouts(rolled_out), rounds=4)
+    unbroken = run("unbroken", rounds=4)
+    assert rolled_out == [4]
+    assert files_of(resumed.folder.rounds) == files_of(unbroken.folder.rounds)
+    assert adapter_bytes(resumed) == adapter_bytes(unbroken)
+
+
+def test_a_checkout_under_a_running_job_is_named_and_costs_no_round(run, tmp_path):
+    saved = shutil.copytree(run(rounds=2).folder.path, tmp_path / "saved")
+
+    def generate_tasks(runtime, number, draw):
+        if number == 4:
+            checkout(saved, tmp_path / "run")
+        return PLAIN.generate_tasks(runtime, number, draw)
+
+    with pytest.raises(RunError, match="replaced files here during the run"):
+        run(stages=Stages(generate_tasks=generate_tasks), rounds=4)
+    resumed = run(stages=Stages(roll_out=None), rounds=4)
+    assert files_of(resumed.folder.path) == files_of(run("unbroken", rounds=4).folder.path)
 
 
 def test_pitfall_18_a_resume_after_an_input_file_changed_is_refused(run, model_folder, tmp_path):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from verigrad.continual.history import History
 from verigrad.errors import InputError
+from verigrad.hashing import digest
 from verigrad.loop.plan import Plan
 from verigrad.store.dvc_record import record_in_dvc
 from verigrad.store.run_folder import RunFolder
@@ -36,18 +37,20 @@ class Launch:
         self.generation: Generation | None = None
         self.plan = Plan.resolve(workspace.pipelines, name, overrides)
         self._unpinned = workspace.pipelines.resolve(name, overrides)
+        if self.history:
+            self.folder = RunFolder(self.history.path)
+            if out:
+                raise InputError("--out: a continual run chooses its own folder, in data/continual.")
+            return
         # Nobody is there to choose a folder for a deployment's run, so each set of settings gets its own.
-        variant = self.plan.key("train")[:8] if deployed and overrides else None
-        self.folder = RunFolder(workspace.folder_for(name, overrides, out, variant))
-        if continual and out:
-            raise InputError("--out: a continual run chooses its own folder, in data/continual.")
-        if not continual:
-            self.folder.refuse_if_busy()
-            self.plan.refuse_to_overwrite(self.folder)
+        variant = digest(self.plan.settings("train"), self.plan.settings("holdout"), self.plan.key("train"))[:8]
+        self.folder = RunFolder(workspace.folder_for(name, overrides, out, variant if deployed and overrides else None))
+        self.folder.refuse_if_busy()
+        self.plan.refuse_to_overwrite(self.folder)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """For a continual run, `plan` and `folder` become those of its generation."""
+        """For a continual run, `plan` and `folder` become those of its generation, in place of its line's."""
         if self.history is None:
             with self.folder.locked():
                 yield

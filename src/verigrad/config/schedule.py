@@ -52,7 +52,3 @@ class Schedule(Section):
         if self.cron and self.interval:
             raise ValueError("give cron or interval, not both")
         return self
-
-    @property
-    def is_set(self) -> bool:
-        return bool(self.cron or self.interval)

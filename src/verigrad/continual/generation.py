@@ -4,26 +4,29 @@ import logging
 import shutil
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
 
 from verigrad.config.schema import Pipeline
 from verigrad.continual.history import History, name_of
-from verigrad.errors import DivergedError, InputError
+from verigrad.errors import DivergedError, InputError, RunError
 from verigrad.hashing import derive_seed
 from verigrad.loop.plan import OtherRunError, Plan
 from verigrad.loop.splits import draw_split
 from verigrad.policy.locate import pin_adapter
 from verigrad.problems import FAMILIES
-from verigrad.problems.source import TaskSource
-from verigrad.store.files import read_json
+from verigrad.problems.source import OutOfTasksError, TaskSource
+from verigrad.store.files import read_json, write_json
 from verigrad.store.run_folder import LINEAGE
 from verigrad.tables.columns import make_table
+from verigrad.tables.schemas import TableError
 
 logger = logging.getLogger(__name__)
+
+# Failures in a row, with no round between them.
+_TRIES = 3
 
 
 class Generation:
@@ -40,29 +43,44 @@ class Generation:
         }
         self.plan = Plan.pinned(name, config.model_copy(update=changes))
 
-    @cached_property
+    def spend_test_tasks(self) -> pa.Table:
+        """From now on no other generation is tested on them, or on this one's validation tasks."""
+        tasks = self.test_tasks()
+        spent = {*tasks["id"].to_pylist(), *draw_split(self.plan.config, "validation")["id"].to_pylist()}
+        self.history.spend(self.number, spent)
+        return tasks
+
     def test_tasks(self) -> pa.Table:
         """From the validation share, which nothing trains on, less every task that any choice was made by."""
-        config, earlier = self.plan.config, self.history.spent_before(self.number)
-        chosen_by = {
-            task for settings in self._choosers() for task in draw_split(settings, "validation")["id"].to_pylist()
-        }
+        config = self.plan.config
         source = TaskSource([FAMILIES[name] for name in config.tasks.families], config.tasks.levels)
-        seed = derive_seed(config.training_seed, self.plan.name, "promotion")
+        seed, used = derive_seed(config.training_seed, self.plan.name, "promotion"), set(self._chosen_by())
         try:
-            tasks = source.take("validation", seed, config.promotion.size, exclude=earlier | chosen_by)
-        except InputError as error:
+            return make_table("split", source.take("validation", seed, config.promotion.size, exclude=used))
+        except OutOfTasksError as error:
             raise InputError(
-                f"promotion.size: earlier generations have used {len(earlier):,} tasks. {error}"
+                f"promotion.size: too few unused tasks are left, after {len(used):,}. {error.cause} "
+                "Take that level or family out of the pipeline, or lower promotion.size."
             ) from error
-        self.history.spend(self.number, (chosen_by - earlier) | {task["id"] for task in tasks})
-        return make_table("split", tasks)
 
-    def _choosers(self) -> Iterator[Pipeline]:
-        """The runs whose validation chose a checkpoint: this one, and the one that the whole line started from."""
-        yield self.plan.config
-        if self._first_start and (lineage := Path(self._first_start) / LINEAGE).exists():
-            yield Pipeline.model_validate(read_json(lineage)["config"])
+    def _chosen_by(self) -> Iterator[str]:
+        yield from self.history.spent_before(self.number)
+        yield from draw_split(self.plan.config, "validation")["id"].to_pylist()
+        # The adapter that the whole line started from may have been chosen too, by its run and by another line.
+        if self._first_start and (lineage := Path(self._first_start).resolve() / LINEAGE).exists():
+            yield from draw_split(Pipeline.model_validate(read_json(lineage)["config"]), "validation")["id"].to_pylist()
+            other = History(lineage.parent.parent.parent)
+            yield from other.spent_before(other.next_generation())
+
+    def note_failure(self, error: Exception) -> None:
+        """A fault may pass, but one that comes every time must not hold a schedule up for good."""
+        path, rounds = self.folder.work / "failures.json", self.folder.finished_rounds()
+        earlier = read_json(path) if path.exists() else {}
+        count = 1 + (earlier["count"] if earlier.get("rounds") == rounds else 0)
+        if isinstance(error, DivergedError) or count >= _TRIES:
+            self.abandon(str(error) or type(error).__name__)
+        else:
+            write_json(path, {"rounds": rounds, "count": count})
 
     def abandon(self, cause: str) -> None:
         with self.history.editing():
@@ -92,25 +110,28 @@ class Generation:
         self.history.add(outcome=outcome, incumbent_after=incumbent, message=message, **fields)
         logger.log(logging.WARNING if outcome == "abandoned" else logging.INFO, "%s", message)
         # A generation is never resumed after its outcome, and a week of checkpoints would fill the disk.
-        shutil.rmtree(self.folder.checkpoints, ignore_errors=True)
+        for state in (self.folder.checkpoints, self.folder.mirror):
+            shutil.rmtree(state, ignore_errors=True)
 
 
 @contextmanager
 def next_generation(history: History, name: str, config: Pipeline) -> Iterator[Generation]:
-    """The caller trains it and tests it. What would fail the same way every time must not block a schedule."""
+    """The caller trains it and tests it."""
     with history.training():
         with history.editing():
             generation = Generation(history, name, config)
         while not _can_go_on(generation):
             generation = Generation(history, name, config)
         logger.info("Generation %d starts from %s.", generation.number, name_of(generation.parent))
-        # Drawn now, so that running out of them costs no training.
-        generation.test_tasks  # noqa: B018
+        # Tried now, so that running out of them costs no training.
+        generation.test_tasks()
         with generation.folder.locked():
             try:
                 yield generation
-            except DivergedError as error:
-                generation.abandon(str(error))
+            except Exception as error:
+                # If the disk is what failed, the first error is the one to report.
+                with suppress(InputError, RunError):
+                    generation.note_failure(error)
                 raise
             generation.enter_outcome()
 
@@ -120,6 +141,9 @@ def _can_go_on(generation: Generation) -> bool:
         generation.plan.refuse_to_overwrite(generation.folder)
     except OtherRunError:
         generation.abandon("It was left unfinished, and its settings or the incumbent have changed since.")
+        return False
+    except TableError as error:
+        generation.abandon(str(error))
         return False
     return True
 

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 def compare_with_incumbent(job: Job, generation: Generation) -> bool:
     """Both answer the same fresh tasks. The hold-out has no say, so it stays a fair measure of the whole line."""
-    folder, runtime, tasks = job.folder, job.runtime, generation.test_tasks
+    folder, runtime, tasks = job.folder, job.runtime, generation.spend_test_tasks()
     training = read_json(folder.training)
     # The best of round 0 is the incumbent itself. Validation is small, so the test still hears the last policy.
     candidate, number = ("best", training["best_round"]) if training["best_round"] else ("final", training["rounds"])

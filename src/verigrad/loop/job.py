@@ -78,6 +78,11 @@ class Job:
                 summary.mark_running(self.plan, self.folder)
                 if self._watcher:
                     self._watcher([{"round": 0, "validation_accuracy": ledger.validation[0]}, *ledger.metrics])
+            if read_json(self.folder.plan("train")) != self.plan.concern("train"):
+                raise RunError(
+                    f"{self.folder.path}: DVC, or something else, replaced files here during the run. "
+                    "Its rounds are kept: run it again."
+                )
             self._export(ledger, key)
 
     def _is_trained(self, key: str) -> bool:
@@ -85,8 +90,8 @@ class Job:
         outputs = (folder.training, *(folder.adapters[name] / ADAPTER_WEIGHTS for name in self._adapters))
         if not all(path.exists() for path in outputs) or (done := read_json(folder.training))["key"] != key:
             return False
-        metrics = read_rounds(folder, key)["metrics"]
-        return (done["rounds"], done["planned_rounds"]) == (len(metrics), self.plan.config.rounds)
+        is_this_plan = done["planned_rounds"] == self.plan.config.rounds
+        return is_this_plan and done["rounds"] == len(read_rounds(folder, key)["metrics"])
 
     def _export(self, ledger: Ledger, key: str) -> None:
         runtime, folder, last = self.runtime, self.folder, len(ledger.metrics)

@@ -12,7 +12,8 @@ from verigrad.stages import Stages
 from verigrad.stages.runtime import Runtime
 from verigrad.store.parquet import write_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.stored_rounds import make_room, read_rounds
+from verigrad.store.safekeeping import keep_round, make_room
+from verigrad.store.stored_rounds import read_rounds
 from verigrad.tables.columns import make_table
 from verigrad.tables.schemas import check_table
 
@@ -64,6 +65,7 @@ class Ledger:
         """A round is finished once its metrics are written. A checkpoint that then fails can be rebuilt."""
         self.store("timings", number, make_table("timings", [{"round": number, "seconds": seconds}]))
         self.metrics += self.store("metrics", number, metrics).to_pylist()
+        keep_round(self._folder, number)
         self._course = digest(self._course, self.metrics[-1])
         save_state(self._runtime, self._folder, number, self._course, self.best_weights)
 

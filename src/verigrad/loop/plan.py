@@ -1,5 +1,6 @@
 """A pipeline resolved for one run, and frozen into one file for each step that depends on it."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from verigrad.hashing import digest
 from verigrad.policy.locate import pin_adapter, pin_model
 from verigrad.store.files import read_json, write_json
 from verigrad.store.run_folder import LINEAGE, RunFolder
+
+logger = logging.getLogger(__name__)
 
 _FOR_TASKS = {
     "seed": True,
@@ -93,14 +96,18 @@ class Plan:
         return self.config.model_dump(mode="json", **_CONCERNS[step])
 
     def concern(self, step: str) -> dict[str, Any]:
-        parent = {} if step == "tasks" else {"parent": self.parent}
-        return {"verigrad": __version__, "task_code": task_code_version(), **parent, **self.settings(step)}
+        # Scoring is cheap to redo, and before and after must come from the same code.
+        extras = {"tasks": {}, "holdout": {"parent": self.parent, **describe_code()}, "train": {"parent": self.parent}}
+        return {"verigrad": __version__, "task_code": task_code_version(), **extras[step], **self.settings(step)}
 
     def key(self, *steps: str) -> str:
         """Stored results are reused only under the key that they were made with. `rounds` only says where to stop."""
         return digest(*(self.concern(step) | {"rounds": None} for step in steps))
 
     def write(self, folder: RunFolder) -> None:
+        has_rounds = folder.finished_rounds() and folder.config.exists()
+        if has_rounds and (changes := _differences(read_json(folder.config), describe_code())):
+            logger.warning("The code has changed since the stored rounds were trained (%s).", changes)
         config = self.config.model_dump(mode="json", exclude={"schedule"})
         write_json(folder.config, {"pipeline": self.name, "config": config, "parent": self.parent, **describe_code()})
         for step in _CONCERNS:
@@ -118,11 +125,14 @@ class Plan:
             )
 
     def _changes(self, folder: RunFolder) -> str:
-        wanted = _flatten(self.concern("train"))
-        stored = _flatten(read_json(folder.plan("train"))) if folder.plan("train").exists() else wanted
-        del wanted["rounds"]
-        changes = [f"{key} was {stored.get(key)}, is {new}" for key, new in wanted.items() if stored.get(key) != new]
-        return "; ".join(changes[:5]) or "those of an earlier plan"
+        wanted = {key: value for key, value in self.concern("train").items() if key != "rounds"}
+        stored = read_json(folder.plan("train")) if folder.plan("train").exists() else wanted
+        return _differences(stored, wanted) or "those of an earlier plan"
+
+
+def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
+    old, new = _flatten(stored), _flatten(wanted)
+    return "; ".join([f"{key} was {old.get(key)}, is {new[key]}" for key in new if old.get(key) != new[key]][:5])
 
 
 def _key_of_training(folder: RunFolder) -> str | None:

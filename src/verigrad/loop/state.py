@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from verigrad.code_version import describe_code
 from verigrad.hashing import digest
 from verigrad.policy.policy import Weights
 from verigrad.stages import Stages
@@ -31,7 +30,7 @@ def save_state(runtime: Runtime, folder: RunFolder, rounds: int, course: str, be
     state = runtime.optimizer.state
     for part in _ADAM_STATE:
         tensors[part] = {name: state[p][part] for name, p in runtime.policy.parameters.items() if p in state}
-    write_checkpoint(folder.checkpoints, Checkpoint(rounds, course, digest(describe_code()), tensors))
+    write_checkpoint(folder.checkpoints, Checkpoint(rounds, course, tensors))
 
 
 def restore_state(
@@ -46,8 +45,6 @@ def restore_state(
         best, reached = checkpoint.tensors["best"], checkpoint.rounds
         _load(runtime, checkpoint)
         runtime.policy_version = sum(row["updates"] for row in metrics[:reached])
-        if checkpoint.code != digest(describe_code()):
-            logger.warning("verigrad or a package under it has changed since round %d.", reached)
     if reached < len(metrics):
         logger.info("Rebuilding rounds %d to %d from their stored batches.", reached + 1, len(metrics))
 

@@ -20,6 +20,12 @@ Split = Literal["train", "validation", "holdout"]
 _PATIENCE = 2000
 
 
+class OutOfTasksError(InputError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} Ask for fewer tasks, or add levels.")
+        self.cause = cause
+
+
 def task_id(question: str) -> str:
     """The same for questions that differ only in the order of their sentences."""
     return digest(sorted(re.split(r"(?<=[.?]) ", question)))
@@ -44,9 +50,8 @@ class TaskSource:
             task = _draw(family, level, split, Random(derive_seed(seed, split, family.name, level, index)), seen)
             if task is None:
                 found = (index - start) // len(self._strata)
-                raise InputError(
-                    f"Level {level} of {family.name} ran out of distinct {split} tasks after {found:,}. "
-                    "Ask for fewer tasks, or add levels."
+                raise OutOfTasksError(
+                    f"Level {level} of {family.name} ran out of distinct {split} tasks after {found:,}."
                 )
             seen.add(task["id"])
             yield task

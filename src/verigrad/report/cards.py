@@ -36,13 +36,16 @@ def summary(plan: Plan, folder: RunFolder, results: Summary, outcome: Event | No
     return "\n\n".join(filter(None, paragraphs))
 
 
-def stopped(plan: Plan, folder: RunFolder, error: BaseException) -> str:
-    kept = f"{folder.finished_rounds()} of {plan.config.rounds} rounds are finished and kept"
+def stopped(error: BaseException, started: tuple[Plan, RunFolder] | None) -> str:
     if isinstance(error, Exception):
-        account = f"**The run failed.** {kept}.\n\n{fenced(str(error) or type(error).__name__)}"
+        account = f"**The run failed.**\n\n{fenced(str(error) or type(error).__name__)}"
     else:
-        account = f"**The run was stopped.** {kept}. Start it again with the same parameters to go on."
-    return f"{account}\n\n{_whereabouts(plan, folder)}"
+        account = "**The run was stopped.** Start it again with the same parameters to go on."
+    if not started:
+        return f"{account}\n\nIt had not begun to train."
+    plan, folder = started
+    kept = f"{folder.finished_rounds()} of {plan.config.rounds} rounds are finished and kept."
+    return f"{account}\n\n{kept} {_whereabouts(plan, folder)}"
 
 
 def _whereabouts(plan: Plan, folder: RunFolder) -> str:

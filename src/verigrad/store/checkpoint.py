@@ -23,8 +23,6 @@ class Checkpoint:
     rounds: int
     # A hash of the settings and of every round so far, which ties the state to the stored tables.
     course: str
-    # A hash of the code that wrote it.
-    code: str
     # Such as "policy", "best" and "exp_avg", each with one tensor for every parameter.
     tensors: dict[str, dict[str, torch.Tensor]]
 
@@ -35,7 +33,6 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     metadata = {
         "format_version": str(FORMAT_VERSION),
         "course": checkpoint.course,
-        "code": checkpoint.code,
         "checksum": _checksum(flat),
     }
     with replacing(folder / f"{checkpoint.rounds:07d}.safetensors") as temporary:
@@ -71,7 +68,7 @@ def _read(path: Path, rounds: int) -> Checkpoint:
     for full_name, value in flat.items():
         part, _, name = full_name.partition("/")
         tensors.setdefault(part, {})[name] = value
-    return Checkpoint(rounds, metadata.get("course", ""), metadata.get("code", ""), tensors)
+    return Checkpoint(rounds, metadata.get("course", ""), tensors)
 
 
 def _checksum(tensors: dict[str, torch.Tensor]) -> str:

@@ -29,6 +29,7 @@ class RunFolder:
         # Outside DVC's outputs, which DVC deletes before it reruns a stage.
         self.work = path / ".work"
         self.checkpoints = self.work / "checkpoints"
+        self.mirror = self.work / "mirror"
         self.set_aside = self.work / "set-aside"
 
     @classmethod

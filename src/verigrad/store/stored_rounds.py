@@ -1,7 +1,5 @@
 """The rounds that a folder holds. Their tables are the record of a run, and a checkpoint is only a shortcut."""
 
-import logging
-import shutil
 
 import pyarrow as pa
 
@@ -10,10 +8,6 @@ from verigrad.store.files import numbered_files
 from verigrad.store.parquet import key_of, read_table
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
 from verigrad.tables.columns import Row, make_table
-
-logger = logging.getLogger(__name__)
-
-_KEPT_ASIDE = 3
 
 
 def key_of_rounds(folder: RunFolder) -> str | None:
@@ -47,63 +41,7 @@ def read_rounds(folder: RunFolder, key: str) -> dict[str, list[Row]]:
             path = folder.round_table(name, number)
             table = read_table(path, name)
             if key_of(table) != key:
-                raise InputError(
-                    f"{path}: belongs to a run with other settings. Delete {folder.rounds} to start again."
-                )
+                raise InputError(f"{path}: belongs to a run with other settings. Delete {folder.path} to start again.")
             if name in kept:
                 kept[name] += table.to_pylist()
     return kept
-
-
-def make_room(folder: RunFolder, key: str, rounds: int) -> None:
-    """Leave only finished rounds that a run of `rounds` under `key` can go on from.
-
-    `verigrad run` has refused any others by now. `dvc repro` is there to follow a change, so it sets them aside.
-    """
-    if (stored_key := key_of_rounds(folder)) and (stored_key != key or folder.finished_rounds() > rounds):
-        _set_aside(folder, stored_key)
-    if not folder.finished_rounds():
-        _bring_back(folder, key, rounds)
-
-    finished = folder.finished_rounds()
-    for name in (*ROUND_TABLES, "timings"):
-        for number, path in numbered_files(folder.table_folder(name)).items():
-            if number > finished or not finished:
-                path.unlink()
-    for partial in folder.path.rglob(".*.partial"):
-        partial.unlink()
-
-
-def _set_aside(folder: RunFolder, key: str) -> None:
-    aside = RunFolder(folder.set_aside / f"{key}-{folder.finished_rounds()}")
-    logger.warning(
-        "The %d stored rounds do not go with these settings. They are set aside in %s, and come back if theirs do.",
-        folder.finished_rounds(),
-        aside.path,
-    )
-    _move_rounds(folder, aside)
-    aside.path.touch()
-    for old in sorted(folder.set_aside.iterdir(), key=lambda path: path.stat().st_mtime)[:-_KEPT_ASIDE]:
-        shutil.rmtree(old)
-
-
-def _bring_back(folder: RunFolder, key: str, rounds: int) -> None:
-    candidates = [RunFolder(path) for path in folder.set_aside.glob(f"{key}-*")]
-    if fitting := [aside for aside in candidates if 0 < aside.finished_rounds() <= rounds]:
-        aside = max(fitting, key=RunFolder.finished_rounds)
-        logger.info("Bringing back the %d rounds that were set aside under these settings.", aside.finished_rounds())
-        _move_rounds(aside, folder)
-        shutil.rmtree(aside.path)
-
-
-def _move_rounds(source: RunFolder, target: RunFolder) -> None:
-    """The tables go last, so that after a kill the same move is made again."""
-    for old, new in [
-        (source.checkpoints, target.checkpoints),
-        (source.table_folder("timings"), target.table_folder("timings")),
-        (source.rounds, target.rounds),
-    ]:
-        if old.exists():
-            shutil.rmtree(new, ignore_errors=True)
-            new.parent.mkdir(parents=True, exist_ok=True)
-            old.rename(new)

@@ -1,0 +1,118 @@
+"""Keep finished rounds out of DVC's reach.
+
+`dvc exp run` and `dvc checkout` put `rounds/` back as dvc.lock has it, and `dvc repro` follows a change of settings.
+So each finished round has a second name under `.work/`, as a hard link, and rounds that no longer fit are set aside.
+"""
+
+import logging
+import shutil
+from pathlib import Path
+
+from verigrad.store.files import numbered_files, replacing
+from verigrad.store.run_folder import RunFolder
+from verigrad.store.stored_rounds import key_of_rounds
+from verigrad.tables.schemas import TableError
+
+logger = logging.getLogger(__name__)
+
+_KEPT_ASIDE = 3
+# With metrics last, since they mark a round as finished.
+_TABLES = ("tasks", "rollouts", "verdicts", "batch", "evaluation", "timings", "metrics")
+
+
+def keep_round(folder: RunFolder, number: int) -> None:
+    _link_rounds(folder, _mirror_of(folder), range(number if number > 1 else 0, number + 1))
+
+
+def make_room(folder: RunFolder, key: str, rounds: int) -> None:
+    """Leave in the folder all the finished rounds that a run of `rounds` under `key` can go on from, and no others."""
+    mirror = _mirror_of(folder)
+    try:
+        key_of_rounds(mirror)
+    except TableError:
+        # Damage reaches both names of a file, and a repair only the one in `rounds/`.
+        shutil.rmtree(mirror.path)
+
+    def fits(stored: RunFolder) -> bool:
+        return key_of_rounds(stored) in (None, key) and stored.finished_rounds() <= rounds
+
+    if not (fits(mirror) and _agree(mirror, folder)):
+        _set_aside(mirror, folder)
+    if not fits(folder):
+        logger.warning(
+            "The %d stored rounds do not go with these settings. They are set aside in %s, and come back if theirs do.",
+            folder.finished_rounds(),
+            folder.set_aside,
+        )
+        _set_aside(folder, folder)
+    candidates = [aside for aside in map(RunFolder, folder.set_aside.glob(f"{key}-*")) if fits(aside)]
+    aside = max((each for each in candidates if _agree(each, folder)), key=RunFolder.finished_rounds, default=None)
+    if aside and aside.finished_rounds() > max(folder.finished_rounds(), mirror.finished_rounds()):
+        _move_rounds(aside, mirror)
+        shutil.rmtree(aside.path)
+    for old in sorted(folder.set_aside.glob("*"), key=lambda path: path.stat().st_mtime)[:-_KEPT_ASIDE]:
+        shutil.rmtree(old)
+
+    for stored in (folder, mirror):
+        _clear_unfinished(stored)
+    for source, target in [(mirror, folder), (folder, mirror)]:
+        _link_rounds(source, target, range(source.finished_rounds() + 1))
+
+
+def _mirror_of(folder: RunFolder) -> RunFolder:
+    mirror = RunFolder(folder.mirror)
+    mirror.checkpoints = folder.checkpoints
+    return mirror
+
+
+def _agree(one: RunFolder, other: RunFolder) -> bool:
+    """Whether the rounds that both hold are the same ones."""
+    ours, theirs = (numbered_files(stored.table_folder("metrics")) for stored in (one, other))
+    return all(ours[number].read_bytes() == theirs[number].read_bytes() for number in ours.keys() & theirs.keys())
+
+
+def _set_aside(stored: RunFolder, folder: RunFolder) -> None:
+    aside = RunFolder(folder.set_aside / f"{key_of_rounds(stored)}-{stored.finished_rounds()}")
+    _move_rounds(stored, aside)
+    aside.path.touch()
+
+
+def _move_rounds(source: RunFolder, target: RunFolder) -> None:
+    """The tables go last, so that after a kill the same move is made again."""
+    for old, new in [
+        (source.checkpoints, target.checkpoints),
+        (source.table_folder("timings"), target.table_folder("timings")),
+        (source.rounds, target.rounds),
+    ]:
+        if old.exists():
+            shutil.rmtree(new, ignore_errors=True)
+            new.parent.mkdir(parents=True, exist_ok=True)
+            old.rename(new)
+
+
+def _clear_unfinished(stored: RunFolder) -> None:
+    finished = stored.finished_rounds()
+    for name in _TABLES:
+        for number, path in numbered_files(stored.table_folder(name)).items():
+            if number > finished or not finished:
+                path.unlink()
+    for partial in stored.path.rglob(".*.partial"):
+        partial.unlink()
+
+
+def _link_rounds(source: RunFolder, target: RunFolder, numbers: range) -> None:
+    for number in numbers:
+        for name in _TABLES:
+            old, new = source.round_table(name, number), target.round_table(name, number)
+            if old.exists() and not new.exists():
+                _link(old, new)
+
+
+def _link(old: Path, new: Path) -> None:
+    try:
+        new.parent.mkdir(parents=True, exist_ok=True)
+        new.hardlink_to(old)
+    except OSError:
+        # Not every file system has hard links.
+        with replacing(new) as temporary:
+            shutil.copyfile(old, temporary)
