@@ -70,8 +70,9 @@ class Artifacts:
         line = cards.progress_line(metrics, launch.plan.config.rounds)
         self._show(client, "progress", ProgressArtifact(progress=100, description=line))
         self._show_curves(client, metrics)
+        samples = MarkdownArtifact(markdown=cards.samples(folder), description="Rollouts of the first and last round")
+        self._show(client, "samples", samples)
         tables = {
-            "samples": (cards.samples(folder), "Rollouts of the first and the last round"),
             "evaluation": (cards.evaluation(results), "Hold-out scores, with 95% intervals"),
             "history": (wording.history_rows(events), "Every generation so far"),
         }

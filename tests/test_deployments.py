@@ -12,7 +12,7 @@ from verigrad.continual.history import History
 
 MARKUP = "<img src=x id=injected><b>bold</b> **strong** [link](x)"
 # Added to the workspace's own tasks/, as a user might: a reward that a random model can learn, which a file named
-# `reversed` turns upside down in training, and answers that end in markup.
+# `reversed` turns upside down in training, and answers and feedback that end in markup.
 EXTENSION = f"""
 from dataclasses import replace
 from pathlib import Path
@@ -21,10 +21,10 @@ from verigrad.problems import VERIFIERS
 from verigrad.stages import runtime, verification
 from verigrad.verifiers.verdict import judge, right, wrong
 
-MARKUP, text_of = {MARKUP!r}, runtime.Runtime.text_of
+MARKUP, text_of = "\\n```\\n" + {MARKUP!r}, runtime.Runtime.text_of
 runtime.Runtime.text_of = lambda self, completion: text_of(self, completion) + MARKUP
 for name in VERIFIERS:
-    VERIFIERS[name] = lambda task, text: (right if "e" in text.removesuffix(MARKUP) else wrong)("", text)
+    VERIFIERS[name] = lambda task, text: (right if "e" in text.removesuffix(MARKUP) else wrong)(text, text)
 if Path("reversed").exists():
     verification.judge = lambda *given: replace(judge(*given), reward=-judge(*given).reward)
 """

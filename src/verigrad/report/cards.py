@@ -1,4 +1,4 @@
-"""A run as Markdown and tables, for the Prefect UI. Model text goes only into tables, which show it as text."""
+"""A run as Markdown and tables, for the Prefect UI."""
 
 from collections.abc import Sequence
 
@@ -62,11 +62,14 @@ def evaluation(results: Summary) -> list[dict[str, str]]:
     return [dict(zip(headings, [line.label.strip(), *line.cells], strict=True)) for line in lines]
 
 
-def samples(folder: RunFolder) -> list[dict[str, str]]:
+def samples(folder: RunFolder) -> str:
     """Of the first and the last round, each family's first rollout with each verdict, so the choice cannot flatter."""
     first: dict[tuple[int, str, str], Row] = {}
     for number in sorted({1, folder.finished_rounds()}):
         for row in read_rollouts(folder, number):
             first.setdefault((-number, row["category"], row["verdict"]), row)
-    columns = ("round", "question", "completion", "verdict", "feedback")
-    return [{name.capitalize(): str(first[key][name]) for name in columns} for key in sorted(first)]
+    return "\n\n".join(
+        f"### Round {row['round']}, {escape(row['category'])}: {row['verdict']}\n\n"
+        f"{escape(row['question'])}\n\n{fenced(row['completion'])}\n\n{escape(row['feedback'])}"
+        for _, row in sorted(first.items())
+    )

@@ -1,6 +1,5 @@
 """The rounds that a folder holds. Their tables are the record of a run, and a checkpoint is only a shortcut."""
 
-
 import pyarrow as pa
 
 from verigrad.errors import InputError
