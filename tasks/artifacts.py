@@ -43,8 +43,8 @@ class Artifacts:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # A cancelled run is killed after 30 seconds, so only a completed one waits for the server.
-        with self._client(hurried=error is not None) as client:
+        # A cancelled run is killed after 30 seconds, so only a completed one waits long for the server.
+        with self._client(retries=2 if error else None) as client:
             if error:
                 account = cards.stopped(error, (self._launch.plan, self._launch.folder) if self._launch else None)
                 self._show(client, "summary", MarkdownArtifact(markdown=account, description="What happened"))
@@ -57,7 +57,7 @@ class Artifacts:
         return lambda metrics: self._show_round(metrics, launch.plan.config.rounds)
 
     def _show_round(self, metrics: Sequence[Row], rounds: int) -> None:
-        with self._client(hurried=True) as client:
+        with self._client(retries=0) as client:
             share, line = metrics[-1]["round"] / rounds, cards.progress_line(metrics, rounds)
             self._show(client, "progress", ProgressArtifact(progress=100 * share, description=line))
             if time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
@@ -98,12 +98,12 @@ class Artifacts:
             client.create_artifact(ArtifactCreate(key=key, type=artifact.type, flow_run_id=flow_run.id, **content))
 
     @contextmanager
-    def _client(self, *, hurried: bool) -> Iterator[SyncPrefectClient]:
+    def _client(self, *, retries: int | None) -> Iterator[SyncPrefectClient]:
         """Prefect's own client retries for a minute, which would stall every round while the server is down."""
         try:
-            if hurried:
+            if retries is not None:
                 with (
-                    temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
+                    temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries}),
                     get_client({"timeout": _HURRIED_SECONDS}, sync_client=True) as client,
                 ):
                     yield client

@@ -66,7 +66,12 @@ class Served:
         self.root, self.api, self.process, self.log = root, api, process, log
 
     def call(self, method, route, body=None):
-        response = httpx.request(method, self.api + route, json=body, timeout=120).raise_for_status()
+        def answer():
+            # 503 means that the database is busy, and Prefect's own client tries again too.
+            response = httpx.request(method, self.api + route, json=body, timeout=120)
+            return response.status_code != 503 and response
+
+        response = wait_for(answer).raise_for_status()
         return response.json() if response.content else None
 
     def command(self, *arguments, program="prefect"):
