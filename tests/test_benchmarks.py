@@ -19,6 +19,7 @@ def test_the_verifier_benchmark_covers_every_family():
     assert last_line("verifiers.py", "--count", 20)["median_microseconds"].keys() == FAMILIES.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["step.py", "trl_step.py"])
 def test_both_sides_of_the_step_benchmark_make_the_workloads_tokens(script, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)

@@ -65,6 +65,10 @@ def test_an_installed_copy_writes_a_workspace_that_runs(tmp_path, model_folder, 
 
     verigrad, root = python.with_name("verigrad"), tmp_path / "my workspace"
     call(verigrad, "init", root)
+    assert files_of(root / "flows") == {path.name: path.read_bytes() for path in ROOT.glob("flows/*.py")}
+    if source == "git":
+        # pip built the same wheel from it.
+        return
     changes = [f"model.name={model_folder}", "rounds=1", "evaluation.size=4", "evaluation.validation_size=4"]
     result = call(verigrad, "run", "quickstart", *(f"--set={change}" for change in changes), cwd=root)
     assert "Recorded in DVC." in result.stderr

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import chdir, closing
 from pathlib import Path
 
 import psutil
@@ -73,10 +73,11 @@ def test_a_run_with_overrides_gets_a_dvc_file_that_restores_it(flow_run):
     assert not (root / "data/runs/tiny/.work").exists()
 
 
-def test_the_flow_dvc_and_no_prefect_give_the_same_bytes(flow_run, tmp_path, model_folder):
+def test_the_flow_dvc_and_no_prefect_give_the_same_bytes(flow_run, tmp_path, model_folder, cli):
     root = make_workspace(tmp_path / "by dvc", model_folder)
     assert stages_run_by_repro(root) == ["plan", "tasks", "baseline", "train", "evaluate", "report"]
-    assert command("run", "tiny", "--no-prefect", "--out", tmp_path / "direct", cwd=root).returncode == 0
+    with chdir(root):
+        assert cli("run", "tiny", "--no-prefect", "--out", tmp_path / "direct").returncode == 0
     by_flow = files_of(flow_run[0] / EXPERIMENT)
     assert by_flow == files_of(root / EXPERIMENT) == files_of(tmp_path / "direct")
     assert any(weights.any() for name, weights in load(by_flow[str(WEIGHTS)]).items() if "lora_B" in name)
