@@ -9,7 +9,7 @@ stages:
   plan:
     cmd: ${step} plan
     deps:
-      # The place for a local model or a starting adapter, so that a change to it is noticed.
+      # The place for task files, reward functions, a local model or an adapter, so that a change is noticed.
       - data/inputs
     params:
       - pipelines.yaml:
@@ -35,6 +35,7 @@ stages:
       - data/experiments/${experiment}/splits/holdout.parquet
     outs:
       - data/experiments/${experiment}/holdout/baseline.parquet
+      - data/experiments/${experiment}/benchmarks/baseline.parquet
       - data/experiments/${experiment}/timings/baseline.json
 
   train:
@@ -59,6 +60,7 @@ stages:
     deps:
       - data/experiments/${experiment}/plan/holdout.json
       - data/experiments/${experiment}/holdout/baseline.parquet
+      - data/experiments/${experiment}/benchmarks/baseline.parquet
       - data/experiments/${experiment}/timings/baseline.json
       - data/experiments/${experiment}/adapter
       - data/experiments/${experiment}/best
@@ -66,6 +68,7 @@ stages:
       - data/experiments/${experiment}/training.json
     outs:
       - data/experiments/${experiment}/holdout/trained.parquet
+      - data/experiments/${experiment}/benchmarks/final.parquet
       - data/experiments/${experiment}/timings/trained.json
       - data/experiments/${experiment}/summary.json
 

@@ -55,3 +55,31 @@ pipelines:
     algorithm:
       name: dapo
       beta: 0
+
+  # Step-by-step answers with partial credit, at a level that rises as it is mastered.
+  steps:
+    extends: quickstart
+    rounds: 24
+    tasks:
+      families: [propositional]
+      levels: [1, 2, 3, 4, 5]
+      steps: true
+    curriculum:
+      enabled: true
+    prompt:
+      examples: 5
+    sampler:
+      max_new_tokens: 20
+      stop: ["\n"]
+    algorithm:
+      group_size: 8
+    training:
+      prompts_per_round: 8
+      minibatches: 2
+      max_rounds_without_signal: 24
+    evaluation:
+      size: 200
+      validation_size: 50
+      every: 4
+    plateau:
+      enabled: false

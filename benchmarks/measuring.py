@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from threading import Event
 from typing import NamedTuple
 
 import psutil
@@ -21,8 +22,11 @@ class Cost(NamedTuple):
     peak_rss_mb: int
 
 
-def measure(command: Sequence[str | Path], cwd: Path, environment: dict[str, str] | None = None) -> Cost:
-    started, peak = time.perf_counter(), 0
+def measure(
+    command: Sequence[str | Path], cwd: Path, environment: dict[str, str] | None = None, stop: Event | None = None
+) -> Cost:
+    """Until the command ends, or `stop` is set."""
+    started, peak, stopped = time.perf_counter(), 0, False
     with subprocess.Popen(command, cwd=cwd, env=environment, stdout=sys.stderr) as run:
         while run.returncode is None:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -30,7 +34,10 @@ def measure(command: Sequence[str | Path], cwd: Path, environment: dict[str, str
                 peak = max(peak, sum(each.memory_info().rss for each in (parent, *parent.children(recursive=True))))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 run.wait(0.5)
-    if run.returncode:
+            if stop and stop.is_set() and not stopped:
+                run.terminate()
+                stopped = True
+    if run.returncode and not stopped:
         sys.exit(f"{command} failed")
     return Cost(round(time.perf_counter() - started, 1), peak >> 20)
 

@@ -14,10 +14,13 @@ import torch
 import workloads
 
 from verigrad.config.schema import Pipeline
+from verigrad.config.sources import VerifierEntry
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.rounds import run_rounds
 from verigrad.problems.family import Family, Problem
 from verigrad.problems.source import TaskSource
+from verigrad.rewards.built_in import one_by_one
+from verigrad.rewards.judge import Judge
 from verigrad.stages import Stages
 from verigrad.stages.runtime import Runtime
 from verigrad.store.parquet import read_table
@@ -48,7 +51,8 @@ def make_runtime(model: str, workload: workloads.Workload, steps: int, *, fast_p
         generate=lambda rng, level: Problem(next(prompts), ""),
         verify=lambda task, completion: Verdict(workloads.reward_of(next(calls)), False, "ok", ""),
     )
-    runtime.source, runtime.verifiers = TaskSource([family], [1]), {family.name: family.verify}
+    runtime.source = TaskSource([family], [1])
+    runtime.judge = Judge({family.name: [(VerifierEntry(name="auto"), one_by_one(family.verify))]})
     return runtime
 
 

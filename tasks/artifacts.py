@@ -19,6 +19,7 @@ from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from verigrad.hashing import digest
 from verigrad.launch import Launch
 from verigrad.loop.job import Watcher
+from verigrad.loop.plan import Plan
 from verigrad.report import cards, wording
 from verigrad.report.stored import read_curves, read_results
 from verigrad.tables.columns import Row
@@ -54,14 +55,15 @@ class Artifacts:
     def watch(self, launch: Launch) -> Watcher:
         """Call it once the run has its folder."""
         self._launch = launch
-        return lambda metrics: self._show_round(metrics, launch.plan.config.rounds)
+        return lambda metrics: self._show_round(launch.plan, metrics)
 
-    def _show_round(self, metrics: Sequence[Row], rounds: int) -> None:
+    def _show_round(self, plan: Plan, metrics: Sequence[Row]) -> None:
+        rounds = plan.config.rounds
         with self._client(retries=0) as client:
             share, line = metrics[-1]["round"] / rounds, cards.progress_line(metrics, rounds)
             self._show(client, "progress", ProgressArtifact(progress=100 * share, description=line))
             if time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
-                self._show_curves(client, metrics)
+                self._show_curves(client, plan, metrics)
 
     def _show_results(self, client: SyncPrefectClient, launch: Launch) -> None:
         folder = launch.folder
@@ -69,11 +71,12 @@ class Artifacts:
         events = launch.history.events() if launch.history else []
         line = cards.progress_line(metrics, launch.plan.config.rounds)
         self._show(client, "progress", ProgressArtifact(progress=100, description=line))
-        self._show_curves(client, metrics)
+        self._show_curves(client, launch.plan, metrics)
         samples = MarkdownArtifact(markdown=cards.samples(folder), description="Rollouts of the first and last round")
         self._show(client, "samples", samples)
         tables = {
             "evaluation": (cards.evaluation(results), "Hold-out scores, with 95% intervals"),
+            "benchmarks": (wording.benchmark_rows(results), "External benchmarks, before and after"),
             "history": (wording.history_rows(events), "Every generation so far"),
         }
         for part, (rows, description) in tables.items():
@@ -82,9 +85,10 @@ class Artifacts:
         summary = cards.summary(launch.plan, folder, results, events[-1] if events else None)
         self._show(client, "summary", MarkdownArtifact(markdown=summary, description=wording.conclusion(results)))
 
-    def _show_curves(self, client: SyncPrefectClient, metrics: Sequence[Row]) -> None:
+    def _show_curves(self, client: SyncPrefectClient, plan: Plan, metrics: Sequence[Row]) -> None:
         self._drawn_at = time.monotonic()
-        self._show(client, "curves", MarkdownArtifact(markdown=cards.curves(metrics), description="Training curves"))
+        curves = MarkdownArtifact(markdown=cards.curves(plan, metrics), description="Training curves")
+        self._show(client, "curves", curves)
 
     def _show(self, client: SyncPrefectClient, part: str, artifact: Artifact) -> None:
         """A run has one artifact under each key, which is updated in place."""

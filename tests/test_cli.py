@@ -35,7 +35,7 @@ def score(tmp_path, capsys):
     def score(content, verifier=None):
         path = tmp_path / "rows.jsonl"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        print_verdicts(path, verifier)
+        print_verdicts(path, verifier, [], [], 10, steps=False)
         return json_lines(capsys.readouterr().out)
 
     return score
@@ -81,7 +81,7 @@ def test_a_number_in_a_row_is_compared_as_it_was_written(score):
     [
         ("{oops}", "is not valid JSON"),
         ('"text"', "expected a JSON object"),
-        (json.dumps(ROW), "the row has no 'completion'"),
+        (json.dumps(ROW), "there is no column 'completion'"),
         (json.dumps(ROW | {"completion": None}), "'completion' should be text, not null"),
         (json.dumps(ROW | {"completion": "", "category": "movment"}), "Did you mean 'movement'"),
         ('{"a":' * 100_000, "nested too deeply"),

@@ -65,6 +65,11 @@ def test_the_shipped_algorithms_have_their_published_settings():
     }
 
 
+def test_sources_take_the_place_of_inherited_families():
+    tasks = SHIPPED.resolve("quickstart", ["tasks.sources=a.csv"]).tasks
+    assert ([entry.name for entry in tasks.entries], tasks.levels) == (["a.csv"], [1, 2, 3])
+
+
 def test_each_of_dapos_parts_is_a_switch(resolve):
     off = ["eps_high=0.2", "aggregation=sequence_mean", "dynamic_sampling=false", "overlong_punishment=false"]
     dapo = resolve(BASE, *(f"algorithm.{setting}" for setting in ("name=dapo", "beta=0.01", *off)))
@@ -94,6 +99,17 @@ def test_each_of_dapos_parts_is_a_switch(resolve):
         ("    rounds:", ":12: rounds is empty"),
         ("    training: {learning_rate: .nan}", ":12: training.learning_rate is nan: it should be a finite number"),
         ("    tasks: {families: [sylogism]}", "no such task family. Did you mean 'syllogism'?"),
+        ("    tasks: {families: movement, sources: a.csv}", ":12: tasks: give families or sources, not both"),
+        (
+            "    tasks:\n      sources:\n        - a.csv\n        - name: b.csv\n          wieght: 2",
+            ":16: unknown key 'tasks.sources.wieght'. Did you mean 'weight'?",
+        ),
+        ("    tasks: {sources: {name: a.csv, columns: {anser: a}}}", "Did you mean 'answer'?"),
+        ("    reward: {verifiers: [maths]}", ":12: reward.verifiers.name is 'maths': there is no such verifier"),
+        ("    reward: {verifiers: ['os:system']}", "there is no such verifier"),
+        ("    prompt: {question: Solve it.}", "it should hold {question}"),
+        ("    tasks: {steps: true}\n    sampler: {stop: .}", ":12: tasks.steps: a full stop in sampler.stop"),
+        ("    curriculum: {enabled: true}\n    evaluation: {validation_size: 7}", "the curriculum needs 8 or more"),
         ("    tasks: {levels: [1, 6]}", ":12: tasks.levels is 6"),
         ("    evaluation:\n      size: 20001", ":13: evaluation.size: the limit is 5,000 tasks a family"),
         ("    sampler: {min_new_tokens: 99}", ":12: sampler: min_new_tokens (99) is over max_new_tokens (32)"),

@@ -13,8 +13,6 @@ from verigrad.continual.history import History
 from verigrad.errors import DivergedError, InputError
 from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.source import split_of
-from verigrad.stages import verification
-from verigrad.verifiers.verdict import judge
 
 LINE = "data/continual/tiny"
 
@@ -31,9 +29,9 @@ def read(path):
     return json.loads(path.read_text())
 
 
-def rewarding_the_wrong(verifier, task, completion):
-    verdict = judge(verifier, task, completion)
-    return replace(verdict, reward=1 - verdict.reward)
+def rewarding_the_wrong(task, completion):
+    verdict = has_an_e(task, completion)
+    return replace(verdict, reward=-verdict.reward)
 
 
 def in_round(number, action):
@@ -61,7 +59,8 @@ def two_generations(tmp_path_factory, model_folder):
         for name in FAMILIES:
             patch.setitem(VERIFIERS, name, has_an_e)
         generation(root)
-        patch.setattr(verification, "judge", rewarding_the_wrong)
+        for name in FAMILIES:
+            patch.setitem(VERIFIERS, name, rewarding_the_wrong)
         generation(root)
     return root
 

@@ -11,22 +11,20 @@ from tiny import LEARNING, command, tiny_settings, write_pipelines
 from verigrad.continual.history import History
 
 MARKUP = "<img src=x id=injected><b>bold</b> **strong** [link](x)"
-# Added to the workspace's own tasks/, as a user might: a reward that a random model can learn, which a file named
-# `reversed` turns upside down in training, and answers and feedback that end in markup.
-EXTENSION = f"""
-from dataclasses import replace
+# A reward that a random model can learn, which a file named `reversed` turns upside down.
+REWARD = """
 from pathlib import Path
 
-from verigrad.problems import VERIFIERS
-from verigrad.stages import runtime, verification
-from verigrad.verifiers.verdict import judge, right, wrong
+def has_an_e(completion):
+    right = "e" in completion.partition("\\n```")[0]
+    return {"score": right != Path("reversed").exists(), "correct": right, "feedback": completion}
+"""
+# Added to the workspace's own tasks/, as a user might, so that every answer ends in markup.
+EXTENSION = f"""
+from verigrad.stages.runtime import Runtime
 
-MARKUP, text_of = "\\n```\\n" + {MARKUP!r}, runtime.Runtime.text_of
-runtime.Runtime.text_of = lambda self, completion: text_of(self, completion) + MARKUP
-for name in VERIFIERS:
-    VERIFIERS[name] = lambda task, text: (right if "e" in text.removesuffix(MARKUP) else wrong)(text, text)
-if Path("reversed").exists():
-    verification.judge = lambda *given: replace(judge(*given), reward=-judge(*given).reward)
+text_of = Runtime.text_of
+Runtime.text_of = lambda self, completion: text_of(self, completion) + "\\n```\\n" + {MARKUP!r}
 """
 
 
@@ -36,9 +34,10 @@ def served(tmp_path_factory, model_folder):
     assert command("init", root).returncode == 0
     with (root / "tasks" / "__init__.py").open("a") as file:
         file.write(EXTENSION)
+    (root / "data/inputs/reward.py").write_text(REWARD)
     write_pipelines(
         root,
-        tiny=tiny_settings(model_folder, **LEARNING),
+        tiny=tiny_settings(model_folder, **LEARNING, reward={"verifiers": "data/inputs/reward.py:has_an_e"}),
         often={"extends": "tiny", "schedule": {"interval": "5s"}},
         nightly={"extends": "tiny", "schedule": {"cron": "30 2 29 2 *", "timezone": "Asia/Tokyo"}},
         variant={"extends": "often"},

@@ -92,11 +92,12 @@ def test_stopping_the_service_saves_its_run_and_pauses_only_what_it_still_serves
     root = make_workspace(tmp_path / "other", model_folder)
     write_pipelines(root, long=tiny_settings(model_folder, **BY_LENGTH), moved={"extends": "long"})
     with serving(root, PREFECT_API_URL=served.api) as other:
-        other.start("long", "--param", f"overrides={json.dumps(LONG)}", "--param", "out=data/runs/long")
-        wait_for(lambda: rounds_in(root / "data/runs/long"))
+        # Before the run starts: SQLite refuses a request that reads and then writes while a run keeps writing.
         served.call("POST", "/work_pools/", {"name": "elsewhere", "type": "process"})
         moved = served.call("GET", "/deployments/name/train/moved")
         served.call("PATCH", f"/deployments/{moved['id']}", {"work_pool_name": "elsewhere"})
+        other.start("long", "--param", f"overrides={json.dumps(LONG)}", "--param", "out=data/runs/long")
+        wait_for(lambda: rounds_in(root / "data/runs/long"))
         family = other.process.children(recursive=True)
         other.process.terminate()
         assert other.process.wait(90) == 0

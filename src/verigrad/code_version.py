@@ -13,7 +13,7 @@ _PACKAGES = ("verigrad", "torch", "transformers", "peft", "pyarrow")
 
 def task_code_version() -> str:
     """Changes with any edit to a task family or a verifier, which users make without a new release."""
-    return _hash_of("problems", "verifiers")
+    return _hash_of("problems", "verifiers", "rewards", "sources", "formats")
 
 
 def describe_code() -> dict[str, Any]:

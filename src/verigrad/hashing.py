@@ -1,7 +1,9 @@
 """Stable hashes. Every random choice is seeded from one, so a run has no generator state to save."""
 
+import functools
 import hashlib
 import json
+from pathlib import Path
 
 
 def digest(*parts: object) -> str:
@@ -13,3 +15,15 @@ def digest(*parts: object) -> str:
 def derive_seed(*parts: object) -> int:
     """A 63-bit seed. Neighbouring inputs give unrelated streams, unlike `seed + index`."""
     return int(digest(*parts), 16) >> 1
+
+
+def hash_file(path: Path) -> bytes:
+    stat = path.stat()
+    return _hash_version(path.resolve(), (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=1024)
+def _hash_version(path: Path, version: tuple[int, ...]) -> bytes:
+    """A run pins its model and data more than once, and gigabytes should be read only the first time."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

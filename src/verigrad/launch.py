@@ -37,6 +37,10 @@ class Launch:
         self.generation: Generation | None = None
         self.plan = Plan.resolve(workspace.pipelines, name, overrides)
         self._unpinned = workspace.pipelines.resolve(name, overrides)
+        if self.plan.inputs["tasks"]:
+            from verigrad.sources.mix import task_source
+
+            task_source(self.plan.config)
         if self.history:
             self.folder = RunFolder(self.history.path)
             if out:

@@ -1,8 +1,11 @@
 """Standard error is for progress, and standard output for results. Neither reads text as markup."""
 
 import logging
+from collections.abc import Mapping, Sequence
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
 
 STDERR = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -20,6 +23,13 @@ def results_console() -> Console:
     if not console.is_terminal:
         console.width = 160
     return console
+
+
+def plain_table(rows: Sequence[Mapping[str, str]]) -> Table:
+    table = Table(*rows[0], box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*row.values())
+    return table
 
 
 def printable(text: str) -> str:

@@ -1,24 +1,13 @@
 """Pin what scripts/check_public_labels.py finds. docs/tasks.md explains each disagreement."""
 
-import os
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
-import pytest
+from public_data import data_file
 
 ROOT = Path(__file__).resolve().parents[2]
-SHARED = ROOT.parent / "shared"
 script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "check_public_labels.py")))
-
-
-def data_file(name):
-    path = SHARED / "data" / name
-    if not SHARED.is_dir():
-        pytest.skip("the public data sets are in ../shared, which is absent")
-    if not path.is_file():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"../shared/data/{name} is missing")
-    return path
 
 
 def test_the_syllogism_logic_differs_from_neubaroco_only_on_the_known_items():

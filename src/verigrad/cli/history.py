@@ -1,22 +1,15 @@
 """`verigrad history` and `rollback`."""
 
-from rich import box
-from rich.table import Table
-
 from verigrad.continual.history import History, name_of
 from verigrad.errors import InputError, suggest
 from verigrad.report import wording
-from verigrad.terminal import results_console
+from verigrad.terminal import plain_table, results_console
 from verigrad.workspace import Workspace
 
 
 def print_history(name: str) -> None:
     history = _history_of(name)
-    rows = wording.history_rows(history.events())
-    table = Table(*rows[0], box=box.SIMPLE_HEAD)
-    for row in rows:
-        table.add_row(*row.values())
-    results_console().print(table)
+    results_console().print(plain_table(wording.history_rows(history.events())))
     where = f": {history.promoted.absolute()}" if history.incumbent() else "."
     print(f"The incumbent is {name_of(history.incumbent())}{where}")
 

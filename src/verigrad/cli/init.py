@@ -13,7 +13,10 @@ from verigrad.workspace import TEMPLATE
 logger = logging.getLogger(__name__)
 
 _COPIED = ("pipelines.yaml", "dvc.yaml", "prefect.toml", "flows", "tasks")
-_IGNORED = {".gitignore": ("/.venv/", "/dvc_plots/", "__pycache__/", ".work/"), ".dvcignore": (".work/",)}
+_IGNORED = {
+    ".gitignore": ("/.venv/", "/dvc_plots/", "__pycache__/", ".work/"),
+    ".dvcignore": (".work/", "__pycache__/"),
+}
 
 
 def init_workspace(folder: Path) -> None:

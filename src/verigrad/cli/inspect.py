@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from verigrad.errors import InputError, suggest
-from verigrad.store.files import read_json
 from verigrad.store.rollouts import read_rollouts
 from verigrad.store.run_folder import RunFolder
+from verigrad.store.stored_rounds import read_whole_table
 from verigrad.tables.columns import Row
 from verigrad.terminal import printable
 
@@ -28,7 +28,7 @@ def print_rollouts(
     folder = RunFolder.existing(run.expanduser())
     for number in rounds:
         folder.refuse_unfinished_round(number)
-    known = read_json(folder.config)["config"]["tasks"]["families"]
+    known = set(read_whole_table(folder, "tasks")["category"].to_pylist()) if families else set()
     for family in families:
         if family not in known:
             raise InputError(f"--family: {run} has no family '{family}'. {suggest(family, known)}")
@@ -49,7 +49,7 @@ def print_rollouts(
 
 def _for_reading(group: Sequence[Row]) -> Iterator[str]:
     task = group[0]
-    yield f"Round {task['round']}, group {task['group']}: {task['category']}, level {task['difficulty']}"
+    yield f"Round {task['round']}, group {task['group']}: {printable(task['category'])}, level {task['difficulty']}"
     yield printable(task["question"])
     for row in group:
         advantage = "-" if row["advantage"] is None else f"{row['advantage']:+.2f}"

@@ -8,6 +8,7 @@ import typer
 
 from verigrad import __version__
 from verigrad.cli.options import (
+    Columns,
     Overrides,
     PipelineName,
     RunPath,
@@ -15,6 +16,7 @@ from verigrad.cli.options import (
     SplitName,
     StageName,
     StepName,
+    Steps,
     VerdictName,
     WhichAdapter,
 )
@@ -65,6 +67,14 @@ def run(
 
 
 @app.command()
+def check(name: PipelineName, overrides: Overrides = None) -> None:
+    """Find what would waste a run, before it starts."""
+    from verigrad.cli.check import print_checks
+
+    print_checks(name, overrides or [])
+
+
+@app.command()
 def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="Unless a server is configured.")] = 4200,
 ) -> None:
@@ -112,12 +122,16 @@ def evaluate(
         str | None, typer.Option(metavar="NAME", help="Whose tasks to use. By default, the run's or the experiment's.")
     ] = None,
     split: ScoredSplit = ScoredSplit.holdout,
+    benchmarks: Annotated[
+        list[str] | None,
+        typer.Option("--benchmark", metavar="NAME[=PATH]", help="gsm8k, math500 or aime2024. May be repeated."),
+    ] = None,
     overrides: Overrides = None,
 ) -> None:
     """Score a run or a model, and print JSON."""
     from verigrad.cli.results import print_scores
 
-    print_scores(target, adapter, pipeline, split.value, overrides or [])
+    print_scores(target, adapter, pipeline, split.value, benchmarks or [], overrides or [])
 
 
 @app.command()
@@ -161,31 +175,40 @@ def export(
 
 @app.command()
 def tasks(
-    source: Annotated[str, typer.Argument(help="syllogism, propositional, agreement or movement.")],
-    count: Annotated[int, typer.Option(min=0, max=1_000_000, metavar="N", help="How many to print.")] = 10,
-    difficulty: Annotated[
-        int | None, typer.Option(min=1, max=5, metavar="D", help="One level. By default, each in turn.")
+    source: Annotated[str, typer.Argument(help="A task family, a file, a data set, or file.py:function.")],
+    count: Annotated[
+        int | None, typer.Option(min=0, max=10**9, metavar="N", help="By default, all of a file, or else 10.")
     ] = None,
-    split: Annotated[SplitName, typer.Option(help="No question is in two splits.")] = SplitName.train,
+    difficulty: Annotated[int | None, typer.Option(min=1, metavar="D", help="One level. By default, each.")] = None,
+    split: Annotated[SplitName | None, typer.Option(help="By default, all of a file, or else train.")] = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N")] = 0,
+    columns: Columns = None,
+    subset: Annotated[str | None, typer.Option(metavar="NAME", help="A sheet, or a data set's configuration.")] = None,
+    steps: Steps = False,
 ) -> None:
-    """Print tasks as JSON Lines."""
+    """Print tasks as JSON Lines, as they are understood."""
     from verigrad.cli.tasks import print_tasks
 
-    print_tasks(source, count, difficulty, split.value, seed)
+    print_tasks(source, count, difficulty, split and split.value, seed, columns or [], subset, steps=steps)
 
 
 @app.command()
 def score(
-    file: Annotated[Path, typer.Argument(help="JSON Lines of task rows that also have 'completion', or - to pipe in.")],
+    file: Annotated[Path, typer.Argument(help="Task rows that also have 'completion', or - to pipe in.")],
     verifier: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A task family, or exact. By default, each row's category.")
+        str | None, typer.Option(metavar="NAME", help="Such as math or file.py:function. By default, the category.")
     ] = None,
+    columns: Columns = None,
+    options: Annotated[
+        list[str] | None, typer.Option("--option", metavar="NAME=VALUE", help="The verifier's. May be repeated.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For one answer.")] = 10,
+    steps: Steps = False,
 ) -> None:
     """Print one verdict for each row, as JSON Lines."""
     from verigrad.cli.score import print_verdicts
 
-    print_verdicts(file, verifier)
+    print_verdicts(file, verifier, columns or [], options or [], timeout, steps=steps)
 
 
 @app.command()

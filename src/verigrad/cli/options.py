@@ -52,6 +52,11 @@ class StageName(StrEnum):
     plateau = "plateau"
 
 
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="PART=NAME", help="Which column is the question, answer... May be repeated."),
+]
+Steps = Annotated[bool, typer.Option("--steps", help="Step-by-step answers, in the logic families.")]
 PipelineName = Annotated[str, typer.Argument(help="A pipeline in pipelines.yaml.")]
 RunPath = Annotated[Path, typer.Argument(help="A run folder.")]
 Overrides = Annotated[

@@ -3,13 +3,18 @@
 import contextlib
 import json
 import os
+import re
 import reprlib
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
-from verigrad.config.overrides import as_overrides, with_overrides
+from verigrad.cli.entries import entry_from_options
+from verigrad.config.overrides import apply_overrides, as_overrides, validate, with_overrides
+from verigrad.config.schema import Pipeline
+from verigrad.config.sources import BenchmarkEntry
 from verigrad.errors import InputError, RunError
-from verigrad.loop.plan import Plan
+from verigrad.loop.plan import Plan, pin_policy
 from verigrad.policy.locate import ADAPTER_CONFIG
 from verigrad.results.adapter import TrainedAdapter
 from verigrad.store.run_folder import LINEAGE, RunFolder
@@ -18,37 +23,54 @@ from verigrad.workspace import Workspace, find_root
 _DIFFERENCES_SHOWN = 10
 
 
-def print_scores(target: str, which: str | None, pipeline: str | None, split: str, overrides: list[str]) -> None:
+def print_scores(
+    target: str, which: str | None, pipeline: str | None, split: str, benchmarks: list[str], overrides: list[str]
+) -> None:
     path = Path(target).expanduser()
     is_folder = os.path.isdir(path)  # noqa: PTH112 - Path.is_dir raises on a name that is too long for a file
+    # First, since their paths start from the current folder.
+    sets = [_benchmark_entry(given) for given in benchmarks]
+    overrides = [*as_overrides({"benchmarks.sets": sets} if sets else None), *overrides]
     if is_folder and ((path / LINEAGE).exists() or RunFolder(path).plan("train").exists()):
-        plan = _plan_for_adapter(TrainedAdapter.find(path, which), pipeline, overrides)
+        pipeline, config = _of_adapter(TrainedAdapter.find(path, which), pipeline, overrides)
     elif which:
         raise InputError(f"--adapter: {target} is not a run folder.")
     else:
         key = "lora.start" if is_folder and (path / ADAPTER_CONFIG).exists() else "model.name"
-        named = {key: str(path.resolve()) if is_folder else target}
-        alone = {"model.revision": None, "lora.start": None} if key == "model.name" else {}
-        plan = _plan_from_pipeline(pipeline, [*as_overrides(alone | named), *overrides])
+        named = as_overrides({key: str(path.resolve()) if is_folder else target})
+        if sets and not pipeline and key == "model.name":
+            config = pin_policy(validate(*apply_overrides({}, {(): target}, [*named, *overrides])))[0]
+        else:
+            alone = as_overrides({"model.revision": None, "lora.start": None}) if key == "model.name" else []
+            pipeline, config = _of_pipeline(pipeline, [*alone, *named, *overrides])
 
-    from verigrad.results.scoring import score_policy
+    from verigrad.results.scoring import score_on_benchmarks, score_on_split
 
-    print(json.dumps(score_policy(plan, split), indent=2))
+    scored = {"model": config.model.name, "revision": config.model.revision, "adapter": config.lora.start}
+    scores = score_on_benchmarks(config) if sets else score_on_split(config, split)
+    print(json.dumps({**scored, "pipeline": pipeline, **scores}, indent=2))
 
 
-def _plan_for_adapter(adapter: TrainedAdapter, pipeline: str | None, overrides: list[str]) -> Plan:
+def _benchmark_entry(given: str) -> dict[str, Any]:
+    name, _, path = given.partition("=")
+    name = re.sub(r"[\W_]", "", name.lower())
+    return entry_from_options(BenchmarkEntry, name=name, path=str(Path(path).absolute()) if path else None).model_dump()
+
+
+def _of_adapter(adapter: TrainedAdapter, pipeline: str | None, overrides: list[str]) -> tuple[str, Pipeline]:
     if pipeline:
         own = adapter.config.model_dump(include={"model": {"name", "revision"}, "lora": True})
-        return _plan_from_pipeline(pipeline, [*as_overrides(own), *overrides])
+        return _of_pipeline(pipeline, [*as_overrides(own), *overrides])
     _enter_workspace_of(adapter.path)
-    return adapter.plan(with_overrides(adapter.config, str(adapter.path / LINEAGE), overrides))
+    config = with_overrides(adapter.config, str(adapter.path / LINEAGE), overrides)
+    return adapter.lineage["pipeline"], adapter.pinned(config)
 
 
-def _plan_from_pipeline(name: str | None, overrides: list[str]) -> Plan:
+def _of_pipeline(name: str | None, overrides: list[str]) -> tuple[str, Pipeline]:
     pipelines = Workspace.enter().pipelines
     if (name := name or pipelines.experiment) is None:
         raise InputError("--pipeline: name the pipeline whose tasks and prompts to use.")
-    return Plan.resolve(pipelines, name, overrides)
+    return name, Plan.resolve(pipelines, name, overrides).config
 
 
 def print_replay(run: Path, number: int, stage: str) -> None:

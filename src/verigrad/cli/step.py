@@ -1,12 +1,12 @@
 """`verigrad step`: the stages of dvc.yaml. After `plan`, they read the frozen plan and never pipelines.yaml's keys."""
 
 import logging
-from pathlib import Path
 
 from verigrad.cli.run import stopping_cleanly
 from verigrad.code_version import task_code_version
 from verigrad.errors import InputError
 from verigrad.launch import write_reports
+from verigrad.loop.inputs import unwatched_inputs
 from verigrad.loop.plan import Plan
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import RunFolder
@@ -22,7 +22,8 @@ def run_step(step: str) -> None:
     plan = Plan.resolve(workspace.pipelines, name) if step == "plan" else frozen_plan(folder)
     with stopping_cleanly(), folder.locked():
         if step == "plan":
-            _warn_of_unwatched_inputs(workspace, plan)
+            for outside in unwatched_inputs(plan.config, plan.inputs, workspace.inputs):
+                logger.warning("DVC will not notice a change in %s. Keep it in data/inputs, or use --force.", outside)
             plan.write(folder)
         elif step == "tasks":
             from verigrad.loop.splits import write_splits
@@ -51,9 +52,3 @@ def frozen_plan(folder: RunFolder) -> Plan:
     except InputError as error:
         raise InputError(f"{error} {advice}") from error
     return plan
-
-
-def _warn_of_unwatched_inputs(workspace: Workspace, plan: Plan) -> None:
-    for name in filter(None, (plan.config.model.name, plan.config.lora.start)):
-        if Path(name).is_dir() and not Path(name).resolve().is_relative_to(workspace.inputs.resolve()):
-            logger.warning("DVC will not notice a change in %s. Keep it in data/inputs, or use --force.", name)

@@ -1,17 +1,74 @@
 """`verigrad tasks`."""
 
+import itertools
 import json
-from typing import cast
+import logging
+from collections.abc import Iterator
+from typing import Any, cast
 
-from verigrad.errors import InputError, suggest
+from verigrad.cli.entries import entry_from_options, pairs
+from verigrad.config.sources import SourceEntry
+from verigrad.errors import InputError
 from verigrad.problems import FAMILIES
 from verigrad.problems.family import LEVELS
-from verigrad.problems.source import Split, TaskSource
+from verigrad.problems.source import Source, Split, Task, TaskSource
+from verigrad.problems.steps import step_by_step
+from verigrad.sources.columns import plain_name
+from verigrad.sources.generator import Generator
+
+logger = logging.getLogger(__name__)
+
+_GENERATED = 10
+_FIELDS = ("id", "question", "answer", "category", "difficulty")
 
 
-def print_tasks(name: str, count: int, difficulty: int | None, split: str, seed: int) -> None:
-    if name not in FAMILIES:
-        raise InputError(f"There is no task family '{name}'. {suggest(name, FAMILIES)}")
-    source = TaskSource([FAMILIES[name]], LEVELS if difficulty is None else [difficulty])
-    for task in source.take(cast(Split, split), seed, count):
+def print_tasks(
+    name: str,
+    count: int | None,
+    difficulty: int | None,
+    split: str | None,
+    seed: int,
+    columns: list[str],
+    subset: str | None,
+    *,
+    steps: bool,
+) -> None:
+    entry = entry_from_options(SourceEntry, name=name, columns=pairs("--column", columns), subset=subset)
+    if entry.is_generated:
+        tasks = _generated(entry, difficulty, cast(Split, split or "train"), seed, steps=steps)
+        count = _GENERATED if count is None else count
+    else:
+        tasks = (t for t in _of_file(entry) if difficulty in (None, t["difficulty"]) and split in (None, t["split"]))
+    for task in itertools.islice(tasks, count):
         print(json.dumps(task))
+
+
+def _generated(entry: SourceEntry, difficulty: int | None, split: Split, seed: int, *, steps: bool) -> Iterator[Task]:
+    if difficulty not in (None, *LEVELS):
+        raise InputError(f"--difficulty {difficulty}: the levels are 1 to {max(LEVELS)}.")
+    source: Source = FAMILIES[entry.name] if entry.name in FAMILIES else Generator(entry.name, entry.columns)
+    if steps and entry.name in FAMILIES:
+        source = step_by_step(FAMILIES[entry.name], 1)
+    for task in TaskSource([source], LEVELS if difficulty is None else [difficulty]).stream(split, seed):
+        yield _shown(task | {name: json.loads(task.get(name) or "null") for name in ("row", "messages")}, set(_FIELDS))
+
+
+def _of_file(entry: SourceEntry) -> Iterator[Task]:
+    """Every row, in the file's order. One that is left out has no split."""
+    from verigrad.sources.mix import task_files
+    from verigrad.sources.task_file import LEFT_OUT
+    from verigrad.sources.task_rows import SPLITS
+
+    file = task_files([entry])[entry.name]
+    logger.info("%s rows: %s.", f"{len(file.rows):,}", ", ".join(f"{n:,} {name}" for name, n in file.sizes().items()))
+    for index, number in enumerate(file.splits.tolist()):
+        task = file.task(index)
+        used = file.rows.interpreter.layout(task["row"]).used
+        yield _shown(task, used) | {"split": None if number == LEFT_OUT else SPLITS[number]}
+
+
+def _shown(task: Task, used: set[str]) -> dict[str, Any]:
+    own = {name: task[name] for name in _FIELDS}
+    own |= {name: task[name] for name in ("reasoning_steps", "messages") if task.get(name)}
+    others = {plain_name(column): value for column, value in (task["row"] or {}).items() if column not in used}
+    return own | {name: value for name, value in others.items() if name not in own}

@@ -1,6 +1,7 @@
 """Turn pydantic's errors into sentences that name the line."""
 
 import reprlib
+from collections.abc import Sequence
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -20,25 +21,25 @@ def place_of(path: KeyPath, origins: dict[KeyPath, str]) -> str:
 def explain(error: ValidationError, origins: dict[KeyPath, str]) -> str:
     lines = []
     for fault in error.errors()[:_MAX_LISTED]:
-        path, section = _follow(fault["loc"])
+        *outer, last = fault["loc"]
+        path, indexed, section = _follow([*outer, str(last) if fault["type"] == "invalid_key" else last])
         key = ".".join(path)
         if fault["type"] in ("extra_forbidden", "invalid_key"):
             cause = f"unknown key '{key}'. {_nearest_key(path[-1], section)}"
         elif fault["type"] == "missing":
             cause = f"'{'model.name' if key == 'model' else key}' is required."
         elif fault["type"] == "union_tag_invalid":
-            path, tag = (*path, "name"), fault["ctx"]["tag"]
-            cause = f"{key}.name: '{tag}' is unknown. {suggest(tag, _variants(section, key))}"
+            indexed, tag = (*indexed, "name"), fault["ctx"]["tag"]
+            cause = f"{key}.name: '{tag}' is unknown. {suggest(tag, _variants(section, path[-1]))}"
         elif fault["type"] in ("model_type", "model_attributes_type"):
-            cause = (
-                f"{key}: expected a section with keys ({', '.join(_keys(section, key))}), not {_shown(fault['input'])}."
-            )
+            keys = ", ".join(_keys(section, path[-1]))
+            cause = f"{key}: expected a section with keys ({keys}), not {_shown(fault['input'])}."
         else:
             message = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
             given = "" if isinstance(fault["input"], dict) else f" is {_shown(fault['input'])}"
             hint = " Put quotes around the value." if fault["type"] == "string_type" and fault["input"] else ""
             cause = f"{key}{given}: {message}.{hint}"
-        lines.append(f"{place_of(path, origins)}: {cause}")
+        lines.append(f"{place_of(indexed, origins)}: {cause}")
     return "\n".join(lines)
 
 
@@ -46,10 +47,15 @@ def _shown(value: Any) -> str:
     return "empty" if value is None else reprlib.repr(value)
 
 
+def _sections_in(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [model for inner in get_args(annotation) for model in _sections_in(inner)]
+
+
 def _variants(section: type[BaseModel], key: str) -> dict[str, type[BaseModel]]:
     """The models that a key may hold, by the name that selects each."""
-    annotation = section.model_fields[key].annotation if key in section.model_fields else None
-    models = [m for m in get_args(annotation) or [annotation] if isinstance(m, type) and issubclass(m, BaseModel)]
+    models = _sections_in(section.model_fields[key].annotation) if key in section.model_fields else []
     return {model.model_fields["name"].default if len(models) > 1 else "": model for model in models}
 
 
@@ -57,14 +63,20 @@ def _keys(section: type[BaseModel], key: str) -> list[str]:
     return sorted({name for model in _variants(section, key).values() for name in model.model_fields})
 
 
-def _follow(location: tuple[int | str, ...]) -> tuple[KeyPath, type[BaseModel]]:
-    """The keys of an error's location, without pydantic's tags and indices, and the section of the last."""
-    if len(location) == 1:
-        return (str(location[0]),), Pipeline
-    first, *rest = map(str, location)
-    variants = _variants(Pipeline, first)
-    section = variants[""] if "" in variants else variants[rest.pop(0)]
-    return ((first, rest[0]), section) if rest else ((first,), Pipeline)
+def _follow(location: Sequence[int | str]) -> tuple[KeyPath, KeyPath, type[BaseModel]]:
+    """An error's keys without pydantic's tags, the same with the indices of lists, and the section of the last key."""
+    keys: KeyPath = ()
+    indexed: KeyPath = ()
+    section: type[BaseModel] = Pipeline
+    inner: Any = Pipeline
+    parts = iter(location)
+    for part in parts:
+        indexed += (str(part),)
+        if isinstance(part, str):
+            keys, section, variants = (*keys, part), inner, _variants(inner, part)
+            if not (inner := variants.get("") or variants.get(str(next(parts, None)))):
+                break
+    return keys, indexed, section
 
 
 def _nearest_key(key: str, section: type[BaseModel]) -> str:

@@ -13,6 +13,9 @@ from verigrad.errors import InputError
 
 Origins = dict[KeyPath, str]
 
+# Two ways to list a pipeline's tasks, of which the later one holds.
+_REPLACED_BY = {"families": "sources", "sources": "families"}
+
 
 def as_overrides(given: Mapping[str, Any] | Sequence[str] | None) -> list[str]:
     """Python callers and Prefect's parameters may give `{"seed": 1}` for `["seed=1"]`."""
@@ -56,7 +59,7 @@ def validate(values: dict[str, Any], origins: Origins) -> Pipeline:
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Sections merge key by key. Anything else, a list included, is replaced."""
-    merged = dict(base)
+    merged = {key: value for key, value in base.items() if not changes.get(_REPLACED_BY.get(key, ""))}
     for key, value in changes.items():
         if not isinstance(base.get(key), dict):
             merged[key] = value

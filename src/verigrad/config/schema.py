@@ -1,10 +1,14 @@
 """Every key of a pipeline, with its default and its range. docs/configuration.md says what each means."""
 
+import math
+import re
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from verigrad.config.schedule import Schedule
+from verigrad.config.sources import Benchmarks, Curriculum, Reward, Tasks
 from verigrad.config.values import (
     Count,
     CountOrZero,
@@ -18,18 +22,18 @@ from verigrad.config.values import (
     Seed,
     Text,
 )
-from verigrad.errors import suggest
-from verigrad.problems import FAMILIES
-from verigrad.problems.family import LEVELS
 
 MAX_TASKS_PER_FAMILY = 5000
 AggregationMode = Literal["sequence_mean", "token_mean", "constant_length"]
 
 
-def _known_family(name: str) -> str:
-    if name not in FAMILIES:
-        raise ValueError(f"there is no such task family. {suggest(name, FAMILIES)}")
-    return name
+def _holding(slot: str) -> Callable[[str], str]:
+    def check(template: str) -> str:
+        if slot not in template:
+            raise ValueError(f"it should hold {slot}")
+        return template
+
+    return check
 
 
 class Model(Section):
@@ -47,20 +51,19 @@ class Lora(Section):
     start: Text | None = None
 
 
-class Tasks(Section):
-    families: Annotated[list[Annotated[str, AfterValidator(_known_family)]], Field(min_length=1), *Listed] = list(
-        FAMILIES
-    )
-    levels: Annotated[list[Annotated[Integer, Field(ge=1, le=max(LEVELS))]], Field(min_length=1), *Listed] = list(
-        LEVELS
-    )
-    seed: Seed | None = None
-
-
 class Prompt(Section):
     examples: Annotated[Integer, Field(ge=0, le=100)] = 3
     system: Text | None = None
     chat: bool = True
+    question: Annotated[str, AfterValidator(_holding("{question}"))] = "{question}"
+    answer: Annotated[str, AfterValidator(_holding("{answer}"))] = "{answer}"
+
+    def asked(self, task: Mapping[str, Any]) -> str:
+        return self.question.replace("{question}", task["question"])
+
+    def answered(self, task: Mapping[str, Any]) -> str:
+        """A task's own answer, as a solved example shows it."""
+        return re.sub(r"\{(answer|reasoning_steps)\}", lambda slot: task.get(slot[1]) or "", self.answer).strip()
 
 
 class LocalSampler(Section):
@@ -159,12 +162,15 @@ class Pipeline(Section):
     model: Model
     lora: Lora = Lora()
     tasks: Tasks = Tasks()
+    reward: Reward = Reward()
+    curriculum: Curriculum = Curriculum()
     prompt: Prompt = Prompt()
     sampler: LocalSampler = LocalSampler()
     algorithm: Annotated[Grpo | Dapo, Field(discriminator="name"), BeforeValidator(_grpo_unless_named)] = Grpo()
     training: Training = Training()
     ema: Ema = Ema()
     evaluation: Evaluation = Evaluation()
+    benchmarks: Benchmarks = Benchmarks()
     plateau: Plateau = Plateau()
     schedule: Schedule = Schedule()
     promotion: Promotion = Promotion()
@@ -182,10 +188,24 @@ class Pipeline(Section):
     def conflicts(self) -> dict[tuple[str, ...], str]:
         """Keys whose value is in range, but does not go with another section's."""
         found: dict[tuple[str, ...], str] = {}
-        most = MAX_TASKS_PER_FAMILY * len(self.tasks.families)
+        entries = self.tasks.entries
+        most = MAX_TASKS_PER_FAMILY * len(entries)
         for section, key in [("evaluation", "size"), ("evaluation", "validation_size"), ("promotion", "size")]:
-            if getattr(getattr(self, section), key) > most:
+            if getattr(getattr(self, section), key) > most and any(entry.is_generated for entry in entries):
                 found[section, key] = f"the limit is {MAX_TASKS_PER_FAMILY:,} tasks a family, so {most:,} here"
         if self.overlong_cache > self.sampler.max_new_tokens:
             found["algorithm", "overlong_cache"] = f"it is over sampler.max_new_tokens ({self.sampler.max_new_tokens})"
+        if self.tasks.steps and {".", ". "} & set(self.sampler.stop):
+            found["tasks", "steps"] = "a full stop in sampler.stop would end every answer after its first step"
+        if self.curriculum.enabled:
+            found |= self._curriculum_conflicts()
         return found
+
+    def _curriculum_conflicts(self) -> dict[tuple[str, ...], str]:
+        entries = self.tasks.entries
+        if not (weights := [entry.weight for entry in entries if entry.is_generated]):
+            return {("curriculum", "enabled"): "it needs a task family or a generator, and every source is a file"}
+        least = math.ceil(len(self.tasks.levels) * sum(entry.weight for entry in entries) / min(weights))
+        if self.evaluation.validation_size < least:
+            return {("evaluation", "validation_size"): f"the curriculum needs {least} or more, to see every level"}
+        return {}

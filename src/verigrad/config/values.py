@@ -32,6 +32,7 @@ Seed = Annotated[Integer, Field(ge=0, lt=2**63)]
 Text = Annotated[str, Field(min_length=1)]
 # A list of distinct entries, where one entry alone may go without brackets.
 Listed = (BeforeValidator(_as_list), AfterValidator(_distinct))
+OneOrMore = (Field(min_length=1), BeforeValidator(_as_list))
 
 
 class Section(BaseModel):

@@ -16,8 +16,8 @@ from verigrad.hashing import derive_seed
 from verigrad.loop.plan import OtherRunError, Plan
 from verigrad.loop.splits import draw_split
 from verigrad.policy.locate import pin_adapter
-from verigrad.problems import FAMILIES
-from verigrad.problems.source import OutOfTasksError, TaskSource
+from verigrad.problems.source import OutOfTasksError
+from verigrad.sources.mix import task_source
 from verigrad.store.files import read_json, write_json
 from verigrad.store.run_folder import LINEAGE
 from verigrad.tables.columns import make_table
@@ -53,15 +53,17 @@ class Generation:
     def test_tasks(self) -> pa.Table:
         """From the validation share, which nothing trains on, less every task that any choice was made by."""
         config = self.plan.config
-        source = TaskSource([FAMILIES[name] for name in config.tasks.families], config.tasks.levels)
         seed, used = derive_seed(config.training_seed, self.plan.name, "promotion"), set(self._chosen_by())
         try:
-            return make_table("split", source.take("validation", seed, config.promotion.size, exclude=used))
+            tasks = task_source(config).take("validation", seed, config.promotion.size, exclude=used)
+            if len(tasks) < config.promotion.size:
+                raise OutOfTasksError(f"The task files have {len(tasks):,} more.")
         except OutOfTasksError as error:
             raise InputError(
                 f"promotion.size: too few unused tasks are left, after {len(used):,}. {error.cause} "
-                "Take that level or family out of the pipeline, or lower promotion.size."
+                "Add rows, take that level or family out of the pipeline, or lower promotion.size."
             ) from error
+        return make_table("split", tasks)
 
     def _chosen_by(self) -> Iterator[str]:
         yield from self.history.spent_before(self.number)

@@ -41,6 +41,14 @@ def paired_gain(before: Sequence[Row], after: Sequence[Row]) -> dict[str, Any] |
     }
 
 
+def clear_direction(gain: dict[str, Any] | None, significance: float = 0.05) -> int:
+    """1 for a gain and -1 for a loss that is larger than chance would give, or else 0."""
+    # With few changed answers the interval is approximate, so the exact test has to agree with it.
+    if gain is None or gain["interval"][0] <= 0 <= gain["interval"][1] or gain["p_value"] >= significance:
+        return 0
+    return 1 if gain["difference"] > 0 else -1
+
+
 def gain_by_family(before: Sequence[Row], after: Sequence[Row]) -> dict[str, Any] | None:
     overall = paired_gain(before, after)
     families = {family: paired_gain(before, rows) for family, rows in group_by(after, "category").items()}

@@ -22,6 +22,7 @@ from verigrad.loop.splits import write_splits
 from verigrad.loop.stopping import stop_reason
 from verigrad.policy.locate import ADAPTER_WEIGHTS, pin_adapter
 from verigrad.policy.policy import Weights
+from verigrad.sources.benchmarks import as_benchmarks_are_asked, benchmark_tasks
 from verigrad.stages import Stages
 from verigrad.stages.runtime import Runtime
 from verigrad.store.adapters import read_adapter, write_adapter
@@ -63,6 +64,7 @@ class Job:
             with self._running():
                 table, seconds = self._score_holdout("baseline", 0, self.runtime.policy.initial_weights)
                 self._store_scores(self.folder.baseline, table, {"baseline": seconds}, key)
+        self._score_benchmarks("baseline", 0, key)
 
     def train(self) -> None:
         key = self.plan.key("train")
@@ -126,6 +128,7 @@ class Job:
         if not self._is_scored(folder.trained, key):
             with self._running():
                 self._score_trained(baseline, training["rounds"], training["best_round"], key)
+        self._score_benchmarks("final", training["rounds"], key)
         trained = read_table(folder.trained, "evaluation")
         summary.mark_completed(self.plan, folder, baseline.to_pylist(), trained.to_pylist())
 
@@ -152,6 +155,21 @@ class Job:
         with runtime.policy.using(weights):
             table = self.stages.evaluate(runtime, number, tasks, name, self.plan.config.evaluation.k)
         return table, (time.perf_counter() - started) / len(table)
+
+    def _score_benchmarks(self, name: str, number: int, key: str) -> None:
+        """The table is empty if the pipeline names none, since DVC needs every output to exist."""
+        path, config, answers = self.folder.benchmarks[name], self.plan.config, make_table("evaluation", [])
+        if path.exists() and key_of(read_table(path, "evaluation")) == key:
+            return
+        if config.benchmarks.sets:
+            with self._running():
+                tasks, policy = benchmark_tasks(config), self.runtime.policy
+                logger.info("Scoring the %s policy on %d benchmark tasks.", name, len(tasks))
+                weights = read_adapter(self.folder.adapters[name], policy) if number else policy.initial_weights
+                with policy.using(weights):
+                    asking = self.runtime.asking(as_benchmarks_are_asked(config))
+                    answers = self.stages.evaluate(asking, number, tasks, name, config.evaluation.k)
+        write_table(path, "evaluation", answers, key)
 
     def _is_scored(self, path: Path, key: str) -> bool:
         return path.exists() and self.folder.timing_of(path).exists() and key_of(read_table(path, "evaluation")) == key

@@ -28,9 +28,10 @@ class Ledger:
         stored = read_rounds(folder, key)
         self.metrics = stored["metrics"]
         # By round. Round 0 is the policy that the run starts from.
-        self.validation: dict[int, float | None] = {
-            number: accuracy(rows)["accuracy"] for number, rows in group_by(stored["evaluation"], "round").items()
-        }
+        self.validation: dict[int, float | None] = {}
+        for number, answers in group_by(stored["evaluation"], "round").items():
+            self.validation[number] = accuracy(answers)["accuracy"]
+            runtime.follow_curriculum(number, answers)
         self.best_weights = restore_state(runtime, stages, folder, key, self.metrics, self.best_round)
         self._course = courses_of(key, self.metrics)[-1]
         if self.metrics:
@@ -54,7 +55,10 @@ class Ledger:
         return table
 
     def store_validation(self, number: int, evaluation: pa.Table) -> None:
-        self.validation[number] = accuracy(self.store("evaluation", number, evaluation).to_pylist())["accuracy"]
+        answers = self.store("evaluation", number, evaluation).to_pylist()
+        self.validation[number] = accuracy(answers)["accuracy"]
+        for source, level in self._runtime.follow_curriculum(number, answers).items():
+            logger.info("The curriculum raises %s to level %d.", source, level)
         if self.best_round == number:
             self.best_weights = self._runtime.policy.weights()
 

@@ -20,7 +20,7 @@ def lineage_of(plan: Plan, folder: RunFolder, rounds: int) -> dict[str, Any]:
         "pipeline": plan.name,
         "round": rounds,
         "parent": plan.parent and {"adapter": plan.config.lora.start, "weights": plan.parent},
-        "data": {"tasks_drawn": count, "tasks": tasks_hash or None, **splits},
+        "data": {"tasks_drawn": count, "tasks": tasks_hash or None, **splits, "files": plan.concern("train")["inputs"]},
         "config": plan.settings("train"),
         "code": describe_code(),
     }

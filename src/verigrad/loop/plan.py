@@ -14,6 +14,7 @@ from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
 from verigrad.hashing import digest
+from verigrad.loop.inputs import Inputs, UnpinnedError, pin_inputs, pinning
 from verigrad.policy.locate import pin_adapter, pin_model
 from verigrad.store.files import read_json, write_json
 from verigrad.store.run_folder import LINEAGE, RunFolder
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _FOR_TASKS = {
     "seed": True,
-    "tasks": {"families", "levels"},
+    "tasks": {"families", "sources", "levels", "steps"},
     "prompt": {"examples"},
     "evaluation": {"size", "validation_size"},
 }
@@ -31,14 +32,24 @@ _FOR_HOLDOUT = {
     "model": True,
     "prompt": True,
     "sampler": True,
+    "reward": True,
+    "benchmarks": True,
     "evaluation": {"size", "k", "temperature"},
+}
+_NOT_FOR_TRAINING = {
+    "evaluation": {"size", "k", "temperature"},
+    "benchmarks": True,
+    "schedule": True,
+    "promotion": True,
 }
 # What each step depends on, as arguments of `model_dump`.
 _CONCERNS: dict[str, dict[str, Any]] = {
     "tasks": {"include": _FOR_TASKS},
     "holdout": {"include": _FOR_HOLDOUT},
-    "train": {"exclude": {"evaluation": {"size", "k", "temperature"}, "schedule": True, "promotion": True}},
+    "train": {"exclude": _NOT_FOR_TRAINING},
 }
+# The sections whose files each step depends on.
+_INPUTS = {"tasks": ("tasks",), "holdout": ("tasks", "reward", "benchmarks"), "train": ("tasks", "reward")}
 
 
 class OtherRunError(InputError):
@@ -50,47 +61,42 @@ class Plan:
     name: str
     config: Pipeline
     # A hash of the weights that `lora.start` names.
-    parent: str | None = None
+    parent: str | None
+    inputs: Inputs
 
     @classmethod
     def resolve(cls, pipelines: PipelinesFile, name: str, overrides: Sequence[str] = ()) -> "Plan":
         config = pipelines.resolve(name, overrides)
         try:
             return cls.pinned(name, config)
-        except InputError as error:
-            key = ("lora", "start") if str(error).startswith("lora.start") else ("model", "name")
-            raise InputError(f"{pipelines.place_of(name, overrides, key)}: {error}") from error
+        except UnpinnedError as error:
+            raise InputError(f"{pipelines.place_of(name, overrides, error.key)}: {error}") from error
 
     @classmethod
     def pinned(cls, name: str, config: Pipeline) -> "Plan":
-        """Fix the exact model and starting adapter. An adapter of verigrad's keeps the model that it was trained on."""
-        model, start = config.model, config.lora.start
-        parent, base = start and pin_adapter(Path(start)), {}
-        if start and (Path(start) / LINEAGE).exists():
-            base = read_json(Path(start) / LINEAGE)["config"]["model"]
-        inherited = base["revision"] if base.get("name") == model.name else None
-        revision = pin_model(model.name, model.revision or inherited)
-        if base and base["revision"] != revision:
-            raise InputError(
-                f"lora.start: {start} was trained on {base['name']} at {base['revision']}, "
-                f"not on {model.name} at {revision}."
-            )
-        return cls(name, config.model_copy(update={"model": model.model_copy(update={"revision": revision})}), parent)
+        """Fix the exact model, starting adapter and files."""
+        inputs = pin_inputs(config)
+        return cls(name, *pin_policy(config), inputs)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Plan":
         stored = read_json(folder.config)
         try:
-            return cls(stored["pipeline"], Pipeline.model_validate(stored["config"]), stored["parent"])
+            return cls(
+                stored["pipeline"], Pipeline.model_validate(stored["config"]), stored["parent"], stored["inputs"]
+            )
         except (KeyError, ValidationError) as error:
             raise InputError(f"{folder.config}: is not a configuration that verigrad wrote.") from error
 
-    def refuse_changed_inputs(self, folder: RunFolder) -> None:
-        """For a plan that was read back: its model and starting adapter must still be the ones that it names."""
-        now = Plan.pinned(self.name, self.config)
-        if now != self:
-            changed = self.config.lora.start if now.parent != self.parent else self.config.model.name
-            raise InputError(f"{folder.config}: the files in {changed} have changed since this run was planned.")
+    def refuse_changed_inputs(self, folder: RunFolder, *, files: bool = True) -> None:
+        """For a plan that was read back: what it names must still be as it was."""
+        now = Plan(self.name, *pin_policy(self.config), pin_inputs(self.config) if files else self.inputs)
+        if changed := [name for name, pin in self._pins().items() if now._pins().get(name) != pin]:
+            raise InputError(f"{folder.config}: what is in {changed[0]} has changed since this run was planned.")
+
+    def _pins(self) -> dict[str | None, str | None]:
+        files = {name: pin for pins in self.inputs.values() for name, pin in pins.items()}
+        return {self.config.lora.start: self.parent, self.config.model.name: self.config.model.revision} | files
 
     def settings(self, step: str) -> dict[str, Any]:
         return self.config.model_dump(mode="json", **_CONCERNS[step])
@@ -98,7 +104,9 @@ class Plan:
     def concern(self, step: str) -> dict[str, Any]:
         # Scoring is cheap to redo, and before and after must come from the same code.
         extras = {"tasks": {}, "holdout": {"parent": self.parent, **describe_code()}, "train": {"parent": self.parent}}
-        return {"verigrad": __version__, "task_code": task_code_version(), **extras[step], **self.settings(step)}
+        inputs = {name: pin for section in _INPUTS[step] for name, pin in self.inputs[section].items()}
+        versions = {"verigrad": __version__, "task_code": task_code_version(), "inputs": inputs}
+        return {**versions, **extras[step], **self.settings(step)}
 
     def key(self, *steps: str) -> str:
         """Stored results are reused only under the key that they were made with. `rounds` only says where to stop."""
@@ -109,7 +117,10 @@ class Plan:
         if has_rounds and (changes := _differences(read_json(folder.config), describe_code())):
             logger.warning("The code has changed since the stored rounds were trained (%s).", changes)
         config = self.config.model_dump(mode="json", exclude={"schedule"})
-        write_json(folder.config, {"pipeline": self.name, "config": config, "parent": self.parent, **describe_code()})
+        write_json(
+            folder.config,
+            {"pipeline": self.name, "config": config, "parent": self.parent, "inputs": self.inputs, **describe_code()},
+        )
         for step in _CONCERNS:
             write_json(folder.plan(step), self.concern(step))
 
@@ -128,6 +139,22 @@ class Plan:
         wanted = {key: value for key, value in self.concern("train").items() if key != "rounds"}
         stored = read_json(folder.plan("train")) if folder.plan("train").exists() else wanted
         return _differences(stored, wanted) or "those of an earlier plan"
+
+
+def pin_policy(config: Pipeline) -> tuple[Pipeline, str | None]:
+    """With the model's revision, and the starting adapter's hash. An adapter of verigrad's keeps its own model."""
+    model, start, base = config.model, config.lora.start, {}
+    with pinning("lora", "start"):
+        parent = start and pin_adapter(Path(start))
+        if start and (Path(start) / LINEAGE).exists():
+            base = read_json(Path(start) / LINEAGE)["config"]["model"]
+    inherited = base["revision"] if base.get("name") == model.name else None
+    with pinning("model", "name"):
+        revision = pin_model(model.name, model.revision or inherited)
+    if base and base["revision"] != revision:
+        cause = f"{start} was trained on {base['name']} at {base['revision']}, not on {model.name} at {revision}."
+        raise UnpinnedError(("lora", "start"), f"lora.start: {cause}")
+    return config.model_copy(update={"model": model.model_copy(update={"revision": revision})}), parent
 
 
 def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> str:

@@ -30,7 +30,10 @@ def with_progress(rounds: Iterable[Row], done: int, total: int) -> Iterator[Row]
             bar.update(task, completed=row["round"], description=left)
             logger.info("Round %d/%d  %s  %s", row["round"], total, _figures(row), left)
             if row["verifier_errors"]:
-                logger.warning("The verifier failed on %d answers, which were left out.", row["verifier_errors"])
+                raised, late = row["verifier_errors"] - row["verifier_timeouts"], row["verifier_timeouts"]
+                logger.warning(
+                    "The verifier failed on %d answers and timed out on %d. They are left out.", raised, late
+                )
             if not row["updates"]:
                 logger.warning("Round %d made no update: %s.", row["round"], _why_no_update(row))
             yield row

@@ -14,7 +14,7 @@ def count_groups(table: pa.Table) -> int:
     return len(table["group"].unique())
 
 
-def sampling_metrics(rollouts: pa.Table, verdicts: pa.Table, batch: pa.Table) -> Row:
+def sampling_metrics(tasks: pa.Table, rollouts: pa.Table, verdicts: pa.Table, batch: pa.Table) -> Row:
     judged = verdicts.to_pylist()
     scored = [row for row in judged if row["reward"] is not None]
     logprobs = pc.list_flatten(rollouts["sampler_logprobs"])
@@ -26,6 +26,7 @@ def sampling_metrics(rollouts: pa.Table, verdicts: pa.Table, batch: pa.Table) ->
         "completion_tokens": len(logprobs),
         "masked_samples": batch["in_loss"].to_pylist().count(False),
         "verifier_errors": len(judged) - len(scored),
+        "verifier_timeouts": sum(row["status"] == "timeout" for row in judged),
         "mean_reward": mean_or_none(row["reward"] for row in scored),
         "accuracy": mean_or_none(row["correct"] for row in scored),
         "well_formed": mean_or_none(row["status"] == "ok" for row in scored),
@@ -33,4 +34,5 @@ def sampling_metrics(rollouts: pa.Table, verdicts: pa.Table, batch: pa.Table) ->
         # The sampled tokens' mean surprise estimates entropy, and any sampler can give it.
         "entropy": -pc.mean(logprobs).as_py(),
         "mean_length": len(logprobs) / len(rollouts),
+        "mean_level": pc.mean(tasks["difficulty"]).as_py(),
     }

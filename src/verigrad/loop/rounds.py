@@ -25,8 +25,8 @@ def run_rounds(runtime: Runtime, stages: Stages, ledger: Ledger, validation: pa.
 
     while stop_reason(runtime.config, ledger.metrics) is None:
         number, started = len(ledger.metrics) + 1, time.perf_counter()
-        rollouts, verdicts, batch = _collect(runtime, stages, ledger, number)
-        metrics = {"round": number, **sampling_metrics(rollouts, verdicts, batch)}
+        drawn, batch = _collect(runtime, stages, ledger, number)
+        metrics = {"round": number, **sampling_metrics(**drawn, batch=batch)}
 
         update = stages.train(runtime, number, batch)
         metrics |= _checked_row("update", update, number)
@@ -42,7 +42,7 @@ def run_rounds(runtime: Runtime, stages: Stages, ledger: Ledger, validation: pa.
         yield metrics
 
 
-def _collect(runtime: Runtime, stages: Stages, ledger: Ledger, number: int) -> tuple[pa.Table, pa.Table, pa.Table]:
+def _collect(runtime: Runtime, stages: Stages, ledger: Ledger, number: int) -> tuple[dict[str, pa.Table], pa.Table]:
     """Draw from the unchanged policy until the batch is full, or the draws run out."""
     drawn: dict[str, pa.Table] = {}
 
@@ -59,7 +59,7 @@ def _collect(runtime: Runtime, stages: Stages, ledger: Ledger, number: int) -> t
         batch = ledger.store("batch", number, stages.filter_groups(runtime, drawn["rollouts"], drawn["verdicts"]))
         if count_groups(batch) >= runtime.config.training.prompts_per_round:
             break
-    return drawn["rollouts"], drawn["verdicts"], batch
+    return drawn, batch
 
 
 def _checked_row(name: str, table: pa.Table, number: int) -> Row:

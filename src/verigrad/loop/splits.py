@@ -3,9 +3,10 @@
 import pyarrow as pa
 
 from verigrad.config.schema import Pipeline
+from verigrad.errors import InputError
 from verigrad.loop.plan import Plan
-from verigrad.problems import FAMILIES
 from verigrad.problems.source import TaskSource
+from verigrad.sources.mix import task_source
 from verigrad.store.parquet import write_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.tables.columns import make_table
@@ -15,14 +16,19 @@ _EXAMPLES_SEED = -1
 
 
 def draw_split(config: Pipeline, name: str) -> pa.Table:
-    families, levels = [FAMILIES[family] for family in config.tasks.families], config.tasks.levels
+    source, sizes = task_source(config), config.evaluation
     if name == "examples":
-        sources = (TaskSource([family], levels) for family in families)
-        tasks = [task for source in sources for task in source.take("train", _EXAMPLES_SEED, config.prompt.examples)]
+        alone = (TaskSource([each], source.levels) for each in source.sources)
+        drawn = [task for each in alone for task in each.take("train", _EXAMPLES_SEED, config.prompt.examples)]
+        # A small file repeats itself, and a task with no answer is no example.
+        tasks = list({task["id"]: task for task in drawn if task["answer"]}.values())
     elif name == "validation":
-        tasks = TaskSource(families, levels).take("validation", config.seed, config.evaluation.validation_size)
+        tasks = source.take("validation", config.seed, sizes.validation_size)
     else:
-        tasks = TaskSource(families, levels).take("holdout", config.seed, config.evaluation.size)
+        tasks = source.take("holdout", config.seed, sizes.size)
+    if not tasks and name != "examples":
+        names = ", ".join(each.name for each in source.sources)
+        raise InputError(f"{names}: no row is in the {name} split, which takes about one in eight. Add rows.")
     return make_table("split", tasks)
 
 

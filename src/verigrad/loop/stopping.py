@@ -10,9 +10,9 @@ _MESSAGES = {
     "rounds": "All {rounds} rounds ran.",
     "plateau": "Stopped after round {rounds}: validation accuracy has reached a plateau.",
     "too_hard": f"Stopped after round {{rounds}}: the tasks are too hard. {_NO_SIGNAL}, since every answer was wrong. "
-    "Lower tasks.levels, or raise prompt.examples or algorithm.group_size.",
+    "Use easier tasks or tasks.levels, or raise prompt.examples or algorithm.group_size.",
     "too_easy": f"Stopped after round {{rounds}}: the tasks are too easy. {_NO_SIGNAL}, since every answer was right. "
-    "Raise tasks.levels.",
+    "Use harder tasks or tasks.levels.",
     "no_signal": f"Stopped after round {{rounds}}: each task is either too hard or too easy. {_NO_SIGNAL}. "
     "Raise sampler.temperature, algorithm.group_size or training.prompts_per_round.",
     "verifier_errors": "Stopped after round {rounds}: the verifier failed on every answer. "

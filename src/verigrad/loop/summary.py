@@ -1,17 +1,34 @@
 """summary.json, which says at any moment where a run stands."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
-from verigrad.evaluation.gain import gain_by_family
+from verigrad.evaluation.diagnosis import Evidence, diagnose
+from verigrad.evaluation.gain import gain_by_family, paired_gain
 from verigrad.evaluation.scores import group_by, score_split
 from verigrad.loop.plan import Plan
 from verigrad.loop.stopping import stop_message
+from verigrad.sources.benchmarks import BENCHMARKS, count_trained_on
 from verigrad.store.files import read_json, write_json
+from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
+from verigrad.store.stored_rounds import read_whole_table
 from verigrad.tables.columns import Row
 
-_RESULTS = ("stop_reason", "message", "trained_weights", "fast_path", "baseline", "final", "best", "ema", "gain")
+_RESULTS = (
+    "stop_reason",
+    "message",
+    "trained_weights",
+    "fast_path",
+    "baseline",
+    "final",
+    "best",
+    "ema",
+    "gain",
+    "benchmarks",
+    "diagnosis",
+)
 
 
 def mark_running(plan: Plan, folder: RunFolder) -> None:
@@ -26,6 +43,9 @@ def mark_stopped(plan: Plan, folder: RunFolder, error: BaseException) -> None:
 
 def mark_completed(plan: Plan, folder: RunFolder, baseline: Sequence[Row], trained: Sequence[Row]) -> None:
     training, policies = read_json(folder.training), group_by(trained, "policy")
+    metrics, validated = (read_whole_table(folder, name).to_pylist() for name in ("metrics", "evaluation"))
+    stop = training["stop_reason"], plan.config.training.max_rounds_without_signal
+    evidence = Evidence(metrics, group_by(validated, "round"), baseline, policies["final"], *stop)
     summary = _unfinished(plan, training["rounds"]) | {
         "status": "completed",
         "message": stop_message(plan.config, training["stop_reason"], training["rounds"]),
@@ -33,8 +53,26 @@ def mark_completed(plan: Plan, folder: RunFolder, baseline: Sequence[Row], train
         "baseline": score_split(baseline),
         **{name: {"round": rows[0]["round"], **score_split(rows)} for name, rows in policies.items()},
         "gain": gain_by_family(baseline, policies["final"]),
+        "benchmarks": _benchmarks(plan, folder),
+        "diagnosis": [asdict(finding) for finding in diagnose(evidence)],
     }
     write_json(folder.summary, summary)
+
+
+def _benchmarks(plan: Plan, folder: RunFolder) -> dict[str, Any]:
+    before, after = (
+        group_by(read_table(path, "evaluation").to_pylist(), "source") for path in folder.benchmarks.values()
+    )
+    return {
+        name: {
+            "title": BENCHMARKS[name].title,
+            "baseline": score_split(before[name]),
+            "final": score_split(answers),
+            "gain": paired_gain(before[name], answers),
+            "trained_on": count_trained_on(plan.config, {row["task_id"] for row in answers}),
+        }
+        for name, answers in after.items()
+    }
 
 
 def _unfinished(plan: Plan, rounds: int) -> dict[str, Any]:

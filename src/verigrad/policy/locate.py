@@ -1,11 +1,11 @@
 """Find a model or an adapter and pin its exact version, without loading it."""
 
-import functools
 import hashlib
 import os
 from pathlib import Path
 
 from verigrad.errors import InputError
+from verigrad.hashing import hash_file
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -34,7 +34,7 @@ def pin_adapter(folder: Path) -> str:
     for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         if not os.path.isfile(folder / name):  # noqa: PTH113 - as above
             raise InputError(f"lora.start: '{folder}' has no {name}, so it is not an adapter's folder.")
-    return f"sha256:{_hash_file(folder / ADAPTER_WEIGHTS).hex()}"
+    return f"sha256:{hash_file(folder / ADAPTER_WEIGHTS).hex()}"
 
 
 def _hash_folder(folder: Path) -> str:
@@ -43,17 +43,5 @@ def _hash_folder(folder: Path) -> str:
     total = hashlib.sha256()
     for path in sorted(folder.iterdir()):
         if path.is_file() and path.suffix in (".json", ".safetensors", ".jinja", ".model", ".txt"):
-            total.update(path.name.encode() + _hash_file(path))
+            total.update(path.name.encode() + hash_file(path))
     return f"sha256:{total.hexdigest()}"
-
-
-def _hash_file(path: Path) -> bytes:
-    stat = path.stat()
-    return _hash_version(path.resolve(), (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-
-
-@functools.lru_cache(maxsize=1024)
-def _hash_version(path: Path, version: tuple[int, ...]) -> bytes:
-    """A run pins its model more than once, and gigabytes should be read only the first time."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()

@@ -9,14 +9,25 @@ from verigrad.errors import InputError
 
 
 def encode_prompt(
-    tokenizer: Any, question: str, examples: Sequence[tuple[str, str]], system: str | None, *, chat: bool
+    tokenizer: Any,
+    question: str,
+    examples: Sequence[tuple[str, str]],
+    system: str | None,
+    *,
+    chat: bool,
+    turns: Sequence[dict[str, str]] = (),
 ) -> list[int]:
-    """Solved examples go first: as chat turns, or as plain text for a model without a chat template."""
+    """Solved examples go first: as chat turns, or as plain text for a model without a chat template.
+
+    `turns` is the task's own conversation before its question. A system message there takes the pipeline's place.
+    """
+    if turns and turns[0]["role"] == "system":
+        system, turns = turns[0]["content"], turns[1:]
     if chat and tokenizer.chat_template:
         messages = [{"role": "system", "content": system}] if system else []
         for asked, answered in examples:
             messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-        messages.append({"role": "user", "content": question})
+        messages += [*turns, {"role": "user", "content": question}]
         try:
             text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         except TemplateError as error:
@@ -24,5 +35,6 @@ def encode_prompt(
         # The template has written whatever special tokens it wants, BOS included.
         return list(tokenizer(text, add_special_tokens=False)["input_ids"])
     blocks = [f"Question: {asked}\nAnswer: {answered}" for asked, answered in examples]
-    blocks.append(f"Question: {question}\nAnswer:" if examples else question)
+    blocks += [f"{'Answer' if turn['role'] == 'assistant' else 'Question'}: {turn['content']}" for turn in turns]
+    blocks.append(f"Question: {question}\nAnswer:" if blocks else question)
     return list(tokenizer("\n\n".join([system, *blocks] if system else blocks))["input_ids"])

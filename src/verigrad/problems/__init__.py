@@ -2,11 +2,10 @@
 
 from verigrad.problems import agreement, movement, propositional, syllogism
 from verigrad.problems.family import Family
-from verigrad.verifiers import exact
 from verigrad.verifiers.verdict import Verifier
 
 FAMILIES: dict[str, Family] = {
     family.name: family for family in (syllogism.FAMILY, propositional.FAMILY, agreement.FAMILY, movement.FAMILY)
 }
 
-VERIFIERS: dict[str, Verifier] = {name: family.verify for name, family in FAMILIES.items()} | {"exact": exact.verify}
+VERIFIERS: dict[str, Verifier] = {name: family.verify for name, family in FAMILIES.items()}

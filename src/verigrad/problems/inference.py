@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from verigrad.verifiers.sentence import first_sentence
 from verigrad.verifiers.verdict import Verdict, right, wrong
@@ -13,6 +13,22 @@ Claim = TypeVar("Claim")
 _ASK = "What follows?"
 _ASK_OF_ALL = "What follows from all of these together?"
 _AFTERTHOUGHT = re.compile(r" (?:because|since) .*| (?:too|either|as well)(?=$|,? (?:because|since) )")
+
+
+class Step(NamedTuple):
+    """A verdict on one sentence, with what a step-by-step answer needs to know of it."""
+
+    verdict: Verdict
+    # A partial step is valid and needs more than one premise, but fewer than the question asks for.
+    kind: Literal["conclusion", "partial", "trivial", "invalid"] = "invalid"
+    # The terms, or the person.
+    about: frozenset[str] = frozenset()
+
+
+def steps_needed(question: str) -> int:
+    """Each step takes in one more premise."""
+    premises, needs_all = read_question(question, str)
+    return len(premises) - 1 if needs_all else 1
 
 
 def write_question(premises: Sequence[object], *, needs_all: bool) -> str:
@@ -45,16 +61,18 @@ def judge_conclusion(
     entails: Callable[[Sequence[Claim], Claim], bool],
     counter_example: Callable[[Sequence[Claim], Claim], str],
     extracted: str,
-) -> Verdict:
+    about: Sequence[str],
+) -> Step:
     """A conclusion passes if it follows from the premises and could not be had from too few of them."""
     if not entails(premises, conclusion):
-        return wrong(
-            f"'{conclusion}' does not follow. Counter-example: {counter_example(premises, conclusion)}", extracted
-        )
+        reason = f"'{conclusion}' does not follow. Counter-example: {counter_example(premises, conclusion)}"
+        return Step(wrong(reason, extracted))
     too_few = len(premises) - 1 if needs_all else 1
     if not any(entails(fewer, conclusion) for fewer in itertools.combinations(premises, too_few)):
-        return right(f"'{conclusion}' holds in every case where the premises do.", extracted)
+        return Step(right(f"'{conclusion}' holds in every case where the premises do.", extracted), "conclusion")
     for premise in premises:
         if entails([premise], conclusion):
-            return wrong(f"'{conclusion}' says no more than '{premise}'. Combine the premises.", extracted)
-    return wrong(f"'{conclusion}' follows from only some of the premises. Use all of them.", extracted)
+            reason = f"'{conclusion}' says no more than '{premise}'. Combine the premises."
+            return Step(wrong(reason, extracted), "trivial")
+    reason = f"'{conclusion}' follows from only some of the premises. Use all of them."
+    return Step(wrong(reason, extracted), "partial", frozenset(about))

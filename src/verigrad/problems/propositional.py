@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from verigrad.problems import words
 from verigrad.problems.categorical import membership_masks
 from verigrad.problems.family import Family, Problem
-from verigrad.problems.inference import judge_conclusion, read_conclusion, read_question, write_question
+from verigrad.problems.inference import Step, judge_conclusion, read_conclusion, read_question, write_question
 from verigrad.verifiers.verdict import Verdict, malformed, wrong
 
 _IS, _IS_NOT = "{a} is {state}", "{a} is not {state}"
@@ -141,11 +141,16 @@ def generate(rng: Random, level: int) -> Problem:
     premises = [*rules, _fact(people[0], state, values[0])]
     if level == 5:
         rng.shuffle(premises)
-    return Problem(write_question(premises, needs_all=level >= 4), f"{_fact(people[length], state, values[-1])}.")
+    *steps, answer = (f"{_fact(people[index], state, values[index])}." for index in range(1, length + 1))
+    return Problem(write_question(premises, needs_all=level >= 4), answer, tuple(steps))
 
 
 def verify(task: Mapping[str, Any], completion: str) -> Verdict:
-    premises, needs_all = read_question(task["question"], parse)
+    return judge_sentence(task["question"], completion).verdict
+
+
+def judge_sentence(question: str, completion: str) -> Step:
+    premises, needs_all = read_question(question, parse)
     said = read_conclusion(completion)
     for paraphrase, plain in _PARAPHRASES:
         said = said.replace(paraphrase, plain)
@@ -153,9 +158,10 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
     # A rule is no answer: any known fact could be weakened into a true one.
     if conclusion is None or len(conclusion.people) > 1 or conclusion.people[0] in _NOT_NAMES:
         state = premises[0].state
-        return malformed(f"Answer with one fact about one person, by name: 'X is {state}' or 'X is not {state}'.")
+        return Step(malformed(f"Answer with one fact about one person, by name: 'X is {state}' or 'X is not {state}'."))
     if not any(conclusion.people[0] in people and conclusion.state == state for _, people, state in premises):
-        return wrong(f"The premises do not say whether {conclusion.people[0]} is {conclusion.state}.", str(conclusion))
+        reason = f"The premises do not say whether {conclusion.people[0]} is {conclusion.state}."
+        return Step(wrong(reason, str(conclusion)))
     table = TruthTable([*premises, conclusion])
     return judge_conclusion(
         premises,
@@ -164,6 +170,7 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
         entails=table.entails,
         counter_example=table.counter_example,
         extracted=str(conclusion),
+        about=conclusion.people,
     )
 
 

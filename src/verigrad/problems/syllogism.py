@@ -14,7 +14,7 @@ from typing import Any
 from verigrad.problems import words
 from verigrad.problems.categorical import ModelChecker, Mood, Statement, entails, terms_of
 from verigrad.problems.family import Family, Problem
-from verigrad.problems.inference import judge_conclusion, read_conclusion, read_question, write_question
+from verigrad.problems.inference import Step, judge_conclusion, read_conclusion, read_question, write_question
 from verigrad.problems.inflection import plural
 from verigrad.verifiers.verdict import Verdict, malformed, wrong
 
@@ -84,15 +84,33 @@ def _perfect_forms() -> list[_Form]:
     return [form for form in _valid_forms(2) if [statement.subject for statement in form] == ["0", "1", "0"]]
 
 
+@functools.cache
+def _middle_step(form: _Form) -> _Form:
+    """For a chain of three: what two of its premises give, which with the third gives the conclusion."""
+    if len(form) < 4:
+        return ()
+    first, middle, last, conclusion = form
+    ways = [([first, middle], last, ("0", "2")), ([middle, last], first, ("1", "3"))]
+    return next(
+        (step,)
+        for pair, third, ends in ways
+        for step in _statements_about(*ends)
+        if entails(pair, step) and entails([step, third], conclusion)
+    )
+
+
 def generate(rng: Random, level: int) -> Problem:
     groups = rng.sample(_GROUPS, 5)
     form = rng.choice(_perfect_forms() if level <= 2 else _valid_forms(3 if level == 5 else 2))
-    *premises, conclusion = (Statement(mood, groups[int(a)], groups[int(b)]) for mood, a, b in form)
+    worked = (*form, *_middle_step(form))
+    named = [Statement(mood, groups[int(a)], groups[int(b)]) for mood, a, b in worked]
+    *premises, conclusion = named[: len(form)]
+    steps = tuple(f"{step}." for step in named[len(form) :])
     if level == 4:
         premises.append(rng.choice(_statements_about(groups[3], groups[4])))
     if level >= 2:
         rng.shuffle(premises)
-    return Problem(write_question(premises, needs_all=level == 5), f"{conclusion}.")
+    return Problem(write_question(premises, needs_all=level == 5), f"{conclusion}.", steps)
 
 
 def _counter_example(checker: ModelChecker, premises: Sequence[Statement], conclusion: Statement) -> str:
@@ -102,19 +120,21 @@ def _counter_example(checker: ModelChecker, premises: Sequence[Statement], concl
 
 
 def verify(task: Mapping[str, Any], completion: str) -> Verdict:
-    premises, needs_all = read_question(task["question"], parse)
+    return judge_sentence(task["question"], completion).verdict
+
+
+def judge_sentence(question: str, completion: str) -> Step:
+    premises, needs_all = read_question(question, parse)
     premises, terms = _in_one_number(premises)
 
     said = parse(read_conclusion(completion))
     named = [_as_in(terms, term) for term in said[1:]] if said else []
     if said is None or set(named).isdisjoint(terms) or any(" " in term and term not in terms for term in named):
-        return malformed(
-            "Answer with one sentence about two groups in the premises: "
-            "'All X are Y', 'No X are Y', 'Some X are Y' or 'Some X are not Y'."
-        )
+        forms = "'All X are Y', 'No X are Y', 'Some X are Y' or 'Some X are not Y'"
+        return Step(malformed(f"Answer with one sentence about two groups in the premises: {forms}."))
     for term in named:
         if term not in terms:
-            return wrong(f"The premises say nothing about {term}.", str(said))
+            return Step(wrong(f"The premises say nothing about {term}.", str(said)))
     conclusion = Statement(said.mood, *named)
     # "No" and "some" statements mean the same with their terms swapped.
     extracted = str(Statement(said.mood, *sorted(named)) if said.mood in ("no", "some") else conclusion)
@@ -126,6 +146,7 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
         entails=checker.entails,
         counter_example=functools.partial(_counter_example, checker),
         extracted=extracted,
+        about=named,
     )
 
 

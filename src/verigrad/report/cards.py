@@ -19,8 +19,8 @@ def progress_line(metrics: Sequence[Row], rounds: int) -> str:
     return f"Round {metrics[-1]['round']} of {rounds}.{latest}"
 
 
-def curves(metrics: Sequence[Row]) -> str:
-    plots = draw_curves(metrics, "png")
+def curves(plan: Plan, metrics: Sequence[Row]) -> str:
+    plots = draw_curves(metrics, "png", curriculum=plan.config.curriculum.enabled)
     return "\n\n".join(f"### {plot.title}\n\n{plot.caption}\n\n![{plot.title}]({plot.data_url})" for plot in plots)
 
 
@@ -30,7 +30,9 @@ def summary(plan: Plan, folder: RunFolder, results: Summary, outcome: Event | No
         wording.promotion_test(results),
         f"**{wording.conclusion(results)}**",
         f"{results['message']} {wording.best_checkpoint(results)}",
+        *(f"**{each['headline']}** {each['evidence']} {each['advice']}" for each in results["diagnosis"]),
         wording.format_share(results),
+        *wording.remarks_on_benchmarks(results),
         _whereabouts(plan, folder),
     ]
     return "\n\n".join(filter(None, paragraphs))

@@ -49,11 +49,13 @@ _CURVES = (
         is_share=True,
     ),
 )
+_LEVEL = _Curve("Level", "The mean level of the training tasks, which the curriculum raises.", {"mean_level": ""})
 _COLOURS = ("#2563a8", "#c2570c")
 
 
-def draw_curves(metrics: Sequence[Row], kind: Literal["svg", "png"] = "svg") -> list[Plot]:
-    return [Plot(curve.title, curve.caption, _draw(curve, metrics, kind)) for curve in _CURVES]
+def draw_curves(metrics: Sequence[Row], kind: Literal["svg", "png"] = "svg", *, curriculum: bool) -> list[Plot]:
+    curves = [*_CURVES, _LEVEL] if curriculum else _CURVES
+    return [Plot(curve.title, curve.caption, _draw(curve, metrics, kind)) for curve in curves]
 
 
 def _draw(curve: _Curve, metrics: Sequence[Row], kind: str) -> str:

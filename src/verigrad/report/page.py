@@ -35,9 +35,11 @@ def write_report(folder: RunFolder) -> None:
         config=stored["config"],
         settings=json.dumps(stored, indent=2),
         wording=wording,
-        plots=draw_curves(metrics),
+        plots=draw_curves(metrics, curriculum=stored["config"]["curriculum"]["enabled"]),
         idle_rounds=sum(row["updates"] == 0 for row in metrics[1:]),
         verifier_errors=sum(row["verifier_errors"] for row in metrics[1:]),
+        verifier_timeouts=sum(row["verifier_timeouts"] for row in metrics[1:]),
+        levels=[str(level) for level in sorted({row["difficulty"] for row in before})],
         samples=_samples(before, after, questions),
     )
     write_text(folder.report, page)

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from verigrad.continual.history import Event, name_of
+from verigrad.evaluation.gain import clear_direction
 
 Summary = dict[str, Any]
+
+_NEAR_ZERO = 0.05
+_MANY_CUT_OFF = 0.2
 
 
 class Line(NamedTuple):
@@ -71,19 +75,50 @@ def before_and_after(summary: Summary) -> list[Line]:
     return lines
 
 
+def benchmark_rows(summary: Summary) -> list[dict[str, str]]:
+    rows = []
+    for result in summary["benchmarks"].values():
+        before, after, k = result["baseline"], result["final"], result["baseline"]["k"]
+        shares = {f"{name}@{k}": f"{name}_at_k" for name in ("avg", "pass", "cons")} | {"Cut off": "cut_off"}
+        rows.append(
+            {
+                "Benchmark": f"{result['title']}, {before['n']:,} tasks",
+                "Before": accuracy_cell(before),
+                "After": accuracy_cell(after),
+                "Change, points": gain_cell(result["gain"]),
+                **{label: f"{percent(before[key])} to {percent(after[key])}" for label, key in shares.items()},
+            }
+        )
+    return rows
+
+
+def benchmark_remarks(title: str, scores: Summary, trained_on: int = 0) -> list[str]:
+    remarks = []
+    if (scores["accuracy"] or 0) < _NEAR_ZERO:
+        remarks.append(f"A score near zero on {title} is the truth for a small model, and not a fault in the scoring.")
+    if (scores["cut_off"] or 0) > _MANY_CUT_OFF:
+        remarks.append(f"{scores['cut_off']:.0%} of {title} answers were cut off at benchmarks.max_new_tokens.")
+    if trained_on:
+        remarks.append(f"{trained_on:,} of the {title} questions are training rows, so that score is no fair test.")
+    return remarks
+
+
+def remarks_on_benchmarks(summary: Summary) -> list[str]:
+    results = summary["benchmarks"].values()
+    return [line for each in results for line in benchmark_remarks(each["title"], each["final"], each["trained_on"])]
+
+
 def conclusion(summary: Summary) -> str:
     gain = summary["gain"]
     if gain is None:
         return "The verifier scored no hold-out task both before and after, so there is nothing to compare."
-    low, high = gain["interval"]
     change = (
         f"Hold-out accuracy went from {percent(summary['baseline']['accuracy'])} to "
         f"{percent(summary['final']['accuracy'])} on {gain['n']:,} tasks"
     )
-    # With few changed answers the interval is approximate, so the exact test has to agree with it.
-    if low <= 0 <= high or gain["p_value"] >= 0.05:
+    if not (direction := clear_direction(gain)):
         return f"{change}. That is no clear difference: chance alone could give it."
-    return f"{change}. That {'gain' if low > 0 else 'loss'} is larger than chance would give."
+    return f"{change}. That {'gain' if direction > 0 else 'loss'} is larger than chance would give."
 
 
 def best_checkpoint(summary: Summary) -> str:

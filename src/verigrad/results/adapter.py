@@ -4,13 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from pydantic import ValidationError
 
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
-from verigrad.loop.plan import Plan
+from verigrad.loop.plan import pin_policy
+from verigrad.loop.splits import draw_split
 from verigrad.policy.locate import ADAPTER_WEIGHTS
 from verigrad.store.files import read_json
+from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
 
 
@@ -39,15 +42,19 @@ class TrainedAdapter:
         try:
             settings = lineage["config"] | {"lora": lineage["config"]["lora"] | {"start": str(path)}}
             if run.config.is_file():
-                settings["evaluation"] = read_json(run.config)["config"]["evaluation"]
+                settings |= {name: read_json(run.config)["config"][name] for name in ("evaluation", "benchmarks")}
             return cls(path, lineage, Pipeline.model_validate(settings), run if run.config.is_file() else None)
         except (KeyError, TypeError, ValidationError) as error:
             raise InputError(f"{path / LINEAGE}: is not a lineage that verigrad wrote.") from error
 
-    def plan(self, config: Pipeline | None = None) -> Plan:
+    def pinned(self, config: Pipeline | None = None) -> Pipeline:
         """Refuses a model folder whose files are no longer those that the adapter was trained on."""
-        config = config or self.config
         try:
-            return Plan.pinned(self.lineage["pipeline"], config)
+            return pin_policy(config or self.config)[0]
         except InputError as error:
             raise InputError(f"{self.path / LINEAGE}: {str(error).removeprefix('lora.start: ')}") from error
+
+    def split(self, name: str) -> pa.Table:
+        """The run's own, which needs none of its task files, or else drawn again."""
+        stored = self.run and self.run.split(name)
+        return read_table(stored, "split") if stored and stored.exists() else draw_split(self.config, name)

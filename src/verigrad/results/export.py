@@ -5,10 +5,8 @@ import shutil
 from pathlib import Path
 
 from verigrad.errors import InputError
-from verigrad.loop.splits import draw_split
 from verigrad.results.adapter import TrainedAdapter
 from verigrad.store.files import replacing_folder, write_json
-from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE
 
 logger = logging.getLogger(__name__)
@@ -19,7 +17,7 @@ def export_merged(adapter: TrainedAdapter, out: Path) -> None:
         raise InputError(f"{out}: exists and is not an empty folder. Choose another, or delete it.")
     if adapter.run and out.resolve().is_relative_to(adapter.run.path):
         raise InputError(f"{out}: is inside the run folder, which DVC tracks whole. Choose a folder outside it.")
-    config = adapter.plan().config
+    config = adapter.pinned()
 
     from verigrad.results.model_card import model_card
     from verigrad.stages.runtime import Runtime
@@ -30,13 +28,15 @@ def export_merged(adapter: TrainedAdapter, out: Path) -> None:
     policy = Runtime(config.model_copy(update={"model": plain}), examples=[]).policy
     # In bfloat16, the sum would round most of a small update away.
     merged = policy.model.float().merge_and_unload(safe_merge=True)
-    stored = adapter.run and adapter.run.split("examples")
-    examples = read_table(stored, "split") if stored and stored.exists() else draw_split(config, "examples")
+    examples = [
+        {"source": task["source"], "question": config.prompt.asked(task), "answer": config.prompt.answered(task)}
+        for task in adapter.split("examples").to_pylist()
+    ]
     with replacing_folder(out) as staged:
         merged.save_pretrained(staged)
         policy.tokenizer.save_pretrained(staged)
         # Under another name than an adapter's, since this folder is a model.
         shutil.copy(adapter.path / LINEAGE, staged / "adapter_lineage.json")
-        write_json(staged / "examples.json", {"examples": examples.to_pylist()})
+        write_json(staged / "examples.json", {"examples": examples})
         chat = config.prompt.chat and bool(policy.tokenizer.chat_template)
         (staged / "README.md").write_text(model_card(adapter, chat=chat), encoding="utf-8")

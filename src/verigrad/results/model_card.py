@@ -5,7 +5,6 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from verigrad.loop.splits import draw_split
 from verigrad.report import markdown, wording
 from verigrad.results.adapter import TrainedAdapter
 from verigrad.store.files import read_json
@@ -31,7 +30,7 @@ def model_card(adapter: TrainedAdapter, *, chat: bool) -> str:
             after=scores if scores and scores["round"] == lineage["round"] else None,
             accuracy=wording.accuracy_cell,
             chat=chat,
-            sample=draw_split(config, "validation").slice(0, 1).to_pylist()[0],
+            sample=adapter.split("validation").slice(0, 1).to_pylist()[0],
         )
         + "\n"
     )

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verigrad.errors import InputError
-from verigrad.evaluation.scores import accuracy
+from verigrad.evaluation.scores import accuracy, group_by
 from verigrad.loop.ledger import plateau_history
 from verigrad.loop.plan import Plan
 from verigrad.loop.state import restore_state, train_again
@@ -16,7 +16,7 @@ from verigrad.stages import Stages
 from verigrad.stages.runtime import Runtime
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.stored_rounds import key_of_rounds, read_metrics
+from verigrad.store.stored_rounds import key_of_rounds, read_metrics, read_whole_table
 from verigrad.tables.columns import COLUMNS, Row
 
 _IDENTITY = ("group", "sample", "task_id", "greedy")
@@ -33,12 +33,14 @@ class Replay:
     """Writes nothing. Each public method is a stage, and gives the stored table and the new one."""
 
     def __init__(self, folder: RunFolder, number: int) -> None:
-        folder.refuse_unfinished_round(number)
         self._folder, self._number, self._stages = folder, number, Stages()
         self._plan = Plan.read(folder)
         self._metrics = read_metrics(folder, number)
 
     def generate(self) -> tuple[pa.Table, pa.Table]:
+        for number, answers in group_by(read_whole_table(self._folder, "evaluation").to_pylist(), "round").items():
+            if number < self._number:
+                self._runtime.follow_curriculum(number, answers)
         tables = [self._stages.generate_tasks(self._runtime, self._number, draw) for draw in range(len(self._draws))]
         return self._stored("tasks"), pa.concat_tables(tables)
 
@@ -79,7 +81,8 @@ class Replay:
 
     @cached_property
     def _runtime(self) -> Runtime:
-        self._plan.refuse_changed_inputs(self._folder)
+        # Task files and verifiers may have changed: to show what that does is what a replay is for.
+        self._plan.refuse_changed_inputs(self._folder, files=False)
         return Runtime(self._plan.config, read_table(self._folder.split("examples"), "split").to_pylist())
 
     @cached_property

@@ -4,9 +4,14 @@ import logging
 import time
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from verigrad.config.schema import Pipeline
 from verigrad.evaluation.scores import score_split
-from verigrad.loop.plan import Plan
 from verigrad.loop.splits import draw_split
+from verigrad.report.wording import benchmark_remarks
+from verigrad.sources.benchmarks import BENCHMARKS, as_benchmarks_are_asked, benchmark_tasks
 from verigrad.stages import Stages
 from verigrad.stages.runtime import Runtime
 from verigrad.tables.schemas import check_table
@@ -14,21 +19,26 @@ from verigrad.tables.schemas import check_table
 logger = logging.getLogger(__name__)
 
 
-def score_policy(plan: Plan, split: str) -> dict[str, Any]:
-    """The policy is the one that the plan would start from."""
-    config = plan.config
+def score_on_split(config: Pipeline, split: str) -> dict[str, Any]:
+    """The policy is the one that the pipeline would start from."""
     tasks = draw_split(config, split)
-    runtime = Runtime(config, draw_split(config, "examples").to_pylist())
-    logger.info("Scoring %s on %d %s tasks.", config.lora.start or config.model.name, len(tasks), split)
-    started = time.perf_counter()
+    return {"split": split, **_score(Runtime(config, draw_split(config, "examples").to_pylist()), tasks, split)}
+
+
+def score_on_benchmarks(config: Pipeline) -> dict[str, Any]:
+    tasks, results = benchmark_tasks(config), {}
+    runtime = Runtime(as_benchmarks_are_asked(config), examples=[])
+    for name in (entry.name for entry in config.benchmarks.sets):
+        scores = _score(runtime, tasks.filter(pc.field("source") == name), BENCHMARKS[name].title)
+        results[name] = {**scores, "remarks": benchmark_remarks(BENCHMARKS[name].title, scores)}
+        for remark in results[name]["remarks"]:
+            logger.info("%s", remark)
+    return {"max_new_tokens": config.benchmarks.max_new_tokens, "benchmarks": results}
+
+
+def _score(runtime: Runtime, tasks: pa.Table, label: str) -> dict[str, Any]:
+    config, started = runtime.config, time.perf_counter()
+    logger.info("Scoring %s on %d %s tasks.", config.lora.start or config.model.name, len(tasks), label)
     answers = Stages().evaluate(runtime, 0, tasks, "scored", config.evaluation.k)
     seconds = (time.perf_counter() - started) / len(answers)
-    return {
-        "model": config.model.name,
-        "revision": config.model.revision,
-        "adapter": config.lora.start,
-        "pipeline": plan.name,
-        "split": split,
-        **score_split(check_table("evaluation", answers, split).to_pylist()),
-        "seconds_per_answer": seconds,
-    }
+    return {**score_split(check_table("evaluation", answers, label).to_pylist()), "seconds_per_answer": seconds}

@@ -8,7 +8,7 @@ from verigrad.hashing import derive_seed
 from verigrad.sampling.interface import Request
 from verigrad.stages.runtime import Runtime
 from verigrad.tables.columns import make_table
-from verigrad.verifiers.verdict import judge
+from verigrad.verifiers.verdict import Answer
 
 
 def evaluate(runtime: Runtime, round_number: int, tasks: pa.Table, policy_name: str, samples: int) -> pa.Table:
@@ -16,7 +16,8 @@ def evaluate(runtime: Runtime, round_number: int, tasks: pa.Table, policy_name: 
 
     Prompts, decoding and seeds depend on the task alone, so any two policies are compared like for like.
     """
-    config = runtime.config
+    # The judge is started first, so that a fault in a verifier costs no sampling.
+    config, judge = runtime.config, runtime.judge
     asked = []
     for task in tasks.to_pylist():
         prompt, seed = runtime.prompt_ids(task), derive_seed(config.seed, "evaluation", task["id"])
@@ -27,8 +28,9 @@ def evaluate(runtime: Runtime, round_number: int, tasks: pa.Table, policy_name: 
 
     rows = []
     for (task, request), group in zip(asked, groups, strict=True):
+        answers = [Answer(runtime.text_of(completion), completion.ids) for completion in group]
+        verdicts = judge(task, answers)
         for sample, completion in enumerate(group):
-            text = runtime.text_of(completion)
             rows.append(
                 {
                     **task,
@@ -37,9 +39,9 @@ def evaluate(runtime: Runtime, round_number: int, tasks: pa.Table, policy_name: 
                     "task_id": task["id"],
                     "greedy": request.temperature == 0,
                     "sample": sample,
-                    "completion": text,
+                    "completion": answers[sample].text,
                     "stop_reason": completion.stop_reason,
-                    **asdict(judge(runtime.verifiers[task["category"]], task, text)),
+                    **asdict(verdicts[sample]),
                 }
             )
     return make_table("evaluation", rows)

@@ -17,6 +17,7 @@ def generate_tasks(runtime: Runtime, round_number: int, draw: int) -> pa.Table:
         # The position sets the family and level, so small rounds take turns at them.
         start=(round_number - 1 + draw) * count,
         exclude=[example["id"] for example in runtime.examples],
+        level=runtime.ladder.level if runtime.ladder else None,
     )
     rows = ({"round": round_number, "group": group, **task} for group, task in enumerate(tasks, start=draw * count))
     return make_table("tasks", rows)

@@ -22,6 +22,7 @@ class RunFolder:
         self.rounds = path / "rounds"
         self.baseline = path / "holdout" / "baseline.parquet"
         self.trained = path / "holdout" / "trained.parquet"
+        self.benchmarks = {name: path / "benchmarks" / f"{name}.parquet" for name in ("baseline", "final")}
         self.adapters = {"final": path / "adapter", "best": path / "best", "ema": path / "ema"}
         # Only in a generation of continual training.
         self.promotion = path / "promotion.json"

@@ -8,7 +8,18 @@ import pyarrow as pa
 Row = dict[str, Any]
 
 _TEXT, _INT, _FLOAT, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
-_TASK = {"id": _TEXT, "question": _TEXT, "answer": _TEXT, "category": _TEXT, "difficulty": _INT}
+_TASK = {
+    "id": _TEXT,
+    "question": _TEXT,
+    "answer": _TEXT,
+    "category": _TEXT,
+    "difficulty": _INT,
+    "source": _TEXT,
+    "reasoning_steps": _TEXT,
+    # These two are JSON.
+    "messages": _TEXT,
+    "row": _TEXT,
+}
 _KEY = {"round": _INT, "group": _INT, "sample": _INT, "task_id": _TEXT}
 _TOKENS = {
     "prompt_ids": pa.list_(pa.int32()),
@@ -38,12 +49,14 @@ _SAMPLING = {
     "completion_tokens": _INT,
     "masked_samples": _INT,
     "verifier_errors": _INT,
+    "verifier_timeouts": _INT,
     "mean_reward": _FLOAT,
     "accuracy": _FLOAT,
     "well_formed": _FLOAT,
     "cut_off": _FLOAT,
     "entropy": _FLOAT,
     "mean_length": _FLOAT,
+    "mean_level": _FLOAT,
 }
 
 COLUMNS: dict[str, dict[str, pa.DataType]] = {
@@ -72,6 +85,7 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "round": _INT,
         "policy": _TEXT,
         "task_id": _TEXT,
+        "source": _TEXT,
         "category": _TEXT,
         "difficulty": _INT,
         "greedy": _BOOL,

@@ -20,7 +20,7 @@ class TableError(InputError):
 
 _NULLABLE = frozenset(
     "reward shaped_reward extracted loss kl clip_fraction grad_norm learning_rate logprob_gap ema_distance "
-    "horizon validation_accuracy validation_range mean_reward accuracy well_formed".split()
+    "horizon validation_accuracy validation_range mean_reward accuracy well_formed reasoning_steps messages row".split()
 )
 _SHARES = ("signal_share", "accuracy", "well_formed", "cut_off", "validation_accuracy")
 _COLUMN_CHECKS = {

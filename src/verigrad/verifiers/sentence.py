@@ -5,6 +5,7 @@ worth no more than one guess.
 """
 
 import re
+from collections.abc import Iterator
 
 _LONGEST_ANSWER = 1000
 _DECORATION = re.compile('[*_`"\u201c\u201d\ufeff]')
@@ -12,6 +13,7 @@ _LEAD_IN = re.compile(
     r"(?:[\s>]|- |(?:final answer|answer|conclusion|question)\s*:"
     r"|(?:therefore|thus|hence|so|the answer is|it follows that|we can conclude that)\b[,:]?)*"
 )
+_NUMBERING = re.compile(r"(?<!\S)(?:step )?\d+[.):](?=\s)", re.IGNORECASE)
 # A full stop between digits is a decimal point.
 _END = re.compile(r"[.?!\n\r](?!(?<=\d\.)\d)")
 
@@ -27,6 +29,13 @@ def first_sentence(completion: str) -> str:
     if not rest and len(completion) > _LONGEST_ANSWER:
         return ""
     return " ".join(sentence.split())
+
+
+def sentences(completion: str) -> Iterator[str]:
+    """Each sentence in turn, without its number in a list, up to the same length as one answer."""
+    *whole, unfinished = _END.split(_NUMBERING.sub("", completion.strip()[:_LONGEST_ANSWER]))
+    pieces = whole if len(completion.strip()) > _LONGEST_ANSWER else [*whole, unfinished]
+    return filter(None, (re.sub(r"^(?:then|next|finally),? ", "", first_sentence(piece)) for piece in pieces))
 
 
 def capitalise(text: str) -> str:

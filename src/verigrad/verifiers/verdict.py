@@ -1,9 +1,9 @@
 """What a verifier says about one completion."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from verigrad.tables.values import Status
 
@@ -17,6 +17,11 @@ class Verdict:
     feedback: str
     # One spelling for every way to say the same answer, so that samples can vote.
     extracted: str | None = None
+
+
+class Answer(NamedTuple):
+    text: str
+    ids: Sequence[int] = ()
 
 
 Verifier = Callable[[Mapping[str, Any], str], Verdict]
@@ -34,6 +39,10 @@ def malformed(feedback: str) -> Verdict:
     return Verdict(-1.0, False, "malformed", feedback)
 
 
+def failed(cause: str) -> Verdict:
+    return Verdict(None, False, "error", f"The verifier failed: {cause}")
+
+
 def judge(verifier: Verifier, task: Mapping[str, Any], completion: str) -> Verdict:
     """Run a verifier, and turn its own failure into an `error` verdict."""
     try:
@@ -42,7 +51,7 @@ def judge(verifier: Verifier, task: Mapping[str, Any], completion: str) -> Verdi
             raise TypeError(f"it returned {type(verdict).__name__}, not a Verdict")
         has_reward = verdict.reward is not None and math.isfinite(verdict.reward)
     except Exception as error:
-        return Verdict(None, False, "error", f"The verifier failed: {type(error).__name__}: {error}")
+        return failed(f"{type(error).__name__}: {error}")
     if verdict.status in ("ok", "malformed") and not has_reward:
         return Verdict(None, False, "error", f"The verifier gave the reward {verdict.reward}.")
     return verdict

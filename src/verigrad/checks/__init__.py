@@ -1,0 +1,1 @@
+"""`verigrad check`: find what would waste a run, before it starts."""

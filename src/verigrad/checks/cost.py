@@ -1,0 +1,114 @@
+"""The time and memory that a run will need, scaled up from the tokens that the probe computed."""
+
+import itertools
+import os
+import resource
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+
+import torch
+
+from verigrad.checks.sampling import Probe
+from verigrad.finding import Finding
+from verigrad.loop.splits import draw_split
+from verigrad.policy.prefix_tree import shared_length
+from verigrad.stages import Stages
+from verigrad.stages.filtering import has_signal
+from verigrad.stages.runtime import Runtime
+from verigrad.tables.columns import Row, make_table
+
+_NEARLY_FULL = 0.85
+_A_DAY = 86400
+
+
+def check_cost(runtime: Runtime, found: Probe) -> Iterator[Finding]:
+    """Trains on a little, so the runtime is of no use after."""
+    seconds = _Estimate(runtime, found)
+    config, a_round = runtime.config, seconds.a_round()
+    validations = 1 + -(-config.rounds // config.evaluation.every)
+    scoring = validations * seconds.scoring("validation", 0)
+    scoring += (2 + config.ema.enabled) * seconds.scoring("holdout", config.evaluation.k)
+    total = config.rounds * a_round + scoring
+    evidence = f"That is {config.rounds} rounds of {_duration(a_round)}, and {_duration(scoring)} of scoring"
+    yield Finding(
+        "time",
+        f"The run will take about {_duration(total)}.",
+        f"{evidence}{', without the benchmarks' if config.benchmarks.sets else ''}.",
+        "To shorten it, lower rounds, sampler.max_new_tokens or evaluation.size." if total > _A_DAY else "",
+        alarm=False,
+    )
+    peak, room = _memory(runtime)
+    is_tight = peak > _NEARLY_FULL * room
+    yield Finding(
+        "memory",
+        f"The run will need about {peak / 2**30:.1f} GiB.",
+        f"That was the peak in sampling and a training step, and the {runtime.policy.model.device.type.upper()} has "
+        f"{room / 2**30:.0f} GiB. Prefect adds about 0.3 GiB.",
+        "Lower training.micro_batch_tokens and sampler.batch_tokens, or use a smaller model." if is_tight else "",
+        alarm=is_tight,
+    )
+
+
+class _Estimate:
+    def __init__(self, runtime: Runtime, found: Probe) -> None:
+        self._runtime, self._groups = runtime, found.groups
+        rows = [row for call in found.calls for row in call]
+        self._sampling_a_token = found.sampling_seconds / sum(map(self._tokens_of, found.calls))
+        self._verifying_an_answer = found.verifying_seconds / len(rows)
+        self._answer_length = fmean(len(row["completion_ids"]) for row in rows)
+
+    def a_round(self) -> float:
+        config, training = self._runtime.config, self._runtime.config.training
+        tasks = Stages().generate_tasks(self._runtime, 1, 0).to_pylist()
+        answers = fmean(self._tokens_of(group) - len(group[0]["prompt_ids"]) for group in self._groups)
+        tokens = self._tokens(map(self._runtime.prompt_ids, tasks)) + len(tasks) * answers
+        drawing = tokens * self._sampling_a_token + len(tasks) * config.algorithm.group_size * self._verifying_an_answer
+        signal = max(fmean(map(has_signal, self._groups)), 1 / config.algorithm.max_draws)
+        draws = 1 / signal if config.algorithm.dynamic_sampling else 1
+        # Without these two, a group that has no signal is not computed.
+        trained = 1 if config.algorithm.beta or config.algorithm.entropy_coef else draws * signal
+        return draws * drawing + training.epochs * trained * tokens * self._training_a_token()
+
+    def scoring(self, split: str, samples: int) -> float:
+        tasks = draw_split(self._runtime.config, split).to_pylist()
+        answers = len(tasks) * (1 + samples)
+        tokens = self._tokens(map(self._runtime.prompt_ids, tasks)) + answers * self._answer_length
+        return tokens * self._sampling_a_token + answers * self._verifying_an_answer
+
+    def _training_a_token(self) -> float:
+        """On as many rows as fill one micro-batch, which also brings memory to its peak."""
+        runtime = self._runtime
+        rows: list[Row] = []
+        for row in sorted(itertools.chain(*self._groups), key=lambda row: row["prompt_ids"]):
+            if rows and self._tokens_of([*rows, row]) > runtime.config.training.micro_batch_tokens:
+                break
+            rows.append(row | {"group": 0, "advantage": 1.0, "in_loss": True})
+        started = time.perf_counter()
+        Stages().train(runtime, 1, make_table("batch", rows))
+        return (time.perf_counter() - started) / self._tokens_of(rows) / runtime.config.training.epochs
+
+    def _tokens_of(self, rollouts: Iterable[Row]) -> int:
+        return self._tokens((*row["prompt_ids"], *row["completion_ids"]) for row in rollouts)
+
+    def _tokens(self, sequences: Iterable[tuple[int, ...]]) -> int:
+        """The fast path computes a shared beginning once."""
+        ordered = sorted(sequences)
+        shared = sum(itertools.starmap(shared_length, itertools.pairwise(ordered))) if self._runtime.policy.fast else 0
+        return sum(map(len, ordered)) - shared
+
+
+def _memory(runtime: Runtime) -> tuple[int, int]:
+    """The peak so far, and what the device has, in bytes."""
+    if (device := runtime.policy.model.device).type == "cuda":
+        return torch.cuda.max_memory_reserved(device), torch.cuda.get_device_properties(device).total_memory
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return peak, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", _A_DAY), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.0f} seconds"

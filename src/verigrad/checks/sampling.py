@@ -1,0 +1,96 @@
+"""Sample as the first rounds would, and see whether this model's answers can teach it anything."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from statistics import fmean
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from verigrad.checks.budget import within
+from verigrad.evaluation.diagnosis import LITTLE_SIGNAL, MANY_CUT_OFF, MANY_UNSCORED, MASTERED
+from verigrad.evaluation.scores import group_by
+from verigrad.finding import Finding
+from verigrad.stages import Stages
+from verigrad.stages.filtering import has_signal
+from verigrad.stages.runtime import Runtime
+from verigrad.tables.columns import Row
+
+_SECONDS = 20
+_MOST_GROUPS = 64
+# So that long answers do not overrun the time by much.
+_TOKENS_A_CALL = 2048
+
+
+class Probe(NamedTuple):
+    # The rollouts of each call to the sampler, with their verdicts.
+    calls: list[list[Row]]
+    sampling_seconds: float
+    verifying_seconds: float
+
+    @property
+    def groups(self) -> list[list[Row]]:
+        return [group for call in self.calls for group in group_by(call, "group").values()]
+
+
+def probe(runtime: Runtime) -> Probe:
+    config, stages = runtime.config, Stages()
+    size = max(1, _TOKENS_A_CALL // (config.algorithm.group_size * config.sampler.max_new_tokens))
+
+    def pieces() -> Iterator[pa.Table]:
+        for number in range(1, 1 + -(-_MOST_GROUPS // config.training.prompts_per_round)):
+            tasks = stages.generate_tasks(runtime, number, 0)
+            yield from (tasks.slice(start, size) for start in range(0, len(tasks), size))
+
+    calls, sampling, verifying = [], 0.0, 0.0
+    for tasks in within(_SECONDS, itertools.islice(pieces(), _MOST_GROUPS)):
+        started = time.perf_counter()
+        rollouts = stages.roll_out(runtime, tasks)
+        sampled = time.perf_counter()
+        verdicts = stages.verify(runtime, tasks, rollouts)
+        sampling, verifying = sampling + sampled - started, verifying + time.perf_counter() - sampled
+        calls.append([row | verdict for row, verdict in zip(rollouts.to_pylist(), verdicts.to_pylist(), strict=True)])
+    return Probe(calls, sampling, verifying)
+
+
+def check_answers(runtime: Runtime, found: Probe) -> Iterator[Finding]:
+    rows = [row for call in found.calls for row in call]
+    if len(failed := [row for row in rows if row["reward"] is None]) > MANY_UNSCORED * len(rows):
+        evidence = f"It raised or timed out on {len(failed)} of {len(rows)}. {failed[0]['feedback']}"
+        advice = "Mend it, or raise reward.timeout."
+        yield Finding("verifier_errors", "The verifier fails on this model's answers.", evidence, advice)
+    if len(failed) < len(rows):
+        yield _signal(found.groups, [row for row in rows if row["reward"] is not None])
+
+    cut = [row for row in rows if row["stop_reason"] == "length"]
+    evidence = f"{len(cut)} of {len(rows)} hit the limit of {runtime.limits.max_new_tokens} tokens."
+    if sum(not row["correct"] for row in cut) >= MANY_CUT_OFF * len(rows):
+        advice = "Raise sampler.max_new_tokens, or end answers sooner with sampler.stop or prompt.examples."
+        yield Finding("cut_off", "Answers are cut off.", f"{evidence} One ends {cut[0]['completion'][-80:]!r}", advice)
+    else:
+        yield Finding("cut_off", "Few answers are lost by being cut off.", evidence, alarm=False)
+
+
+def _signal(groups: list[list[Row]], scored: list[Row]) -> Finding:
+    useful, right = sum(map(has_signal, groups)), fmean(row["correct"] for row in scored)
+    evidence = (
+        f"{useful} of {len(groups)} groups ({useful / len(groups):.0%}) have both better and worse answers. "
+        f"{right:.0%} of answers are right, and {fmean(row['status'] == 'ok' for row in scored):.0%} well-formed."
+    )
+    if useful >= LITTLE_SIGNAL * len(groups):
+        advice = "" if right else "No answer was right, so only the graded part of the reward teaches for now."
+        return Finding("signal", "There is signal for this model.", evidence, advice, alarm=False)
+    if right >= MASTERED:
+        return Finding("too_easy", "The tasks are too easy for this model.", evidence, "Use harder tasks or levels.")
+    if right > 1 - MASTERED:
+        advice = "Raise sampler.temperature or algorithm.group_size."
+        return Finding("no_signal", "Each task is either too hard or too easy.", evidence, advice)
+    sample = next(row for row in scored if not row["correct"])
+    return Finding(
+        "too_hard",
+        "The tasks are too hard for this model.",
+        f"{evidence} One answer, {sample['completion'][:80]!r}, gets: {sample['feedback']}",
+        "If such answers are right in another form, change reward.verifiers. Otherwise use easier tasks, "
+        "a curriculum, partial credit, more prompt.examples or a larger model.",
+    )

@@ -1,0 +1,32 @@
+"""Are there enough tasks, and are they clean?"""
+
+import math
+from collections.abc import Iterator
+
+from verigrad.config.schema import Pipeline
+from verigrad.finding import Finding
+from verigrad.loop.splits import draw_split
+from verigrad.sources.benchmarks import benchmark_tasks, count_trained_on
+from verigrad.sources.mix import task_files
+
+_FEW_HOLDOUT_TASKS = 50
+
+
+def check_tasks(config: Pipeline) -> Iterator[Finding]:
+    for name, file in task_files(config.tasks.entries).items():
+        sizes = ", ".join(f"{count:,} {split}" for split, count in file.sizes().items())
+        advice = "Mend those rows, if they are not meant so." if file.notes else ""
+        evidence = " ".join([f"Its {len(file.rows):,} rows give {sizes}.", *file.notes])
+        yield Finding("tasks", f"{name} is read.", evidence, advice, alarm=False)
+
+    size = len(draw_split(config, "holdout"))
+    evidence = f"It has {size:,} tasks, so an accuracy is known to about {math.ceil(98 / size**0.5)} points either way."
+    if size < _FEW_HOLDOUT_TASKS:
+        advice = "Raise evaluation.size." if size == config.evaluation.size else "Add rows, or a `holdout:` file."
+        yield Finding("holdout", "The hold-out is too small to show a gain.", evidence, advice)
+    else:
+        yield Finding("holdout", "The hold-out can show a gain.", evidence, alarm=False)
+
+    if config.benchmarks.sets and (seen := count_trained_on(config, benchmark_tasks(config)["id"].to_pylist())):
+        evidence = f"{seen:,} of their questions are training rows."
+        yield Finding("benchmarks", "The benchmarks leak.", evidence, "Take those rows out of tasks.sources.")

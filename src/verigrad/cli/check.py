@@ -1,0 +1,50 @@
+"""`verigrad check`."""
+
+import logging
+from collections.abc import Iterator
+
+from verigrad.errors import RunError
+from verigrad.finding import Finding
+from verigrad.loop.inputs import unwatched_inputs
+from verigrad.loop.plan import Plan
+from verigrad.terminal import printable
+from verigrad.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+
+def print_checks(name: str, overrides: list[str]) -> None:
+    """Writes nothing but its findings."""
+    workspace = Workspace.enter()
+    alarms = 0
+    for finding in _findings(workspace, Plan.resolve(workspace.pipelines, name, overrides)):
+        alarms += finding.alarm
+        print(f"{'PROBLEM' if finding.alarm else 'ok':<8}{printable(finding.headline)}")
+        for line in filter(None, (finding.evidence, finding.advice)):
+            print(f"{'':<8}{printable(line)}", flush=True)
+    if alarms:
+        raise RunError(f"{alarms} problem{'s' if alarms > 1 else ''} would waste this run.")
+    print("\nNothing was found that would waste this run.")
+
+
+def _findings(workspace: Workspace, plan: Plan) -> Iterator[Finding]:
+    from verigrad.checks.tasks import check_tasks
+    from verigrad.loop.splits import draw_split
+
+    config = plan.config
+    yield from check_tasks(config)
+    if outside := unwatched_inputs(config, plan.inputs, workspace.inputs):
+        evidence, advice = f"It does not watch {', '.join(outside)}.", "Keep inputs in data/inputs."
+        yield Finding("unwatched", "`dvc repro` will not notice every change.", evidence, advice, alarm=False)
+
+    from verigrad.checks.cost import check_cost
+    from verigrad.checks.sampling import check_answers, probe
+    from verigrad.checks.verifiers import check_verifiers
+    from verigrad.stages.runtime import Runtime
+
+    logger.info("Loading %s.", config.model.name)
+    runtime = Runtime(config, draw_split(config, "examples").to_pylist())
+    yield from check_verifiers(runtime)
+    found = probe(runtime)
+    yield from check_answers(runtime, found)
+    yield from check_cost(runtime, found)

@@ -1,0 +1,121 @@
+"""The sections that say where tasks come from and how answers are rewarded."""
+
+import re
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+
+from verigrad.config.values import Count, Fraction, Integer, Listed, Number, OneOrMore, Section, Seed, Text
+from verigrad.errors import suggest
+from verigrad.problems import FAMILIES
+from verigrad.problems.family import LEVELS
+from verigrad.user_code import names_function
+
+Role = Literal["id", "question", "answer", "reasoning_steps", "difficulty", "category", "split", "choices"]
+BUILT_IN_VERIFIERS = ("auto", "exact", "math", "choice", "regex", "json", "format", *FAMILIES)
+TRL_REWARD = re.compile(r"trl\.rewards[.:](\w+)")
+
+
+def _known_family(name: str) -> str:
+    if name not in FAMILIES:
+        raise ValueError(f"there is no such task family. {suggest(name, FAMILIES)} A file goes in tasks.sources")
+    return name
+
+
+def _known_verifier(name: str) -> str:
+    if not (name in BUILT_IN_VERIFIERS or names_function(name) or TRL_REWARD.fullmatch(name)):
+        raise ValueError(f"there is no such verifier. {suggest(name, BUILT_IN_VERIFIERS)} Or give file.py:function")
+    return name
+
+
+def _known_roles(columns: dict[str, str]) -> dict[str, str]:
+    for role in columns.keys() - set(get_args(Role)):
+        raise ValueError(f"'{role}' is no part of a task. {suggest(role, get_args(Role))}")
+    return columns
+
+
+def _name_alone(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
+class VerifierEntry(Section):
+    name: Annotated[Text, AfterValidator(_known_verifier)]
+    weight: Number = 1.0
+    pass_mark: Number = 1.0
+    options: dict[str, JsonValue] = {}
+
+
+Verifiers = Annotated[list[Annotated[VerifierEntry, BeforeValidator(_name_alone)]], *OneOrMore]
+
+
+class SourceEntry(Section):
+    name: Text
+    weight: Annotated[Number, Field(ge=0.001, le=1000)] = 1.0
+    columns: Annotated[dict[str, Text], AfterValidator(_known_roles)] = {}
+    holdout: Text | None = None
+    subset: Text | None = None
+    verifiers: Verifiers | None = None
+
+    @property
+    def is_generated(self) -> bool:
+        return self.name in FAMILIES or names_function(self.name)
+
+    @model_validator(mode="after")
+    def _file_keys_go_with_files(self) -> Self:
+        if self.is_generated and (self.holdout or self.subset):
+            raise ValueError(f"'{self.name}' generates its tasks, so it takes no holdout or subset")
+        return self
+
+
+class Tasks(Section):
+    families: Annotated[list[Annotated[str, AfterValidator(_known_family)]], Field(min_length=1), *Listed] | None = None
+    sources: Annotated[list[Annotated[SourceEntry, BeforeValidator(_name_alone)]], *OneOrMore] | None = None
+    levels: Annotated[list[Annotated[Integer, Field(ge=1, le=max(LEVELS))]], Field(min_length=1), *Listed] = list(
+        LEVELS
+    )
+    steps: bool = False
+    seed: Seed | None = None
+
+    @property
+    def entries(self) -> list[SourceEntry]:
+        return self.sources or [SourceEntry(name=name) for name in self.families or FAMILIES]
+
+    @model_validator(mode="after")
+    def _one_list(self) -> Self:
+        if self.families and self.sources:
+            raise ValueError("give families or sources, not both. A family's name is a source too")
+        if len({entry.name for entry in self.entries}) < len(self.entries):
+            raise ValueError("a source is listed twice")
+        return self
+
+
+class Reward(Section):
+    verifiers: Verifiers = [VerifierEntry(name="auto")]
+    timeout: Annotated[Number, Field(gt=0, le=3600)] = 10.0
+    partial_credit: Fraction = 1.0
+
+
+class Curriculum(Section):
+    enabled: bool = False
+    mastery: Annotated[Number, Field(gt=0, le=1)] = 0.7
+    easier_share: Annotated[Number, Field(ge=0, lt=1)] = 0.25
+
+
+BenchmarkName = Literal["gsm8k", "math500", "aime2024"]
+
+
+class BenchmarkEntry(Section):
+    name: BenchmarkName
+    path: Text | None = None
+
+
+class Benchmarks(Section):
+    sets: Annotated[list[Annotated[BenchmarkEntry, BeforeValidator(_name_alone)]], *Listed] = []
+    size: Count | None = None
+    max_new_tokens: Count = 512
+
+    @model_validator(mode="after")
+    def _each_once(self) -> Self:
+        if len({entry.name for entry in self.sets}) < len(self.sets):
+            raise ValueError("a set is listed twice")
+        return self

@@ -1,0 +1,178 @@
+"""Say in words how a finished run went, with the evidence and what to change."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from scipy.stats import linregress
+
+from verigrad.evaluation.gain import clear_direction, paired_gain
+from verigrad.evaluation.scores import accuracy, mean_or_none
+from verigrad.finding import Finding
+from verigrad.tables.columns import Row
+
+# Shares of groups, of answers and of the first round's entropy. docs/diagnosis.md gives the rules.
+LITTLE_SIGNAL = 0.1
+MASTERED = 0.9
+COLLAPSED_ENTROPY = 0.25
+MANY_CUT_OFF = 0.2
+MANY_UNSCORED = 0.05
+_FORMAT_RISE, _CONTENT_RISE, _ENOUGH_WELL_FORMED = 0.15, 0.1, 20
+# Stricter than 0.05, since the highest of several noisy scores is always above the last.
+_FALL_SIGNIFICANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Evidence:
+    metrics: Sequence[Row]
+    # Answers, by round.
+    validation: Mapping[int, Sequence[Row]]
+    # Hold-out answers.
+    before: Sequence[Row]
+    after: Sequence[Row]
+    stop_reason: str
+    # The rounds in a row without signal that stop a run.
+    patience: int
+
+    @property
+    def late(self) -> Sequence[Row]:
+        starved = self.stop_reason not in ("rounds", "plateau")
+        return self.metrics[-(self.patience if starved else max(1, len(self.metrics) // 4)) :]
+
+
+def diagnose(run: Evidence) -> list[Finding]:
+    """Alarms come first."""
+    gain = paired_gain(run.before, run.after)
+    alarms = [*_unscored(run), *_signal(run, gain), *_cut_off(run), *_format_only(run, gain), *_fall(run)]
+    return [*alarms, *_outcome(run, gain, {alarm.kind for alarm in alarms}), *_gradient(run)]
+
+
+def _mean(rounds: Sequence[Row], column: str) -> float:
+    return mean_or_none(row[column] for row in rounds if row[column] is not None) or 0.0
+
+
+def _unscored(run: Evidence) -> Iterator[Finding]:
+    counts = ("samples", "verifier_errors", "verifier_timeouts")
+    samples, failed, late = (sum(row[key] for row in run.metrics) for key in counts)
+    if failed > MANY_UNSCORED * samples:
+        yield Finding(
+            "verifier_errors",
+            "The verifier often failed.",
+            f"Of {samples:,} training answers it raised on {failed - late:,} and timed out on {late:,}. "
+            "They were left out, and not counted as wrong.",
+            "`verigrad inspect RUN --verdict error --verdict timeout` shows why. Mend it, or raise reward.timeout.",
+        )
+
+
+def _signal(run: Evidence, gain: Row | None) -> Iterator[Finding]:
+    signal, right, entropy = (_mean(run.late, column) for column in ("signal_share", "accuracy", "entropy"))
+    if signal >= LITTLE_SIGNAL or run.stop_reason == "verifier_errors":
+        return
+    rounds = "the last round" if len(run.late) == 1 else f"the last {len(run.late)} rounds"
+    evidence = (
+        f"In {rounds}, {signal:.0%} of groups had both better and worse answers, and {right:.0%} of answers were "
+        "right. A group whose rewards are all equal gives no gradient."
+    )
+    first_entropy = run.metrics[0]["entropy"]
+    if right >= MASTERED:
+        # A model that has learned its tasks has run out of signal for a good reason.
+        if clear_direction(gain) <= 0:
+            yield Finding("too_easy", "No signal: the tasks are too easy.", evidence, "Use harder tasks or levels.")
+    elif entropy < COLLAPSED_ENTROPY * first_entropy:
+        yield Finding(
+            "entropy_collapsed",
+            "Entropy collapsed: the model gives one answer every time, right or wrong.",
+            f"It fell from {first_entropy:.2f} to {entropy:.2f} nats a token. {evidence}",
+            "Lower training.learning_rate, or raise algorithm.beta, algorithm.entropy_coef or sampler.temperature.",
+        )
+    elif right <= 1 - MASTERED:
+        advice = "Use easier tasks, a curriculum, partial credit, more prompt.examples or a larger model."
+        yield Finding("too_hard", "No signal: the tasks are too hard.", evidence, advice)
+    else:
+        advice = "Raise sampler.temperature or algorithm.group_size."
+        yield Finding("no_signal", "No signal: each task is either too hard or too easy.", evidence, advice)
+
+
+def _cut_off(run: Evidence) -> Iterator[Finding]:
+    """A right answer that runs on does no harm."""
+    lost = [
+        fmean(row["stop_reason"] == "length" and not row["correct"] for row in answers)
+        for answers in (run.before, run.after)
+    ]
+    if lost[1] >= MANY_CUT_OFF:
+        yield Finding(
+            "cut_off",
+            "Answers are cut off.",
+            f"{lost[1]:.0%} of hold-out answers hit the length limit and were not right ({lost[0]:.0%} before).",
+            "Raise sampler.max_new_tokens, or ask for shorter answers.",
+        )
+
+
+def _format_only(run: Evidence, gain: Row | None) -> Iterator[Finding]:
+    old, new = ([row["correct"] for row in answers if row["status"] == "ok"] for answers in (run.before, run.after))
+    formed = len(old) / len(run.before), len(new) / len(run.after)
+    if gain is None or formed[1] - formed[0] < _FORMAT_RISE:
+        return
+    if len(old) >= _ENOUGH_WELL_FORMED:
+        is_flat = fmean(new) - fmean(old) < _CONTENT_RISE and gain["from_content"] < _CONTENT_RISE / 2
+        content = f"the share of those that are right went from {fmean(old):.0%} to {fmean(new):.0%}"
+    else:
+        is_flat, content = clear_direction(gain) <= 0, "accuracy did not clearly rise"
+    if is_flat:
+        yield Finding(
+            "format_only",
+            "Only the format improved.",
+            f"Well-formed hold-out answers rose from {formed[0]:.0%} to {formed[1]:.0%}, but {content}.",
+            "Teach the format with prompt.examples, give a format reward less weight, or train for longer.",
+        )
+
+
+def _fall(run: Evidence) -> Iterator[Finding]:
+    scores = {number: accuracy(answers)["accuracy"] or 0 for number, answers in run.validation.items()}
+    peak, last = max(scores, key=lambda number: (scores[number], -number)), max(scores)
+    if clear_direction(paired_gain(run.validation[peak], run.validation[last]), _FALL_SIGNIFICANCE) >= 0:
+        return
+    fall = f"Validation accuracy fell from {scores[peak]:.0%} after round {peak} to {scores[last]:.0%} after {last}."
+    rewards = [row["mean_reward"] for row in run.metrics[peak:] if row["mean_reward"] is not None]
+    if len(set(rewards)) > 2 and (trend := linregress(range(len(rewards)), rewards)).slope > 0 and trend.pvalue < 0.05:
+        third = max(1, len(rewards) // 3)
+        yield Finding(
+            "reward_up_validation_down",
+            "The reward rose while validation fell.",
+            f"{fall} Meanwhile the mean reward rose from {fmean(rewards[:third]):.2f} to "
+            f"{fmean(rewards[-third:]):.2f}.",
+            "The reward pays for something other than right answers, or the training tasks are being learned by "
+            "heart. Read the last round with `verigrad inspect`, and run `verigrad check`.",
+        )
+    if peak:
+        advice = "Use the adapter in best/. Next time lower training.learning_rate, or raise algorithm.beta."
+        yield Finding("peaked", "The run peaked and then fell.", fall, advice)
+
+
+def _outcome(run: Evidence, gain: dict[str, Any] | None, alarms: set[str]) -> Iterator[Finding]:
+    if gain is None:
+        return
+    low, high = (f"{100 * end:+.0f}" for end in gain["interval"])
+    evidence = f"Hold-out accuracy changed by {100 * gain['difference']:+.1f} points ({low} to {high})."
+    if clear_direction(gain) > 0 and not alarms & {"format_only", "peaked"}:
+        mastered = _mean(run.late, "accuracy") >= MASTERED
+        advice = "It now gets nearly all training tasks right: use harder ones to go on." if mastered else ""
+        yield Finding("learning", "The model is learning.", evidence, advice, alarm=False)
+    elif clear_direction(gain) < 0 and not alarms:
+        yield Finding("worse", "The model got worse.", evidence, "Lower training.learning_rate.")
+    elif not alarms:
+        advice = "Raise rounds or training.learning_rate. A larger evaluation.size can show a smaller gain."
+        yield Finding("no_clear_change", "No clear change yet.", evidence, advice, alarm=False)
+
+
+def _gradient(run: Evidence) -> Iterator[Finding]:
+    """A loss of zero says nothing, since a group's advantages sum to zero whether or not they are all zero."""
+    if signal := _mean(run.metrics, "signal_share"):
+        yield Finding(
+            "gradient",
+            "The rewards gave a real gradient.",
+            f"{signal:.0%} of all groups had both better and worse answers, and the gradient's mean norm was "
+            f"{_mean(run.metrics, 'grad_norm'):.2g}. A loss near zero is normal: a group's advantages sum to zero.",
+            alarm=False,
+        )

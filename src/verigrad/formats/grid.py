@@ -1,0 +1,50 @@
+"""Turn the cells of a table into rows: find the header under any title, and skip what is blank."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from verigrad.errors import InputError
+
+# How many of a row's cells are names that the caller looks for. Zero means that it cannot be the header.
+HeaderScore = Callable[[Sequence[str]], int]
+NumberedCells = tuple[int, list[str]]
+
+HEADER_SEARCH = 50
+
+
+def header_rank(cells: Sequence[str], score: HeaderScore) -> tuple[int, int]:
+    """Where no row has a known name, the fullest one is taken, so that the error can list its columns."""
+    known = score(cells)
+    return known, 0 if known else sum(bool(cell.strip()) for cell in cells)
+
+
+def grid_rows(grid: Iterable[NumberedCells], name: str, score: HeaderScore) -> Iterator[tuple[int, dict[str, Any]]]:
+    filled = ((number, cells) for number, cells in grid if "".join(cells).strip(" \t\n\u00a0\x1a"))
+    if not (top := list(itertools.islice(filled, HEADER_SEARCH))):
+        return
+    at = max(range(len(top)), key=lambda index: header_rank(top[index][1], score))
+    number, header = top[at]
+    names = [cell.strip(" \t\ufeff") for cell in header]
+    for column in filter(None, names):
+        if names.count(column) > 1:
+            raise InputError(f"{name}:{number}: the header names '{column}' twice.")
+    unnamed = [index for index, column in enumerate(names) if not column]
+
+    for number, cells in itertools.chain(top[at + 1 :], filled):
+        if len(cells) != len(names):
+            if "".join(cells[len(names) :]).strip():
+                raise InputError(
+                    f"{name}:{number}: the row has {len(cells)} cells, and the header {len(names)}. "
+                    "Put double quotes around a cell that holds the separator."
+                )
+            cells = (cells + [""] * len(names))[: len(names)]
+        # Files that were joined repeat their header.
+        if cells[-1] == header[-1] and [cell.strip(" \t\ufeff") for cell in cells] == names:
+            continue
+        row = dict(zip(names, cells, strict=True))
+        if unnamed:
+            del row[""]
+            # A first column without a name is the row numbers that pandas and R write.
+            row |= {f"column_{index + 1}": cells[index] for index in unnamed if index and cells[index]}
+        yield number, row

@@ -1,0 +1,61 @@
+"""Hash the files that a pipeline reads, so that a change to one is never silently resumed over."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from verigrad.config.schema import Pipeline
+from verigrad.config.yaml_document import KeyPath
+from verigrad.errors import InputError
+from verigrad.rewards.inputs import pin_verifier
+from verigrad.sources.locate import locate, pin_files
+from verigrad.user_code import file_of, names_function, pin_code
+
+# By the section that names them, and then by name.
+Inputs = dict[str, dict[str, str]]
+
+
+class UnpinnedError(InputError):
+    """What a key names cannot be found or read."""
+
+    def __init__(self, key: KeyPath, cause: str) -> None:
+        super().__init__(cause)
+        self.key = key
+
+
+@contextmanager
+def pinning(*key: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise UnpinnedError(key, str(error)) from error
+
+
+def pin_inputs(config: Pipeline) -> Inputs:
+    inputs: Inputs = {"tasks": {}, "reward": {}, "benchmarks": {}}
+    for source in config.tasks.entries:
+        with pinning("tasks", "sources"):
+            if names_function(source.name):
+                inputs["tasks"][str(file_of(source.name))] = pin_code(source.name)
+            for name in () if source.is_generated else filter(None, (source.name, source.holdout)):
+                inputs["tasks"][name] = pin_files(locate(name, source.subset))
+        with pinning(*(("tasks", "sources") if source.verifiers else ("reward", "verifiers"))):
+            for verifier in source.verifiers or config.reward.verifiers:
+                inputs["reward"] |= pin_verifier(verifier)
+    for entry in config.benchmarks.sets:
+        from verigrad.sources.benchmarks import benchmark_files
+
+        with pinning("benchmarks", "sets"):
+            inputs["benchmarks"][entry.path or entry.name] = pin_files(benchmark_files(entry))
+    return inputs
+
+
+def unwatched_inputs(config: Pipeline, inputs: Inputs, watched: Path) -> list[str]:
+    """The local files and folders that lie outside the one that DVC watches."""
+    names = [config.model.name, config.lora.start, *(name for pins in inputs.values() for name in pins)]
+    paths = (Path(name).absolute() for name in filter(None, names))
+    return [name for name, path in zip(filter(None, names), paths, strict=True) if _is_outside(path, watched)]
+
+
+def _is_outside(path: Path, folder: Path) -> bool:
+    return path.exists() and not (path.is_relative_to(folder) or path.resolve().is_relative_to(folder.resolve()))

@@ -1,0 +1,20 @@
+"""The files that a verifier reads."""
+
+from pathlib import Path
+
+from verigrad.config.sources import VerifierEntry
+from verigrad.errors import InputError
+from verigrad.hashing import hash_file
+from verigrad.user_code import file_of, names_function, pin_code
+
+
+def pin_verifier(entry: VerifierEntry) -> dict[str, str]:
+    """Their hashes, by path."""
+    if names_function(entry.name):
+        return {str(file_of(entry.name)): pin_code(entry.name)}
+    if entry.name == "json" and isinstance(schema := entry.options.get("schema"), str):
+        try:
+            return {schema: hash_file(Path(schema)).hex()}
+        except OSError as error:
+            raise InputError(f"{schema}: cannot be read: {error.strerror}.") from error
+    return {}

@@ -1,0 +1,83 @@
+"""The external benchmarks: where each is published, and how it is asked."""
+
+import logging
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from verigrad.config.schema import LocalSampler, Pipeline, Prompt
+from verigrad.config.sources import BenchmarkEntry, Reward, SourceEntry, Tasks, VerifierEntry
+from verigrad.errors import InputError
+from verigrad.sources.locate import DataFile, locate
+from verigrad.sources.mix import task_files
+from verigrad.sources.task_file import TaskFile
+from verigrad.sources.task_rows import TaskRows
+from verigrad.tables.columns import make_table
+
+logger = logging.getLogger(__name__)
+
+_QUESTION = "{question}\n\nWork it out step by step, and put the final answer in \\boxed{}."
+
+
+class Published(NamedTuple):
+    title: str
+    repository: str
+    subset: str | None
+    rows: int
+
+
+BENCHMARKS = {
+    "gsm8k": Published("GSM8K", "openai/gsm8k", "main", 1319),
+    "math500": Published("MATH-500", "HuggingFaceH4/MATH-500", None, 500),
+    "aime2024": Published("AIME 2024", "Maxwell-Jia/AIME_2024", None, 30),
+}
+
+
+def benchmark_files(entry: BenchmarkEntry) -> list[DataFile]:
+    """Of a data set with several splits, those of `test`."""
+    published = BENCHMARKS[entry.name]
+    try:
+        files = locate(entry.path, None) if entry.path else locate(published.repository, published.subset)
+    except InputError as error:
+        hint = f" A copy is named by --benchmark {entry.name}=PATH, or by `path:` in benchmarks.sets."
+        raise InputError(f"{error}{'' if entry.path else hint}") from error
+    return [file for file in files if file.split == "test"] or files
+
+
+def benchmark_tasks(config: Pipeline) -> pa.Table:
+    """With `benchmarks.size`, the same sample for every run."""
+    tasks = []
+    for entry in config.benchmarks.sets:
+        published, rows = BENCHMARKS[entry.name], TaskRows(entry.name, benchmark_files(entry), {}, entry.name)
+        if place := rows.without_answer():
+            raise InputError(f"{place}: the row has no answer.")
+        if len(rows) != published.rows:
+            counts = f"{len(rows):,} rows, and {published.title} has {published.rows:,}"
+            logger.warning("%s: holds %s.", entry.path or published.repository, counts)
+        file = TaskFile(entry.name, rows)
+        keys, indices = np.unique(file.keys, return_index=True)
+        for key, index in list(zip(keys, indices, strict=True))[: config.benchmarks.size]:
+            task = file.task(index) | {"row": None, "messages": None}
+            tasks.append(task | {"id": f"{entry.name}#{key:016x}", "source": entry.name})
+    return make_table("split", tasks)
+
+
+def as_benchmarks_are_asked(config: Pipeline) -> Pipeline:
+    """The same for every pipeline, so that scores compare: no examples, no stop texts, and the math verifier."""
+    sampler = LocalSampler(max_new_tokens=config.benchmarks.max_new_tokens, batch_tokens=config.sampler.batch_tokens)
+    changes = {
+        "tasks": Tasks(sources=[SourceEntry(name=entry.name) for entry in config.benchmarks.sets]),
+        "reward": Reward(verifiers=[VerifierEntry(name="math")]),
+        "prompt": Prompt(examples=0, chat=config.prompt.chat, question=_QUESTION),
+        "sampler": sampler,
+    }
+    return config.model_copy(update=changes)
+
+
+def count_trained_on(config: Pipeline, task_ids: Collection[str]) -> int:
+    """How many of these benchmark questions are among the pipeline's training rows."""
+    keys = np.array([int(identity.partition("#")[2], 16) for identity in task_ids], np.uint64)
+    training = [file.keys[file.splits == 0] for file in task_files(config.tasks.entries).values()]
+    return int(np.isin(keys, np.concatenate(training)).sum()) if training else 0

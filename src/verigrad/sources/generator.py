@@ -1,0 +1,42 @@
+"""A user's function as a source of tasks."""
+
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+from random import Random
+
+from verigrad.errors import InputError
+from verigrad.problems.family import generated_tasks
+from verigrad.problems.source import Slot, Split, Task
+from verigrad.sources.columns import RowError
+from verigrad.sources.understanding import Interpreter, content_key, for_table
+from verigrad.user_code import describe_failure, load_function
+
+
+class Generator:
+    """The function takes `rng`, and `level` if it has levels. It returns a row, or a question and its answer."""
+
+    def __init__(self, name: str, mapping: Mapping[str, str]) -> None:
+        self.name, self._function = name, load_function(name)
+        self._interpreter = Interpreter(mapping, name.rpartition(":")[2])
+        self._has_levels = len(inspect.signature(self._function).parameters) > 1
+        if len({self._make(Random(0), 1)[0] for _ in range(5)}) > 1:
+            raise InputError(f"{name}: gives different tasks for one seed. Take every random choice from `rng`.")
+
+    def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
+        return generated_tasks(self.name.rpartition(":")[2], self._make, split, seed, slots, exclude)
+
+    def _make(self, rng: Random, level: int) -> tuple[str, Task]:
+        try:
+            made = self._function(rng, level) if self._has_levels else self._function(rng)
+        except (Exception, SystemExit) as error:
+            raise InputError(describe_failure(self.name, error)) from error
+        if isinstance(made, tuple | list) and len(made) == 2:
+            made = {"question": made[0], "answer": made[1]}
+        try:
+            if not (isinstance(made, Mapping) and all(isinstance(column, str) for column in made)):
+                raise RowError(f"it should return a dictionary, or a question and its answer, not {made!r:.60}.")
+            task = self._interpreter.read(made)
+            key = content_key(task).hex()
+        except RowError as error:
+            raise InputError(f"{self.name}: {error}") from error
+        return key, for_table(task | {"id": key, "difficulty": level if self._has_levels else task["difficulty"] or 1})

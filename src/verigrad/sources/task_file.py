@@ -1,0 +1,104 @@
+"""A file as a source of tasks: which split each row is in, and the order in which rows are drawn."""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from verigrad.errors import InputError
+from verigrad.hashing import derive_seed
+from verigrad.problems.source import Slot, Split, Task, split_of
+from verigrad.sources.task_rows import SPLITS, UNSTATED, TaskRows
+from verigrad.sources.understanding import for_table
+
+LEFT_OUT = -1
+
+
+class TaskFile:
+    def __init__(self, name: str, rows: TaskRows, id_prefix: str = "") -> None:
+        self.name, self.rows, self._id_prefix = name, rows, id_prefix
+        self.keys = np.frombuffer(rows.keys, ">u8").astype(np.uint64)
+        # An index into SPLITS for each row, or LEFT_OUT.
+        self.splits = _first_splits(self.keys, np.asarray(rows.stated))
+        self.notes = rows.notes()
+        # A row whose id an earlier row of its split has goes by its content's hash.
+        self._keeps_id = np.zeros(len(rows), bool)
+        ids = np.asarray(rows.ids) + self.splits
+        self._keeps_id[np.unique(ids, return_index=True)[1]] = True
+
+    def sizes(self) -> dict[str, int]:
+        return {name: int((self.splits == number).sum()) for number, name in enumerate(SPLITS)}
+
+    def task(self, index: int) -> Task:
+        task = self.rows[index]
+        own = task["id"] and self._keeps_id[index]
+        return task | {"id": self._id_prefix + task["id"] if own else f"{self.keys[index]:016x}"}
+
+    def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
+        """Training goes through the rows again and again, in a new order each time. Other splits go once."""
+        members = np.flatnonzero(self.splits == SPLITS.index(split))
+        if not len(members):
+            return
+        first, skipped = divmod(next(slots).turn, len(members))
+        for epoch in itertools.count(first) if split == "train" else range(first, 1):
+            order = members[np.argsort(_scrambled(self.keys[members], derive_seed(seed, epoch)), kind="stable")]
+            tasks = (for_table(self.task(index)) for index in order[skipped:])
+            wanted = (task for task in tasks if task["id"] not in exclude)
+            if task := next(wanted, None):
+                yield task
+                yield from wanted
+            elif split == "train" and not skipped:
+                raise InputError(f"{self.name}: its solved examples leave no row to train on. Lower prompt.examples.")
+            skipped = 0
+
+
+def _first_splits(keys: np.ndarray, stated: np.ndarray) -> np.ndarray:
+    """Splits that the file states are kept, and those that it lacks are taken from its other rows by content."""
+    by_content = np.array([SPLITS.index(split_of(f"{share:x}")) for share in range(16)], np.int8)[keys % 16]
+    # A file that is all `test` has nothing to keep apart.
+    if len(stated_splits := np.unique(stated)) == 1:
+        return by_content
+    by_content[np.isin(by_content, stated_splits)] = 0
+    return np.where(np.isin(stated, (UNSTATED, 0)), by_content, stated)
+
+
+def _scrambled(keys: np.ndarray, seed: int) -> np.ndarray:
+    """SplitMix64's last step. A row's rank depends on its content alone, so added rows do not reorder the others."""
+    mixed = keys ^ np.uint64(seed)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def leave_out_repeats(files: Sequence[TaskFile]) -> None:
+    """A question stays only in the most guarded split that has it, and only once, over all the files."""
+    keys, splits = (np.concatenate([getattr(file, name) for file in files]) for name in ("keys", "splits"))
+    questions, answers = (np.concatenate([getattr(f.rows, name) for f in files]) for name in ("questions", "answers"))
+    starts = np.cumsum([0, *(len(file.rows) for file in files)])
+    guarded_first = np.argsort(-splits, kind="stable")
+
+    def keeper(values: np.ndarray) -> np.ndarray:
+        _, first, inverse = np.unique(values[guarded_first], return_index=True, return_inverse=True)
+        kept = np.empty_like(guarded_first)
+        kept[guarded_first] = guarded_first[first][inverse]
+        return kept
+
+    def place(index: int) -> str:
+        number = int(np.searchsorted(starts, index, "right")) - 1
+        return files[number].rows.place(index - starts[number])
+
+    twin, original = keeper(keys), keeper(questions)
+    leaks = splits != splits[twin]
+    repeats = ~leaks & (original != np.arange(len(keys)))
+    clashes = repeats & (answers != answers[original])
+    kinds = [
+        (leaks, twin, "the question would leak: it is also in a held-back split, at {}."),
+        (clashes, original, "the question repeats that of {}, with another answer."),
+        (repeats & ~clashes, original, "the question repeats that of {}."),
+    ]
+    for file, start, end in zip(files, starts, starts[1:], strict=False):
+        for marked, other, note in kinds:
+            if len(found := np.flatnonzero(marked[start:end])):
+                file.splits[found] = LEFT_OUT
+                account = note.format(place(other[start + found[0]]))
+                file.notes.append(f"{file.rows.place(found[0])}: {account} Rows left out like this: {len(found):,}.")

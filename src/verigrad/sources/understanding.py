@@ -1,0 +1,131 @@
+"""Read a row as a task."""
+
+import contextlib
+import hashlib
+import json
+import re
+import string
+from collections.abc import Mapping
+from typing import Any
+
+from verigrad.problems.source import Task
+from verigrad.sources.columns import Layout, RowError, as_text
+from verigrad.verifiers.stated import boxes
+
+MAX_LEVEL = 1000
+_LEVEL_OF = {
+    "": 1,
+    "easy": 1,
+    "medium": 2,
+    "hard": 3,
+    **{form.format(n): n for n in range(1, MAX_LEVEL + 1) for form in ("{}", "{}.0", "level {}")},
+}
+# GSM8K's worked solutions end in one of these.
+_LAST_LINE = re.compile(r"#### *(\S.*)|A: *(-?[\d,.]+)")
+
+
+class Interpreter:
+    """Holds what the rows of one source share."""
+
+    def __init__(self, mapping: Mapping[str, str], category: str, *, needs_question: bool = True) -> None:
+        self._mapping, self._category, self._needs_question = mapping, category, needs_question
+        self._layouts: dict[tuple[str, ...], Layout] = {}
+
+    def layout(self, row: Mapping[str, Any]) -> Layout:
+        if (columns := tuple(row)) not in self._layouts:
+            self._layouts[columns] = Layout(columns, self._mapping)
+        return self._layouts[columns]
+
+    def read(self, row: Mapping[str, Any]) -> Task:
+        """`difficulty` is None if it cannot be read, `id` is empty if the row has none, and `split` is as stated."""
+        layout = self.layout(row)
+        parts = layout.parts(row)
+        question, messages, reply = _asked(parts.get("question"))
+        if not question and self._needs_question:
+            raise RowError("the question is empty." if "question" in parts else layout.lack_of("question"))
+        if parts.get("choices") and (choices := listed(parts["choices"])):
+            question += "".join(f"\n{letter}. {choice}" for letter, choice in zip(string.ascii_uppercase, choices))  # noqa: B905
+        steps = parts.get("reasoning_steps")
+        answer, working = split_answer(parts.get("answer", reply))
+        return {
+            "id": as_text(parts.get("id")),
+            "question": question,
+            "answer": answer,
+            "category": as_text(parts.get("category")) or self._category,
+            "difficulty": _LEVEL_OF.get(as_text(parts.get("difficulty")).lower()),
+            "reasoning_steps": (steps and ("\n".join(listed(steps)) or as_text(steps))) or working,
+            "messages": messages,
+            "row": row,
+            "split": as_text(parts.get("split")),
+        }
+
+
+def content_key(task: Task) -> bytes:
+    """Blind to case and spacing, so that near twins fall in one split."""
+    text = task["messages"] and " ".join(turn["content"] for turn in task["messages"] if turn["role"] != "system")
+    try:
+        (task["answer"] + task["category"] + task["id"] + (task["reasoning_steps"] or "")).encode()
+        return hashlib.blake2b(" ".join((text or task["question"]).casefold().split()).encode(), digest_size=8).digest()
+    except UnicodeEncodeError as error:
+        raise RowError("the row holds half of a character, as a text that was cut short can.") from error
+
+
+def for_table(task: Task) -> Task:
+    as_json = {name: task[name] and json.dumps(task[name], default=str) for name in ("messages", "row")}
+    return {name: value for name, value in task.items() if name != "split"} | as_json
+
+
+def split_answer(value: Any) -> tuple[str, str | None]:
+    """The final answer, and the working before it, where one cell holds both."""
+    if isinstance(value, list) and (messages := as_messages(value)):
+        value = messages[-1]["content"]
+    text = as_text(value)
+    if "\n" in text:
+        working, _, last = text.rpartition("\n")
+        if match := _LAST_LINE.fullmatch(last):
+            return match[1] or match[2], working.strip()
+    if "\\boxed" in text and (found := boxes(text)):
+        return found[-1].content, text
+    return text, None
+
+
+def listed(value: Any) -> list[str]:
+    """A list, or one that a table's cell holds as JSON. Anything else is empty."""
+    value = _from_json(value)
+    return [as_text(item) for item in value] if isinstance(value, list) else []
+
+
+def as_messages(value: Any) -> list[dict[str, str]] | None:
+    value = _from_json(value)
+    if not (value and isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value)):
+        return None
+    return [{"role": as_text(turn["role"]).lower(), "content": _text_of(turn.get("content"))} for turn in value]
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith("["):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value, parse_float=str)
+    return value
+
+
+def _text_of(content: Any) -> str:
+    if not isinstance(content, list):
+        return as_text(content)
+    if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        raise RowError("a message holds something other than text.")
+    return "\n".join(as_text(part.get("text")) for part in content)
+
+
+def _asked(value: Any) -> tuple[str, list[dict[str, str]] | None, str | None]:
+    """The question, the conversation that ends with it, and the assistant's reply if that follows."""
+    messages = reply = None
+    if (not isinstance(value, str) or value.startswith("[")) and (messages := as_messages(value)):
+        if messages[-1]["role"] == "assistant":
+            reply = messages.pop()["content"]
+        if not messages or messages[-1]["role"] != "user":
+            raise RowError("the conversation does not end with a user's message, or with the reply to one.")
+        value = messages[-1]["content"]
+    elif isinstance(value, list | dict | bytes):
+        raise RowError(f"the question should be text, or messages with a role and content, not {value!r:.60}.")
+    return as_text(value), messages, reply

@@ -1,0 +1,83 @@
+"""Step-by-step answers, and the Gymnasium environment."""
+
+import itertools
+import warnings
+
+import gymnasium
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+from verigrad.problems import FAMILIES
+from verigrad.problems.family import LEVELS
+from verigrad.problems.source import TaskSource
+from verigrad.problems.steps import LOGIC_FAMILIES, step_by_step
+
+CHAIN = {
+    "question": "If Amy is calm, so is Ben. If Ben is calm, Dan is not. If Dan is not calm, Eva is. Amy is calm. "
+    "What follows from all of these together?"
+}
+SORITES = {
+    "question": "All cooks are poets. All poets are judges. All judges are guests. "
+    "What follows from all of these together?"
+}
+ENVIRONMENT = "verigrad.environment:verigrad/Logic-v0"
+
+
+def verify(completion, credit=1):
+    return step_by_step(FAMILIES["propositional"], credit).verify(CHAIN, completion)
+
+
+@pytest.mark.parametrize(("name", "level"), list(itertools.product(LOGIC_FAMILIES, LEVELS)))
+def test_each_step_of_a_worked_answer_earns_more_and_the_tasks_stay_the_same(name, level):
+    family = step_by_step(FAMILIES[name], 1)
+    tasks, plain = (TaskSource([each], [level]).take("train", 0, 60) for each in (family, FAMILIES[name]))
+    assert [task["id"] for task in tasks] == [task["id"] for task in plain]
+    for task in tasks:
+        steps = task["answer"].split(". ")
+        earned = [family.verify(task, ". ".join(steps[:count])).reward for count in range(len(steps) + 1)]
+        assert earned == pytest.approx([*(count / len(steps) - 1 for count in range(len(steps))), 1])
+        assert family.verify(task, task["question"]).reward == -1
+
+
+@pytest.mark.parametrize(
+    ("completion", "steps", "feedback"),
+    [
+        ("Ben is calm. Dan is calm. Eva is calm.", 1, "Step 2: 'Dan is calm' does not follow. Counter-example"),
+        ("1. Ben is calm.\n2. Then Dan is not calm.\n3. Eva is not calm.", 2, "Step 3: 'Eva is not calm' does not"),
+        ("Ben is calm. Ben is calm. So Ben must be calm.", 1, "Step 2: it is about what an earlier step"),
+        ("Amy is calm. Amy is calm. Amy is calm.", 0, "Step 1: 'Amy is calm' says no more than"),
+        ("Ben is not calm. Ben is calm. Dan is not calm. Eva is calm.", 0, "Step 1: 'Ben is not calm' does not"),
+        ("Let me think. Eva is calm.", 0, "Step 1: Answer with one fact"),
+        ("Ben is calm. Dan is not calm.", 2, "stops short of a conclusion"),
+    ],
+)
+def test_only_valid_new_steps_earn_credit_and_the_first_bad_one_is_named(completion, steps, feedback):
+    verdict = verify(completion)
+    assert (verdict.correct, verdict.reward) == (False, pytest.approx(steps / 3 - 1))
+    assert feedback in verdict.feedback
+    assert verify(completion, credit=0).reward == -1
+
+
+def test_padding_adds_nothing_to_a_right_answer_or_a_weaker_form_of_a_step():
+    assert verify("Amy is calm. Ben is calm. Ben is calm. Eva is calm. Nonsense.").reward == 1
+    judge = step_by_step(FAMILIES["syllogism"], 1).verify
+    padded = "Some cooks are judges. All cooks are judges. Some judges are cooks. All poets are guests."
+    assert judge(SORITES, padded).reward == judge(SORITES, "All cooks are judges.").reward == -0.5
+
+
+@pytest.mark.parametrize("options", [{}, {"steps": True, "levels": [5]}, {"families": list(FAMILIES)}])
+def test_the_environment_passes_check_env(options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        check_env(gymnasium.make(ENVIRONMENT, **options).unwrapped)
+
+
+def test_the_environment_rewards_and_explains():
+    environment = gymnasium.make(ENVIRONMENT, families="propositional", levels=[1])
+    question, _ = environment.reset(seed=3)
+    _, reward, ended, cut, info = environment.step(question)
+    assert (reward, ended, cut, info["correct"]) == (-1, True, False, False)
+    assert environment.reset(seed=3)[0] == question
+    _, reward, _, _, info = environment.step(info["answer"])
+    assert (reward, "holds in every case" in info["explanation"]) == (1, True)
+    assert len({environment.reset()[0] for _ in range(20)}) == 20

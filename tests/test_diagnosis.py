@@ -1,0 +1,93 @@
+"""Each diagnosis, from a run that is made to go that way. scripts/diagnoses.py does the same on the real model."""
+
+from dataclasses import replace
+
+import pytest
+from tiny import LEARNING, has_an_e
+
+from verigrad.hashing import derive_seed
+from verigrad.report.closing import print_closing_table
+from verigrad.report.page import write_report
+from verigrad.store.files import read_json
+from verigrad.store.stored_rounds import read_whole_table
+from verigrad.verifiers.verdict import malformed, right, wrong
+
+
+def coin(task):
+    return derive_seed(task["id"]) % 2 == 0
+
+
+@pytest.fixture
+def diagnose(run, use_verifier, capsys):
+    def diagnose(verifier, **changes):
+        use_verifier(verifier)
+        sizes = {"evaluation": {"every": 4, "size": 60, "validation_size": 40}, "plateau": {"enabled": False}}
+        folder = diagnose.folder = run(**LEARNING | sizes | changes).folder
+        write_report(folder)
+        print_closing_table(folder)
+        findings, texts = read_json(folder.summary)["diagnosis"], [folder.report.read_text(), capsys.readouterr().out]
+        assert all(finding["headline"] in text for finding in findings for text in texts)
+        assert all(finding["advice"] for finding in findings if finding["alarm"])
+        diagnose.words = texts[0]
+        return {finding["kind"]: finding["alarm"] for finding in findings}
+
+    return diagnose
+
+
+def test_pitfall_27_a_healthy_run_has_no_loss_but_a_gradient_and_raises_no_alarm(diagnose):
+    training = LEARNING["training"] | {"minibatches": 1, "learning_rate": 0.1}
+    assert diagnose(has_an_e, rounds=6, training=training, algorithm={"group_size": 16, "beta": 0}) == {
+        "learning": False,
+        "gradient": False,
+    }
+    assert max(map(abs, read_whole_table(diagnose.folder, "metrics")["loss"].drop_null().to_pylist())) < 1e-4
+    assert "The rewards gave a real gradient" in diagnose.words
+
+
+def test_pitfall_27_groups_that_are_all_right_or_all_wrong_give_no_gradient(diagnose):
+    found = diagnose(lambda task, text: (right if coin(task) else wrong)("", text))
+    assert (found["no_signal"], "gradient" in found) == (True, False)
+    assert "gives no gradient" in diagnose.words
+
+
+def test_too_hard_and_cut_off(diagnose):
+    assert diagnose(lambda task, text: wrong("", text)) == {"too_hard": True, "cut_off": True}
+
+
+def test_too_easy(diagnose):
+    assert diagnose(lambda task, text: right("", text)) == {"too_easy": True}
+
+
+def test_only_the_format_improved(diagnose):
+    def verifier(task, text):
+        if "e" not in text:
+            return malformed("")
+        return right("", text) if coin(task) else replace(wrong("", text), reward=0)
+
+    found = diagnose(verifier)
+    assert (found["format_only"], "learning" in found) == (True, False)
+
+
+def test_entropy_collapsed(diagnose):
+    def verifier(task, text):
+        return replace(wrong("", text), reward=float(sum(text.encode()[:1])), correct=coin(task))
+
+    sampler = {"max_new_tokens": 1, "temperature": 0.2}
+    assert diagnose(verifier, rounds=16, sampler=sampler)["entropy_collapsed"]
+
+
+def test_the_reward_rose_while_validation_fell(diagnose):
+    found = diagnose(lambda task, text: replace(has_an_e(task, text), correct="e" not in text), rounds=6)
+    assert (found["reward_up_validation_down"], "peaked" in found) == (True, False)
+
+
+def test_peaked_and_then_fell(diagnose):
+    """Through a rate that keeps rising."""
+    training = LEARNING["training"] | {"learning_rate": 1, "warmup_updates": 200, "max_rounds_without_signal": 99}
+    algorithm = {"group_size": 16, "beta": 0, "entropy_coef": 0.01}
+    assert diagnose(has_an_e, rounds=24, training=training, algorithm=algorithm)["peaked"]
+
+
+def test_a_verifier_that_often_fails(diagnose):
+    found = diagnose(lambda task, text: has_an_e(task, text) if coin(task) else 1 / 0)
+    assert found["verifier_errors"]
