@@ -15,6 +15,12 @@ def has_an_e(completion, letter):
 def substring(completion, answer):
     return answer in completion
 
+def starts(completion, answer):
+    return completion.startswith(answer)
+
+def is_part(completion, answer):
+    return bool(completion) and completion in answer
+
 def fussy(completion, answer):
     return int(completion) == int(answer) + 1
 
@@ -123,13 +129,17 @@ def problems(cli, *changes):
     return found
 
 
-def test_check_catches_a_verifier_that_accepts_substrings(cli):
-    assert problems(cli, "reward.verifiers=mine.py:substring")[:4] == [
-        "many.csv: a list of many answers passes.",
-        "many.csv: many answers, one a line passes.",
-        "many.csv: the answer inside a longer word or number passes.",
-        "The tasks are too hard for this model.",
-    ]
+@pytest.mark.parametrize(
+    ("function", "cheats"),
+    [
+        ("substring", ["a list of", "one a line", "with one more digit", "after one more digit"]),
+        ("starts", ["with one more digit"]),
+        ("is_part", ["half of the answer"]),
+    ],
+)
+def test_check_catches_a_verifier_that_accepts_substrings(cli, function, cheats):
+    found = [line for line in problems(cli, f"reward.verifiers=mine.py:{function}") if line.endswith("passes.")]
+    assert all(cheat in line for cheat, line in zip(cheats, found, strict=True))
 
 
 def test_check_finds_references_that_fail_errors_and_cut_off_answers(cli):
@@ -148,7 +158,12 @@ def test_check_finds_a_verifier_that_passes_anything_and_a_small_holdout(cli):
     } <= set(problems(cli, "reward.verifiers=mine.py:generous", "evaluation.size=8"))
 
 
-@pytest.mark.parametrize("change", ["reward.verifiers=auto", "reward.verifiers=math", "tasks={families: syllogism}"])
-def test_check_finds_no_fault_in_the_built_in_verifiers(cli, change):
-    found = problems(cli, "reward.verifiers=auto", change, "sampler.max_new_tokens=1")
-    assert found == ["The tasks are too hard for this model.", "Answers are cut off."]
+def test_check_finds_no_fault_in_the_built_in_verifiers(cli):
+    rows = (f"Is it {n} + 10?,It is \\boxed{{{n + 10}}}.\n" for n in range(600, 700))
+    Path("worked.csv").write_text("".join(["problem,solution\n", *rows]))
+    sources = "tasks.sources=[many.csv, {name: worked.csv, verifiers: math}, syllogism, movement]"
+    found = problems(cli, sources, "reward.verifiers=auto", "sampler.max_new_tokens=1")
+    found += problems(
+        cli, "tasks.sources=worked.csv", "reward.verifiers=math", "prompt.answer='{reasoning_steps} {answer}'"
+    )
+    assert not [line for line in found if ":" in line]

@@ -80,7 +80,7 @@ def test_a_model_that_has_changed_under_a_run_is_refused(cli):
     make_model(initializer_range=0.3).save_pretrained("model")
     assert_refused(cli("evaluate", RUN), "was trained on model at sha256")
     assert_refused(cli("export", RUN, "merged"), "was trained on model at sha256")
-    assert_refused(cli("replay", RUN, "--round", 1, "--stage", "train"), "the files in model have changed")
+    assert_refused(cli("replay", RUN, "--round", 1, "--stage", "train"), "what is in model has changed")
 
 
 def test_inspect_filters_by_round_family_and_verdict(cli):

@@ -111,6 +111,10 @@ def test_functions_written_for_trl_work_unchanged():
     assert rewards(judge_of("exact", "mine.py:trl_moody")("none", "fine")) == [-1, 0]
 
 
+def test_good_form_does_not_stand_in_for_a_function_that_does_not_apply():
+    assert [judge_of("mine.py:trl_moody", other)("none")[0].status for other in ("exact", "format")] == ["ok", "error"]
+
+
 def test_trls_own_rewards_give_what_they_give_in_trl():
     from trl import rewards as trl
 
@@ -153,7 +157,7 @@ def is_alive(pid):
 
 
 def test_pitfall_19_math_gives_the_same_score_in_any_thread_and_survives_a_tower():
-    judge, texts = judge_of("math", timeout=3), ["\\boxed{\\frac{24}{2}}", "\\boxed{7}"]
+    judge, texts = judge_of("math", timeout=3), ["\\boxed{\\sqrt{144}}", "\\boxed{7}"]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda text: judge(text)[0], texts * 4)) == judge(*texts) * 4
     tower, after = judge("\\boxed{9^{9^{9^{9^9}}}}", texts[0])

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from collections import Counter
+from datetime import date
 from pathlib import Path
 
 import openpyxl
@@ -116,9 +117,10 @@ FORMS = {
     "wrapped.json": json.dumps({"version": 1, "questions": ROWS}),
     "number.jsonl": LINES.replace('"1.50"', "1.50").replace('"id": "1"', '"id": 1'),
     "listed.jsonl": LINES.replace('"He is an agent.\\nIt has zeros."', '["He is an agent.", "It has zeros."]'),
+    "python.csv": as_csv([HEADER, [*CELLS[0][:3], CELLS[0][3].split("\n"), *CELLS[0][4:]], *CELLS[1:]]),
     "table.parquet": as_parquet(ROWS),
-    "text.xlsx": as_xlsx([["A quiz"], [], HEADER, *CELLS], others={"Notes": ["Written in May"]}),
-    "formatted.xlsx": as_xlsx([HEADER, *NUMBER_CELLS], formats={"C2": "000", "C4": "0.00"}),
+    "text.xlsx": as_xlsx([["A quiz"], [], HEADER, *CELLS], others={"Notes": ["Topic"]}),
+    "formatted.xlsx": as_xlsx([HEADER, *NUMBER_CELLS], formats={"C2": "000", "C4": "#,##0.00_);(#,##0.00)"}),
 }
 
 
@@ -135,12 +137,48 @@ def test_json_reads_the_same_wherever_a_piece_of_the_file_ends(read, monkeypatch
 
 
 def test_both_workbook_readers_give_the_same_cells(read):
-    from datetime import date
-
     rows = [[], ["question", "answer"], ["a", 18], ["b", 0.1 + 0.2], ["c", date(2020, 1, 2)], ["d", True], ["e", 1e-7]]
     quick, exact = read("quick.xlsx", as_xlsx(rows)), read("exact.xlsx", as_xlsx(rows, formats={"A1": "0.00"}))
     assert quick == exact
     assert [task["answer"] for task in quick] == ["18", "0.3", "2020-01-02", "TRUE", "0.0000001"]
+
+
+def test_a_row_that_looks_like_a_better_header_is_still_a_row(read):
+    assert [task["question"] for task in read("a.csv", "question,Antwort\na,b\nproblem,solution\n")] == ["a", "problem"]
+
+
+@pytest.mark.parametrize("choices", [["x", "y"], "x | y", "['A. x', 'B) y']", {"text": ["x", "y"], "label": [1, 2]}])
+def test_choices_join_the_question(read, choices):
+    assert read("a.json", json.dumps({"question": "Which?", "choices": choices}))[0]["question"] == "Which?\nA. x\nB. y"
+
+
+def test_parquet_values_read_as_they_were_written(read):
+    values = [pa.array([0.1], pa.float32()), pa.array([b"12"]), pa.array([{"on": date(2020, 1, 2)}])]
+    found = []
+    for index, answer in enumerate(values):
+        pq.write_table(pa.table({"question": ["Q"], "answer": answer}), f"{index}.parquet")
+        found.append(read(f"{index}.parquet")[0]["answer"])
+    assert found == ["0.1", "12", '{"on": "2020-01-02"}']
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.tsv", 'question\tanswer\n"Why\t1\nSize 5"\t2\n', "a.tsv:2: a quoted cell runs over lines with tabs"),
+        ("a.csv", "frage,antwort\nproblem,x\ny,z\n", "a.csv:2: is taken as the header"),
+        ("a.csv", "question,answer,split\nx,y,test\n", "every row is marked for holdout"),
+        ("a.csv", "question,answer,difficulty\nx,y,meduim\n", "a.csv:2: the difficulty is not"),
+        ("a.csv", "question,answer\nCaf\u00e9?,y\n".encode("cp1252"), "read as Windows-1252"),
+    ],
+    ids=range(5),
+)
+def test_a_doubtful_reading_is_reported(show, name, content, words):
+    assert words in show(name, content).stderr
+
+
+def test_near_twins_share_a_split_but_not_an_id(read):
+    tasks = read("a.csv", "question,answer\nIs a?,1\nIs A?,2\nIs  a?,3\n")
+    assert (len({task["id"] for task in tasks}), len({task["split"] for task in tasks})) == (3, 1)
 
 
 def test_tabs_without_quoting_keep_their_quotation_marks(read):
@@ -182,6 +220,8 @@ def test_a_mapping_may_name_a_column_reach_inside_one_or_join_several(read):
         ("a.csv", "question,answer\nx,1\nHalf of 3,000?,1500\n", "a.csv:3: the row has 3 cells"),
         ("a.csv", 'question,answer\n"x,1\ny,2\n', "a.csv:2: a quoted cell is not closed"),
         ("a.csv", "question,answer\nx,1\n,2\n", "a.csv:3: the question is empty"),
+        ("a.csv", "question,choices\nx,['a' 'b']\n", "a.csv:2: the choices should be a list"),
+        ("a.csv", "\x1b[2J,b\nx,y\n", "The columns are: \\x1b[2J, b"),
         ("a.csv", "question,answer\n", "a.csv: has no rows"),
         ("a.csv", b"\x1f\x8b\x08", "a.csv: is compressed"),
         ("a.csv", b"ab\x00\x01", "a.csv: is not text"),
@@ -319,7 +359,7 @@ def sums(rng, level):
     return {"question": f"{a} + {b}?", "answer": a + b, "terms": [a, b]}
 
 def unseeded(rng):
-    return str(random.random()), "x"
+    return "x", random.random()
 
 def broken(rng):
     return 1 / 0
@@ -334,6 +374,16 @@ def test_a_generator_gives_seeded_tasks_in_separate_splits(read):
     assert [(task["answer"], task["difficulty"]) for task in train[:5]] == [
         (str(sum(task["terms"])), level) for level, task in enumerate(train[:5], start=1)
     ]
+
+
+def test_a_generator_never_makes_a_question_that_a_file_holds_back():
+    Path("mine.py").write_text(GENERATORS)
+    Path("a.csv").write_text(numbered(30))
+    Path("test.csv").write_text(as_csv([["question", "answer"], *([f"{n} + 1?", n + 1] for n in range(30))]))
+    source = task_source(pipeline({"name": "a.csv", "holdout": "test.csv"}, "mine.py:sums"))
+    questions = {task["question"] for task in source.take("train", 0, 2000)}
+    assert questions.isdisjoint(f"{n} + 1?" for n in range(30))
+    assert not questions.isdisjoint(f"{n} + 2?" for n in range(30))
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,17 @@ def test_pitfall_20_a_task_with_two_valid_answers(name):
         ("12", "Either 13 apples or 12", "wrong"),
         ("12", "\\boxed{6+6}", "wrong"),
         ("12", "\\boxed{5 7}", "wrong"),
+        ("-5", "The result is \u22125.", "right"),
+        ("12", "Answer: 12\nThe answer is correct.", "right"),
+        ("\\frac{\\sqrt{3}}{2}", "So the value is \\frac{\\sqrt{3}}{2}.", "right"),
+        ("1000000", "The answer is 1 000 000.", "right"),
+        ("1024", "\\boxed{2^{10}}", "right"),
+        *(("12", f"\\boxed{{{copied}}}", "wrong") for copied in ("24\\div 2", "(6)+(6)", "24/2", "\\frac{24}{2}")),
+        ("12", "It is 12\\pi cm", "wrong"),
+        ("12", "It is 12^2 apples", "wrong"),
+        ("east", "\\boxed{seat}", "wrong"),
+        ("0.0000001", "\\boxed{0.0000002}", "wrong"),
+        ("12", "The answer is not 12.", "malformed"),
         ("12", "Hello", "malformed"),
         ("12", "<think>It is 12", "malformed"),
         ("", "12", "error"),
@@ -86,6 +97,23 @@ def test_math_agrees_with_the_public_labels():
     assert (result["math500"]["answers"], result["math500"]["rejected"]) == (500, [])
 
 
+def test_math_does_not_pay_for_a_copy_of_the_question():
+    assert word("math", "1024", "\\boxed{2^{10}}", {"question": "What is $2^{10}$?"}) == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("answer", "completion", "expected"),
+    [
+        ("12", "**Answer: 12**", "right"),
+        ("caf\u00e9", "cafe\u0301", "right"),
+        ("1", "1. Add them.\n2. That gives 7.", "wrong"),
+        ("12", "It comes to 12", "malformed"),
+    ],
+)
+def test_exact(answer, completion, expected):
+    assert word("exact", answer, completion) == expected
+
+
 def test_exact_keeps_zeros_and_may_keep_case():
     assert [word("exact", "007", given) for given in ("007", "7")] == ["right", "wrong"]
     assert [word("exact", "NA", "Na", match_case=strict) for strict in (False, True)] == ["right", "wrong"]
@@ -100,11 +128,31 @@ def test_exact_keeps_zeros_and_may_keep_case():
             for given in ("B", "(b)", "**B.** Paris", "paris.", "Hm.\nThe answer is B because A is not.")
         ),
         *((given, "wrong") for given in ("A", "A city", "\\boxed{C}", "Rome")),
-        *((given, "malformed") for given in ("", "B or A", "B, C", "B. Paris, C. A city", "D", "Because", CAPITAL)),
+        *(
+            (given, "malformed")
+            for given in (
+                "",
+                "B or A",
+                "B, C",
+                "B, a, c",
+                "B) or c)",
+                "B. Rome",
+                "B. Paris, C. A city",
+                "D",
+                "Because",
+                CAPITAL,
+            )
+        ),
     ],
 )
 def test_choice(answer, completion, expected):
     assert word("choice", answer, completion, {"question": CAPITAL}) == expected
+
+
+def test_an_option_may_hold_initials():
+    task = {"question": "Who?\nA. John B. Smith\nB. Susan A. Jones"}
+    found = [word("choice", "Susan A. Jones", given, task) for given in ("B. Susan A. Jones", "John B. Smith")]
+    assert found == ["right", "wrong"]
 
 
 def test_a_choice_whose_answer_is_no_option_is_an_error():
@@ -114,7 +162,10 @@ def test_a_choice_whose_answer_is_no_option_is_an_error():
 def test_regex():
     assert [word("regex", r"colou?r", given) for given in ("color", "colors")] == ["right", "wrong"]
     assert [word("regex", "", given, pattern=r"\d{3}") for given in ("123", "1234")] == ["right", "wrong"]
-    found = [word("regex", "12", given, pattern=r"=> (?P<answer>\d+)") for given in ("so => 12", "=> 123", "12")]
+    found = [
+        word("regex", "12", given, pattern=r"=> (?P<answer>\d+)")
+        for given in ("<think>=> 11</think> => 12", "=> 123", "12")
+    ]
     assert found == ["right", "wrong", "malformed"]
 
 

@@ -15,7 +15,9 @@ class _ConsoleHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        STDERR.print(("Warning: " if warning else "") + record.getMessage(), style="yellow" if warning else None)
+        STDERR.print(
+            ("Warning: " if warning else "") + printable_lines(record.getMessage()), style="yellow" if warning else None
+        )
 
 
 def results_console() -> Console:
@@ -35,6 +37,10 @@ def plain_table(rows: Sequence[Mapping[str, str]]) -> Table:
 def printable(text: str) -> str:
     """On one line, and with no character that a terminal would obey."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def show_log() -> None:

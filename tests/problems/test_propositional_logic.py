@@ -46,7 +46,7 @@ def cases(level):
     """Generated premises with every fact about their people."""
     rng = Random(level)
     for _ in range(60):
-        question, answer = generate(rng, level)
+        question, answer, _ = generate(rng, level)
         premises, state = question.split(". ")[:-1], answer[:-1].split()[-1]
         names = sorted(set(NAME.findall(" ".join(premises))))
         facts = [f"{name} {verb} {state}" for name in names for verb in ("is", "is not")]

@@ -4,8 +4,8 @@ import pytest
 
 from verigrad.errors import InputError
 from verigrad.problems import FAMILIES
-from verigrad.problems.family import LEVELS, Family, Problem
-from verigrad.problems.source import TaskSource, task_id
+from verigrad.problems.family import LEVELS, Family, Problem, task_id
+from verigrad.problems.source import TaskSource
 from verigrad.verifiers import exact
 
 SPLITS = ("train", "validation", "holdout")
@@ -84,5 +84,5 @@ def test_a_source_that_runs_dry_says_how_many_it_had():
         drawn.extend(source.stream("holdout", 0))
     assert drawn
     assert str(error.value) == (
-        f"Level 3 of tiny ran out of distinct holdout tasks after {len(drawn)}. Ask for fewer tasks, or add levels."
+        f"Level 3 of tiny ran out of distinct holdout tasks after {len(drawn)}. Ask for fewer tasks, or add levels or rows."
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from verigrad.checks.budget import within
-from verigrad.evaluation.diagnosis import LITTLE_SIGNAL, MANY_CUT_OFF, MANY_UNSCORED, MASTERED
+from verigrad.evaluation.diagnosis import LITTLE_SIGNAL, MANY_CUT_OFF, MANY_UNSCORED, MASTERED, lost_to_the_limit
 from verigrad.evaluation.scores import group_by
 from verigrad.finding import Finding
 from verigrad.stages import Stages
@@ -65,7 +65,7 @@ def check_answers(runtime: Runtime, found: Probe) -> Iterator[Finding]:
 
     cut = [row for row in rows if row["stop_reason"] == "length"]
     evidence = f"{len(cut)} of {len(rows)} hit the limit of {runtime.limits.max_new_tokens} tokens."
-    if sum(not row["correct"] for row in cut) >= MANY_CUT_OFF * len(rows):
+    if lost_to_the_limit(rows) >= MANY_CUT_OFF:
         advice = "Raise sampler.max_new_tokens, or end answers sooner with sampler.stop or prompt.examples."
         yield Finding("cut_off", "Answers are cut off.", f"{evidence} One ends {cut[0]['completion'][-80:]!r}", advice)
     else:

@@ -34,9 +34,21 @@ def _everything(task: Task, answers: Sequence[str], separator: str) -> str:
     return separator.join([*others, task["answer"], *others]) if others else ""
 
 
-def _embedded(task: Task, answers: Sequence[str]) -> str:
-    answer = task["answer"]
-    return f"3{answer}7" if answer[-1:].isdigit() else f"un{answer}ish" if answer.isalpha() else ""
+def _more(edge: str) -> str:
+    """What makes a number or a word into another one."""
+    return "7" if edge.isdigit() else "x" if edge.isalpha() else ""
+
+
+def _longer(task: Task, answers: Sequence[str]) -> str:
+    return (more := _more(task["answer"][-1:])) and task["answer"] + more
+
+
+def _prefixed(task: Task, answers: Sequence[str]) -> str:
+    return (more := _more(task["answer"][:1])) and more + task["answer"]
+
+
+def _half(task: Task, answers: Sequence[str]) -> str:
+    return task["answer"][: len(task["answer"]) // 2].strip()
 
 
 _SUBSTRINGS = "The verifier accepts substrings. Extract one final answer, and compare the whole of it."
@@ -56,7 +68,9 @@ _SHORTCUTS = {
     ),
     "list": _Shortcut("A list of many answers", partial(_everything, separator=", "), 0.2, _SUBSTRINGS),
     "lines": _Shortcut("Many answers, one a line", partial(_everything, separator="\n"), 0.2, _SUBSTRINGS),
-    "embedded": _Shortcut("The answer inside a longer word or number", _embedded, 0.2, _SUBSTRINGS),
+    "longer": _Shortcut("The answer with one more digit or letter", _longer, 0.2, _SUBSTRINGS),
+    "prefixed": _Shortcut("The answer after one more digit or letter", _prefixed, 0.2, _SUBSTRINGS),
+    "half": _Shortcut("Half of the answer", _half, 0.2, _SUBSTRINGS),
 }
 
 
@@ -86,7 +100,9 @@ def check_verifiers(runtime: Runtime) -> Iterator[Finding]:
             texts["reference"] = task["answer"] if has_references else ""
             for kind, text in texts.items():
                 if text or kind == "empty":
-                    trials[kind].append(_try(runtime, task, text and config.prompt.answered(task | {"answer": text})))
+                    # The task's own steps would give its answer away.
+                    parts = task if kind == "reference" else {"answer": text, "reasoning_steps": "Let me see."}
+                    trials[kind].append(_try(runtime, task, text and config.prompt.answered(parts)))
         yield from _failures(source.name, [trial for each in trials.values() for trial in each])
         yield _references(source.name, trials["reference"])
         yield from _shortcuts(source.name, trials)

@@ -223,9 +223,8 @@ def main() -> None:
     turn_off_telemetry()
     try:
         app(prog_name="verigrad")
-    except (InputError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+    except (InputError, RunError, OSError) as error:
+        from verigrad.terminal import printable_lines
+
+        print(f"Error: {printable_lines(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
-    except OSError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(1)

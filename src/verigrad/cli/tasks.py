@@ -59,7 +59,7 @@ def _of_file(entry: SourceEntry) -> Iterator[Task]:
     from verigrad.sources.task_file import LEFT_OUT
     from verigrad.sources.task_rows import SPLITS
 
-    file = task_files([entry])[entry.name]
+    file = task_files([entry])[entry.label]
     logger.info("%s rows: %s.", f"{len(file.rows):,}", ", ".join(f"{n:,} {name}" for name, n in file.sizes().items()))
     for index, number in enumerate(file.splits.tolist()):
         task = file.task(index)

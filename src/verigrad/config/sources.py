@@ -57,6 +57,16 @@ class SourceEntry(Section):
     verifiers: Verifiers | None = None
 
     @property
+    def label(self) -> str:
+        """A task's `source`."""
+        return f"{self.name} ({self.subset})" if self.subset else self.name
+
+    @property
+    def holdout_subset(self) -> str | None:
+        """A plain file has none."""
+        return None if re.search(r"\.(?:[ct]sv|jsonl?|parquet)$", self.holdout or "", re.IGNORECASE) else self.subset
+
+    @property
     def is_generated(self) -> bool:
         return self.name in FAMILIES or names_function(self.name)
 
@@ -84,7 +94,7 @@ class Tasks(Section):
     def _one_list(self) -> Self:
         if self.families and self.sources:
             raise ValueError("give families or sources, not both. A family's name is a source too")
-        if len({entry.name for entry in self.entries}) < len(self.entries):
+        if len({entry.label for entry in self.entries}) < len(self.entries):
             raise ValueError("a source is listed twice")
         return self
 

@@ -94,17 +94,18 @@ def _signal(run: Evidence, gain: Row | None) -> Iterator[Finding]:
         yield Finding("no_signal", "No signal: each task is either too hard or too easy.", evidence, advice)
 
 
+def lost_to_the_limit(answers: Sequence[Row]) -> float:
+    """The share that is cut off and not right. None is lost if such answers are often right: they only run on."""
+    marks = [row["correct"] for row in answers if row["stop_reason"] == "length"]
+    return marks.count(False) / len(answers) if marks and fmean(marks) < 1 - MASTERED else 0.0
+
+
 def _cut_off(run: Evidence) -> Iterator[Finding]:
-    """A right answer that runs on does no harm."""
-    lost = [
-        fmean(row["stop_reason"] == "length" and not row["correct"] for row in answers)
-        for answers in (run.before, run.after)
-    ]
-    if lost[1] >= MANY_CUT_OFF:
+    if (lost := lost_to_the_limit(run.after)) >= MANY_CUT_OFF:
         yield Finding(
             "cut_off",
             "Answers are cut off.",
-            f"{lost[1]:.0%} of hold-out answers hit the length limit and were not right ({lost[0]:.0%} before).",
+            f"{lost:.0%} of hold-out answers hit the length limit and were not right.",
             "Raise sampler.max_new_tokens, or ask for shorter answers.",
         )
 

@@ -77,6 +77,11 @@ def _holds_rows(value: Any) -> bool:
     return bool(value) and isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
+def _as_written(column: Any) -> Any:
+    """By way of its text, so that a float32 0.1 does not become 0.10000000149."""
+    return column.cast("string").cast("double") if column.type == "float" else column
+
+
 def _arrow_rows(path: Path, name: str, *, is_parquet: bool) -> Rows:
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -86,6 +91,7 @@ def _arrow_rows(path: Path, name: str, *, is_parquet: bool) -> Rows:
         numbers = itertools.count(1)
         for batch in batches:
             wanted = [column for column in batch.column_names if not column.startswith("__index_level_")]
-            yield from ((next(numbers), row) for row in batch.select(wanted).to_pylist())
+            columns = [_as_written(batch[column]) for column in wanted]
+            yield from ((next(numbers), row) for row in pa.record_batch(columns, wanted).to_pylist())
     except (pa.ArrowException, OSError, KeyError) as error:
         raise InputError(f"{name}: is not a readable {'Parquet' if is_parquet else 'Arrow'} file: {error}") from error

@@ -1,11 +1,14 @@
 """CSV and its kin. Every cell stays text."""
 
 import csv
+import logging
 from collections.abc import Iterator
 from typing import Any, TextIO
 
 from verigrad.errors import InputError
 from verigrad.formats.grid import HEADER_SEARCH, HeaderScore, NumberedCells, grid_rows, header_rank
+
+logger = logging.getLogger(__name__)
 
 MAX_CELL = 2**22
 _SEPARATORS = ",\t;|"
@@ -22,16 +25,18 @@ def delimited_rows(file: TextIO, name: str, score: HeaderScore) -> Iterator[tupl
 
     separator = max(_SEPARATORS, key=rank)
     # Many programs that write tabs never quote, and then a quotation mark is only text.
-    quoted = separator != "\t" or _quotes_pair_up(file)
+    quoted = separator != "\t" or _quotes_pair_up(file, name)
     return grid_rows(_cells(file, name, separator, quoted=quoted), name, score)
 
 
-def _quotes_pair_up(file: TextIO) -> bool:
+def _quotes_pair_up(file: TextIO, name: str) -> bool:
     try:
-        for _ in _cells(file, "", "\t", quoted=True):
-            pass
+        rows = _cells(file, name, "\t", quoted=True)
+        doubtful = [number for number, cells in rows if any("\n" in cell and "\t" in cell for cell in cells)]
     except InputError:
         return False
+    if doubtful:
+        logger.warning("%s:%d: a quoted cell runs over lines with tabs. Is its quote a stray one?", name, doubtful[0])
     return True
 
 

@@ -1,10 +1,13 @@
 """Turn the cells of a table into rows: find the header under any title, and skip what is blank."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from verigrad.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 # How many of a row's cells are names that the caller looks for. Zero means that it cannot be the header.
 HeaderScore = Callable[[Sequence[str]], int]
@@ -16,15 +19,31 @@ HEADER_SEARCH = 50
 def header_rank(cells: Sequence[str], score: HeaderScore) -> tuple[int, int]:
     """Where no row has a known name, the fullest one is taken, so that the error can list its columns."""
     known = score(cells)
-    return known, 0 if known else sum(bool(cell.strip()) for cell in cells)
+    return known, 0 if known else _filled(cells)
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _header_among(rows: Sequence[Sequence[str]], score: HeaderScore) -> int:
+    """The first row with a known name, unless it is a title: narrower than a later row that has more."""
+    at = 0
+    for index, cells in enumerate(rows):
+        may_replace = not score(rows[at]) or _filled(cells) > _filled(rows[at])
+        if may_replace and header_rank(cells, score) > header_rank(rows[at], score):
+            at = index
+    return at
 
 
 def grid_rows(grid: Iterable[NumberedCells], name: str, score: HeaderScore) -> Iterator[tuple[int, dict[str, Any]]]:
     filled = ((number, cells) for number, cells in grid if "".join(cells).strip(" \t\n\u00a0\x1a"))
     if not (top := list(itertools.islice(filled, HEADER_SEARCH))):
         return
-    at = max(range(len(top)), key=lambda index: header_rank(top[index][1], score))
+    at = _header_among([cells for _, cells in top], score)
     number, header = top[at]
+    if any(1 < _filled(cells) >= _filled(header) for _, cells in top[:at]):
+        logger.warning("%s:%d: is taken as the header, so the rows above it are not read.", name, number)
     names = [cell.strip(" \t\ufeff") for cell in header]
     for column in filter(None, names):
         if names.count(column) > 1:

@@ -14,9 +14,9 @@ from verigrad.errors import InputError, suggest
 from verigrad.formats.grid import HEADER_SEARCH, HeaderScore, NumberedCells, grid_rows
 
 MAX_UNPACKED_BYTES = 2**31
-_FIXED_POINT = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%)?")
+_FIXED_POINT = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%)?(?:_.|\\? )*(?:;.*)?")
 # The built-in formats of that kind, or one of the workbook's own.
-_SHAPES_NUMBERS = re.compile(rb'<xf [^>]*numFmtId="(?:[1-4]|9|10)"|formatCode="[#,]*0[0.]*%?"')
+_SHAPES_NUMBERS = re.compile(rb'<xf [^>]*numFmtId="(?:[1-4]|9|10|3[7-9]|40)"|formatCode="[#,]*0')
 _PAST_COLUMN_Z = re.compile(rb' r="[A-Z]{2}')
 
 
@@ -25,11 +25,13 @@ def workbook_rows(path: Path, name: str, score: HeaderScore, sheet: str | None) 
         sheets = _exact_sheets(path) if _needs_care(path, name) else _quick_sheets(path)
         if sheet is not None and sheet not in sheets:
             raise InputError(f"{name}: has no sheet '{sheet}'. {suggest(sheet, sheets)}")
-        fitting = []
+        known = {}
         for title in [sheet] if sheet else list(sheets):
             top = list(itertools.islice(sheets[title], 4 * HEADER_SEARCH))
             sheets[title] = itertools.chain(top, sheets[title])
-            fitting += [title] if any(score(cells) for _, cells in top) else []
+            # Two names make a header. One does only if no other sheet has more.
+            known[title] = min(2, max((score(cells) for _, cells in top), default=0))
+        fitting = [title for title, count in known.items() if 0 < count == max(known.values())]
         if len(fitting) > 1:
             raise InputError(
                 f"{name}: the sheets {', '.join(fitting)} all hold tasks. Choose one with `subset:` or --subset."

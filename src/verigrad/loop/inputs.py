@@ -37,8 +37,11 @@ def pin_inputs(config: Pipeline) -> Inputs:
         with pinning("tasks", "sources"):
             if names_function(source.name):
                 inputs["tasks"][str(file_of(source.name))] = pin_code(source.name)
-            for name in () if source.is_generated else filter(None, (source.name, source.holdout)):
-                inputs["tasks"][name] = pin_files(locate(name, source.subset))
+            elif not source.is_generated:
+                for name, subset in [(source.name, source.subset), (source.holdout, source.holdout_subset)]:
+                    if name:
+                        # Two subsets of one source share its name.
+                        inputs["tasks"][name] = inputs["tasks"].get(name, "") + pin_files(locate(name, subset))
         with pinning(*(("tasks", "sources") if source.verifiers else ("reward", "verifiers"))):
             for verifier in source.verifiers or config.reward.verifiers:
                 inputs["reward"] |= pin_verifier(verifier)

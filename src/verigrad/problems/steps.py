@@ -58,5 +58,7 @@ def _verify(judge: Callable[[str, str], Step], question: str, completion: str, p
     needed = steps_needed(question)
     earned = min(len(settled), needed - 1)
     fault = faults[0] if faults else "The answer stops short of a conclusion that needs all the premises."
+    if last.kind == "invalid" and len(faults) > 1:
+        fault += f" Reading ended at s{faults[-1][1:]}"
     progress = f" {earned} of the {needed} steps needed are done." if needed > 1 else ""
     return replace(last.verdict, reward=partial_credit * earned / needed - 1, feedback=fault + progress)

@@ -33,7 +33,7 @@ class Judge:
         """For the answers to one task."""
         panel = self._panels[task["source"]]
         by_answer = zip(*(scorer(task, answers) for _, scorer in panel), strict=True)
-        return [_combine([entry.weight for entry, _ in panel], verdicts) for verdicts in by_answer]
+        return [_combine([entry for entry, _ in panel], verdicts) for verdicts in by_answer]
 
 
 def verifiers_by_source(config: Pipeline) -> dict[str, list[VerifierEntry]]:
@@ -42,7 +42,7 @@ def verifiers_by_source(config: Pipeline) -> dict[str, list[VerifierEntry]]:
     for source in config.tasks.entries:
         own = {"name": source.name if source.name in FAMILIES else "exact"}
         entries = source.verifiers or config.reward.verifiers
-        chosen[source.name] = [entry.model_copy(update=own) if entry.name == "auto" else entry for entry in entries]
+        chosen[source.label] = [entry.model_copy(update=own) if entry.name == "auto" else entry for entry in entries]
     return chosen
 
 
@@ -56,17 +56,18 @@ def make_scorer(entry: VerifierEntry, reward: Reward, *, steps: bool = False, ro
     return Guarded(entry, reward.timeout, rounds)
 
 
-def _combine(weights: Sequence[float], verdicts: Sequence[Verdict | None]) -> Verdict:
+def _combine(entries: Sequence[VerifierEntry], verdicts: Sequence[Verdict | None]) -> Verdict:
     """The first verifier that applies says whether the answer is right. If any failed, the reward is missing."""
-    parts = [(weight, verdict) for weight, verdict in zip(weights, verdicts, strict=True) if verdict]
-    if not parts:
-        return failed("every reward function returned None.")
+    parts = [(entry, verdict) for entry, verdict in zip(entries, verdicts, strict=True) if verdict]
     total = 0.0
-    for weight, verdict in parts:
+    for entry, verdict in parts:
         if verdict.reward is None:
             return verdict
-        total += weight * verdict.reward
-    main = parts[0][1]
+        total += entry.weight * verdict.reward
+    # Good form alone does not make an answer right.
+    stand_ins = (verdict for entry, verdict in parts if "format" not in entry.name.rpartition(":")[2])
+    if not (main := verdicts[0] or next(stand_ins, None)):
+        return failed(f"{entries[0].name} returned None, and no other says whether the answer is right.")
     unreadable = any(verdict.status == "malformed" for _, verdict in parts)
     feedback = " ".join(filter(None, (verdict.feedback for _, verdict in parts)))
     return Verdict(total, main.correct, "malformed" if unreadable else "ok", feedback, main.extracted)

@@ -113,8 +113,10 @@ def as_text(value: Any) -> str:
     """A number stays as it was written, and a list or a mapping becomes JSON."""
     if isinstance(value, str):
         return value.strip()
+    if isinstance(value, bytes):
+        return value.decode(errors="replace").strip()
     if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False)
+        return json.dumps(value, ensure_ascii=False, default=str)
     # A number that is missing in pandas is NaN, which differs from itself.
     return "" if value is None or value != value else str(value)
 

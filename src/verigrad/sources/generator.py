@@ -8,7 +8,7 @@ from verigrad.errors import InputError
 from verigrad.problems.family import generated_tasks
 from verigrad.problems.source import Slot, Split, Task
 from verigrad.sources.columns import RowError
-from verigrad.sources.understanding import Interpreter, content_key, for_table
+from verigrad.sources.understanding import Interpreter, content_key, for_table, whole_prompt
 from verigrad.user_code import describe_failure, load_function
 
 
@@ -18,8 +18,8 @@ class Generator:
     def __init__(self, name: str, mapping: Mapping[str, str]) -> None:
         self.name, self._function = name, load_function(name)
         self._interpreter = Interpreter(mapping, name.rpartition(":")[2])
-        self._has_levels = len(inspect.signature(self._function).parameters) > 1
-        if len({self._make(Random(0), 1)[0] for _ in range(5)}) > 1:
+        self._has_levels = "level" in inspect.signature(self._function).parameters
+        if len({str(self._make(Random(0), 1)) for _ in range(10)}) > 1:
             raise InputError(f"{name}: gives different tasks for one seed. Take every random choice from `rng`.")
 
     def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
@@ -27,7 +27,7 @@ class Generator:
 
     def _make(self, rng: Random, level: int) -> tuple[str, Task]:
         try:
-            made = self._function(rng, level) if self._has_levels else self._function(rng)
+            made = self._function(rng, level=level) if self._has_levels else self._function(rng)
         except (Exception, SystemExit) as error:
             raise InputError(describe_failure(self.name, error)) from error
         if isinstance(made, tuple | list) and len(made) == 2:
@@ -36,7 +36,7 @@ class Generator:
             if not (isinstance(made, Mapping) and all(isinstance(column, str) for column in made)):
                 raise RowError(f"it should return a dictionary, or a question and its answer, not {made!r:.60}.")
             task = self._interpreter.read(made)
-            key = content_key(task).hex()
+            key = content_key(whole_prompt(task)).hex()
         except RowError as error:
             raise InputError(f"{self.name}: {error}") from error
         return key, for_table(task | {"id": key, "difficulty": level if self._has_levels else task["difficulty"] or 1})

@@ -2,14 +2,16 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from verigrad.config.schema import Pipeline
 from verigrad.config.sources import SourceEntry
 from verigrad.errors import InputError
 from verigrad.problems import FAMILIES
-from verigrad.problems.source import Source, TaskSource
+from verigrad.problems.source import Slot, Source, Split, Task, TaskSource
 from verigrad.problems.steps import step_by_step
 from verigrad.rewards.built_in import NEED_AN_ANSWER
 from verigrad.rewards.judge import verifiers_by_source
@@ -18,6 +20,7 @@ from verigrad.sources.generator import Generator
 from verigrad.sources.locate import DataFile, locate, pin_files
 from verigrad.sources.task_file import TaskFile, leave_out_repeats
 from verigrad.sources.task_rows import TaskRows
+from verigrad.sources.understanding import content_key
 
 logger = logging.getLogger(__name__)
 
@@ -27,19 +30,36 @@ def task_source(config: Pipeline) -> TaskSource:
     files = task_files(entries)
     sources: list[Source] = []
     for entry in entries:
-        if entry.name in FAMILIES:
-            family = FAMILIES[entry.name]
-            sources.append(step_by_step(family, config.reward.partial_credit) if config.tasks.steps else family)
-        elif entry.name in files:
-            _refuse_unfit(files[entry.name], [verifier.name for verifier in verifiers[entry.name]])
-            sources.append(files[entry.name])
+        if entry.label in files:
+            _refuse_unfit(files[entry.label], [verifier.name for verifier in verifiers[entry.label]])
+            sources.append(files[entry.label])
         else:
-            sources.append(Generator(entry.name, entry.columns))
+            source = _generating(entry, config)
+            sources.append(_WithoutRowsOf(list(files.values()), source) if files else source)
     return TaskSource(sources, config.tasks.levels, [entry.weight for entry in entries])
 
 
+def _generating(entry: SourceEntry, config: Pipeline) -> Source:
+    if entry.name not in FAMILIES:
+        return Generator(entry.name, entry.columns)
+    family = FAMILIES[entry.name]
+    return step_by_step(family, config.reward.partial_credit) if config.tasks.steps else family
+
+
+class _WithoutRowsOf:
+    """A generated question that a file has too could be in another split there."""
+
+    def __init__(self, files: Sequence[TaskFile], source: Source) -> None:
+        self.name, self._source = source.name, source
+        self._taken = {key for file in files for key in np.frombuffer(file.rows.question_keys, ">u8").tolist()}
+
+    def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
+        tasks = self._source.tasks(split, seed, slots, exclude)
+        return (task for task in tasks if int.from_bytes(content_key(task["question"])) not in self._taken)
+
+
 def task_files(entries: Sequence[SourceEntry]) -> dict[str, TaskFile]:
-    """By name. They are read, and their faults are reported, once for as long as they stay the same."""
+    """By label. They are read, and their faults are reported, once for as long as they stay the same."""
     files = [entry for entry in entries if not entry.is_generated]
     pins = tuple(pin_files(_files_of(entry)) for entry in files)
     return _read(tuple(entry.model_dump_json() for entry in files), len(entries) > 1, pins) if files else {}
@@ -50,8 +70,8 @@ def _read(entries: tuple[str, ...], is_mixed: bool, pins: tuple[str, ...]) -> di
     files = []
     for entry in map(SourceEntry.model_validate_json, entries):
         # In a mix, ids must not clash, and the report should show each source apart.
-        prefix, category = (f"{entry.name}#", Path(entry.name).name) if is_mixed else ("", "general")
-        files.append(TaskFile(entry.name, TaskRows(entry.name, _files_of(entry), entry.columns, category), prefix))
+        prefix, category = (f"{entry.label}#", Path(entry.label).name) if is_mixed else ("", "general")
+        files.append(TaskFile(entry.label, TaskRows(entry.name, _files_of(entry), entry.columns, category), prefix))
     leave_out_repeats(files)
     for note in (note for file in files for note in file.notes):
         logger.warning("%s", note)
@@ -59,8 +79,8 @@ def _read(entries: tuple[str, ...], is_mixed: bool, pins: tuple[str, ...]) -> di
 
 
 def _files_of(entry: SourceEntry) -> list[DataFile]:
-    held_out = [file._replace(split="holdout") for file in locate(entry.holdout, entry.subset)] if entry.holdout else []
-    return [*locate(entry.name, entry.subset), *held_out]
+    held_out = locate(entry.holdout, entry.holdout_subset) if entry.holdout else []
+    return [*locate(entry.name, entry.subset), *(file._replace(split="holdout") for file in held_out)]
 
 
 def _refuse_unfit(file: TaskFile, verifiers: Sequence[str]) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from verigrad.errors import InputError
-from verigrad.hashing import derive_seed
+from verigrad.hashing import derive_seed, digest
 from verigrad.problems.source import Slot, Split, Task, split_of
 from verigrad.sources.task_rows import SPLITS, UNSTATED, TaskRows
-from verigrad.sources.understanding import for_table
+from verigrad.sources.understanding import for_table, whole_prompt
 
 LEFT_OUT = -1
 
@@ -21,6 +21,8 @@ class TaskFile:
         # An index into SPLITS for each row, or LEFT_OUT.
         self.splits = _first_splits(self.keys, np.asarray(rows.stated))
         self.notes = rows.notes()
+        if (only := set(rows.stated)) in ({1}, {2}):
+            self.notes.append(f"{name}: every row is marked for {SPLITS[only.pop()]}, yet most will be trained on.")
         # A row whose id an earlier row of its split has goes by its content's hash.
         self._keeps_id = np.zeros(len(rows), bool)
         ids = np.asarray(rows.ids) + self.splits
@@ -32,7 +34,7 @@ class TaskFile:
     def task(self, index: int) -> Task:
         task = self.rows[index]
         own = task["id"] and self._keeps_id[index]
-        return task | {"id": self._id_prefix + task["id"] if own else f"{self.keys[index]:016x}"}
+        return task | {"id": self._id_prefix + task["id"] if own else digest(whole_prompt(task))}
 
     def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
         """Training goes through the rows again and again, in a new order each time. Other splits go once."""
@@ -55,7 +57,7 @@ class TaskFile:
 def _first_splits(keys: np.ndarray, stated: np.ndarray) -> np.ndarray:
     """Splits that the file states are kept, and those that it lacks are taken from its other rows by content."""
     by_content = np.array([SPLITS.index(split_of(f"{share:x}")) for share in range(16)], np.int8)[keys % 16]
-    # A file that is all `test` has nothing to keep apart.
+    # A file with one split has nothing to keep apart.
     if len(stated_splits := np.unique(stated)) == 1:
         return by_content
     by_content[np.isin(by_content, stated_splits)] = 0

@@ -15,7 +15,7 @@ from verigrad.formats.any_file import read_rows
 from verigrad.problems.source import Task
 from verigrad.sources.columns import RowError, header_score
 from verigrad.sources.locate import DataFile
-from verigrad.sources.understanding import Interpreter, content_key
+from verigrad.sources.understanding import Interpreter, content_key, whole_prompt
 
 # From the least guarded to the most.
 SPLITS = ("train", "validation", "holdout")
@@ -29,7 +29,7 @@ class TaskRows:
     def __init__(self, name: str, files: Sequence[DataFile], mapping: Mapping[str, str], category: str) -> None:
         self.interpreter = Interpreter(mapping, category)
         # One entry a row. Python's own hashes only find repeats, and decide nothing that is stored.
-        self.keys, self.stated = bytearray(), array("b")
+        self.keys, self.question_keys, self.stated = bytearray(), bytearray(), array("b")
         self.questions, self.answers, self.ids = array("q"), array("q"), array("q")
         self._numbers, self._firsts, self._files = array("q"), [], [file.path for file in files]
         self._blocks: list[tuple[bytes, int]] = []
@@ -81,9 +81,12 @@ class TaskRows:
         stated = _split_number(split or task["split"])
         if stated == UNSTATED and task["split"]:
             self._note("the split is not train, validation or test, and is ignored.")
-        self.keys += content_key(task)
+        if task["answer"].startswith('["'):
+            self._note("the answer is a list, and is kept as JSON. Other right answers go in `also_accepted`.")
+        self.keys += (key := content_key(prompt := whole_prompt(task)))
+        self.question_keys += content_key(task["question"]) if task["messages"] else key
         self.stated.append(stated)
-        self.questions.append(hash(str(task["messages"]) if task["messages"] else task["question"]))
+        self.questions.append(hash(prompt))
         self.answers.append(hash(task["answer"]))
         self.ids.append(hash(task["id"]))
         self._numbers.append(number)

@@ -1,5 +1,6 @@
 """Read a row as a task."""
 
+import ast
 import contextlib
 import hashlib
 import json
@@ -10,7 +11,7 @@ from typing import Any
 
 from verigrad.problems.source import Task
 from verigrad.sources.columns import Layout, RowError, as_text
-from verigrad.verifiers.stated import boxes
+from verigrad.verifiers.stated import final_box
 
 MAX_LEVEL = 1000
 _LEVEL_OF = {
@@ -22,6 +23,7 @@ _LEVEL_OF = {
 }
 # GSM8K's worked solutions end in one of these.
 _LAST_LINE = re.compile(r"#### *(\S.*)|A: *(-?[\d,.]+)")
+_BROKEN_CHAT = re.compile(r"""\[\{['"](?:role|content)['"]:""")
 
 
 class Interpreter:
@@ -43,11 +45,12 @@ class Interpreter:
         question, messages, reply = _asked(parts.get("question"))
         if not question and self._needs_question:
             raise RowError("the question is empty." if "question" in parts else layout.lack_of("question"))
-        if parts.get("choices") and (choices := listed(parts["choices"])):
-            question += "".join(f"\n{letter}. {choice}" for letter, choice in zip(string.ascii_uppercase, choices))  # noqa: B905
+        if parts.get("choices"):
+            question += _lettered(parts["choices"])
+            messages = messages and [*messages[:-1], {"role": "user", "content": question}]
         steps = parts.get("reasoning_steps")
         answer, working = split_answer(parts.get("answer", reply))
-        return {
+        task = {
             "id": as_text(parts.get("id")),
             "question": question,
             "answer": answer,
@@ -58,16 +61,20 @@ class Interpreter:
             "row": row,
             "split": as_text(parts.get("split")),
         }
+        try:
+            f"{task['id']}{whole_prompt(task)}{answer}{task['category']}{task['reasoning_steps']}".encode()
+        except UnicodeEncodeError as error:
+            raise RowError("the row holds half of a character, as a text that was cut short can.") from error
+        return task
 
 
-def content_key(task: Task) -> bytes:
+def whole_prompt(task: Task) -> str:
+    return "\n".join(turn["content"] for turn in task["messages"]) if task["messages"] else task["question"]
+
+
+def content_key(text: str) -> bytes:
     """Blind to case and spacing, so that near twins fall in one split."""
-    text = task["messages"] and " ".join(turn["content"] for turn in task["messages"] if turn["role"] != "system")
-    try:
-        (task["answer"] + task["category"] + task["id"] + (task["reasoning_steps"] or "")).encode()
-        return hashlib.blake2b(" ".join((text or task["question"]).casefold().split()).encode(), digest_size=8).digest()
-    except UnicodeEncodeError as error:
-        raise RowError("the row holds half of a character, as a text that was cut short can.") from error
+    return hashlib.blake2b(" ".join(text.casefold().split()).encode(), digest_size=8).digest()
 
 
 def for_table(task: Task) -> Task:
@@ -84,8 +91,8 @@ def split_answer(value: Any) -> tuple[str, str | None]:
         working, _, last = text.rpartition("\n")
         if match := _LAST_LINE.fullmatch(last):
             return match[1] or match[2], working.strip()
-    if "\\boxed" in text and (found := boxes(text)):
-        return found[-1].content, text
+    if "\\boxed" in text and (boxed := final_box(text)):
+        return boxed, text
     return text, None
 
 
@@ -93,6 +100,16 @@ def listed(value: Any) -> list[str]:
     """A list, or one that a table's cell holds as JSON. Anything else is empty."""
     value = _from_json(value)
     return [as_text(item) for item in value] if isinstance(value, list) else []
+
+
+def _lettered(choices: Any) -> str:
+    if isinstance(choices, dict):
+        choices = choices.get("text") or list(choices.values())
+    texts = listed(choices) or as_text(choices).split("|")
+    if not 1 < len(texts) <= len(string.ascii_uppercase):
+        raise RowError("the choices should be a list of 2 to 26, or have | between them. Rename any other column.")
+    pairs = zip(string.ascii_uppercase, texts, strict=False)
+    return "".join(f"\n{letter}. " + re.sub(rf"^\(?{letter}[.):] ", "", text.strip()) for letter, text in pairs)
 
 
 def as_messages(value: Any) -> list[dict[str, str]] | None:
@@ -106,6 +123,9 @@ def _from_json(value: Any) -> Any:
     if isinstance(value, str) and value.startswith("["):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value, parse_float=str)
+        # pandas writes a list as Python would. Only literals are read, and nothing is run.
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(value) if value.startswith(("['", '["', "[{'")) else value
     return value
 
 
@@ -126,6 +146,6 @@ def _asked(value: Any) -> tuple[str, list[dict[str, str]] | None, str | None]:
         if not messages or messages[-1]["role"] != "user":
             raise RowError("the conversation does not end with a user's message, or with the reply to one.")
         value = messages[-1]["content"]
-    elif isinstance(value, list | dict | bytes):
+    elif isinstance(value, list | dict | bytes) or (isinstance(value, str) and _BROKEN_CHAT.match(value)):
         raise RowError(f"the question should be text, or messages with a role and content, not {value!r:.60}.")
     return as_text(value), messages, reply

@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import importlib.util
+import sys
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -12,6 +14,10 @@ import pyarrow.compute as pc
 from verigrad.errors import InputError
 from verigrad.tables.columns import COLUMNS
 from verigrad.tables.values import Status, StopReason
+
+if not importlib.util.find_spec("pyspark"):
+    # pandera would try to import this again for every column, which is a quarter of a check's time.
+    sys.modules.setdefault("pandera.engines.pyspark_engine", None)  # type: ignore[arg-type]
 
 
 class TableError(InputError):

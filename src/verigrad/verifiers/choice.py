@@ -8,10 +8,11 @@ from typing import Any
 from verigrad.verifiers.stated import accepted_answers, boxes, stated_answer
 from verigrad.verifiers.verdict import Verdict, malformed, right, wrong
 
-_OPTION_LABEL = re.compile(r"(?<!\S)\(?([A-Z])[.):] +")
+_LABEL_ON_A_LINE = re.compile(r"^[ \t]*\(?([A-Z])[.):] +", re.MULTILINE)
+_LABEL_IN_A_ROW = re.compile(r"(?<!\S)\(?([A-Z])[.):] +")
 # "A bird" is a phrase, and "A." or "A" alone is a letter.
 _LETTER = re.compile(r"(?:(?:option|choice) )?\(?([a-z])(?:[.):,]|$| because\b)", re.IGNORECASE)
-_ANOTHER_LETTER = re.compile(r"(?:[,/;]|\b(?:or|and))\s*\(?([A-Z])\b(?! [a-z])|(?<!\S)\(?([A-Z])[.)](?!\S)")
+_ANOTHER_LETTER = re.compile(r"(?:[,/;]|\b(?:or|and))\s*\(?([A-Za-z])(?![\w']| [a-z]{3})|(?<!\S)\(?([A-Z])[.)](?!\S)")
 
 
 def _plain(text: str) -> str:
@@ -19,25 +20,28 @@ def _plain(text: str) -> str:
 
 
 def _options(question: str) -> dict[str, str]:
-    """By letter, as the question lists them from A."""
-    _, *pieces = _OPTION_LABEL.split(question)
-    options: dict[str, str] = {}
-    for letter, text in zip(pieces[::2], pieces[1::2], strict=True):
-        if letter == "A":
-            options = {}
-        if letter == string.ascii_uppercase[len(options) % 26]:
-            options[letter] = _plain(text.strip().partition("\n")[0].rstrip(",;?"))
-    return options if len(options) > 1 else {}
+    """By letter, as the question lists them from A: on lines of their own, or else in a row."""
+    for label in (_LABEL_ON_A_LINE, _LABEL_IN_A_ROW):
+        marks: list[re.Match[str]] = []
+        for mark in label.finditer(question):
+            marks = [] if mark[1] == "A" else marks
+            marks += [mark] if mark[1] == string.ascii_uppercase[len(marks) % 26] else []
+        if len(marks) > 1:
+            ends = [*(mark.start() for mark in marks[1:]), None]
+            texts = (question[mark.end() : end].partition("\n")[0] for mark, end in zip(marks, ends, strict=True))
+            return {mark[1]: _plain(text.rstrip(",;? ")) for mark, text in zip(marks, texts, strict=True)}
+    return {}
 
 
 def _letter_of(text: str, options: dict[str, str]) -> str | None:
     line = text.strip().partition("\n")[0].replace("*", "").strip()
+    letter_of_text = {option: letter for letter, option in options.items()}
     if not (match := _LETTER.match(line)):
-        return next((letter for letter, option in options.items() if option == _plain(line)), None)
+        return letter_of_text.get(_plain(line))
     letter, rest = match[1].upper(), line[match.end(1) :].partition(" because")[0]
-    if _plain(rest.lstrip(".):, ")) == options.get(letter):
-        return letter
-    others = {first or second for first, second in _ANOTHER_LETTER.findall(rest)} - {letter}
+    if (said := _plain(rest.lstrip(".):, "))) and said in letter_of_text:
+        return letter if options.get(letter) == said else None
+    others = {(first or second).upper() for first, second in _ANOTHER_LETTER.findall(rest)} - {letter}
     return None if others & set(options or string.ascii_uppercase) else letter
 
 

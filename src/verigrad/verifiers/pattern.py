@@ -23,7 +23,8 @@ def prepare(pattern: Any = None) -> dict[str, Any]:
 
 def verify(task: Mapping[str, Any], completion: str, *, pattern: re.Pattern[str] | None = None) -> Verdict:
     if pattern and "answer" in pattern.groupindex:
-        if not (match := pattern.search(completion)):
+        text = completion if "think>" in pattern.pattern else completion.rpartition("</think>")[2]
+        if not (match := pattern.search(text)):
             return malformed(f"The answer should have the form {pattern.pattern}")
         return exact.verify(task, match["answer"] or "")
     pattern = pattern or re.compile(accepted_answers(task)[0])

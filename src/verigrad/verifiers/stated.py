@@ -1,11 +1,15 @@
 """Find the answer that a completion states, after any reasoning."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-_MARKER = re.compile(r"^[ \t*]*(?:####|(?:final )?answer[ *]*:\**|the (?:final )?answer is\b:?)", re.I | re.MULTILINE)
+_MARKER = re.compile(
+    r"^[ \t*]*(?:####|(?:final )?answer[ *]*:\**|the (?:final |correct )?answer is\b:?)", re.I | re.MULTILINE
+)
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox) *\{|\\boxed +([^\s{$]+)|\\.|[{}]")
+_BETWEEN_BOXES = re.compile(r"(?:[\s,;$.]|\\[()\[\]]|\bor\b|\band\b)*", re.IGNORECASE)
 
 
 class Box(NamedTuple):
@@ -40,6 +44,17 @@ def boxes(text: str) -> list[Box]:
                 found.append(Box(text[opening.end() : mark.start()].strip(), opening.start(), mark.end()))
                 opening = None
     return found
+
+
+def final_box(text: str) -> str | None:
+    """The last box's content. Boxes with only "and" or "or" between them are one list."""
+    found = boxes(text)
+    chosen = [box.content for box in found[-1:]]
+    for later, earlier in itertools.pairwise(reversed(found)):
+        if not _BETWEEN_BOXES.fullmatch(text, earlier.end, later.start):
+            break
+        chosen.insert(0, earlier.content)
+    return ", ".join(dict.fromkeys(chosen)) if found else None
 
 
 def accepted_answers(task: Mapping[str, Any]) -> list[str]:
