@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from tiny import LEARNING, has_an_e
 
+from verigrad.evaluation import diagnosis
 from verigrad.hashing import derive_seed
 from verigrad.report.closing import print_closing_table
 from verigrad.report.page import write_report
@@ -66,6 +67,19 @@ def test_only_the_format_improved(diagnose):
 
     found = diagnose(verifier)
     assert (found["format_only"], "learning" in found) == (True, False)
+
+
+@pytest.mark.parametrize(("first_marks", "kind"), [([True, False], "format_only"), ([True, *[False] * 9], "learning")])
+def test_where_nothing_was_well_formed_before_the_first_training_answers_show_what_was_known(first_marks, kind):
+    def answers(status, is_right):
+        fixed = {"greedy": True, "reward": 0, "stop_reason": "end_token", "status": status}
+        return [{"task_id": number, "correct": is_right(number), **fixed} for number in range(100)]
+
+    before, after = answers("malformed", lambda number: False), answers("ok", lambda number: number < 50)
+    metrics = dict.fromkeys(["signal_share", "accuracy", "entropy", "grad_norm", "mean_reward"], 0.5)
+    metrics |= {"samples": 100, "verifier_errors": 0, "verifier_timeouts": 0}
+    evidence = diagnosis.Evidence([metrics], {0: before, 1: after}, before, after, first_marks * 25, "rounds", 3)
+    assert diagnosis.diagnose(evidence)[0].kind == kind
 
 
 def test_entropy_collapsed(diagnose):

@@ -64,6 +64,22 @@ def test_pitfall_18_a_changed_file_is_never_resumed_over(cli, name):
     assert_refused(cli("run", "own", "--no-prefect"), f"inputs.{name} was")
 
 
+def test_a_training_row_that_is_too_long_is_skipped(model_folder, caplog):
+    rows = (f"{'x' * 5000 if n == 3 else n},1,{'train' if n < 8 else 'test' if n < 10 else 'dev'}\n" for n in range(12))
+    Path("long.csv").write_text("".join(["question,answer,split\n", *rows]))
+    job = make_job(model_folder, "run", tasks={"sources": "long.csv"}, training={"prompts_per_round": 7}, rounds=1)
+    job.run()
+    assert sorted(read_whole_table(job.folder, "tasks")["question"].to_pylist()) == list("0124567")
+    assert "is too long for the model" in caplog.text
+
+
+def test_a_line_of_generations_goes_on_as_its_file_grows(cli):
+    command = ("run", "own", "--no-prefect", "--continual", "--set=rounds=1", "--set=promotion.size=20")
+    assert_refused(cli(*command), "promotion.size: too few unused tasks")
+    write_sums(500)
+    assert cli(*command).returncode == 0
+
+
 def test_a_fault_in_a_file_is_refused_before_anything_is_written(cli):
     Path("sums.csv").write_text("question,answer\nx,1,2\n")
     assert_refused(cli("run", "own"), "sums.csv:2: the row has 3 cells")

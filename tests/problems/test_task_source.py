@@ -84,5 +84,6 @@ def test_a_source_that_runs_dry_says_how_many_it_had():
         drawn.extend(source.stream("holdout", 0))
     assert drawn
     assert str(error.value) == (
-        f"Level 3 of tiny ran out of distinct holdout tasks after {len(drawn)}. Ask for fewer tasks, or add levels or rows."
+        f"Level 3 of tiny ran out of distinct holdout tasks after {len(drawn)}. "
+        "Ask for fewer tasks, or add levels or rows."
     )

@@ -31,6 +31,8 @@ class Evidence:
     # Hold-out answers.
     before: Sequence[Row]
     after: Sequence[Row]
+    # Whether each of the earliest well-formed training answers was right.
+    first_well_formed: Sequence[bool]
     stop_reason: str
     # The rounds in a row without signal that stop a run.
     patience: int
@@ -44,7 +46,10 @@ class Evidence:
 def diagnose(run: Evidence) -> list[Finding]:
     """Alarms come first."""
     gain = paired_gain(run.before, run.after)
-    alarms = [*_unscored(run), *_signal(run, gain), *_cut_off(run), *_format_only(run, gain), *_fall(run)]
+    fall = list(_fall(run))
+    # Tasks that a run has unlearned are not too hard for it.
+    signal = [finding for finding in _signal(run, gain) if not (fall and finding.kind == "too_hard")]
+    alarms = [*_unscored(run), *fall, *signal, *_cut_off(run), *_format_only(run, gain)]
     return [*alarms, *_outcome(run, gain, {alarm.kind for alarm in alarms}), *_gradient(run)]
 
 
@@ -115,9 +120,11 @@ def _format_only(run: Evidence, gain: Row | None) -> Iterator[Finding]:
     formed = len(old) / len(run.before), len(new) / len(run.after)
     if gain is None or formed[1] - formed[0] < _FORMAT_RISE:
         return
-    if len(old) >= _ENOUGH_WELL_FORMED:
-        is_flat = fmean(new) - fmean(old) < _CONTENT_RISE and gain["from_content"] < _CONTENT_RISE / 2
-        content = f"the share of those that are right went from {fmean(old):.0%} to {fmean(new):.0%}"
+    # Where the model began with no form at all, its first readable answers show what it knew.
+    knew = old if len(old) >= _ENOUGH_WELL_FORMED else run.first_well_formed
+    if len(knew) >= _ENOUGH_WELL_FORMED:
+        is_flat = fmean(new) - fmean(knew) < _CONTENT_RISE and gain["from_content"] < _CONTENT_RISE / 2
+        content = f"the share of those that are right went from {fmean(knew):.0%} to {fmean(new):.0%}"
     else:
         is_flat, content = clear_direction(gain) <= 0, "accuracy did not clearly rise"
     if is_flat:

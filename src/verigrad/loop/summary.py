@@ -16,6 +16,7 @@ from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import read_whole_table
 from verigrad.tables.columns import Row
 
+_FIRST_WELL_FORMED = 50
 _RESULTS = (
     "stop_reason",
     "message",
@@ -45,7 +46,9 @@ def mark_completed(plan: Plan, folder: RunFolder, baseline: Sequence[Row], train
     training, policies = read_json(folder.training), group_by(trained, "policy")
     metrics, validated = (read_whole_table(folder, name).to_pylist() for name in ("metrics", "evaluation"))
     stop = training["stop_reason"], plan.config.training.max_rounds_without_signal
-    evidence = Evidence(metrics, group_by(validated, "round"), baseline, policies["final"], *stop)
+    evidence = Evidence(
+        metrics, group_by(validated, "round"), baseline, policies["final"], _first_well_formed(folder), *stop
+    )
     summary = _unfinished(plan, training["rounds"]) | {
         "status": "completed",
         "message": stop_message(plan.config, training["stop_reason"], training["rounds"]),
@@ -57,6 +60,17 @@ def mark_completed(plan: Plan, folder: RunFolder, baseline: Sequence[Row], train
         "diagnosis": [asdict(finding) for finding in diagnose(evidence)],
     }
     write_json(folder.summary, summary)
+
+
+def _first_well_formed(folder: RunFolder) -> list[bool]:
+    """From whole rounds, and no later than the middle of the run."""
+    marks: list[bool] = []
+    for number in range(1, folder.finished_rounds() // 2 + 1):
+        verdicts = read_table(folder.round_table("verdicts", number), "verdicts").to_pylist()
+        marks += [row["correct"] for row in verdicts if row["status"] == "ok"]
+        if len(marks) >= _FIRST_WELL_FORMED:
+            break
+    return marks
 
 
 def _benchmarks(plan: Plan, folder: RunFolder) -> dict[str, Any]:

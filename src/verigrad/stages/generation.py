@@ -1,23 +1,46 @@
 """Stage 1: draw a round's tasks."""
 
+import itertools
+import logging
+from collections.abc import Iterator
+
 import pyarrow as pa
 
 from verigrad.hashing import derive_seed
-from verigrad.stages.runtime import Runtime
+from verigrad.problems.source import Task
+from verigrad.stages.runtime import PromptTooLongError, Runtime
 from verigrad.tables.columns import make_table
+
+logger = logging.getLogger(__name__)
+
+_MOST_SKIPPED = 100
 
 
 def generate_tasks(runtime: Runtime, round_number: int, draw: int) -> pa.Table:
     """`draw` counts from zero within the round, and rises when the filter asks for a refill."""
     count = runtime.config.training.prompts_per_round
-    tasks = runtime.source.take(
+    stream = runtime.source.stream(
         "train",
         derive_seed(runtime.config.training_seed, draw),
-        count,
-        # The position sets the family and level, so small rounds take turns at them.
+        # The position sets the source and level, so small rounds take turns at them.
         start=(round_number - 1 + draw) * count,
         exclude=[example["id"] for example in runtime.examples],
         level=runtime.ladder.level if runtime.ladder else None,
     )
+    tasks = itertools.islice(_fitting(runtime, stream), count)
     rows = ({"round": round_number, "group": group, **task} for group, task in enumerate(tasks, start=draw * count))
     return make_table("tasks", rows)
+
+
+def _fitting(runtime: Runtime, tasks: Iterator[Task]) -> Iterator[Task]:
+    """One long row in a large file should not end a run that is hours in."""
+    skipped = 0
+    for task in tasks:
+        try:
+            runtime.prompt_ids(task)
+        except PromptTooLongError:
+            if (skipped := skipped + 1) > _MOST_SKIPPED:
+                raise
+            logger.warning("%s, task %s: is too long for the model, and is skipped.", task["source"], task["id"])
+        else:
+            yield task

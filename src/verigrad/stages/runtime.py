@@ -25,6 +25,10 @@ from verigrad.store.adapters import read_adapter
 from verigrad.tables.columns import Row
 
 
+class PromptTooLongError(InputError):
+    pass
+
+
 # Not a dataclass: Prefect would walk through one, model and all, on every task call.
 class Runtime:
     def __init__(self, config: Pipeline, examples: Sequence[Row]) -> None:
@@ -90,7 +94,7 @@ class Runtime:
         )
         room = self.policy.context_length
         if room is not None and len(ids) + self.limits.max_new_tokens > room:
-            raise InputError(
+            raise PromptTooLongError(
                 f"{task['source']}, task {task['id']}: a prompt of {len(ids)} tokens and an answer of "
                 f"{self.limits.max_new_tokens} do not fit the model's {room}. "
                 "Lower prompt.examples or sampler.max_new_tokens."

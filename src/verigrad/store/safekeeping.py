@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 from verigrad.store.files import numbered_files, replacing
-from verigrad.store.run_folder import RunFolder
+from verigrad.store.run_folder import ROUND_TABLES, RunFolder
 from verigrad.store.stored_rounds import key_of_rounds
 from verigrad.tables.schemas import TableError
 
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _KEPT_ASIDE = 3
 # With metrics last, since they mark a round as finished.
-_TABLES = ("tasks", "rollouts", "verdicts", "batch", "evaluation", "timings", "metrics")
+_TABLES = sorted((*ROUND_TABLES, "timings"), key=lambda name: name == "metrics")
 
 
 def keep_round(folder: RunFolder, number: int) -> None:
