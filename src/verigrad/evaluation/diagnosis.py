@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from scipy.stats import linregress
+from scipy.stats import fisher_exact, linregress
 
 from verigrad.evaluation.gain import clear_direction, paired_gain
 from verigrad.evaluation.scores import accuracy, mean_or_none
@@ -19,8 +19,8 @@ COLLAPSED_ENTROPY = 0.25
 MANY_CUT_OFF = 0.2
 MANY_UNSCORED = 0.05
 _FORMAT_RISE, _CONTENT_RISE, _ENOUGH_WELL_FORMED = 0.15, 0.1, 20
-# Stricter than 0.05, since the highest of several noisy scores is always above the last.
-_FALL_SIGNIFICANCE = 0.01
+# Stricter than 0.05: a peak is the highest of several noisy scores, and answers to one task are not independent.
+_SIGNIFICANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -123,8 +123,11 @@ def _format_only(run: Evidence, gain: Row | None) -> Iterator[Finding]:
     # Where the model began with no form at all, its first readable answers show what it knew.
     knew = old if len(old) >= _ENOUGH_WELL_FORMED else run.first_well_formed
     if len(knew) >= _ENOUGH_WELL_FORMED:
-        is_flat = fmean(new) - fmean(knew) < _CONTENT_RISE and gain["from_content"] < _CONTENT_RISE / 2
-        content = f"the share of those that are right went from {fmean(knew):.0%} to {fmean(new):.0%}"
+        counts = [[marks.count(True), marks.count(False)] for marks in (new, knew)]
+        is_clear = fisher_exact(counts, alternative="greater").pvalue < _SIGNIFICANCE
+        has_risen = is_clear and fmean(new) - fmean(knew) >= _CONTENT_RISE
+        is_flat = not has_risen and gain["from_content"] < _CONTENT_RISE / 2
+        content = f"the share of those that are right did not clearly rise ({fmean(knew):.0%}, then {fmean(new):.0%})"
     else:
         is_flat, content = clear_direction(gain) <= 0, "accuracy did not clearly rise"
     if is_flat:
@@ -139,7 +142,7 @@ def _format_only(run: Evidence, gain: Row | None) -> Iterator[Finding]:
 def _fall(run: Evidence) -> Iterator[Finding]:
     scores = {number: accuracy(answers)["accuracy"] or 0 for number, answers in run.validation.items()}
     peak, last = max(scores, key=lambda number: (scores[number], -number)), max(scores)
-    if clear_direction(paired_gain(run.validation[peak], run.validation[last]), _FALL_SIGNIFICANCE) >= 0:
+    if clear_direction(paired_gain(run.validation[peak], run.validation[last]), _SIGNIFICANCE) >= 0:
         return
     fall = f"Validation accuracy fell from {scores[peak]:.0%} after round {peak} to {scores[last]:.0%} after {last}."
     rewards = [row["mean_reward"] for row in run.metrics[peak:] if row["mean_reward"] is not None]
