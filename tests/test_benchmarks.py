@@ -19,7 +19,7 @@ def test_the_verifier_benchmark_covers_every_family():
     assert last_line("verifiers.py", "--count", 20)["median_microseconds"].keys() == FAMILIES.keys()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("script", ["step.py", "trl_step.py"])
 def test_both_sides_of_the_step_benchmark_make_the_workloads_tokens(script, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
@@ -30,7 +30,7 @@ def test_both_sides_of_the_step_benchmark_make_the_workloads_tokens(script, tmp_
     assert {"seconds_per_step", "peak_rss_mb"} <= result.keys()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_bare_run_does_the_same_work_as_the_full_one(model_folder):
     changes = [f"model.name={model_folder}", "rounds=1", "evaluation.size=4", "evaluation.validation_size=4"]
     changes += ["sampler.stop=e", "algorithm.overlong_punishment=true", "training.prompts_per_round=4"]

@@ -33,7 +33,7 @@ def test_init_replaces_nothing(cli, tmp_path):
     assert files_of(tmp_path) == {"dvc.yaml": b"mine"}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_writes_a_workspace_that_runs(tmp_path, model_folder, source):
     def call(*arguments, cwd=tmp_path):

@@ -7,14 +7,17 @@ import os
 import re
 import shutil
 from pathlib import Path
+from typing import Annotated
 
 import pandas as pd
+import pydantic
 import pytest
 from tiny import adapter_bytes, files_of, make_job, make_model
 
 from verigrad.errors import InputError, RunError
 from verigrad.loop.splits import write_splits
 from verigrad.stages import Stages
+from verigrad.store.files import read_json
 
 PLAIN = Stages()
 # Everything that a resume has to bring back: Adam, the average, the KL reference and the order of minibatches.
@@ -245,3 +248,18 @@ def test_pitfall_18_dvc_sets_stale_rounds_aside_and_brings_them_back(run, model_
     for seed in (2, 3):
         as_dvc_does(model_folder, path, rounds=1, seed=seed)
     assert len(list(resumed.folder.set_aside.iterdir())) == 3
+
+
+def test_a_stop_that_lands_inside_pydantic_is_still_a_stop(model_folder, tmp_path):
+    class Inner(pydantic.BaseModel):
+        @pydantic.model_serializer
+        def stopped(self):
+            raise KeyboardInterrupt
+
+    class Outer(pydantic.BaseModel):
+        value: Annotated[int, pydantic.BeforeValidator(lambda value: Inner().model_dump())]
+
+    job = make_job(model_folder, tmp_path, Stages(generate_tasks=lambda *given: Outer(value=1)))
+    with pytest.raises(KeyboardInterrupt):
+        job.run()
+    assert read_json(job.folder.summary)["status"] == "interrupted"

@@ -17,6 +17,18 @@ class DivergedError(RunError):
         super().__init__(f"Training has diverged: {what} is not finite. Lower training.learning_rate.")
 
 
+def stop_behind(error: BaseException) -> BaseException | None:
+    """A Ctrl-C or a cancel that landed inside a library, which wrapped it in an error of its own as pydantic does."""
+    pending = [error]
+    for each in pending:
+        if isinstance(each, KeyboardInterrupt) or type(each).__name__ == "TerminationSignal":
+            return each
+        faults = each.errors() if type(each).__module__.startswith("pydantic") and hasattr(each, "errors") else []
+        inner = [each.__cause__, *(fault.get("ctx", {}).get("error") for fault in faults)]
+        pending += [cause for cause in inner if isinstance(cause, BaseException) and cause not in pending]
+    return None
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in choices}
     return by_lower_case[difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.0)[0]]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from verigrad.errors import RunError
+from verigrad.errors import RunError, stop_behind
 from verigrad.store.run_folder import RunFolder
 
 
@@ -22,7 +22,9 @@ def stopping_cleanly() -> Iterator[None]:
     stop_like_ctrl_c()
     try:
         yield
-    except KeyboardInterrupt as error:
+    except (KeyboardInterrupt, Exception) as error:
+        if not stop_behind(error):
+            raise
         raise RunError("Interrupted. The same command resumes after the last finished round.") from error
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from verigrad.errors import InputError, RunError
+from verigrad.errors import InputError, RunError, stop_behind
 from verigrad.hashing import digest
 from verigrad.loop import summary
 from verigrad.loop.ledger import Ledger
@@ -189,7 +189,10 @@ class Job:
         try:
             yield
         except BaseException as error:
+            stop = stop_behind(error)
             # If the disk is what failed, the first error is the one to report.
             with contextlib.suppress(InputError, RunError):
-                summary.mark_stopped(self.plan, self.folder, error)
+                summary.mark_stopped(self.plan, self.folder, stop or error)
+            if stop and stop is not error:
+                raise stop from None
             raise
