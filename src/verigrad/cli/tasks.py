@@ -40,7 +40,7 @@ def print_tasks(
     else:
         tasks = (t for t in _of_file(entry) if difficulty in (None, t["difficulty"]) and split in (None, t["split"]))
     for task in itertools.islice(tasks, count):
-        print(json.dumps(task))
+        print(json.dumps(task, default=str))
 
 
 def _generated(entry: SourceEntry, difficulty: int | None, split: Split, seed: int, *, steps: bool) -> Iterator[Task]:

@@ -12,6 +12,7 @@ MAX_CHARACTERS = 2**28
 _CHUNK = 2**20
 # Files joined with `cat` keep their byte-order marks, and old Windows tools end a file with Ctrl-Z.
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
+_SURROGATE = re.compile(r"\\u[dD]")
 
 
 class _Written(float):
@@ -52,13 +53,18 @@ def json_rows(file: TextIO, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
             in_array, position = not in_array, position + 1
             continue
         try:
-            row, position = decoder.raw_decode(text, position)
+            row, end = decoder.raw_decode(text, position)
+            if _SURROGATE.search(text, position, end):
+                json.dumps(row, ensure_ascii=False).encode()
+            position = end
         except json.JSONDecodeError as error:
             may_go_on = error.msg.startswith("Unterminated") or "\n" not in text[error.pos :]
             if may_go_on and read_more():
                 continue
             at = line + text.count("\n", position, error.pos)
             raise InputError(f"{name}:{at}: is not valid JSON: {error.msg} (column {error.colno}).") from error
+        except UnicodeEncodeError as error:
+            raise InputError(f"{name}:{line}: the row holds half of a character, as a text cut short can.") from error
         except (RecursionError, ValueError) as error:
             raise InputError(f"{name}:{line}: the row is nested too deeply, or holds too long a number.") from error
         if not isinstance(row, dict):

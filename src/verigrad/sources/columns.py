@@ -50,6 +50,7 @@ class Layout:
 
     def __init__(self, columns: tuple[str, ...], mapping: Mapping[str, str]) -> None:
         self._names = {plain_name(column): column for column in columns}
+        self.columns = columns
         self._listing = ", ".join(columns)
         if len(self._names) < len(columns):
             raise RowError(f"two columns have the same name, but for case or spacing: {self._listing}.")
@@ -66,6 +67,8 @@ class Layout:
         for part in (part for part in _USUAL_NAMES if part not in mapping):
             if column := self._usual_column(part):
                 self._paths[part] = [column]
+        self._direct = [(part, path[0]) for part, path in self._paths.items() if len(path) == 1]
+        self._nested = [(part, path) for part, path in self._paths.items() if len(path) > 1]
 
     def _path_of(self, given: str) -> list[str]:
         first, *inner = [given] if plain_name(given) in self._names else given.split(".")
@@ -91,7 +94,9 @@ class Layout:
         return f"no column is the {part}. The columns are: {self._listing}. {how_to_map(part, 'NAME')}"
 
     def parts(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        found = {part: row[path[0]] if len(path) == 1 else _follow(row, path) for part, path in self._paths.items()}
+        found = {part: row[column] for part, column in self._direct}
+        for part, path in self._nested:
+            found[part] = _follow(row, path)
         for part, template in self._templates.items():
             found[part] = _SLOT.sub(lambda slot: as_text(_follow(row, self._slots[slot[1]])), template)
         return found

@@ -36,7 +36,7 @@ class Generator:
             if not (isinstance(made, Mapping) and all(isinstance(column, str) for column in made)):
                 raise RowError(f"it should return a dictionary, or a question and its answer, not {made!r:.60}.")
             task = self._interpreter.read(made)
-            key = content_key(whole_prompt(task)).hex()
+            key = content_key(whole_prompt(task["question"], task["messages"])).hex()
         except RowError as error:
             raise InputError(f"{self.name}: {error}") from error
-        return key, for_table(task | {"id": key, "difficulty": level if self._has_levels else task["difficulty"] or 1})
+        return key, for_table(task | {"id": key, "difficulty": level if self._has_levels else task["difficulty"]})

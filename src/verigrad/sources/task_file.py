@@ -34,7 +34,9 @@ class TaskFile:
     def task(self, index: int) -> Task:
         task = self.rows[index]
         own = task["id"] and self._keeps_id[index]
-        return task | {"id": self._id_prefix + task["id"] if own else digest(whole_prompt(task))}
+        return task | {
+            "id": self._id_prefix + task["id"] if own else digest(whole_prompt(task["question"], task["messages"]))
+        }
 
     def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
         """Training goes through the rows again and again, in a new order each time. Other splits go once."""

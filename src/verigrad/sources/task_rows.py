@@ -1,27 +1,24 @@
-"""Every row of a source's files, read once and kept packed, so that a million fit in little memory."""
+"""Every row of a source's files, read once."""
 
 import bisect
 import functools
-import json
 import re
 from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
-
-import pyarrow as pa
+from typing import Any
 
 from verigrad.errors import InputError
 from verigrad.formats.any_file import read_rows
 from verigrad.problems.source import Task
-from verigrad.sources.columns import RowError, header_score
+from verigrad.sources.columns import RowError, as_text, header_score
 from verigrad.sources.locate import DataFile
-from verigrad.sources.understanding import Interpreter, content_key, whole_prompt
+from verigrad.sources.understanding import Interpreter, content_key, level_of, whole_prompt
 
 # From the least guarded to the most.
 SPLITS = ("train", "validation", "holdout")
 UNSTATED = -1
 _SPLIT_NAMES = [re.compile(names) for names in ("train", "val|dev", "test|hold|eval")]
-_BLOCK = 64
 _NO_ANSWER = "the row has no answer."
 
 
@@ -32,8 +29,8 @@ class TaskRows:
         self.keys, self.question_keys, self.stated = bytearray(), bytearray(), array("b")
         self.questions, self.answers, self.ids = array("q"), array("q"), array("q")
         self._numbers, self._firsts, self._files = array("q"), [], [file.path for file in files]
-        self._blocks: list[tuple[bytes, int]] = []
-        self._pending: list[Task] = []
+        # Its columns' names and then its values, which take less room than a dictionary.
+        self._rows: list[tuple[Any, ...]] = []
         self._oddities: Counter[str] = Counter()
         self._first_with: dict[str, int] = {}
         for file in files:
@@ -43,7 +40,6 @@ class TaskRows:
                     self._add(number, row, file.split)
                 except RowError as error:
                     raise InputError(f"{file.path}:{number}: {error}") from error
-        self._pack()
         if not len(self):
             raise InputError(f"{name}: has no rows.")
 
@@ -51,7 +47,8 @@ class TaskRows:
         return len(self._numbers)
 
     def __getitem__(self, index: int) -> Task:
-        return dict(_unpack(*self._blocks[index // _BLOCK])[index % _BLOCK])
+        columns, *values = self._rows[index]
+        return self.interpreter.read(dict(zip(columns, values, strict=True)))
 
     def place(self, index: int) -> str:
         return f"{self._files[bisect.bisect(self._firsts, index) - 1]}:{self._numbers[index]}"
@@ -67,47 +64,35 @@ class TaskRows:
         ]
 
     def _add(self, number: int, row: Mapping[str, object], split: str | None) -> None:
+        """Only what splits and repeats are found by. The rest of a row is understood when it is drawn."""
+        layout = self.interpreter.layout(row)
         try:
-            task = self.interpreter.read(row)
+            question, messages, answer, _ = self.interpreter.essentials(parts := layout.parts(row), layout)
         except RowError:
             if any(value not in (None, "") for value in row.values()):
                 raise
             return
-        if not task["answer"]:
+        if not answer:
             self._note(_NO_ANSWER)
-        if task["difficulty"] is None:
-            task["difficulty"] = 1
-            self._note("the difficulty is not easy, medium, hard or a whole number from 1, and is taken as 1.")
-        stated = _split_number(split or task["split"])
-        if stated == UNSTATED and task["split"]:
-            self._note("the split is not train, validation or test, and is ignored.")
-        if task["answer"].startswith('["'):
+        elif answer.startswith('["'):
             self._note("the answer is a list, and is kept as JSON. Other right answers go in `also_accepted`.")
-        self.keys += (key := content_key(prompt := whole_prompt(task)))
-        self.question_keys += content_key(task["question"]) if task["messages"] else key
+        if "difficulty" in parts and level_of(parts["difficulty"]) is None:
+            self._note("the difficulty is not easy, medium, hard or a whole number from 1, and is taken as 1.")
+        own_split = as_text(parts["split"]) if "split" in parts else ""
+        if (stated := _split_number(split or own_split)) == UNSTATED and own_split:
+            self._note("the split is not train, validation or test, and is ignored.")
+        self.keys += (key := content_key(prompt := whole_prompt(question, messages)))
+        self.question_keys += content_key(question) if messages else key
         self.stated.append(stated)
         self.questions.append(hash(prompt))
-        self.answers.append(hash(task["answer"]))
-        self.ids.append(hash(task["id"]))
+        self.answers.append(hash(answer))
+        self.ids.append(hash(as_text(parts.get("id"))))
         self._numbers.append(number)
-        self._pending.append(task)
-        if len(self._pending) == _BLOCK:
-            self._pack()
+        self._rows.append((layout.columns, *row.values()))
 
     def _note(self, oddity: str) -> None:
         self._oddities[oddity] += 1
         self._first_with.setdefault(oddity, len(self))
-
-    def _pack(self) -> None:
-        text = json.dumps(self._pending, default=str, check_circular=False).encode()
-        # The copy drops the room that the codec reserved for the worst case.
-        self._blocks.append((pa.compress(text, "lz4").to_pybytes(), len(text)))
-        self._pending = []
-
-
-@functools.lru_cache(maxsize=4)
-def _unpack(block: bytes, size: int) -> list[Task]:
-    return json.loads(pa.decompress(block, size, "lz4", asbytes=True))
 
 
 @functools.lru_cache(maxsize=64)

@@ -13,6 +13,8 @@ from verigrad.problems.source import Task
 from verigrad.sources.columns import Layout, RowError, as_text
 from verigrad.verifiers.stated import final_box
 
+Messages = list[dict[str, str]]
+
 MAX_LEVEL = 1000
 _LEVEL_OF = {
     "": 1,
@@ -38,48 +40,50 @@ class Interpreter:
             self._layouts[columns] = Layout(columns, self._mapping)
         return self._layouts[columns]
 
-    def read(self, row: Mapping[str, Any]) -> Task:
-        """`difficulty` is None if it cannot be read, `id` is empty if the row has none, and `split` is as stated."""
-        layout = self.layout(row)
-        parts = layout.parts(row)
+    def essentials(self, parts: Mapping[str, Any], layout: Layout) -> tuple[str, Messages | None, str, str | None]:
+        """The question, its conversation, the answer and any working beside it: all that can make a row faulty."""
         question, messages, reply = _asked(parts.get("question"))
         if not question and self._needs_question:
             raise RowError("the question is empty." if "question" in parts else layout.lack_of("question"))
         if parts.get("choices"):
             question += _lettered(parts["choices"])
             messages = messages and [*messages[:-1], {"role": "user", "content": question}]
-        steps = parts.get("reasoning_steps")
         answer, working = split_answer(parts.get("answer", reply))
-        task = {
+        return question, messages, answer, working
+
+    def read(self, row: Mapping[str, Any]) -> Task:
+        """`id` is empty if the row has none."""
+        layout = self.layout(row)
+        question, messages, answer, working = self.essentials(parts := layout.parts(row), layout)
+        steps = parts.get("reasoning_steps")
+        return {
             "id": as_text(parts.get("id")),
             "question": question,
             "answer": answer,
             "category": as_text(parts.get("category")) or self._category,
-            "difficulty": _LEVEL_OF.get(as_text(parts.get("difficulty")).lower()),
+            "difficulty": level_of(parts.get("difficulty")) or 1,
             "reasoning_steps": (steps and ("\n".join(listed(steps)) or as_text(steps))) or working,
             "messages": messages,
             "row": row,
-            "split": as_text(parts.get("split")),
         }
-        try:
-            f"{task['id']}{whole_prompt(task)}{answer}{task['category']}{task['reasoning_steps']}".encode()
-        except UnicodeEncodeError as error:
-            raise RowError("the row holds half of a character, as a text that was cut short can.") from error
-        return task
 
 
-def whole_prompt(task: Task) -> str:
-    return "\n".join(turn["content"] for turn in task["messages"]) if task["messages"] else task["question"]
+def level_of(difficulty: Any) -> int | None:
+    return _LEVEL_OF.get(as_text(difficulty).lower())
+
+
+def whole_prompt(question: str, messages: Messages | None) -> str:
+    return "\n".join(turn["content"] for turn in messages) if messages else question
 
 
 def content_key(text: str) -> bytes:
     """Blind to case and spacing, so that near twins fall in one split."""
-    return hashlib.blake2b(" ".join(text.casefold().split()).encode(), digest_size=8).digest()
+    return hashlib.blake2b(" ".join(text.casefold().split()).encode(errors="replace"), digest_size=8).digest()
 
 
 def for_table(task: Task) -> Task:
     as_json = {name: task[name] and json.dumps(task[name], default=str) for name in ("messages", "row")}
-    return {name: value for name, value in task.items() if name != "split"} | as_json
+    return task | as_json
 
 
 def split_answer(value: Any) -> tuple[str, str | None]:
@@ -112,7 +116,7 @@ def _lettered(choices: Any) -> str:
     return "".join(f"\n{letter}. " + re.sub(rf"^\(?{letter}[.):] ", "", text.strip()) for letter, text in pairs)
 
 
-def as_messages(value: Any) -> list[dict[str, str]] | None:
+def as_messages(value: Any) -> Messages | None:
     value = _from_json(value)
     if not (value and isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value)):
         return None
@@ -137,10 +141,12 @@ def _text_of(content: Any) -> str:
     return "\n".join(as_text(part.get("text")) for part in content)
 
 
-def _asked(value: Any) -> tuple[str, list[dict[str, str]] | None, str | None]:
+def _asked(value: Any) -> tuple[str, Messages | None, str | None]:
     """The question, the conversation that ends with it, and the assistant's reply if that follows."""
-    messages = reply = None
-    if (not isinstance(value, str) or value.startswith("[")) and (messages := as_messages(value)):
+    if isinstance(value, str) and not value.startswith("["):
+        return value.strip(), None, None
+    reply = None
+    if messages := as_messages(value):
         if messages[-1]["role"] == "assistant":
             reply = messages.pop()["content"]
         if not messages or messages[-1]["role"] != "user":
