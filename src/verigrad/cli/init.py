@@ -40,7 +40,7 @@ def init_workspace(folder: Path) -> None:
 
     print(folder.resolve())
     go_there = "" if folder.resolve() == Path.cwd() else f"cd {shlex.quote(str(folder))} && "
-    logger.info("The workspace is ready. Next:\n  %sverigrad run quickstart", go_there)
+    logger.info("The workspace is ready. To try it:\n  %sverigrad run quickstart", go_there)
 
 
 def _files_of(path: Path) -> list[Path]:

@@ -54,7 +54,7 @@ def before_and_after(summary: Summary) -> list[Line]:
     policies, gain = [summary[name] for name in policy_headings(summary)], summary["gain"] or {"by_family": {}}
     before, after = policies[:2]
     lines = [Line("Accuracy", [*map(accuracy_cell, policies), gain_cell(summary["gain"])])]
-    for family in before["by_family"]:
+    for family in before["by_family"] if len(before["by_family"]) > 1 else ():
         cells = [accuracy_cell(scores["by_family"][family]) for scores in policies]
         lines.append(Line(f"  {family}", [*cells, gain_cell(gain["by_family"].get(family))]))
     k = before["k"]

@@ -27,7 +27,8 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
         return right(f"{given} is right.", accepted[0])
     numbers = [number for answer in accepted if (number := _plain_number(answer)) is not None]
     wants_number = len(numbers) == len(accepted)
-    if not given or (wants_number and not re.search(r"\d", given)) or not _parse(given):
+    is_readable = bool(given) and (_plain_number(given) is not None or bool(_parse(given)))
+    if not is_readable or (wants_number and not re.search(r"\d", given)):
         return malformed("No final answer was found. Put it in \\boxed{}.")
     if wants_number and _is_not_worked_out(given.rpartition("=")[2], numbers, task.get("question") or ""):
         return wrong(f"{given} is not worked out. Give the number.", given)
@@ -71,5 +72,7 @@ def _parse(expression: str) -> list[Any]:
 
 def _spelling(expression: str) -> str:
     """One text for 18, 18.0 and $18, so that samples can vote."""
+    if (number := _plain_number(expression)) is not None:
+        return f"{float(number):.12g}"
     value: Any = next(iter(_parse(expression)), expression)
     return f"{float(value):.12g}" if getattr(value, "is_Number", False) and abs(value) < 1e12 else expression
