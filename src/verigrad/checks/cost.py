@@ -54,7 +54,7 @@ def check_cost(runtime: Runtime, found: Probe) -> Iterator[Finding]:
 class _Estimate:
     def __init__(self, runtime: Runtime, found: Probe) -> None:
         self._runtime, self._groups = runtime, found.groups
-        rows = [row for call in found.calls for row in call]
+        rows = found.rows
         self._sampling_a_token = found.sampling_seconds / sum(map(self._tokens_of, found.calls))
         self._verifying_an_answer = found.verifying_seconds / len(rows)
         self._answer_length = fmean(len(row["completion_ids"]) for row in rows)

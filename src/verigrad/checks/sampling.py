@@ -30,6 +30,10 @@ class Probe(NamedTuple):
     verifying_seconds: float
 
     @property
+    def rows(self) -> list[Row]:
+        return [row for call in self.calls for row in call]
+
+    @property
     def groups(self) -> list[list[Row]]:
         return [group for call in self.calls for group in group_by(call, "group").values()]
 
@@ -55,7 +59,7 @@ def probe(runtime: Runtime) -> Probe:
 
 
 def check_answers(runtime: Runtime, found: Probe) -> Iterator[Finding]:
-    rows = [row for call in found.calls for row in call]
+    rows = found.rows
     if len(failed := [row for row in rows if row["reward"] is None]) > MANY_UNSCORED * len(rows):
         evidence = f"It raised or timed out on {len(failed)} of {len(rows)}. {failed[0]['feedback']}"
         advice = "Mend it, or raise reward.timeout."

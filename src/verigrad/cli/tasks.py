@@ -9,12 +9,10 @@ from typing import Any, cast
 from verigrad.cli.entries import entry_from_options, pairs
 from verigrad.config.sources import SourceEntry
 from verigrad.errors import InputError
-from verigrad.problems import FAMILIES
 from verigrad.problems.family import LEVELS
-from verigrad.problems.source import Source, Split, Task, TaskSource
-from verigrad.problems.steps import step_by_step
+from verigrad.problems.source import Split, Task, TaskSource
 from verigrad.sources.columns import plain_name
-from verigrad.sources.generator import Generator
+from verigrad.sources.generator import generated_source
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +44,7 @@ def print_tasks(
 def _generated(entry: SourceEntry, difficulty: int | None, split: Split, seed: int, *, steps: bool) -> Iterator[Task]:
     if difficulty not in (None, *LEVELS):
         raise InputError(f"--difficulty {difficulty}: the levels are 1 to {max(LEVELS)}.")
-    source: Source = FAMILIES[entry.name] if entry.name in FAMILIES else Generator(entry.name, entry.columns)
-    if steps and entry.name in FAMILIES:
-        source = step_by_step(FAMILIES[entry.name], 1)
+    source = generated_source(entry, steps=steps)
     for task in TaskSource([source], LEVELS if difficulty is None else [difficulty]).stream(split, seed):
         yield _shown(task | {name: json.loads(task.get(name) or "null") for name in ("row", "messages")}, set(_FIELDS))
 

@@ -56,8 +56,7 @@ def pin_inputs(config: Pipeline) -> Inputs:
 def unwatched_inputs(config: Pipeline, inputs: Inputs, watched: Path) -> list[str]:
     """The local files and folders that lie outside the one that DVC watches."""
     names = [config.model.name, config.lora.start, *(name for pins in inputs.values() for name in pins)]
-    paths = (Path(name).absolute() for name in filter(None, names))
-    return [name for name, path in zip(filter(None, names), paths, strict=True) if _is_outside(path, watched)]
+    return [name for name in names if name and _is_outside(Path(name).absolute(), watched)]
 
 
 def _is_outside(path: Path, folder: Path) -> bool:

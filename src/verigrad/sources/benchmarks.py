@@ -80,5 +80,5 @@ def count_trained_on(config: Pipeline, task_ids: Collection[str]) -> int:
     """How many of these benchmark questions are among the pipeline's training rows."""
     keys = np.array([int(identity.partition("#")[2], 16) for identity in task_ids], np.uint64)
     files = task_files(config.tasks.entries).values()
-    training = [np.frombuffer(file.rows.question_keys, ">u8")[file.splits == 0] for file in files]
+    training = [file.question_keys[file.splits == 0] for file in files]
     return int(np.isin(keys, np.concatenate(training)).sum()) if training else 0

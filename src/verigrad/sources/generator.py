@@ -4,12 +4,23 @@ import inspect
 from collections.abc import Collection, Iterator, Mapping
 from random import Random
 
+from verigrad.config.sources import SourceEntry
 from verigrad.errors import InputError
+from verigrad.problems import FAMILIES
 from verigrad.problems.family import generated_tasks
-from verigrad.problems.source import Slot, Split, Task
+from verigrad.problems.source import Slot, Source, Split, Task
+from verigrad.problems.steps import step_by_step
 from verigrad.sources.columns import RowError
 from verigrad.sources.understanding import Interpreter, content_key, for_table, whole_prompt
 from verigrad.user_code import describe_failure, load_function
+
+
+def generated_source(entry: SourceEntry, *, steps: bool) -> Source:
+    """A built-in family, or a user's function."""
+    if entry.name not in FAMILIES:
+        return Generator(entry.name, entry.columns)
+    # Partial credit changes rewards, and no task.
+    return step_by_step(FAMILIES[entry.name], partial_credit=1) if steps else FAMILIES[entry.name]
 
 
 class Generator:

@@ -5,18 +5,14 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from verigrad.config.schema import Pipeline
 from verigrad.config.sources import SourceEntry
 from verigrad.errors import InputError
-from verigrad.problems import FAMILIES
 from verigrad.problems.source import Slot, Source, Split, Task, TaskSource
-from verigrad.problems.steps import step_by_step
 from verigrad.rewards.built_in import NEED_AN_ANSWER
 from verigrad.rewards.judge import verifiers_by_source
 from verigrad.sources.columns import how_to_map
-from verigrad.sources.generator import Generator
+from verigrad.sources.generator import generated_source
 from verigrad.sources.locate import DataFile, locate, pin_files
 from verigrad.sources.task_file import TaskFile, leave_out_repeats
 from verigrad.sources.task_rows import TaskRows
@@ -34,16 +30,9 @@ def task_source(config: Pipeline) -> TaskSource:
             _refuse_unfit(files[entry.label], [verifier.name for verifier in verifiers[entry.label]])
             sources.append(files[entry.label])
         else:
-            source = _generating(entry, config)
+            source = generated_source(entry, steps=config.tasks.steps)
             sources.append(_WithoutRowsOf(list(files.values()), source) if files else source)
     return TaskSource(sources, config.tasks.levels, [entry.weight for entry in entries])
-
-
-def _generating(entry: SourceEntry, config: Pipeline) -> Source:
-    if entry.name not in FAMILIES:
-        return Generator(entry.name, entry.columns)
-    family = FAMILIES[entry.name]
-    return step_by_step(family, config.reward.partial_credit) if config.tasks.steps else family
 
 
 class _WithoutRowsOf:
@@ -51,7 +40,7 @@ class _WithoutRowsOf:
 
     def __init__(self, files: Sequence[TaskFile], source: Source) -> None:
         self.name, self._source = source.name, source
-        self._taken = {key for file in files for key in np.frombuffer(file.rows.question_keys, ">u8").tolist()}
+        self._taken = {key for file in files for key in file.question_keys.tolist()}
 
     def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
         tasks = self._source.tasks(split, seed, slots, exclude)

@@ -18,6 +18,8 @@ class TaskFile:
     def __init__(self, name: str, rows: TaskRows, id_prefix: str = "") -> None:
         self.name, self.rows, self._id_prefix = name, rows, id_prefix
         self.keys = np.frombuffer(rows.keys, ">u8").astype(np.uint64)
+        # Of the question alone, without any conversation before it.
+        self.question_keys = np.frombuffer(rows.question_keys, ">u8")
         # An index into SPLITS for each row, or LEFT_OUT.
         self.splits = _first_splits(self.keys, np.asarray(rows.stated))
         self.notes = rows.notes()
