@@ -146,6 +146,26 @@ pipelines:
       all-tasks:
         rounds: 4
 
+  # A pipeline with an environment trains a small network to act in it. See docs/control.md.
+  sa-ppo:
+    rounds: 40
+    environment:
+      name: InvertedPendulum-v5
+    sampler:
+      n_envs: 8
+      n_steps: 256
+    algorithm:
+      name: sa-ppo
+      entropy_coef: 0
+      robustness:
+        epsilon: {schedule: linear, start: 0, end: 0.075, over: 0.75}
+    training:
+      learning_rate: 1e-3
+      decay_fraction: 1
+    evaluation:
+      size: 20
+      every: 10
+
   # NOT RUN. For one GPU, which the trainer shares with vLLM if `make vllm` has installed it. See docs/gpus.md.
   gsm8k:
     rounds: 100

@@ -13,7 +13,7 @@ from verigrad.config.overrides import with_overrides
 from verigrad.evaluation.gain import paired_gain
 from verigrad.evaluation.scores import accuracy, group_by
 from verigrad.loop.job import Job
-from verigrad.loop.plan import Plan
+from verigrad.loop.plan import Plan, require_text
 from verigrad.loop.splits import draw_split, write_splits
 from verigrad.stages import Stages
 from verigrad.store.run_folder import RunFolder
@@ -24,7 +24,8 @@ from verigrad.workspace import Workspace
 
 
 def answer_levels_4_and_5(job: Job) -> list[Row]:
-    tasks = draw_split(with_overrides(job.plan.config, "steps", ["tasks.levels=[4, 5]"]), "holdout")
+    harder = with_overrides(job.plan.config, "steps", ["tasks.levels=[4, 5]"])
+    tasks = draw_split(require_text(harder, "steps"), "holdout")
     return list(job.stages.evaluate(job.runtime, 0, tasks, "scored", 0).to_pylist())
 
 
@@ -51,7 +52,7 @@ def run_seed(seed: int, overrides: list[str], out: Path) -> None:
             "seed": seed,
             "curriculum": curriculum,
             "partial_credit": credit,
-            "samples": len(levels) * plan.config.algorithm.group_size,
+            "samples": len(levels) * plan.text.algorithm.group_size,
             "prompts_by_level": {level: levels.count(level) for level in sorted(set(levels))},
             "before": by_level(before),
             "after": by_level(after),

@@ -16,12 +16,12 @@ from verigrad.algorithms.reprompt import Hints
 from verigrad.config.algorithms import Sdpo
 from verigrad.config.overrides import as_overrides
 from verigrad.config.pipelines_file import PipelinesFile
+from verigrad.loop.curves import read_curves
 from verigrad.loop.job import Job
 from verigrad.loop.plan import Plan
 from verigrad.loop.splits import draw_split, write_splits
 from verigrad.policy.prompts import encode_answer
 from verigrad.problems import VERIFIERS
-from verigrad.report.stored import read_curves
 from verigrad.stages import Stages
 from verigrad.stages.filtering import judged_groups
 from verigrad.stages.runtime import Runtime
@@ -65,10 +65,10 @@ def plan_for(*settings: dict[str, Any]) -> Plan:
 
 def teach_to_use_feedback(plan: Plan, folder: Path) -> None:
     """Supervised training in which the feedback on a wrong answer is followed by the right one."""
-    examples, stages, rule = draw_split(plan.config, "examples").to_pylist(), Stages(), plan.config.algorithm
+    examples, stages, rule = draw_split(plan.text, "examples").to_pylist(), Stages(), plan.config.algorithm
     assert isinstance(rule, Sdpo)
-    sampling = Runtime(plan_for({"tasks.seed": 1}).config, examples)
-    learning = Runtime(plan_for({"algorithm.name": "sft"}).config, examples)
+    sampling = Runtime(plan_for({"tasks.seed": 1}).text, examples)
+    learning = Runtime(plan_for({"algorithm.name": "sft"}).text, examples)
     for number in range(1, COLD_START_ROUNDS + 1):
         tasks = stages.generate_tasks(sampling, number, 0)
         rollouts = stages.roll_out(sampling, tasks)

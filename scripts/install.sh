@@ -14,4 +14,4 @@ source scripts/cpu-torch.sh
 if [ "$(uname -s)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then
   install_cpu_torch .venv/bin/python
 fi
-.venv/bin/python -m pip install --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+.venv/bin/python -m pip install --disable-pip-version-check --constraint constraints.txt --editable '.[dev,mujoco]'

@@ -18,10 +18,11 @@ from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from verigrad.hashing import digest
 from verigrad.launch import Launch
+from verigrad.loop.curves import read_curves
 from verigrad.loop.job import Watcher
 from verigrad.loop.plan import Plan
 from verigrad.report import cards, wording
-from verigrad.report.stored import read_curves, read_results
+from verigrad.report.stored import read_results
 from verigrad.tables.columns import Row
 
 logger = logging.getLogger("verigrad.flows")
@@ -72,10 +73,14 @@ class Artifacts:
         line = cards.progress_line(metrics, launch.plan.config.total_rounds)
         self._show(client, "progress", ProgressArtifact(progress=100, description=line))
         self._show_curves(client, launch.plan, metrics)
-        samples = MarkdownArtifact(markdown=cards.samples(folder), description="Rollouts of the first and last round")
-        self._show(client, "samples", samples)
+        if results["kind"] == "control":
+            part, text, about = "robustness", cards.by_radius(results), "Return against the attack's radius"
+        else:
+            part, text, about = "samples", cards.samples(folder), "Rollouts of the first and last round"
+        self._show(client, part, MarkdownArtifact(markdown=text, description=about))
         tables = {
-            "evaluation": (cards.evaluation(results), "Hold-out scores, with 95% intervals"),
+            "evaluation": (wording.score_rows(results), "Hold-out scores, with 95% intervals"),
+            "perturbations": (wording.perturbation_rows(results), "The hold-out, reworded and attacked"),
             "benchmarks": (wording.benchmark_rows(results), "External benchmarks, before and after"),
             "history": (wording.history_rows(events), "Every generation so far"),
         }

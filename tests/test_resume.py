@@ -143,7 +143,7 @@ def test_extending_a_run_whose_rate_decayed_keeps_its_rounds_and_warns(run, capl
     before = files_of(run(rounds=2, **decaying).folder.rounds)
     shutil.rmtree(run("rebuilt", rounds=2, **decaying).folder.work)
     extended, rebuilt = run(rounds=4, **decaying), run("rebuilt", rounds=4, **decaying)
-    assert "decayed towards round 2" in caplog.text
+    assert "ran towards round 2" in caplog.text
     assert before.items() < files_of(extended.folder.rounds).items()
     assert pd.read_parquet(extended.folder.rounds / "metrics").horizon.tolist() == [2, 2, 4, 4]
     assert files_of(rebuilt.folder.path) == files_of(extended.folder.path)

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributions import Categorical, Independent, Normal
 
 from verigrad.algorithms.advantages import group_advantages
+from verigrad.algorithms.adversary import robust_kl
 from verigrad.algorithms.aggregation import Aggregation
 from verigrad.algorithms.distillation import Divergence, Side, distillation_loss
 from verigrad.algorithms.dpo import dpo_loss, log_ratio
 from verigrad.algorithms.ema import ema_update
-from verigrad.algorithms.gae import token_gae, whiten
+from verigrad.algorithms.gae import step_gae, token_gae, whiten
 from verigrad.algorithms.losses import kl_k3, policy_loss
 from verigrad.algorithms.overlong import overlong_penalty
 from verigrad.algorithms.ppo import value_loss
@@ -22,10 +24,7 @@ from verigrad.evaluation.at_k import cons_at_k, pass_at_k
 from verigrad.evaluation.scores import group_by
 
 VECTORS = Path(os.environ.get("VERIGRAD_VECTORS") or Path(__file__).parent / "data" / "vectors.json")
-# These belong to SA-PPO, which verigrad does not have. Any other kind without a function fails.
-NOT_BUILT = {("gae", "step"), ("gaussian_kl", None), ("categorical_kl", None)}
-ALL_CASES = json.loads(VECTORS.read_text())["cases"]
-CASES = [case for case in ALL_CASES if (case["kind"], case["params"].get("level")) not in NOT_BUILT]
+CASES = json.loads(VECTORS.read_text())["cases"]
 
 
 def tensor(values, grad=False):
@@ -59,6 +58,10 @@ def run_kl_k3(params, inputs):
 
 
 def run_gae(params, inputs):
+    if params["level"] == "step":
+        given = {name: tensor(values) for name, values in inputs.items()} | {"dones": tensor(inputs["dones"]).bool()}
+        advantages, returns = step_gae(**given, gamma=params["gamma"], gae_lambda=params["lambda"])
+        return {"advantages": advantages, "returns": returns}
     mask = tensor(inputs["mask"]).bool()
     advantages, returns = token_gae(
         tensor(inputs["rewards"]), tensor(inputs["values"]), mask, params["gamma"], params["lambda"]
@@ -127,6 +130,21 @@ def run_ema(params, inputs):
     for student in inputs["students"]:
         teachers.append(ema_update(teachers[-1], {"weight": tensor(student)}, params["tau"]))
     return {"teachers": torch.stack([teacher["weight"] for teacher in teachers[1:]])}
+
+
+def run_gaussian_kl(params, inputs):
+    mean, std = (tensor(inputs[f"perturbed_{part}"], grad=True) for part in ("mean", "std"))
+    clean = Normal(tensor(inputs["clean_mean"]), tensor(inputs["clean_std"]))
+    kl = robust_kl(Independent(clean, 1), Independent(Normal(mean, std), 1))
+    kl.mean.backward()
+    return {"kl": kl.per_row, "loss": kl.mean, "grad_perturbed_mean": mean.grad, "grad_perturbed_std": std.grad}
+
+
+def run_categorical_kl(params, inputs):
+    logits = tensor(inputs["perturbed_logits"], grad=True)
+    kl = robust_kl(Categorical(logits=tensor(inputs["clean_logits"])), Categorical(logits=logits))
+    kl.mean.backward()
+    return {"kl": kl.per_row, "loss": kl.mean, "grad_perturbed_logits": logits.grad}
 
 
 def run_pass_at_k(params, inputs):

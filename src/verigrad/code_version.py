@@ -20,7 +20,7 @@ def describe_code() -> dict[str, Any]:
     return {
         "packages": {package: version(package) for package in _PACKAGES},
         "task_code": task_code_version(),
-        "training_code": _hash_of("algorithms", "loop", "policy", "sampling", "stages"),
+        "training_code": _hash_of("algorithms", "control", "loop", "policy", "sampling", "stages"),
     }
 
 

@@ -6,9 +6,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from verigrad.config.schema import Pipeline
 from verigrad.continual.history import History
 from verigrad.errors import InputError
-from verigrad.loop.plan import Plan
+from verigrad.loop.plan import Plan, require_text
 from verigrad.store.dvc_record import record_in_dvc
 from verigrad.store.run_folder import RunFolder
 from verigrad.workspace import Workspace
@@ -36,11 +37,12 @@ class Launch:
         self.generation: Generation | None = None
         self.plan = Plan.resolve(workspace.pipelines, name, overrides)
         self._unpinned = workspace.pipelines.resolve(name, overrides)
-        if self.plan.inputs["tasks"]:
+        if isinstance(self.plan.config, Pipeline) and self.plan.inputs["tasks"]:
             from verigrad.sources.mix import task_source
 
             task_source(self.plan.config)
         if self.history:
+            require_text(self._unpinned, f"--continual: {name}")
             self.folder = RunFolder(self.history.path)
             if out:
                 raise InputError("--out: a continual run chooses its own folder, in data/continual.")
@@ -60,7 +62,9 @@ class Launch:
             return
         from verigrad.continual.generation import next_generation
 
-        with next_generation(self.history, self.plan.name, self._unpinned) as self.generation:
+        with next_generation(
+            self.history, self.plan.name, require_text(self._unpinned, self.plan.name)
+        ) as self.generation:
             self.plan, self.folder = self.generation.plan, self.generation.folder
             yield
 
@@ -88,9 +92,9 @@ def write_reports(workspace: Workspace, folder: RunFolder) -> None:
 def run_directly(launch: Launch) -> None:
     from verigrad.continual.promotion import compare_with_incumbent
     from verigrad.loop.job import Job
-    from verigrad.stages import Stages
+    from verigrad.loop.runtimes import plain_stages
 
-    with launch.locked(), closing(Job(launch.plan, launch.folder, Stages())) as job:
+    with launch.locked(), closing(Job(launch.plan, launch.folder, plain_stages(launch.plan.config))) as job:
         job.run()
         if launch.generation:
             compare_with_incumbent(job, launch.generation)

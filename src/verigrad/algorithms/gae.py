@@ -20,6 +20,28 @@ def token_gae(
     return advantages, torch.where(mask, advantages + values, 0)
 
 
+def step_gae(
+    rewards: torch.Tensor,
+    values: torch.Tensor,
+    dones: torch.Tensor,
+    timeout_values: torch.Tensor,
+    last_values: torch.Tensor,
+    gamma: float,
+    gae_lambda: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Advantages and returns, [environments, steps], where `dones` marks each episode's last step.
+
+    An episode that the clock ended would have gone on, so `timeout_values` has its final observation's value.
+    """
+    next_values = torch.where(dones, timeout_values, torch.cat([values[:, 1:], last_values[:, None]], dim=1))
+    # In NumPy, whose calls are cheap enough to make one for each step.
+    advantages = (rewards + gamma * next_values - values).numpy()
+    carried = (~dones).numpy() * gamma * gae_lambda
+    for step in reversed(range(values.shape[1] - 1)):
+        advantages[:, step] += carried[:, step] * advantages[:, step + 1]
+    return torch.from_numpy(advantages), torch.from_numpy(advantages) + values
+
+
 def whiten(advantages: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     if (active := advantages[mask]).numel() < 2:
         return advantages

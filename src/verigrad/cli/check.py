@@ -31,19 +31,24 @@ def print_checks(name: str, overrides: list[str]) -> None:
 
 
 def _findings(workspace: Workspace, plan: Plan) -> Iterator[Finding]:
+    from verigrad.checks.environment import check_environment
     from verigrad.checks.tasks import check_tasks
-    from verigrad.loop.splits import draw_split
 
     config = plan.config
-    yield from check_tasks(config)
+    yield from check_tasks(config) if isinstance(config, Pipeline) else check_environment(config)
     if outside := unwatched_inputs(config, plan.inputs, workspace.inputs):
         evidence, advice = f"It does not watch {', '.join(outside)}.", "Keep inputs in data/inputs."
         yield Finding("unwatched", "`dvc repro` will not notice every change.", evidence, advice, alarm=False)
+    if isinstance(config, Pipeline):
+        yield from _with_the_model(config)
 
+
+def _with_the_model(config: Pipeline) -> Iterator[Finding]:
     from verigrad.checks.cost import check_cost
     from verigrad.checks.reprompt import check_reprompt
     from verigrad.checks.sampling import check_answers, probe
     from verigrad.checks.verifiers import check_verifiers
+    from verigrad.loop.splits import draw_split
     from verigrad.stages.runtime import PhaseStart, Runtime
 
     logger.info("Loading %s.", config.model.name)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from verigrad.errors import InputError, suggest
+from verigrad.loop.plan import Plan
 from verigrad.store.rollouts import read_rollouts
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import read_whole_table
@@ -28,6 +29,11 @@ def print_rollouts(
     folder = RunFolder.existing(run.expanduser())
     for number in rounds:
         folder.refuse_unfinished_round(number)
+    if Plan.read(folder).config.kind == "control":
+        if families or verdicts:
+            raise InputError(f"{run}: has episodes, which have no family or verdict. Use --round and --limit.")
+        _print_episodes(folder, rounds, limit, as_json=as_json)
+        return
     known = set(read_whole_table(folder, "tasks")["category"].to_pylist()) if families else set()
     for family in families:
         if family not in known:
@@ -45,6 +51,14 @@ def print_rollouts(
         shown += len(rows)
         print("\n".join(map(json.dumps, rows) if as_json else _for_reading(rows)))
     logger.info("%d rollout%s shown.", shown, "" if shown == 1 else "s")
+
+
+def _print_episodes(folder: RunFolder, rounds: Sequence[int], limit: int | None, *, as_json: bool) -> None:
+    episodes = (row for row in read_whole_table(folder, "verdicts").to_pylist() if not rounds or row["round"] in rounds)
+    for row in itertools.islice(episodes, limit):
+        place = f"Round {row['round']}, copy {row['group']}, episode {row['episode']}"
+        end = "it ended" if row["terminated"] else "its time ran out"
+        print(json.dumps(row) if as_json else f"{place}: {row['reward']:,.1f} in {row['length']:,} steps, until {end}")
 
 
 def _for_reading(group: Sequence[Row]) -> Iterator[str]:

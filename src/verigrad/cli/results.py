@@ -14,9 +14,9 @@ from verigrad.config.overrides import apply_overrides, as_overrides, validate, w
 from verigrad.config.schema import Pipeline
 from verigrad.config.sources import BenchmarkEntry
 from verigrad.errors import InputError, RunError
-from verigrad.loop.plan import Plan, pin_policy
+from verigrad.loop.plan import Plan, pin_policy, require_text
 from verigrad.policy.locate import ADAPTER_CONFIG
-from verigrad.results.adapter import TrainedAdapter
+from verigrad.results.adapter import TrainedAdapter, find_trained, is_control_policy
 from verigrad.store.run_folder import LINEAGE, RunFolder
 from verigrad.workspace import Workspace, find_root
 
@@ -32,6 +32,9 @@ def print_scores(
     sets = [_benchmark_entry(given) for given in benchmarks]
     overrides = [*as_overrides({"benchmarks.sets": sets} if sets else None), *overrides]
     if is_folder and ((path / LINEAGE).exists() or RunFolder(path).plan("train").exists()):
+        if is_control_policy(trained := find_trained(path, which)):
+            _print_returns(trained, split, overrides, has_tasks=bool(pipeline or sets))
+            return
         pipeline, config = _of_adapter(TrainedAdapter.find(path, which), pipeline, overrides)
     elif which:
         raise InputError(f"--adapter: {target} is not a run folder.")
@@ -39,7 +42,9 @@ def print_scores(
         key = "lora.start" if is_folder and (path / ADAPTER_CONFIG).exists() else "model.name"
         named = as_overrides({key: str(path.resolve()) if is_folder else target})
         if sets and not pipeline and key == "model.name":
-            config = pin_policy(validate(*apply_overrides({}, {(): target}, [*named, *overrides])))[0]
+            config = pin_policy(
+                require_text(validate(*apply_overrides({}, {(): target}, [*named, *overrides])), target)
+            )[0]
         else:
             alone = as_overrides({"model.revision": None, "lora.start": None}) if key == "model.name" else []
             pipeline, config = _of_pipeline(pipeline, [*alone, *named, *overrides])
@@ -49,6 +54,16 @@ def print_scores(
     scored = {"model": config.model.name, "revision": config.model.revision, "adapter": config.lora.start}
     scores = score_on_benchmarks(config) if sets else score_on_split(config, split)
     print(json.dumps({**scored, "pipeline": pipeline, **scores}, indent=2))
+
+
+def _print_returns(policy: Path, split: str, overrides: list[str], *, has_tasks: bool) -> None:
+    if has_tasks:
+        raise InputError(f"{policy}: is a control policy, so --pipeline and --benchmark do not apply. Use --set.")
+    _enter_workspace_of(policy)
+
+    from verigrad.results.control import score_policy
+
+    print(json.dumps(score_policy(policy, split, overrides), indent=2))
 
 
 def _benchmark_entry(given: str) -> dict[str, Any]:
@@ -63,14 +78,15 @@ def _of_adapter(adapter: TrainedAdapter, pipeline: str | None, overrides: list[s
         return _of_pipeline(pipeline, [*as_overrides(own), *overrides])
     _enter_workspace_of(adapter.path)
     config = with_overrides(adapter.config, str(adapter.path / LINEAGE), overrides)
-    return adapter.lineage["pipeline"], adapter.pinned(config)
+    return adapter.lineage["pipeline"], adapter.pinned(require_text(config, adapter.path))
 
 
 def _of_pipeline(name: str | None, overrides: list[str]) -> tuple[str, Pipeline]:
     pipelines = Workspace.enter().pipelines
     if (name := name or pipelines.experiment) is None:
         raise InputError("--pipeline: name the pipeline whose tasks and prompts to use.")
-    return name, Plan.resolve(pipelines, name, overrides).config
+    require_text(pipelines.resolve(name), f"--pipeline {name}")
+    return name, Plan.resolve(pipelines, name, overrides).text
 
 
 def print_replay(run: Path, number: int, stage: str) -> None:

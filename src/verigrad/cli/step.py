@@ -42,9 +42,9 @@ def _run_step(workspace: Workspace, step: str) -> str:
             print_closing_table(folder)
         else:
             from verigrad.loop.job import Job
-            from verigrad.stages import Stages
+            from verigrad.loop.runtimes import plain_stages
 
-            with closing(Job(plan, folder, Stages())) as job:
+            with closing(Job(plan, folder, plain_stages(plan.config))) as job:
                 {"baseline": job.baseline, "train": job.train, "evaluate": job.evaluate}[step]()
     return str(path)
 

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import dataclass
 from typing import Any
 
+from verigrad.config.kinds import AnyPipeline, follows_run_length
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
 from verigrad.loop.plan import Plan
@@ -16,7 +17,15 @@ from verigrad.workspace import Workspace, shown
 # What decides the questions that the arms are scored on, and how.
 _ALIKE = {
     "tasks": {"families", "sources", "levels", "steps"},
-    "evaluation": {"seed", "size", "validation_size", "k", "temperature"},
+    "evaluation": {"seed", "size", "validation_size", "k", "temperature", "epsilon"},
+}
+_ALIKE_IN_CONTROL = {
+    "environment": {"name", "options", "max_episode_steps", "normalize_observations"},
+    "evaluation": {"seed", "size", "validation_size", "epsilon", "radii"},
+}
+_DRAWS = {
+    "text": "training.prompts_per_round times algorithm.group_size",
+    "control": "sampler.n_envs times sampler.n_steps",
 }
 
 
@@ -63,6 +72,8 @@ class Arms:
         def refuse(path: tuple[str, ...], cause: str) -> None:
             raise InputError(f"{self.workspace.pipelines.place_of(run.plan.name, [], path)}: {cause}.")
 
+        if config.kind != first.plan.config.kind:
+            refuse(("environment",), f"only one of the arms {first.arm} and {run.arm} has an environment")
         own, expected = _scored_on(config), _scored_on(first.plan.config)
         for path in (path for path in own if own[path] != expected[path]):
             refuse(path, f"{'.'.join(path)} differs between the arms {first.arm} and {run.arm}. Set it under 'shared'")
@@ -79,7 +90,10 @@ class Arms:
             if phase.algorithm.draws > 1 and phase.training.decay_fraction:
                 cause = f"dynamic sampling in {run.arm} would end the run before its learning rate has decayed"
                 refuse(("training", "decay_fraction"), cause)
-        if config.tasks.seed is not None:
+            if phase.algorithm.draws > 1 and follows_run_length(phase):
+                cause = f"dynamic sampling in {run.arm} would end the run before its schedules. Give max_updates"
+                refuse(("algorithm", "robustness"), cause)
+        if isinstance(config, Pipeline) and config.tasks.seed is not None:
             refuse(("tasks", "seed"), "tasks.seed would give every seed the same training tasks and samples")
         if (
             config.phases
@@ -88,9 +102,7 @@ class Arms:
             refuse(("phases",), f"the phases of {run.arm} take {planned:,} samples, and the budget is {budget:,}")
         if not config.phases and budget % config.samples_a_draw:
             cause = f"{budget:,} is no multiple of the {config.samples_a_draw:,} that {run.arm} draws at a time"
-            refuse(
-                ("max_samples",), f"samples: {cause}, which is training.prompts_per_round times algorithm.group_size"
-            )
+            refuse(("max_samples",), f"samples: {cause}, which is {_DRAWS[config.kind]}")
 
     def share_baseline(self, run: ArmRun) -> None:
         """Where another run has scored the same untrained model on the same tasks, this one need not."""
@@ -100,17 +112,20 @@ class Arms:
             with contextlib.suppress(InputError, OSError):
                 if read_json(other.folder.plan("holdout")) == wanted and other.folder.baseline.exists():
                     run.folder.work.mkdir(parents=True, exist_ok=True)
-                    for path in (other.folder.timing_of(other.folder.baseline), other.folder.baseline):
+                    scored = other.folder.baseline
+                    for path in (other.folder.timing_of(scored), scored, other.folder.benchmarks["baseline"]):
                         with replacing(run.folder.path / path.relative_to(other.folder.path)) as temporary:
                             shutil.copyfile(path, temporary)
                     return
 
 
-def _scored_on(config: Pipeline) -> dict[tuple[str, ...], Any]:
-    sections = config.model_dump(include=_ALIKE)
+def _scored_on(config: AnyPipeline) -> dict[tuple[str, ...], Any]:
+    sections = config.model_dump(include=_ALIKE if isinstance(config, Pipeline) else _ALIKE_IN_CONTROL)
     alike: dict[tuple[str, ...], Any] = {
         (section, key): value for section, values in sections.items() for key, value in values.items()
     }
+    if not isinstance(config, Pipeline):
+        return alike
     # Arms may be paid differently, but the first verifier says what is right.
     judges = [first.model_dump(exclude={"weight"}) for first, *_ in verifiers_by_source(config).values()]
-    return alike | {("reward", "verifiers"): judges}
+    return alike | {("reward", "verifiers"): judges, ("evaluation", "perturbations"): config.perturbations}

@@ -28,10 +28,10 @@ class Difference(NamedTuple):
         return {"difference": self.mean, "interval": [self.low, self.high], "direction": self.direction}
 
 
-def between_arms(marks: Marks) -> dict[tuple[str, str], Difference]:
+def between_arms(marks: Marks, significance: float = SIGNIFICANCE) -> dict[tuple[str, str], Difference]:
     """Each arm less each one before it, paired by task and by seed."""
     changes = {(later, earlier): marks[later] - marks[earlier] for earlier, later in itertools.combinations(marks, 2)}
-    return _intervals(changes, independent=len(marks) - 1)
+    return _intervals(changes, len(marks) - 1, significance)
 
 
 def over_untrained(marks: Marks, untrained: Marks) -> dict[str, Difference]:
@@ -46,11 +46,13 @@ def _independent_arms(means: np.ndarray) -> float:
     return float(total**2 / (shared**2 + (total - shared) ** 2 / (arms - 1))) if arms > 1 and total else arms
 
 
-def _intervals(changes: Mapping[Any, np.ndarray], independent: float) -> dict[Any, Difference]:
+def _intervals(
+    changes: Mapping[Any, np.ndarray], independent: float, significance: float = SIGNIFICANCE
+) -> dict[Any, Difference]:
     """A few seeds say little about one difference's spread, so all of them are pooled, as a floor."""
     seeds, tasks = next(iter(changes.values())).shape
     spreads = {key: float(change.mean(1).var(ddof=1)) for key, change in changes.items()}
-    pooled, tail = float(np.mean(list(spreads.values()))), SIGNIFICANCE / 2 / len(changes)
+    pooled, tail = float(np.mean(list(spreads.values()))), significance / 2 / len(changes)
     for_tasks = t.isf(tail, tasks - 1)
     found = {}
     for key, change in changes.items():

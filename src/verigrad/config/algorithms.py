@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from verigrad.config.robustness import OptionalRobustness
 from verigrad.config.values import Count, Fraction, Integer, NotNegative, Number, Positive, Section, Text, holding
 
 AggregationMode = Literal["sequence_mean", "token_mean", "constant_length"]
@@ -48,6 +49,7 @@ class GroupRelative(PolicyGradient):
 
 class Grpo(GroupRelative):
     name: Literal["grpo"] = "grpo"
+    robustness: OptionalRobustness = None
 
 
 class Dapo(GroupRelative):
@@ -57,6 +59,7 @@ class Dapo(GroupRelative):
     beta: NotNegative = 0.0
     dynamic_sampling: bool = True
     overlong_punishment: bool = True
+    robustness: OptionalRobustness = None
 
 
 class Reprompt(Section):
@@ -116,6 +119,7 @@ class Ppo(PolicyGradient):
     gae_lambda: Fraction = 1.0
     value_clip: Positive | None = 0.5
     value_coef: NotNegative = 0.5
+    robustness: OptionalRobustness = None
 
 
 class _WithoutKlPenalty(_Algorithm):
@@ -166,6 +170,8 @@ _BY_NAME = {kind.model_fields["name"].default: kind for kind in get_args(_Any)}
 
 def inherited_by(name: object, settings: dict[str, Any]) -> dict[str, Any]:
     """Those of another algorithm's settings that mean the same in this one. A misspelt key stays, to be refused."""
+    if (settings.get("name"), name) == ("sa-ppo", "ppo"):
+        return {key: value for key, value in settings.items() if key != "robustness"}
     old, new = (_BY_NAME.get(str(each)) for each in (settings.get("name", "grpo"), name))
     if old is None or new is None or old is new:
         return settings

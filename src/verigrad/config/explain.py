@@ -7,6 +7,8 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from verigrad.config.comparison import Comparison
+from verigrad.config.control import ControlPipeline
+from verigrad.config.robustness import Robustness
 from verigrad.config.schema import Phase, Pipeline
 from verigrad.config.sources import PhaseTasks, Tasks
 from verigrad.config.yaml_document import KeyPath
@@ -30,12 +32,14 @@ def explain(error: ValidationError, origins: dict[KeyPath, str], root: type[Base
         path, indexed, section = _follow([*outer, str(last) if fault["type"] == "invalid_key" else last], root)
         key = ".".join(path)
         if fault["type"] in ("extra_forbidden", "invalid_key"):
-            cause = f"unknown key '{key}'. {_nearest_key(path[-1], section)}"
+            cause = f"unknown key '{key}'. {_nearest_key(path[-1], section, root)}"
         elif fault["type"] == "missing":
             cause = f"'{'model.name' if key == 'model' else key}' is required."
         elif fault["type"] == "union_tag_invalid":
             indexed, tag = (*indexed, "name"), fault["ctx"]["tag"]
             cause = f"{key}.name: '{tag}' is unknown. {suggest(tag, _variants(section, path[-1]))}"
+            if root is Pipeline and tag.replace("_", "-") == "sa-ppo":
+                cause = f"{key}.name: sa-ppo needs an environment. For a language model, set algorithm.robustness."
         elif fault["type"] in ("model_type", "model_attributes_type"):
             keys = ", ".join(Phase.model_fields if path[0] == "phases" and len(path) < 3 else _keys(section, path[-1]))
             cause = f"{key}: expected a section with keys ({keys}), not {_shown(fault['input'])}."
@@ -91,19 +95,27 @@ def _follow(location: Sequence[int | str], root: type[BaseModel]) -> tuple[KeyPa
     return keys, indexed, section
 
 
-def _nearest_key(key: str, section: type[BaseModel]) -> str:
-    algorithms = _variants(Pipeline, "algorithm")
-    owners = [name for name, kind in algorithms.items() if key in kind.model_fields]
+def _nearest_key(key: str, section: type[BaseModel], root: type[BaseModel]) -> str:
+    kind: type[BaseModel] = ControlPipeline if root is ControlPipeline else Pipeline
+    algorithms = _variants(kind, "algorithm")
+    owners = [name for name, rule in algorithms.items() if key in rule.model_fields]
     if owners and section in algorithms.values():
         return f"It is a key of {', '.join(owners)}, and not of {section.model_fields['name'].default}."
     if section in (Phase, PhaseTasks) and key in (*Pipeline.model_fields, *Tasks.model_fields):
         return f"It holds for the whole pipeline. Here a phase may set {', '.join(section.model_fields)}."
     if section is Comparison:
         return f"A pipeline's keys go under 'shared' or an arm. {suggest(key, section.model_fields)}"
-    homes = [f"{name}.{key}" for name in Pipeline.model_fields if key in _keys(Pipeline, name)]
-    homes += [key] if key in Pipeline.model_fields else []
+    homes = _homes(key, kind)
     if key == "extends":
         return "It belongs directly under a pipeline's name in pipelines.yaml."
     if homes:
         return f"Did you mean {' or '.join(map(repr, homes))}?"
-    return suggest(key, [*section.model_fields, *(["extends"] if section is Pipeline else [])])
+    if kind is ControlPipeline and _homes(key, Pipeline):
+        return "It is for a language model, and this pipeline has an environment."
+    return suggest(key, [*section.model_fields, *(["extends"] if section is kind else [])])
+
+
+def _homes(key: str, kind: type[BaseModel]) -> list[str]:
+    homes = [f"{name}.{key}" for name in kind.model_fields if key in _keys(kind, name)]
+    homes += [f"algorithm.robustness.{key}"] if key in Robustness.model_fields else []
+    return [*homes, key] if key in kind.model_fields else homes

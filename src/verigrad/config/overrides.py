@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from verigrad.config.explain import explain, place_of
+from verigrad.config.kinds import AnyPipeline, class_for
 from verigrad.config.merging import merge
-from verigrad.config.schema import Pipeline
 from verigrad.config.values import Section
 from verigrad.config.yaml_document import KeyPath, parse_yaml
 from verigrad.errors import InputError, suggest
@@ -28,7 +28,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def with_overrides(config: Pipeline, place: str, overrides: Sequence[str]) -> Pipeline:
+def with_overrides(config: AnyPipeline, place: str, overrides: Sequence[str]) -> AnyPipeline:
     return validate(*apply_overrides(config.model_dump(mode="json"), {(): place}, overrides))
 
 
@@ -55,12 +55,13 @@ def apply_overrides(
     return values, origins
 
 
-def validate(values: dict[str, Any], origins: Origins) -> Pipeline:
+def validate(values: dict[str, Any], origins: Origins) -> AnyPipeline:
+    kind = class_for(values)
     try:
         # A section whose keys are all commented out reads as null.
-        pipeline = Pipeline.model_validate({k: v for k, v in values.items() if not (v is None and _is_section(k))})
+        pipeline = kind.model_validate({k: v for k, v in values.items() if not (v is None and _is_section(kind, k))})
     except ValidationError as error:
-        raise InputError(explain(error, origins)) from error
+        raise InputError(explain(error, origins, kind)) from error
     for path, cause in pipeline.conflicts().items():
         raise InputError(f"{place_of(path, origins)}: {'.'.join(path)}: {cause}.")
     return pipeline
@@ -71,8 +72,8 @@ def _all_state_rounds(phases: Any) -> bool:
     return bool(own) and all(isinstance(phase, dict) and "rounds" in phase for phase in own)
 
 
-def _is_section(key: str) -> bool:
-    return key in Pipeline.model_fields and isinstance(Pipeline.model_fields[key].default, Section | dict)
+def _is_section(kind: type[AnyPipeline], key: str) -> bool:
+    return key in kind.model_fields and isinstance(kind.model_fields[key].default, Section | dict)
 
 
 def _parse(override: str) -> tuple[KeyPath, dict[str, Any]]:

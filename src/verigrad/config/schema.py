@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, Field, model_validator
 
 from verigrad.config.algorithms import Algorithm, Grpo, PolicyGradient, Sdpo, Sft
 from verigrad.config.merging import merge
+from verigrad.config.robustness import Robustness
 from verigrad.config.sampler import Sampler
 from verigrad.config.schedule import Schedule
 from verigrad.config.sources import Benchmarks, Curriculum, PhaseTasks, Reward, Tasks
@@ -28,8 +29,10 @@ from verigrad.config.values import (
     check_name,
     holding,
 )
+from verigrad.tables.values import Kind
 
 MAX_TASKS_PER_FAMILY = 5000
+Perturbation = Literal["embedding", "typos", "case", "reordered", "irrelevant"]
 
 
 class Model(Section):
@@ -66,11 +69,9 @@ class Prompt(Section):
         return re.sub(r"\{(answer|reasoning_steps)\}", lambda slot: task.get(slot[1]) or "", self.answer).strip()
 
 
-class Training(Section):
-    prompts_per_round: Count = 8
+class Optimiser(Section):
     minibatches: Count = 1
     epochs: Count = 1
-    micro_batch_tokens: Count = 1024
     learning_rate: Positive = 5e-4
     warmup_updates: CountOrZero = 4
     decay_fraction: Fraction = 0.0
@@ -78,6 +79,11 @@ class Training(Section):
     adam_beta2: Annotated[Number, Field(ge=0, lt=1)] = 0.99
     weight_decay: NotNegative = 0.0
     max_grad_norm: Positive = 1.0
+
+
+class Training(Optimiser):
+    prompts_per_round: Count = 8
+    micro_batch_tokens: Count = 1024
     max_rounds_without_signal: Count = 3
 
 
@@ -93,6 +99,8 @@ class Evaluation(Section):
     every: Count = 5
     k: Annotated[Integer, Field(ge=1, le=4096)] = 4
     temperature: Annotated[Number, Field(ge=0.01, le=100)] = 1.0
+    perturbations: Annotated[list[Perturbation], *Listed] | None = None
+    epsilon: Positive = 0.075
 
 
 class Plateau(Section):
@@ -135,6 +143,10 @@ class Pipeline(Section):
     promotion: Promotion = Promotion()
     phases: dict[Annotated[str, AfterValidator(check_name)], Phase] = {}
 
+    kind: ClassVar[Kind] = "text"
+    # The column of the metrics that the best checkpoint and a plateau are judged by.
+    score: ClassVar[str] = "validation_accuracy"
+
     @model_validator(mode="before")
     @classmethod
     def _phases_inherit(cls, values: Any) -> Any:
@@ -164,6 +176,29 @@ class Pipeline(Section):
     def samples_a_draw(self) -> int:
         """What a draw takes from `max_samples`, whether its answers are sampled or given."""
         return self.training.prompts_per_round * self.algorithm.group_size
+
+    @property
+    def groups_a_round(self) -> int:
+        return self.training.prompts_per_round
+
+    @property
+    def subject(self) -> str:
+        return self.model.name
+
+    @property
+    def saved_policies(self) -> tuple[str, ...]:
+        return ("final", "best", "ema") if self.ema.enabled else ("final", "best")
+
+    @property
+    def robustness(self) -> Robustness | None:
+        return getattr(self.algorithm, "robustness", None)
+
+    @property
+    def perturbations(self) -> list[str]:
+        """What the hold-out is also scored under: unless stated, everything if any phase trains under attack."""
+        if self.evaluation.perturbations is not None:
+            return list(self.evaluation.perturbations)
+        return list(get_args(Perturbation)) if any(each.robustness for each in self.by_phase.values()) else []
 
     @property
     def method(self) -> str:
@@ -228,6 +263,10 @@ class Pipeline(Section):
             return {("model", "quantization"): "weights in 4 bits cannot be trained, so it needs lora.enabled"}
         if model.parallel == "fsdp" and (model.quantization or not self.lora.enabled):
             return {("model", "parallel"): "fsdp needs lora.enabled, and does not go with model.quantization"}
+        if model.parallel == "fsdp" and (
+            "embedding" in self.perturbations or any(phase.robustness for phase in self.by_phase.values())
+        ):
+            return {("model", "parallel"): "fsdp does not go with an attack on the embeddings"}
         if self.sampler.overlap and self.sampler.name == "local":
             return {("sampler", "overlap"): "the local sampler is the trainer's own model. It needs vLLM"}
         return {}
@@ -244,7 +283,8 @@ class Pipeline(Section):
             return {("algorithm", "reprompt", "in_examples"): "it needs prompt.examples"}
         if self.max_samples is not None and self.max_samples < draw:
             return {("training", "prompts_per_round"): f"a round takes {draw:,} samples, which is over max_samples"}
-        return {}
+        prompts = max(1, self.training.prompts_per_round // self.training.minibatches)
+        return self.robustness.conflicts(prompts, "prompts") if self.robustness else {}
 
     def _curriculum_conflicts(self) -> dict[tuple[str, ...], str]:
         entries = self.tasks.entries

@@ -46,13 +46,13 @@ class Generation:
     def spend_test_tasks(self) -> pa.Table:
         """From now on no other generation is tested on them, or on this one's validation tasks."""
         tasks = self.test_tasks()
-        spent = {*tasks["id"].to_pylist(), *draw_split(self.plan.config, "validation")["id"].to_pylist()}
+        spent = {*tasks["id"].to_pylist(), *draw_split(self.plan.text, "validation")["id"].to_pylist()}
         self.history.spend(self.number, spent)
         return tasks
 
     def test_tasks(self) -> pa.Table:
         """From the validation share, which nothing trains on, less every task that any choice was made by."""
-        config = self.plan.config
+        config = self.plan.text
         seed, used = derive_seed(config.training_seed, self.plan.name, "promotion"), set(self._chosen_by())
         try:
             tasks = task_source(config).take("validation", seed, config.promotion.size, exclude=used)
@@ -67,7 +67,7 @@ class Generation:
 
     def _chosen_by(self) -> Iterator[str]:
         yield from self.history.spent_before(self.number)
-        yield from draw_split(self.plan.config, "validation")["id"].to_pylist()
+        yield from draw_split(self.plan.text, "validation")["id"].to_pylist()
         # The adapter that the whole line started from may have been chosen too, by its run and by another line.
         if self._first_start and (lineage := Path(self._first_start).resolve() / LINEAGE).exists():
             yield from draw_split(Pipeline.model_validate(read_json(lineage)["config"]), "validation")["id"].to_pylist()

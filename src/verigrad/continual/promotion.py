@@ -8,7 +8,6 @@ from verigrad.continual.generation import Generation
 from verigrad.evaluation.gain import paired_gain
 from verigrad.evaluation.scores import accuracy
 from verigrad.loop.job import Job
-from verigrad.store.adapters import read_adapter
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import write_table
 
@@ -24,12 +23,12 @@ def compare_with_incumbent(job: Job, generation: Generation) -> bool:
     logger.info("Testing the policy of round %d against the incumbent on %d fresh tasks.", number, len(tasks))
     with runtime.policy.using(runtime.policy.initial_weights):
         old = job.stages.evaluate(runtime, 0, tasks, "incumbent", 0)
-    with runtime.policy.using(read_adapter(folder.adapters[candidate], runtime.policy)):
+    with runtime.policy.using(runtime.read_weights(folder.adapters[candidate])):
         new = job.stages.evaluate(runtime, number, tasks, "candidate", 0)
     write_table(folder.split("promotion"), "split", tasks, key="")
     write_table(folder.promotion_answers, "evaluation", pa.concat_tables([old, new]), job.plan.key("train"))
 
-    before, after, significance = old.to_pylist(), new.to_pylist(), job.plan.config.promotion.significance
+    before, after, significance = old.to_pylist(), new.to_pylist(), job.plan.text.promotion.significance
     gain = paired_gain(before, after)
     passed = gain is not None and gain["difference"] > 0 and gain["p_value"] < significance
     test = {

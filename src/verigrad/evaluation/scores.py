@@ -29,12 +29,15 @@ def greedy_rows(rows: Iterable[Row]) -> list[Row]:
 
 def accuracy(rows: Sequence[Row]) -> dict[str, Any]:
     """Greedy accuracy, with its 95% Wilson interval."""
-    scored = greedy_rows(rows)
-    if not scored:
+    return share_with_interval([row["correct"] for row in greedy_rows(rows)])
+
+
+def share_with_interval(marks: Sequence[bool]) -> dict[str, Any]:
+    if not marks:
         return {"accuracy": None, "n": 0, "interval": None}
-    test = binomtest(sum(row["correct"] for row in scored), len(scored))
+    test = binomtest(sum(marks), len(marks))
     low, high = test.proportion_ci(method="wilson")
-    return {"accuracy": float(test.statistic), "n": len(scored), "interval": [float(low), float(high)]}
+    return {"accuracy": float(test.statistic), "n": len(marks), "interval": [float(low), float(high)]}
 
 
 def _sampled_scores(rows: Sequence[Row]) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from verigrad.config.algorithms import Dpo, Sft
+from verigrad.config.control import ControlPipeline, Environment
+from verigrad.config.kinds import AnyPipeline
 from verigrad.config.schema import Pipeline
 from verigrad.config.yaml_document import KeyPath
 from verigrad.errors import InputError
@@ -32,8 +34,10 @@ def pinning(*key: str) -> Iterator[None]:
         raise UnpinnedError(key, str(error)) from error
 
 
-def pin_inputs(config: Pipeline) -> Inputs:
+def pin_inputs(config: AnyPipeline) -> Inputs:
     inputs: Inputs = {"tasks": {}, "reward": {}, "benchmarks": {}, "algorithm": {}}
+    if isinstance(config, ControlPipeline):
+        return inputs | {"tasks": _pin_environment(config.environment)}
     for source in config.tasks.entries:
         with pinning("tasks", "sources"):
             if names_function(source.name):
@@ -56,6 +60,15 @@ def pin_inputs(config: Pipeline) -> Inputs:
     return inputs
 
 
+def _pin_environment(settings: Environment) -> dict[str, str]:
+    """Makes it too, so that a fault is found before anything is written."""
+    from verigrad.control.environment import Simulation
+
+    with pinning("environment", "name"):
+        Simulation(settings).close()
+        return {str(file_of(settings.name)): pin_code(settings.name)} if names_function(settings.name) else {}
+
+
 def _pin_given(config: Pipeline, *place: str) -> dict[str, str]:
     """Reads them too, so that a fault is found before the model loads."""
     if not (rule := config.algorithm).is_given_answers:
@@ -70,9 +83,10 @@ def _pin_given(config: Pipeline, *place: str) -> dict[str, str]:
         return {rule.run: pin_rollouts(rule.run)} if isinstance(rule, Sft) and rule.run else {}
 
 
-def unwatched_inputs(config: Pipeline, inputs: Inputs, watched: Path) -> list[str]:
+def unwatched_inputs(config: AnyPipeline, inputs: Inputs, watched: Path) -> list[str]:
     """The local files and folders that lie outside the one that DVC watches."""
-    names = [config.model.name, config.lora.start, *(name for pins in inputs.values() for name in pins)]
+    policy = [config.model.name, config.lora.start] if isinstance(config, Pipeline) else []
+    names = [*policy, *(name for pins in inputs.values() for name in pins)]
     return [name for name in names if name and _is_outside(Path(name).absolute(), watched)]
 
 

@@ -11,22 +11,24 @@ from pathlib import Path
 import pyarrow as pa
 
 from verigrad import ranks
+from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError, RunError, stop_behind
 from verigrad.hashing import digest
 from verigrad.loop import summary
+from verigrad.loop.further import further_answers
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.lineage import lineage_of
 from verigrad.loop.plan import Plan
 from verigrad.loop.progress import with_progress
 from verigrad.loop.rounds import run_rounds
+from verigrad.loop.runtimes import AnyRuntime, start_runtime
 from verigrad.loop.splits import write_splits
 from verigrad.loop.stopping import stop_reason
 from verigrad.policy.locate import pin_adapter, weights_file
 from verigrad.policy.policy import Weights
-from verigrad.sources.benchmarks import as_benchmarks_are_asked, benchmark_tasks
 from verigrad.stages import Stages
 from verigrad.stages.runtime import Runtime
-from verigrad.store.adapters import read_adapter, write_adapter
+from verigrad.store.adapters import write_adapter
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import key_of, read_table, write_table
 from verigrad.store.run_folder import RunFolder
@@ -44,7 +46,7 @@ class Job:
 
     def __init__(self, plan: Plan, folder: RunFolder, stages: Stages, watcher: Watcher | None = None) -> None:
         self.plan, self.folder, self.stages, self._watcher = plan, folder, stages, watcher
-        self._adapters = ("final", "best", "ema") if plan.config.ema.enabled else ("final", "best")
+        self._adapters = plan.config.saved_policies
 
     def run(self) -> None:
         self.plan.refuse_to_overwrite(self.folder)
@@ -55,14 +57,13 @@ class Job:
         self.evaluate()
 
     @cached_property
-    def runtime(self) -> Runtime:
-        logger.info("Loading %s.", self.plan.config.model.name)
-        return Runtime(self.plan.config, self._split("examples").to_pylist(), self.folder)
+    def runtime(self) -> AnyRuntime:
+        logger.info("Loading %s.", self.plan.config.subject)
+        return start_runtime(self.plan.config, self.folder)
 
     def close(self) -> None:
-        """Stop any server that the sampler has started."""
         if "runtime" in vars(self):
-            self.runtime.sampler.close()
+            self.runtime.close()
 
     def baseline(self) -> None:
         key = self.plan.key("holdout")
@@ -82,10 +83,10 @@ class Job:
             ledger = Ledger(runtime, self.stages, self.folder, key)
             self.folder.training.unlink(missing_ok=True)
             rounds = run_rounds(runtime, self.stages, ledger, self._split("validation"))
-            for _ in with_progress(rounds, len(ledger.metrics), self.plan.config.total_rounds):
+            for _ in with_progress(rounds, len(ledger.metrics), self.plan.config.total_rounds, self.plan.config.kind):
                 summary.mark_running(self.plan, self.folder)
                 if self._watcher:
-                    self._watcher([{"round": 0, "validation_accuracy": ledger.validation[0]}, *ledger.metrics])
+                    self._watcher([{"round": 0, **ledger.validation[0]}, *ledger.metrics])
             if read_json(self.folder.plan("train")) != self.plan.concern("train"):
                 raise RunError(
                     f"{self.folder.path}: DVC, or something else, replaced files here during the run. "
@@ -122,9 +123,7 @@ class Job:
             "stop_reason": stop_reason(runtime.pipeline, ledger.metrics),
             "best_round": ledger.best_round,
             "trained_weights": sum(parameter.numel() for parameter in runtime.policy.parameters.values()),
-            "fast_path": runtime.policy.fast,
-            "device": runtime.policy.model.device.type,
-            "dtype": str(runtime.policy.model.dtype).removeprefix("torch."),
+            **runtime.describe(),
             "ranks": ranks.count(),
         }
         write_json(folder.training, outcome)
@@ -149,35 +148,37 @@ class Job:
             number = best if name == "best" else last
             if name == "best" and best in (0, last):
                 same = "final" if best == last else "baseline"
-                tables[name] = make_table("evaluation", (row | {"policy": name} for row in tables[same].to_pylist()))
+                rows = (row | {"policy": name} for row in tables[same].to_pylist())
+                tables[name] = make_table("evaluation", rows, self.plan.config.kind)
                 seconds[name] = seconds[same]
             else:
-                weights = read_adapter(self.folder.adapters[name], self.runtime.policy)
+                weights = self.runtime.read_weights(self.folder.adapters[name])
                 tables[name], seconds[name] = self._score_holdout(name, number, weights)
         self._store_scores(self.folder.trained, pa.concat_tables(map(tables.get, self._adapters)), seconds, key)
 
     def _score_holdout(self, name: str, number: int, weights: Weights) -> tuple[pa.Table, float]:
         """The answers, and the seconds that each took."""
-        tasks, runtime = self._split("holdout"), self.runtime
-        logger.info("Scoring the %s policy on %d hold-out tasks.", name, len(tasks))
+        tasks, runtime, config = self._split("holdout"), self.runtime, self.plan.config
+        # A language model also samples answers, and the last control policy is also played at other radii.
+        unit, more = ("tasks", config.evaluation.k) if isinstance(config, Pipeline) else ("episodes", name == "final")
+        logger.info("Scoring the %s policy on %d hold-out %s.", name, len(tasks), unit)
         started = time.perf_counter()
         with runtime.policy.using(weights):
-            table = self.stages.evaluate(runtime, number, tasks, name, self.plan.config.evaluation.k)
+            table = self.stages.evaluate(runtime, number, tasks, name, more)
         return table, (time.perf_counter() - started) / len(table)
 
     def _score_benchmarks(self, name: str, number: int, key: str) -> None:
-        """The table is empty if the pipeline names none, since DVC needs every output to exist."""
+        """And the perturbed hold-out. With neither, the table is empty, since DVC needs every output to exist."""
         path, config, answers = self.folder.benchmarks[name], self.plan.config, make_table("evaluation", [])
         if path.exists() and key_of(read_table(path, "evaluation")) == key:
             return
-        if config.benchmarks.sets:
+        if isinstance(config, Pipeline) and (config.benchmarks.sets or config.perturbations):
             with self._running():
-                tasks, policy = benchmark_tasks(config), self.runtime.policy
-                logger.info("Scoring the %s policy on %d benchmark tasks.", name, len(tasks))
-                weights = read_adapter(self.folder.adapters[name], policy) if number else policy.initial_weights
-                with policy.using(weights):
-                    asking = self.runtime.asking(as_benchmarks_are_asked(config))
-                    answers = self.stages.evaluate(asking, number, tasks, name, config.evaluation.k)
+                runtime = self.runtime
+                assert isinstance(runtime, Runtime)
+                weights = runtime.read_weights(self.folder.adapters[name]) if number else runtime.policy.initial_weights
+                with runtime.policy.using(weights):
+                    answers = further_answers(runtime, self.stages, self._split("holdout"), name, number)
         write_table(path, "evaluation", answers, key)
 
     def _is_scored(self, path: Path, key: str) -> bool:

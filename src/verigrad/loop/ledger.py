@@ -5,33 +5,35 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
-from verigrad.evaluation.scores import accuracy, group_by
+from verigrad.config.kinds import AnyPipeline
+from verigrad.evaluation.scores import group_by
+from verigrad.evaluation.validation import validation_figures
 from verigrad.hashing import digest
+from verigrad.loop.runtimes import AnyRuntime
 from verigrad.loop.state import courses_of, restore_state, save_state
 from verigrad.memory import peak_memory
 from verigrad.stages import Stages
-from verigrad.stages.runtime import Runtime
 from verigrad.store.parquet import write_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.safekeeping import keep_round, make_room
 from verigrad.store.stored_rounds import read_rounds
-from verigrad.tables.columns import make_table
+from verigrad.tables.columns import Row, columns_of, make_table
 from verigrad.tables.schemas import check_table
 
 logger = logging.getLogger(__name__)
 
 
 class Ledger:
-    def __init__(self, runtime: Runtime, stages: Stages, folder: RunFolder, key: str) -> None:
+    def __init__(self, runtime: AnyRuntime, stages: Stages, folder: RunFolder, key: str) -> None:
         """Brings `runtime` to the end of the rounds that the folder holds under `key`."""
         self._runtime, self._folder, self._key = runtime, folder, key
         make_room(folder, key, runtime.pipeline.total_rounds)
         stored = read_rounds(folder, key)
         self.metrics = stored["metrics"]
-        # By round. Round 0 is the policy that the run starts from.
-        self.validation: dict[int, float | None] = {}
+        # Columns of the metrics, by round. Round 0 is the policy that the run starts from.
+        self.validation: dict[int, Row] = {}
         for number, answers in group_by(stored["evaluation"], "round").items():
-            self.validation[number] = accuracy(answers)["accuracy"]
+            self.validation[number] = validation_figures(runtime.config.kind, answers)
             runtime.follow_curriculum(number, answers)
         self.best_weights = restore_state(runtime, stages, folder, key, self.metrics, self.best_round)
         self._course = courses_of(key, self.metrics)[-1]
@@ -40,7 +42,7 @@ class Ledger:
             logger.info("Resuming after round %d of %d.", len(self.metrics), runtime.pipeline.total_rounds)
             if self.metrics[-1]["horizon"] not in (None, runtime.config.rounds):
                 logger.warning(
-                    "The learning rate of those rounds decayed towards round %d, so this run will differ from one "
+                    "The schedules of those rounds ran towards round %d, so this run will differ from one "
                     "that had %d rounds from the start.",
                     self.metrics[-1]["horizon"],
                     runtime.config.rounds,
@@ -48,8 +50,9 @@ class Ledger:
 
     @property
     def best_round(self) -> int:
-        """The latest of the rounds with the highest validation accuracy."""
-        return max(self.validation, key=lambda number: (self.validation[number] or 0, number), default=0)
+        """The latest of the rounds with the highest validation score."""
+        score = self._runtime.config.score
+        return max(self.validation, key=lambda number: (self.validation[number][score] or 0, number), default=0)
 
     def store(self, name: str, number: int, table: pa.Table) -> pa.Table:
         write_table(self._folder.round_table(name, number), name, table, self._key)
@@ -57,18 +60,18 @@ class Ledger:
 
     def store_validation(self, number: int, evaluation: pa.Table) -> None:
         answers = self.store("evaluation", number, evaluation).to_pylist()
-        self.validation[number] = accuracy(answers)["accuracy"]
+        self.validation[number] = validation_figures(self._runtime.config.kind, answers)
         for source, level in self._runtime.follow_curriculum(number, answers).items():
             logger.info("The curriculum raises %s to level %d.", source, level)
         if self.best_round == number:
             self.best_weights = self._runtime.policy.weights()
 
     def history(self, number: int) -> pa.Table:
-        return plateau_history(self.validation, number, self._runtime.config.evaluation.every)
+        return plateau_history(self.validation, number, self._runtime.config)
 
     def finish_round(self, number: int, metrics: pa.Table, seconds: float) -> None:
         """A round is finished once its metrics are written. A checkpoint that then fails can be rebuilt."""
-        cost = {"round": number, "seconds": seconds, "peak_memory": peak_memory(self._runtime.policy.model.device)}
+        cost = {"round": number, "seconds": seconds, "peak_memory": peak_memory(self._runtime.device)}
         self.store("timings", number, make_table("timings", [cost]))
         self.metrics += self.store("metrics", number, metrics).to_pylist()
         keep_round(self._folder, number)
@@ -76,8 +79,9 @@ class Ledger:
         save_state(self._runtime, self._folder, number, self._course, self.best_weights)
 
 
-def plateau_history(validation: Mapping[int, float | None], number: int, every: int) -> pa.Table:
+def plateau_history(validation: Mapping[int, Row], number: int, config: AnyPipeline) -> pa.Table:
     """Leaves out a validation that was made only because a run ended there, so that extending it changes nothing."""
-    regular = {past: score for past, score in validation.items() if past % every == 0 and past <= number}
-    rows = ({"round": past, "validation_accuracy": regular.get(past)} for past in sorted({*regular, number}))
-    return check_table("history", make_table("history", rows), f"round {number}")
+    every, (_, column) = config.evaluation.every, columns_of("history", config.kind)
+    regular = {past: row[config.score] for past, row in validation.items() if past % every == 0 and past <= number}
+    rows = ({"round": past, column: regular.get(past)} for past in sorted({*regular, number}))
+    return check_table("history", make_table("history", rows, config.kind), f"round {number}")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from verigrad.code_version import describe_code
+from verigrad.config.schema import Pipeline
 from verigrad.hashing import digest
 from verigrad.loop.plan import Plan
 from verigrad.store.parquet import read_table
@@ -11,16 +12,25 @@ from verigrad.store.run_folder import RunFolder
 
 def lineage_of(plan: Plan, folder: RunFolder, rounds: int) -> dict[str, Any]:
     """Of the policy as it was after `rounds`."""
+    config, files = plan.config, plan.concern("train")["inputs"]
+    if isinstance(config, Pipeline):
+        parent, data = plan.parent and {"adapter": config.lora.start, "weights": plan.parent}, _tasks(folder, rounds)
+    else:
+        parent, data = None, {"steps": rounds * config.samples_a_draw}
+    return {
+        "pipeline": plan.name,
+        "round": rounds,
+        "parent": parent,
+        "data": {**data, "files": files},
+        "config": plan.settings("train"),
+        "code": describe_code(),
+    }
+
+
+def _tasks(folder: RunFolder, rounds: int) -> dict[str, Any]:
     count, tasks_hash = 0, ""
     for number in range(1, rounds + 1):
         tasks = read_table(folder.round_table("tasks", number), "tasks").to_pylist()
         count, tasks_hash = count + len(tasks), digest(tasks_hash, tasks)
     splits = {name: digest(read_table(folder.split(name), "split").to_pylist()) for name in ("examples", "validation")}
-    return {
-        "pipeline": plan.name,
-        "round": rounds,
-        "parent": plan.parent and {"adapter": plan.config.lora.start, "weights": plan.parent},
-        "data": {"tasks_drawn": count, "tasks": tasks_hash or None, **splits, "files": plan.concern("train")["inputs"]},
-        "config": plan.settings("train"),
-        "code": describe_code(),
-    }
+    return {"tasks_drawn": count, "tasks": tasks_hash or None, **splits}

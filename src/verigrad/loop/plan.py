@@ -10,6 +10,8 @@ from pydantic import ValidationError
 
 from verigrad import __version__
 from verigrad.code_version import describe_code, task_code_version
+from verigrad.config.control import ControlPipeline
+from verigrad.config.kinds import AnyPipeline, class_for
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
@@ -37,7 +39,7 @@ _FOR_HOLDOUT = {
     "evaluation": {"size", "k", "temperature"},
 }
 _NOT_FOR_TRAINING = {
-    "evaluation": {"size", "k", "temperature"},
+    "evaluation": {"size", "k", "temperature", "perturbations", "epsilon"},
     "benchmarks": True,
     "schedule": True,
     "promotion": True,
@@ -47,6 +49,11 @@ _CONCERNS: dict[str, dict[str, Any]] = {
     "tasks": {"include": _FOR_TASKS},
     "holdout": {"include": _FOR_HOLDOUT},
     "train": {"exclude": _NOT_FOR_TRAINING},
+}
+_CONTROL_CONCERNS: dict[str, dict[str, Any]] = {
+    "tasks": {"include": {"evaluation": {"size", "validation_size"}}},
+    "holdout": {"include": {"environment": True, "model": True, "evaluation": {"size", "epsilon", "radii"}}},
+    "train": {"exclude": {"evaluation": {"size", "radii"}}},
 }
 # The sections whose files each step depends on.
 _INPUTS = {"tasks": ("tasks",), "holdout": ("tasks", "reward", "benchmarks"), "train": ("tasks", "reward", "algorithm")}
@@ -59,10 +66,15 @@ class OtherRunError(InputError):
 @dataclass(frozen=True)
 class Plan:
     name: str
-    config: Pipeline
+    config: AnyPipeline
     # A hash of the weights that `lora.start` names.
     parent: str | None
     inputs: Inputs
+
+    @property
+    def text(self) -> Pipeline:
+        """The settings, for what only a language model has."""
+        return require_text(self.config, self.name)
 
     @classmethod
     def resolve(cls, pipelines: PipelinesFile, name: str, overrides: Sequence[str] = ()) -> "Plan":
@@ -73,8 +85,10 @@ class Plan:
             raise InputError(f"{pipelines.place_of(name, overrides, error.key)}: {error}") from error
 
     @classmethod
-    def pinned(cls, name: str, config: Pipeline) -> "Plan":
+    def pinned(cls, name: str, config: AnyPipeline) -> "Plan":
         """Fix the exact model, sampler, starting adapter and files."""
+        if isinstance(config, ControlPipeline):
+            return cls(name, config, None, pin_inputs(config))
         inputs, config = pin_inputs(config), with_chosen_sampler(config)
         if config.sampler.name == "vllm" and not config.sampler.vllm.urls:
             with pinning("sampler", "name"):
@@ -85,26 +99,34 @@ class Plan:
     def read(cls, folder: RunFolder) -> "Plan":
         stored = read_json(folder.config)
         try:
-            return cls(
-                stored["pipeline"], Pipeline.model_validate(stored["config"]), stored["parent"], stored["inputs"]
-            )
-        except (KeyError, ValidationError) as error:
+            config = class_for(stored["config"]).model_validate(stored["config"])
+            return cls(stored["pipeline"], config, stored["parent"], stored["inputs"])
+        except (KeyError, TypeError, ValidationError) as error:
             raise InputError(f"{folder.config}: is not a configuration that verigrad wrote.") from error
 
     def refuse_changed_inputs(self, folder: RunFolder, *, files: bool = True) -> None:
         """For a plan that was read back: what it names must still be as it was."""
-        now = Plan(self.name, *pin_policy(self.config), pin_inputs(self.config) if files else self.inputs)
+        config, parent = pin_policy(self.config) if isinstance(self.config, Pipeline) else (self.config, None)
+        now = Plan(self.name, config, parent, pin_inputs(config) if files else self.inputs)
         if changed := [name for name, pin in self._pins().items() if now._pins().get(name) != pin]:
             raise InputError(f"{folder.config}: what is in {changed[0]} has changed since this run was planned.")
 
     def _pins(self) -> dict[str | None, str | None]:
-        files = {name: pin for pins in self.inputs.values() for name, pin in pins.items()}
+        files: dict[str | None, str | None] = {name: pin for pins in self.inputs.values() for name, pin in pins.items()}
+        if isinstance(self.config, ControlPipeline):
+            return files
         return {self.config.lora.start: self.parent, self.config.model.name: self.config.model.revision} | files
 
     def settings(self, step: str) -> dict[str, Any]:
         config = self.config
+        if isinstance(config, ControlPipeline):
+            # The untrained networks depend on the run's own seed.
+            seeds = {"seed": config.evaluation_seed, **({"weights_seed": config.seed} if step == "holdout" else {})}
+            return (seeds if step != "train" else {}) | config.model_dump(mode="json", **_CONTROL_CONCERNS[step])
         settings = config.model_dump(mode="json", **_CONCERNS[step])
         settings.get("sampler", {}).pop("vllm", None)
+        if step == "holdout" and config.perturbations:
+            settings["evaluation"] |= {"perturbations": config.perturbations, "epsilon": config.evaluation.epsilon}
         if step != "train":
             return {"seed": config.evaluation_seed, **settings}
         if self.inputs["algorithm"]:
@@ -120,7 +142,8 @@ class Plan:
             "train": {"parent": self.parent, "phase_order": list(self.config.phases)},
         }
         inputs = {name: pin for section in _INPUTS[step] for name, pin in self.inputs[section].items()}
-        versions = {"verigrad": __version__, "task_code": task_code_version(), "inputs": inputs}
+        task_code = task_code_version() if isinstance(self.config, Pipeline) else None
+        versions = {"verigrad": __version__, "task_code": task_code, "inputs": inputs}
         settings = self.settings(step)
         # These change only the rounding, and a run that is out of memory needs them lowered to go on.
         settings.get("training", {}).pop("micro_batch_tokens", None)
@@ -162,6 +185,12 @@ class Plan:
         wanted = {key: value for key, value in self.concern("train").items() if key != "rounds"}
         stored = read_json(folder.plan("train")) if folder.plan("train").exists() else wanted
         return _differences(stored, wanted) or "those of an earlier plan"
+
+
+def require_text(config: AnyPipeline, name: object) -> Pipeline:
+    if isinstance(config, ControlPipeline):
+        raise InputError(f"{name}: trains in the environment {config.subject}, and this is only for language models.")
+    return config
 
 
 def pin_policy(config: Pipeline) -> tuple[Pipeline, str | None]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from verigrad.tables.columns import Row
+from verigrad.tables.values import Kind
 from verigrad.terminal import STDERR
 
 logger = logging.getLogger(__name__)
@@ -15,7 +16,7 @@ logger = logging.getLogger(__name__)
 _ROUNDS_FOR_ESTIMATE = 10
 
 
-def with_progress(rounds: Iterable[Row], done: int, total: int) -> Iterator[Row]:
+def with_progress(rounds: Iterable[Row], done: int, total: int, kind: Kind = "text") -> Iterator[Row]:
     """A line for each round, under a live bar where there is a terminal."""
     times = deque([time.perf_counter()], maxlen=_ROUNDS_FOR_ESTIMATE + 1)
     columns = (TextColumn("Training"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
@@ -28,26 +29,33 @@ def with_progress(rounds: Iterable[Row], done: int, total: int) -> Iterator[Row]
             minutes, rest = divmod(round(seconds_a_round * (total - row["round"])), 60)
             left = f"{minutes}:{rest:02d} left"
             bar.update(task, completed=row["round"], description=left)
-            logger.info(
-                "Round %d/%d  %s", row["round"], total, "  ".join(filter(None, [row["phase"], *_figures(row), left]))
-            )
-            if row["dropped_pairs"]:
-                logger.warning("%d pairs had an empty side, or two equal ones, and were dropped.", row["dropped_pairs"])
-            if row["entropy"] is None and row["cut_off"]:
-                logger.warning(
-                    "%.0f%% of the given answers were cut off at sampler.max_new_tokens.", 100 * row["cut_off"]
-                )
-            if row["verifier_errors"]:
-                raised, late = row["verifier_errors"] - row["verifier_timeouts"], row["verifier_timeouts"]
-                logger.warning(
-                    "The verifier failed on %d answers and timed out on %d. They are left out.", raised, late
-                )
-            if not row["updates"]:
-                logger.warning("Round %d made no update: %s.", row["round"], _why_no_update(row))
+            figures = _of_answers(row) if kind == "text" else _of_episodes(row)
+            logger.info("Round %d/%d  %s", row["round"], total, "  ".join([*figures, left]))
+            if kind == "text":
+                _warn_of_losses(row)
             yield row
 
 
-def _figures(row: Row) -> Iterator[str]:
+def _of_episodes(row: Row) -> Iterator[str]:
+    returns = {"return": "mean_reward", "validation": "validation_return", "attacked": "validation_worst_return"}
+    yield from (f"{label} {row[column]:,.1f}" for label, column in returns.items() if row[column] is not None)
+
+
+def _warn_of_losses(row: Row) -> None:
+    if row["dropped_pairs"]:
+        logger.warning("%d pairs had an empty side, or two equal ones, and were dropped.", row["dropped_pairs"])
+    if row["entropy"] is None and row["cut_off"]:
+        logger.warning("%.0f%% of the given answers were cut off at sampler.max_new_tokens.", 100 * row["cut_off"])
+    if row["verifier_errors"]:
+        raised, late = row["verifier_errors"] - row["verifier_timeouts"], row["verifier_timeouts"]
+        logger.warning("The verifier failed on %d answers and timed out on %d. They are left out.", raised, late)
+    if not row["updates"]:
+        logger.warning("Round %d made no update: %s.", row["round"], _why_no_update(row))
+
+
+def _of_answers(row: Row) -> Iterator[str]:
+    if row["phase"]:
+        yield row["phase"]
     if row["accuracy"] is None and row["loss"] is not None:
         yield f"loss {row['loss']:.3f}"
     shares = {

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verigrad.config.algorithms import Dpo, Sdpo
+from verigrad.config.kinds import AnyPipeline
 from verigrad.config.schema import Pipeline
 from verigrad.evaluation.scores import mean_or_none
 from verigrad.stages.filtering import have_signal, judged_groups
@@ -17,6 +18,20 @@ def count_groups(table: pa.Table) -> int:
 
 
 def sampling_metrics(
+    config: AnyPipeline, budget_used: int, tasks: pa.Table, rollouts: pa.Table, verdicts: pa.Table, batch: pa.Table
+) -> Row:
+    if isinstance(config, Pipeline):
+        return _of_answers(config, budget_used, tasks, rollouts, verdicts, batch)
+    means = {"mean_reward": "reward", "accuracy": "correct", "mean_length": "length"}
+    return {
+        "samples": len(rollouts),
+        "budget_used": budget_used + len(rollouts),
+        "episodes": len(verdicts),
+        **{name: pc.mean(verdicts[column]).as_py() for name, column in means.items()},
+    }
+
+
+def _of_answers(
     config: Pipeline, budget_used: int, tasks: pa.Table, rollouts: pa.Table, verdicts: pa.Table, batch: pa.Table
 ) -> Row:
     groups = judged_groups(rollouts.select(["group", "sample", "completion", "stop_reason"]), verdicts)

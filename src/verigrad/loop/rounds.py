@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.round_metrics import count_groups, sampling_metrics
+from verigrad.loop.runtimes import AnyRuntime
 from verigrad.loop.stopping import budget_used, draws_allowed, ends_phase, phase_after, stop_reason
 from verigrad.stages import Stages
 from verigrad.stages.generation import generate_tasks
@@ -20,7 +21,7 @@ from verigrad.tables.columns import Row, make_table
 from verigrad.tables.schemas import check_table
 
 
-def run_rounds(runtime: Runtime, stages: Stages, ledger: Ledger, validation: pa.Table) -> Iterator[Row]:
+def run_rounds(runtime: AnyRuntime, stages: Stages, ledger: Ledger, validation: pa.Table) -> Iterator[Row]:
     """Run the rounds that are left, yielding each one's metrics once it is safely stored."""
     if not ledger.validation:
         ledger.store_validation(0, stages.evaluate(runtime, 0, validation, "current", 0))
@@ -34,7 +35,7 @@ def run_rounds(runtime: Runtime, stages: Stages, ledger: Ledger, validation: pa.
         metrics: Row = {"round": number, "phase": runtime.phase.name}
         metrics |= sampling_metrics(runtime.config, budget_used(ledger.metrics), **drawn, batch=batch)
 
-        if _samples_ahead(runtime, [*ledger.metrics, metrics]):
+        if isinstance(runtime, Runtime) and _samples_ahead(runtime, [*ledger.metrics, metrics]):
             begin_rollout(runtime, generate_tasks(runtime, number + 1, 0))
         update = stages.train(runtime, number, batch)
         metrics |= _checked_row("update", update, number)
@@ -45,12 +46,12 @@ def run_rounds(runtime: Runtime, stages: Stages, ledger: Ledger, validation: pa.
             ledger.store_validation(number, stages.evaluate(runtime, number, validation, "current", 0))
         metrics |= _checked_row("plateau", stages.check_plateau(runtime, ledger.history(number)), number)
 
-        metrics |= {"validation_accuracy": ledger.validation.get(number)}
-        ledger.finish_round(number, make_table("metrics", [metrics]), time.perf_counter() - started)
+        metrics |= ledger.validation.get(number, {})
+        ledger.finish_round(number, make_table("metrics", [metrics], pipeline.kind), time.perf_counter() - started)
         yield ledger.metrics[-1]
 
 
-def _collect(runtime: Runtime, stages: Stages, ledger: Ledger, number: int) -> tuple[dict[str, pa.Table], pa.Table]:
+def _collect(runtime: AnyRuntime, stages: Stages, ledger: Ledger, number: int) -> tuple[dict[str, pa.Table], pa.Table]:
     """Draw from the unchanged policy until the batch is full, or the draws run out."""
     drawn: dict[str, pa.Table] = {}
 
@@ -65,7 +66,7 @@ def _collect(runtime: Runtime, stages: Stages, ledger: Ledger, number: int) -> t
         rollouts = keep("rollouts", stages.roll_out(runtime, tasks))
         keep("verdicts", stages.verify(runtime, tasks, rollouts))
         batch = ledger.store("batch", number, stages.filter_groups(runtime, *drawn.values()))
-        if count_groups(batch) >= runtime.config.training.prompts_per_round:
+        if count_groups(batch) >= runtime.config.groups_a_round:
             break
     return drawn, batch
 

@@ -1,7 +1,10 @@
 """The fixed task sets of a run: solved examples, validation and hold-out."""
 
+from typing import Any
+
 import pyarrow as pa
 
+from verigrad.config.control import ControlPipeline
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
 from verigrad.loop.plan import Plan
@@ -32,8 +35,21 @@ def draw_split(config: Pipeline, name: str) -> pa.Table:
     return make_table("split", tasks)
 
 
+def draw_episodes(config: ControlPipeline, name: Any) -> pa.Table:
+    """The seeds that they start from. `examples` is empty, and is there because DVC needs every output."""
+    from verigrad.control.environment import episode_seed
+
+    size = {"validation": config.evaluation.validation_size, "holdout": config.evaluation.size}.get(name, 0)
+    rows = ({"id": f"{name}-{i}", "seed": episode_seed(name, config.evaluation_seed, i)} for i in range(size))
+    return make_table("split", rows, "control")
+
+
 def write_splits(plan: Plan, folder: RunFolder) -> None:
-    splits = {name: draw_split(plan.config, name) for name in ("examples", "validation", "holdout")}
+    config = plan.config
+    splits = {
+        name: draw_split(config, name) if isinstance(config, Pipeline) else draw_episodes(config, name)
+        for name in ("examples", "validation", "holdout")
+    }
     for name, tasks in splits.items():
         # No key: DVC sees that a split is unchanged only if its bytes are.
         write_table(folder.split(name), "split", tasks, key="")

@@ -3,15 +3,16 @@
 import itertools
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
 import torch
 
 from verigrad.hashing import digest
+from verigrad.loop.runtimes import AnyRuntime
 from verigrad.loop.stopping import phase_of
 from verigrad.policy.policy import Weights
 from verigrad.stages import Stages
-from verigrad.stages.runtime import Runtime
 from verigrad.store.checkpoint import Checkpoint, newest_checkpoint, write_checkpoint
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
@@ -27,12 +28,11 @@ def courses_of(key: str, metrics: Sequence[Row]) -> list[str]:
     return list(itertools.accumulate(metrics, digest, initial=key))
 
 
-def save_state(runtime: Runtime, folder: RunFolder, rounds: int, course: str, best: Weights) -> None:
+def save_state(runtime: AnyRuntime, folder: RunFolder, rounds: int, course: str, best: Weights) -> None:
     tensors = {
         "policy": {name: parameter.detach().float() for name, parameter in runtime.trained.items()},
         "best": best,
-        "ema": runtime.ema or {},
-        "reference": runtime.reference if runtime.phase.rounds_before else {},
+        **runtime.other_state(),
     }
     state = runtime.optimizer.state
     for part in _ADAM_STATE:
@@ -41,7 +41,7 @@ def save_state(runtime: Runtime, folder: RunFolder, rounds: int, course: str, be
 
 
 def restore_state(
-    runtime: Runtime, stages: Stages, folder: RunFolder, key: str, metrics: Sequence[Row], best_round: int = 0
+    runtime: AnyRuntime, stages: Stages, folder: RunFolder, key: str, metrics: Sequence[Row], best_round: int = 0
 ) -> Weights:
     """Go to the end of the rounds in `metrics`, and return the weights of `best_round`.
 
@@ -73,8 +73,8 @@ def restore_state(
     return best
 
 
-def train_again(runtime: Runtime, stages: Stages, folder: RunFolder, stored: Row) -> pa.Table:
-    """The train stage on a stored batch, at the learning rate that it had before any change of `rounds`."""
+def train_again(runtime: Any, stages: Stages, folder: RunFolder, stored: Row) -> pa.Table:
+    """The train stage on a stored batch, on the schedules that it had before any change of `rounds`."""
     config, number = runtime.config, stored["round"]
     runtime.config = config.model_copy(update={"rounds": stored["horizon"] or config.rounds})
     try:
@@ -83,15 +83,12 @@ def train_again(runtime: Runtime, stages: Stages, folder: RunFolder, stored: Row
         runtime.config = config
 
 
-def _load(runtime: Runtime, checkpoint: Checkpoint) -> None:
-    tensors, device = checkpoint.tensors, runtime.policy.model.device
+def _load(runtime: AnyRuntime, checkpoint: Checkpoint) -> None:
+    tensors = checkpoint.tensors
     with torch.no_grad():
         for name, parameter in runtime.trained.items():
             parameter.copy_(tensors["policy"][name])
-    on_device = {
-        part: {name: value.to(device) for name, value in tensors.get(part, {}).items()} for part in ("ema", "reference")
-    }
-    runtime.ema, runtime.reference = on_device["ema"] or None, on_device["reference"] or runtime.reference
+    runtime.load_other_state(tensors)
     state = {
         index: {part: tensors[part][name] for part in _ADAM_STATE}
         for index, name in enumerate(runtime.trained)

@@ -1,13 +1,17 @@
 """summary.json, which says at any moment where a run stands."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from verigrad.config.schema import Pipeline
+from verigrad.evaluation.control_diagnosis import diagnose_control
 from verigrad.evaluation.diagnosis import Evidence, diagnose
 from verigrad.evaluation.gain import gain_by_family, paired_gain
+from verigrad.evaluation.perturbations import score_perturbations
+from verigrad.evaluation.returns import paired_return_gain, score_episodes
 from verigrad.evaluation.scores import group_by, score_split
+from verigrad.loop.curves import read_curves
 from verigrad.loop.plan import Plan
 from verigrad.loop.stopping import ends_phase, lacks_accepted_answers, patience_of, stop_message
 from verigrad.sources.benchmarks import BENCHMARKS, count_trained_on
@@ -30,6 +34,7 @@ _RESULTS = (
     "gain",
     "phases",
     "benchmarks",
+    "perturbations",
     "diagnosis",
 )
 
@@ -45,25 +50,45 @@ def mark_stopped(plan: Plan, folder: RunFolder, error: BaseException) -> None:
 
 
 def mark_completed(plan: Plan, folder: RunFolder, baseline: Sequence[Row], trained: Sequence[Row]) -> None:
-    training, policies = read_json(folder.training), group_by(trained, "policy")
+    config, training, policies = plan.config, read_json(folder.training), group_by(trained, "policy")
+    if isinstance(config, Pipeline):
+        results = _of_answers(config, folder, training, baseline, policies)
+    else:
+        results = _of_episodes(folder, baseline, policies)
+    ending = {
+        "status": "completed",
+        "message": stop_message(config, training["stop_reason"], training["rounds"]),
+        **{name: training.get(name) for name in ("stop_reason", "trained_weights", "fast_path")},
+    }
+    write_json(folder.summary, _unfinished(plan, training["rounds"]) | ending | results)
+
+
+def _of_episodes(folder: RunFolder, baseline: Sequence[Row], policies: Mapping[str, list[Row]]) -> Row:
+    scores = {name: {"round": rows[0]["round"], **score_episodes(rows)} for name, rows in policies.items()}
+    gain = paired_return_gain(baseline, policies["final"])
+    findings = diagnose_control(read_curves(folder), scores["final"], gain)
+    return {"baseline": score_episodes(baseline), **scores, "gain": gain, "diagnosis": list(map(asdict, findings))}
+
+
+def _of_answers(
+    config: Pipeline, folder: RunFolder, training: Row, baseline: Sequence[Row], policies: Mapping[str, list[Row]]
+) -> Row:
     metrics, validated = (read_whole_table(folder, name).to_pylist() for name in ("metrics", "evaluation"))
-    stop = training["stop_reason"], patience_of(plan.config)
+    before, after = (read_table(path, "evaluation").to_pylist() for path in folder.benchmarks.values())
+    stop = training["stop_reason"], patience_of(config)
     sampled = [row for row in metrics if row["entropy"] is not None]
     evidence = Evidence(
         sampled, group_by(validated, "round"), baseline, policies["final"], _first_well_formed(folder, sampled), *stop
     )
-    summary = _unfinished(plan, training["rounds"]) | {
-        "status": "completed",
-        "message": stop_message(plan.config, training["stop_reason"], training["rounds"]),
-        **{name: training[name] for name in ("stop_reason", "trained_weights", "fast_path")},
+    return {
         "baseline": score_split(baseline),
         **{name: {"round": rows[0]["round"], **score_split(rows)} for name, rows in policies.items()},
         "gain": gain_by_family(baseline, policies["final"]),
-        "phases": _phases(plan.config, metrics),
-        "benchmarks": _benchmarks(plan, folder),
+        "phases": _phases(config, metrics),
+        "benchmarks": _benchmarks(config, group_by(before, "source"), group_by(after, "source")),
+        "perturbations": score_perturbations(before, after, policies["final"]),
         "diagnosis": [asdict(finding) for finding in diagnose(evidence)],
     }
-    write_json(folder.summary, summary)
 
 
 def _phases(config: Pipeline, metrics: Sequence[Row]) -> list[Row]:
@@ -95,21 +120,20 @@ def _first_well_formed(folder: RunFolder, sampled: Sequence[Row]) -> list[bool]:
     return marks
 
 
-def _benchmarks(plan: Plan, folder: RunFolder) -> dict[str, Any]:
-    before, after = (
-        group_by(read_table(path, "evaluation").to_pylist(), "source") for path in folder.benchmarks.values()
-    )
+def _benchmarks(config: Pipeline, before: Mapping[str, list[Row]], after: Mapping[str, list[Row]]) -> dict[str, Any]:
     return {
         name: {
             "title": BENCHMARKS[name].title,
             "baseline": score_split(before[name]),
             "final": score_split(answers),
             "gain": paired_gain(before[name], answers),
-            "trained_on": count_trained_on(plan.config, {row["task_id"] for row in answers}),
+            "trained_on": count_trained_on(config, {row["task_id"] for row in answers}),
         }
         for name, answers in after.items()
+        if name in BENCHMARKS
     }
 
 
 def _unfinished(plan: Plan, rounds: int) -> dict[str, Any]:
-    return {"pipeline": plan.name, "status": "running", "rounds": rounds, **dict.fromkeys(_RESULTS)}
+    known = {"pipeline": plan.name, "kind": plan.config.kind, "status": "running", "rounds": rounds}
+    return known | dict.fromkeys(_RESULTS)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from verigrad.continual.history import Event
 from verigrad.loop.plan import Plan
 from verigrad.report import wording
-from verigrad.report.curves import draw_curves
+from verigrad.report.control import amount
+from verigrad.report.curves import Plot, draw_by_radius, draw_curves
 from verigrad.report.markdown import escape, fenced
 from verigrad.report.wording import Summary
 from verigrad.store.rollouts import read_rollouts
@@ -14,14 +15,23 @@ from verigrad.tables.columns import Row
 
 
 def progress_line(metrics: Sequence[Row], rounds: int) -> str:
-    validated = [row["validation_accuracy"] for row in metrics if row["validation_accuracy"] is not None]
-    latest = f" Validation: {wording.percent(validated[0])} to {wording.percent(validated[-1])}." if validated else ""
+    is_control = "validation_return" in metrics[0]
+    score, shown = ("validation_return", amount) if is_control else ("validation_accuracy", wording.percent)
+    validated = [shown(row[score]) for row in metrics if row[score] is not None]
+    latest = f" Validation: {validated[0]} to {validated[-1]}." if validated else ""
     return f"Round {metrics[-1]['round']} of {rounds}.{latest}"
 
 
 def curves(plan: Plan, metrics: Sequence[Row]) -> str:
-    plots = draw_curves(metrics, "png", curriculum=plan.config.curriculum.enabled)
-    return "\n\n".join(f"### {plot.title}\n\n{plot.caption}\n\n![{plot.title}]({plot.data_url})" for plot in plots)
+    return "\n\n".join(map(_shown, draw_curves(metrics, plan.config, "png")))
+
+
+def by_radius(results: Summary) -> str:
+    return _shown(draw_by_radius(results, "png"))
+
+
+def _shown(plot: Plot) -> str:
+    return f"### {plot.title}\n\n{plot.caption}\n\n![{plot.title}]({plot.data_url})"
 
 
 def summary(plan: Plan, folder: RunFolder, results: Summary, outcome: Event | None) -> str:
@@ -54,15 +64,9 @@ def stopped(error: BaseException, started: tuple[Plan, RunFolder] | None) -> str
 def _whereabouts(plan: Plan, folder: RunFolder) -> str:
     config = plan.config
     return (
-        f"{config.method} on {escape(config.model.name)}, seed {config.seed}. "
+        f"{config.method} on {escape(config.subject)}, seed {config.seed}. "
         f"The run folder:\n\n{fenced(str(folder.path))}"
     )
-
-
-def evaluation(results: Summary) -> list[dict[str, str]]:
-    headings = ["Hold-out", *wording.policy_headings(results).values(), "Change, points"]
-    lines = wording.before_and_after(results)
-    return [dict(zip(headings, [line.label.strip(), *line.cells], strict=True)) for line in lines]
 
 
 def samples(folder: RunFolder) -> str:

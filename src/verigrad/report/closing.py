@@ -11,20 +11,14 @@ from verigrad.terminal import plain_table, printable, results_console
 
 def print_closing_table(folder: RunFolder) -> None:
     summary = read_results(folder)
-    table = Table("Hold-out", box=box.SIMPLE_HEAD, caption="95% intervals are in brackets.", caption_justify="left")
-    for heading in (*wording.policy_headings(summary).values(), "Change, points"):
-        table.add_column(heading, justify="right")
-    for label, cells in wording.before_and_after(summary):
-        table.add_row(printable(label), *cells)
-
     console = results_console()
-    console.print(table)
+    console.print(_scores(summary))
     findings = (wording.conclusion, wording.format_share, wording.promotion_test)
     for line in filter(
         None, (*wording.phase_lines(summary), summary["message"], *(finding(summary) for finding in findings))
     ):
         console.print(line, soft_wrap=True)
-    if rows := wording.benchmark_rows(summary):
+    for rows in filter(None, (wording.perturbation_rows(summary), wording.benchmark_rows(summary))):
         console.print(plain_table(rows))
     for line in wording.remarks_on_benchmarks(summary):
         console.print(line, soft_wrap=True)
@@ -33,6 +27,19 @@ def print_closing_table(folder: RunFolder) -> None:
         console.print(f"  {finding['headline']}", style="bold yellow" if finding["alarm"] else "bold")
         for line in filter(None, (finding["evidence"], finding["advice"])):
             console.print(f"    {line}", soft_wrap=True)
+    trained = "Policy:  " if summary["kind"] == "control" else "Adapter: "
     console.print(
-        f"\nAdapter: {folder.adapters['final'].resolve()}\nReport:  {folder.report.resolve()}", soft_wrap=True
+        f"\n{trained}{folder.adapters['final'].resolve()}\nReport:  {folder.report.resolve()}", soft_wrap=True
     )
+
+
+def _scores(summary: wording.Summary) -> Table:
+    first, *headings = (rows := wording.score_rows(summary))[0]
+    table = Table(first, box=box.SIMPLE_HEAD, caption="95% intervals are in brackets.", caption_justify="left")
+    for heading in headings:
+        table.add_column(heading, justify="right")
+    # A family's name is indented here.
+    lines = wording.before_and_after(summary) if summary["kind"] == "text" else None
+    for label, *cells in [[line.label, *line.cells] for line in lines] if lines else [row.values() for row in rows]:
+        table.add_row(printable(label), *cells)
+    return table

@@ -9,7 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from verigrad.comparison.results import Results
+from verigrad.comparison.runs import Results
+from verigrad.evaluation.returns import ATTACKS
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000")
@@ -21,6 +22,8 @@ _LABELS = {
     "mean_reward": "Training reward",
     "mean_length": "Tokens in an answer",
     "entropy": "Entropy",
+    "validation_return": "Validation return",
+    "validation_worst_return": "Worst attacked validation return",
 }
 _CURVES = {
     "accuracy_by_samples": ("validation_accuracy", "budget_used"),
@@ -28,6 +31,12 @@ _CURVES = {
     "reward_by_samples": ("mean_reward", "budget_used"),
     "length_by_samples": ("mean_length", "budget_used"),
     "entropy_by_samples": ("entropy", "budget_used"),
+}
+_CONTROL_CURVES = {
+    "return_by_samples": ("validation_return", "budget_used"),
+    "return_by_time": ("validation_return", "seconds"),
+    "attacked_return_by_samples": ("validation_worst_return", "budget_used"),
+    **{name: _CURVES[name] for name in ("reward_by_samples", "entropy_by_samples")},
 }
 
 
@@ -42,7 +51,22 @@ class ComparisonPlot(NamedTuple):
 
 
 def draw_comparison(results: Results) -> list[ComparisonPlot]:
-    return [_gains(results), *(_curves(results, name, *columns) for name, columns in _CURVES.items())]
+    first, curves = (_by_radius, _CONTROL_CURVES) if results["kind"] == "control" else (_gains, _CURVES)
+    return [first(results), *(_curves(results, name, *columns) for name, columns in curves.items())]
+
+
+def _by_radius(results: Results) -> ComparisonPlot:
+    axes = Figure(figsize=(7, 3.6), layout="constrained").subplots()
+    looks, lines = itertools.cycle(itertools.product(_STYLES, _COLOURS)), {}
+    for (label, arm), (style, colour) in zip(results["arms"].items(), looks, strict=False):
+        radii = [point["radius"] for point in arm["runs"][0]["by_radius"]]
+        worst = np.array([[min(map(point.get, ATTACKS)) for point in run["by_radius"]] for run in arm["runs"]])
+        (lines[label],) = axes.plot(radii, worst.mean(0), style, color=colour, marker="o")
+        axes.fill_between(radii, worst.min(0), worst.max(0), color=colour, alpha=0.1, lw=0)
+    axes.legend(lines.values(), lines.keys(), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    axes.set_xlabel("radius; the line is the seeds' mean, and the band their range")
+    axes.grid(axis="y", color="#e5e7eb")
+    return _finished(axes, "return_by_radius", "Worst attacked hold-out return against radius")
 
 
 def _gains(results: Results) -> ComparisonPlot:

@@ -4,12 +4,16 @@ import base64
 import io
 import itertools
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from verigrad.config.kinds import AnyPipeline
+from verigrad.config.schema import Pipeline
+from verigrad.evaluation.returns import ATTACKS
+from verigrad.report.control import LABELS
 from verigrad.tables.columns import Row
 
 
@@ -68,20 +72,44 @@ _OF_ALGORITHMS = (
         is_share=True,
     ),
     _Curve("Supervised loss", "Nats per token of the given answers.", {"supervised_loss": ""}),
+    _Curve("Attack radius", "How far the training attack may move each value.", {"sa_ppo/current_epsilon": ""}),
+    _Curve("Robust KL", "How much the training attack changes the policy.", {"sa_ppo/kl_divergence": ""}),
 )
-_COLOURS = ("#2563a8", "#c2570c")
+_OF_CONTROL = (
+    _Curve(
+        "Return",
+        "Training actions are sampled, and validation takes the likeliest.",
+        {"mean_reward": "training", "validation_return": "validation", "validation_worst_return": "worst attack"},
+    ),
+    _Curve("Robustness", "On validation, the worst attacked return over the clean one.", {"eval/robustness": ""}),
+    _Curve("Length", "Mean steps in a training episode.", {"mean_length": ""}),
+    _Curve("Entropy", "Nats a step. It falls as the policy grows sure of its actions.", {"entropy": ""}),
+    _Curve("Clipped steps", "Those whose probability moved past the clip.", {"clip_fraction": ""}, is_share=True),
+)
+_COLOURS = ("#2563a8", "#c2570c", "#15703a")
+Format = Literal["svg", "png"]
 
 
-def draw_curves(metrics: Sequence[Row], kind: Literal["svg", "png"] = "svg", *, curriculum: bool) -> list[Plot]:
+def draw_curves(metrics: Sequence[Row], config: AnyPipeline, kind: Format = "svg") -> list[Plot]:
     known = {column for row in metrics for column, value in row.items() if value is not None}
-    curves = [*_CURVES, *([_LEVEL] if curriculum else []), *_OF_ALGORITHMS]
-    curves = [curve for curve in curves if curve is _CURVES[0] or known & curve.series.keys()]
+    own = [*_CURVES, *([_LEVEL] * config.curriculum.enabled)] if isinstance(config, Pipeline) else _OF_CONTROL
+    curves = [curve for curve in (*own, *_OF_ALGORITHMS) if curve is own[0] or known & curve.series.keys()]
     return [Plot(curve.title, curve.caption, _draw(curve, metrics, kind)) for curve in curves]
 
 
+def draw_by_radius(summary: dict[str, Any], kind: Format = "svg") -> Plot:
+    axes, points = Figure(figsize=(6, 3.2), layout="constrained").subplots(), summary["final"]["by_radius"]
+    for attack, colour, marker in zip(ATTACKS, _COLOURS, "os^", strict=True):
+        radii, returns = ([point[key] for point in points] for key in ("radius", attack))
+        axes.plot(radii, returns, marker=marker, color=colour, label=LABELS[attack])
+    axes.axhline(summary["baseline"]["returns"]["clean"], color="#9ca3af", ls=":", label="Untrained, clean")
+    axes.legend(frameon=False)
+    axes.set(xlabel="radius", ylabel="return")
+    return Plot("Return against radius", "The last policy's mean on the hold-out episodes.", _as_url(axes, kind))
+
+
 def _draw(curve: _Curve, metrics: Sequence[Row], kind: str) -> str:
-    figure = Figure(figsize=(4.2, 2.6), layout="constrained")
-    axes = figure.subplots()
+    axes = Figure(figsize=(4.2, 2.6), layout="constrained").subplots()
     for (column, label), colour in zip(curve.series.items(), _COLOURS, strict=False):
         rows = [row for row in metrics if row.get(column) is not None]
         marker = "o" if len(rows) <= 60 else ""
@@ -99,11 +127,14 @@ def _draw(curve: _Curve, metrics: Sequence[Row], kind: str) -> str:
     axes.set_xlabel("round")
     axes.set_xlim(-0.3, metrics[-1]["round"] + 0.5)
     axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True, steps=[1, 2, 5, 10]))
+    return _as_url(axes, kind)
+
+
+def _as_url(axes: Any, kind: str) -> str:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e5e7eb")
-
     image = io.BytesIO()
     # A fixed salt and no date, so that the same run gives the same bytes.
     with matplotlib.rc_context({"svg.hashsalt": "verigrad"}):
-        figure.savefig(image, format=kind, dpi=110, metadata={"Date": None})
+        axes.figure.savefig(image, format=kind, dpi=110, metadata={"Date": None})
     return f"data:image/{'svg+xml' if kind == 'svg' else kind};base64,{base64.b64encode(image.getvalue()).decode()}"

@@ -9,9 +9,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from verigrad.report.stored import read_curves
+from verigrad.loop.curves import read_curves
 from verigrad.store.files import read_json, write_text
 from verigrad.store.run_folder import RunFolder
+from verigrad.store.stored_rounds import has_validated
 from verigrad.tables.columns import Row
 
 _TRAINING = ("round", "mean_reward", "accuracy", "signal_share", "entropy", "mean_length")
@@ -19,18 +20,20 @@ _TRAINING = ("round", "mean_reward", "accuracy", "signal_share", "entropy", "mea
 
 def write_metrics_and_plots(folder: RunFolder, out: Path) -> None:
     summary, curves = read_json(folder.summary), read_curves(folder)
-    gain = summary["gain"] or {"difference": None, "interval": [None, None]}
+    gain, is_control = summary["gain"] or {"difference": None, "interval": None}, summary["kind"] == "control"
+    low, high = gain["interval"] or (None, None)
+    scores = {name: summary[name] for name in ("baseline", "final", "best")}
     metrics = {
-        **{name: summary[name]["accuracy"] for name in ("baseline", "final", "best")},
+        **{name: own["returns"]["clean"] if is_control else own["accuracy"] for name, own in scores.items()},
+        **({"worst_attacked": summary["final"]["worst_return"]} if is_control else {}),
         "gain": gain["difference"],
-        "gain_low": gain["interval"][0],
-        "gain_high": gain["interval"][1],
+        "gain_low": low,
+        "gain_high": high,
         "rounds_done": summary["rounds"],
     }
     write_text(out / "metrics.json", json.dumps(metrics, indent=2) + "\n")
     _write_csv(out / "training.csv", _TRAINING, curves[1:])
-    validated = [row for row in curves if row["validation_accuracy"] is not None]
-    _write_csv(out / "validation.csv", ("round", "validation_accuracy"), validated)
+    _write_csv(out / "validation.csv", list(curves[0]), list(filter(has_validated, curves)))
 
 
 def _write_csv(path: Path, columns: Sequence[str], rows: Sequence[Row]) -> None:

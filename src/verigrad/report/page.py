@@ -7,10 +7,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from verigrad.evaluation.gain import pair_up
+from verigrad.loop.curves import read_curves
 from verigrad.loop.plan import Plan
 from verigrad.report import wording
-from verigrad.report.curves import draw_curves
-from verigrad.report.stored import read_curves, read_results
+from verigrad.report.curves import draw_by_radius, draw_curves
+from verigrad.report.stored import read_results
 from verigrad.store.files import read_json, write_text
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
@@ -25,25 +26,33 @@ _OUTCOMES = {
 
 
 def write_report(folder: RunFolder) -> None:
-    summary, stored, metrics = read_results(folder), read_json(folder.config), read_curves(folder)
+    summary, config, metrics = read_results(folder), Plan.read(folder).config, read_curves(folder)
+    if config.kind == "control":
+        name, own = "control", {"by_radius": draw_by_radius(summary)}
+    else:
+        name, own = "page", _of_answers(folder, metrics[1:])
+    environment = Environment(loader=PackageLoader("verigrad.report", "."), autoescape=True, undefined=StrictUndefined)
+    page = environment.get_template(f"{name}.html.jinja").render(
+        summary=summary,
+        config=config,
+        settings=json.dumps(read_json(folder.config), indent=2),
+        wording=wording,
+        plots=draw_curves(metrics, config),
+        **own,
+    )
+    write_text(folder.report, page)
+
+
+def _of_answers(folder: RunFolder, metrics: Sequence[Row]) -> dict[str, Any]:
     before = read_table(folder.baseline, "evaluation").to_pylist()
     after = [row for row in read_table(folder.trained, "evaluation").to_pylist() if row["policy"] == "final"]
     questions = {task["id"]: task["question"] for task in read_table(folder.split("holdout"), "split").to_pylist()}
-
-    environment = Environment(loader=PackageLoader("verigrad.report", "."), autoescape=True, undefined=StrictUndefined)
-    page = environment.get_template("page.html.jinja").render(
-        summary=summary,
-        config=Plan.read(folder).config,
-        settings=json.dumps(stored, indent=2),
-        wording=wording,
-        plots=draw_curves(metrics, curriculum=stored["config"]["curriculum"]["enabled"]),
-        idle_rounds=sum(row["updates"] == 0 for row in metrics[1:]),
-        verifier_errors=sum(row["verifier_errors"] for row in metrics[1:]),
-        verifier_timeouts=sum(row["verifier_timeouts"] for row in metrics[1:]),
-        levels=[str(level) for level in sorted({row["difficulty"] for row in before})],
-        samples=_samples(before, after, questions),
-    )
-    write_text(folder.report, page)
+    return {
+        "idle_rounds": sum(row["updates"] == 0 for row in metrics),
+        **{name: sum(row[name] for row in metrics) for name in ("verifier_errors", "verifier_timeouts")},
+        "levels": [str(level) for level in sorted({row["difficulty"] for row in before})],
+        "samples": _samples(before, after, questions),
+    }
 
 
 def _samples(before: Sequence[Row], after: Sequence[Row], questions: dict[str, str]) -> dict[str, list[dict[str, Any]]]:

@@ -5,11 +5,19 @@ from typing import Any, NamedTuple
 
 from verigrad.continual.history import Event, name_of
 from verigrad.evaluation.gain import clear_direction
+from verigrad.report import control
 
 Summary = dict[str, Any]
 
 _NEAR_ZERO = 0.05
 _MANY_CUT_OFF = 0.2
+PERTURBATIONS = {
+    "embedding": "Embeddings attacked",
+    "typos": "Typing errors",
+    "case": "Lower case",
+    "reordered": "Premises reordered",
+    "irrelevant": "An irrelevant sentence",
+}
 
 
 class Line(NamedTuple):
@@ -75,9 +83,29 @@ def before_and_after(summary: Summary) -> list[Line]:
     return lines
 
 
+def score_rows(summary: Summary) -> list[dict[str, str]]:
+    if summary["kind"] == "control":
+        return control.return_rows(summary, policy_headings(summary))
+    headings = ["Hold-out", *policy_headings(summary).values(), "Change, points"]
+    return [dict(zip(headings, [line.label.strip(), *line.cells], strict=True)) for line in before_and_after(summary)]
+
+
+def perturbation_rows(summary: Summary) -> list[dict[str, str]]:
+    return [
+        {
+            "Hold-out, changed": f"{PERTURBATIONS[name]}, {scores['final']['n']:,} tasks",
+            "Before": accuracy_cell(scores["baseline"]),
+            "After": accuracy_cell(scores["final"]),
+            "Change, points": gain_cell(scores["gain"]),
+            "After, unchanged": percent(scores["final_clean"]["accuracy"]),
+        }
+        for name, scores in (summary["perturbations"] or {}).items()
+    ]
+
+
 def benchmark_rows(summary: Summary) -> list[dict[str, str]]:
     rows = []
-    for result in summary["benchmarks"].values():
+    for result in (summary["benchmarks"] or {}).values():
         before, after, k = result["baseline"], result["final"], result["baseline"]["k"]
         shares = {f"{name}@{k}": f"{name}_at_k" for name in ("avg", "pass", "cons")} | {"Cut off": "cut_off"}
         rows.append(
@@ -104,11 +132,13 @@ def benchmark_remarks(title: str, scores: Summary, trained_on: int = 0) -> list[
 
 
 def remarks_on_benchmarks(summary: Summary) -> list[str]:
-    results = summary["benchmarks"].values()
+    results = (summary["benchmarks"] or {}).values()
     return [line for each in results for line in benchmark_remarks(each["title"], each["final"], each["trained_on"])]
 
 
 def conclusion(summary: Summary) -> str:
+    if summary["kind"] == "control":
+        return control.conclusion(summary)
     gain = summary["gain"]
     if gain is None:
         return "The verifier scored no hold-out task both before and after, so there is nothing to compare."
@@ -131,7 +161,7 @@ def best_checkpoint(summary: Summary) -> str:
 
 def phase_lines(summary: Summary) -> list[str]:
     lines = []
-    for phase in summary["phases"]:
+    for phase in summary["phases"] or ():
         rounds = f"{phase['rounds']} round{'' if phase['rounds'] == 1 else 's'} of {phase['algorithm'].upper()}"
         early = "" if phase["stop_reason"] == "rounds" else f", ended early ({phase['stop_reason'].replace('_', ' ')})"
         score = phase["validation_accuracy"]
@@ -171,7 +201,7 @@ def history_rows(events: Sequence[Event]) -> list[dict[str, str]]:
 
 def format_share(summary: Summary) -> str:
     gain = summary["gain"]
-    if gain is None:
+    if gain is None or summary["kind"] == "control":
         return ""
     return (
         f"Of the {points(gain['difference'])} points, {points(gain['from_format'])} are on tasks with a malformed "

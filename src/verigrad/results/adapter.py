@@ -17,6 +17,23 @@ from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
 
 
+def find_trained(target: Path, which: str | None) -> Path:
+    """`target` is a run folder or an adapter's."""
+    if (target / LINEAGE).is_file():
+        if which:
+            raise InputError(f"--adapter: {target} is one adapter already.")
+        return target.resolve()
+    path = RunFolder.existing(target).adapters[which or "final"].resolve()
+    if not weights_file(path).is_file():
+        cause = "ema.enabled was off" if path.is_dir() else "its training has not finished"
+        raise InputError(f"{target}: has no {which or 'final'} adapter, since {cause}.")
+    return path
+
+
+def is_control_policy(path: Path) -> bool:
+    return isinstance(settings := read_json(path / LINEAGE).get("config"), dict) and "environment" in settings
+
+
 @dataclass(frozen=True)
 class TrainedAdapter:
     path: Path
@@ -28,17 +45,12 @@ class TrainedAdapter:
 
     @classmethod
     def find(cls, target: Path, which: str | None) -> "TrainedAdapter":
-        """`target` is a run folder or an adapter's."""
-        if (target / LINEAGE).is_file():
-            if which:
-                raise InputError(f"--adapter: {target} is one adapter already.")
-            path = target.resolve()
-        else:
-            path = RunFolder.existing(target).adapters[which or "final"].resolve()
-            if not weights_file(path).is_file():
-                cause = "ema.enabled was off" if path.is_dir() else "its training has not finished"
-                raise InputError(f"{target}: has no {which or 'final'} adapter, since {cause}.")
+        path = find_trained(target, which)
         lineage, run = read_json(path / LINEAGE), RunFolder(path.parent)
+        if is_control_policy(path):
+            raise InputError(
+                f"{path}: is a control policy, and is whole as it is. docs/control.md shows how to use it."
+            )
         try:
             settings = lineage["config"] | {"lora": lineage["config"]["lora"] | {"start": str(path)}}
             # The run's servers may be long gone, and a question or two is not worth starting one.

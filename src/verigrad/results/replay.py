@@ -8,19 +8,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verigrad.errors import InputError
-from verigrad.evaluation.scores import accuracy, group_by
+from verigrad.evaluation.scores import group_by
+from verigrad.loop.curves import read_curves
 from verigrad.loop.ledger import plateau_history
-from verigrad.loop.plan import Plan
+from verigrad.loop.plan import Plan, require_text
+from verigrad.loop.runtimes import AnyRuntime, plain_stages, start_runtime
 from verigrad.loop.state import restore_state, train_again
 from verigrad.loop.stopping import phase_of
-from verigrad.stages import Stages
-from verigrad.stages.runtime import Runtime
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.stored_rounds import key_of_rounds, read_metrics, read_whole_table
-from verigrad.tables.columns import COLUMNS, Row
+from verigrad.store.stored_rounds import has_validated, key_of_rounds, read_metrics, read_whole_table
+from verigrad.tables.columns import Row, columns_of
 
-_IDENTITY = ("group", "sample", "task_id", "greedy")
+_IDENTITY = ("group", "sample", "task_id", "greedy", "episode", "attack")
 
 
 class Difference(NamedTuple):
@@ -34,8 +34,8 @@ class Replay:
     """Writes nothing. Each public method is a stage, and gives the stored table and the new one."""
 
     def __init__(self, folder: RunFolder, number: int) -> None:
-        self._folder, self._number, self._stages = folder, number, Stages()
-        self._plan = Plan.read(folder)
+        self._folder, self._number, self._plan = folder, number, Plan.read(folder)
+        self._stages = plain_stages(self._plan.config)
         self._metrics = read_metrics(folder, number)
         self._phase = phase_of(self._plan.config, self._metrics)
 
@@ -55,6 +55,9 @@ class Replay:
         return self._stored("verdicts"), verdicts
 
     def filter(self) -> tuple[pa.Table, pa.Table]:
+        if self._plan.config.kind == "control":
+            # Rewards are scaled by the statistics of the rounds before.
+            self._go_to(self._number - 1)
         batch = self._stages.filter_groups(self._runtime, *map(self._stored, ("tasks", "rollouts", "verdicts")))
         return self._stored("batch"), batch
 
@@ -63,11 +66,12 @@ class Replay:
         return self._stored_row("update"), train_again(self._runtime, self._stages, self._folder, self._metrics[-1])
 
     def ema(self) -> tuple[pa.Table, pa.Table]:
+        require_text(self._plan.config, "--stage ema")
         update, _ = self.train()
         return self._stored_row("ema"), self._stages.update_ema(self._runtime, update)
 
     def evaluate(self) -> tuple[pa.Table, pa.Table]:
-        if self._metrics[-1]["validation_accuracy"] is None:
+        if not has_validated(self._metrics[-1]):
             every = self._plan.config.evaluation.every
             raise InputError(f"--round {self._number}: that round did not validate. evaluation.every is {every}.")
         self._go_to(self._number)
@@ -75,25 +79,22 @@ class Replay:
         return self._stored("evaluation"), self._stages.evaluate(self._runtime, self._number, tasks, "current", 0)
 
     def plateau(self) -> tuple[pa.Table, pa.Table]:
-        first = read_table(self._folder.round_table("evaluation", 0), "evaluation").to_pylist()
-        validated = (row for row in self._metrics if row["validation_accuracy"] is not None)
-        scores = {0: accuracy(first)["accuracy"], **{row["round"]: row["validation_accuracy"] for row in validated}}
-        history = plateau_history(scores, self._number, self._plan.config.evaluation.every)
+        validated = {row["round"]: row for row in read_curves(self._folder) if has_validated(row)}
+        history = plateau_history(validated, self._number, self._plan.config)
         return self._stored_row("plateau"), self._stages.check_plateau(self._runtime, history)
 
     @cached_property
-    def _runtime(self) -> Runtime:
+    def _runtime(self) -> AnyRuntime:
         # Task files and verifiers may have changed: to show what that does is what a replay is for.
         self._plan.refuse_changed_inputs(self._folder, files=False)
-        examples = read_table(self._folder.split("examples"), "split").to_pylist()
-        runtime = Runtime(self._plan.config, examples, self._folder, is_guest=True)
+        runtime = start_runtime(self._plan.config, self._folder, is_guest=True)
         runtime.enter(self._phase)
         return runtime
 
     @cached_property
     def _draws(self) -> list[pa.Table]:
         tasks = self._stored("tasks")
-        draw = pc.divide(tasks["group"], self._runtime.config.training.prompts_per_round)
+        draw = pc.divide(tasks["group"], self._runtime.config.groups_a_round)
         return [tasks.filter(pc.equal(draw, number)) for number in draw.unique()]
 
     def _go_to(self, rounds: int) -> None:
@@ -105,7 +106,7 @@ class Replay:
         return read_table(self._folder.round_table(name, self._number), name)
 
     def _stored_row(self, name: str) -> pa.Table:
-        return self._stored("metrics").select(list(COLUMNS[name]))
+        return self._stored("metrics").select(list(columns_of(name, self._plan.config.kind)))
 
 
 def differences(stored: pa.Table, replayed: pa.Table) -> Iterator[Difference]:

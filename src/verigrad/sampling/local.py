@@ -38,13 +38,14 @@ class _Row:
 class LocalSampler:
     """Never calls `generate`, so nothing in a model's generation config changes the distribution."""
 
-    def __init__(self, policy: Policy, batch_tokens: int) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, batch_tokens: int, *, is_alone: bool = False) -> None:
+        """One that `is_alone` gives the other ranks no share."""
+        self._policy, self._is_alone = policy, is_alone
         self._budget = TokenBudget(batch_tokens, "sampler.batch_tokens", can_retry=not policy.is_sharded)
         self._end_tokens = policy.end_token_ids
 
     def sample(self, requests: Sequence[Request], limits: Limits) -> list[list[Completion]]:
-        if ranks.count() == 1:
+        if self._is_alone or ranks.count() == 1:
             return self._budget.spend(lambda tokens: self._sample(requests, limits, tokens))
         ranks.announce("sample", list(map(astuple, requests)), astuple(limits))
         ranks.copy_leaders(self._policy.parameters.values())

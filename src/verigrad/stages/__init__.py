@@ -2,22 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
 from verigrad.stages import ema, evaluation, filtering, generation, plateau, rollout, training, verification
-from verigrad.stages.runtime import Runtime
 
 
 @dataclass(frozen=True)
 class Stages:
-    """The plain functions, unless a flow hands in tasks that wrap them."""
+    """A language model's plain functions, unless a control pipeline hands in its own, or a flow its tasks."""
 
-    generate_tasks: Callable[[Runtime, int, int], pa.Table] = generation.generate_tasks
-    roll_out: Callable[[Runtime, pa.Table], pa.Table] = rollout.roll_out
-    verify: Callable[[Runtime, pa.Table, pa.Table], pa.Table] = verification.verify
-    filter_groups: Callable[[Runtime, pa.Table, pa.Table, pa.Table], pa.Table] = filtering.filter_groups
-    train: Callable[[Runtime, int, pa.Table], pa.Table] = training.train
-    update_ema: Callable[[Runtime, pa.Table], pa.Table] = ema.update_ema
-    evaluate: Callable[[Runtime, int, pa.Table, str, int], pa.Table] = evaluation.evaluate
-    check_plateau: Callable[[Runtime, pa.Table], pa.Table] = plateau.check_plateau
+    generate_tasks: Callable[[Any, int, int], pa.Table] = generation.generate_tasks
+    roll_out: Callable[[Any, pa.Table], pa.Table] = rollout.roll_out
+    verify: Callable[[Any, pa.Table, pa.Table], pa.Table] = verification.verify
+    filter_groups: Callable[[Any, pa.Table, pa.Table, pa.Table], pa.Table] = filtering.filter_groups
+    train: Callable[[Any, int, pa.Table], pa.Table] = training.train
+    update_ema: Callable[[Any, pa.Table], pa.Table] = ema.update_ema
+    evaluate: Callable[[Any, int, pa.Table, str, int], pa.Table] = evaluation.evaluate
+    check_plateau: Callable[[Any, pa.Table], pa.Table] = plateau.check_plateau

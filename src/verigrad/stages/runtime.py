@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,9 @@ from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
 from verigrad.memory import TokenBudget
 from verigrad.policy.policy import Weights
+from verigrad.policy.prefix_tree import shared_length
 from verigrad.policy.prompts import encode_prompt
+from verigrad.policy.shifting import typical_embeddings
 from verigrad.problems.curriculum import Ladder
 from verigrad.problems.source import Task, TaskSource
 from verigrad.rewards.judge import Judge
@@ -26,6 +29,7 @@ from verigrad.sampling.vllm.locate import with_chosen_sampler
 from verigrad.sampling.vllm.sampler import Pending, VllmSampler
 from verigrad.sources.mix import task_source
 from verigrad.stages.loading import load_policy
+from verigrad.store.adapters import read_adapter
 from verigrad.store.run_folder import RunFolder
 from verigrad.tables.columns import Row
 
@@ -63,6 +67,8 @@ class Runtime:
         )
         # The next round's answers, if they are being sampled already, and the version that they are sampled from.
         self.ahead: tuple[Pending, int] | None = None
+        # By task id, prompts to use in place of those that the tasks give.
+        self.prompts: Mapping[str, tuple[int, ...]] = {}
         # The number of optimiser steps so far.
         self.policy_version = 0
         self._begin(PhaseStart(next(iter(config.by_phase)), 0))
@@ -86,6 +92,32 @@ class Runtime:
         )
         # The tasks that come with their answers, once a stage has read them.
         self.given: Sequence[Task] | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.policy.model.device
+
+    def other_state(self) -> dict[str, Weights]:
+        """What a checkpoint needs besides the trained weights and the optimiser."""
+        return {"ema": self.ema or {}, "reference": self.reference if self.phase.rounds_before else {}}
+
+    def load_other_state(self, stored: dict[str, Weights]) -> None:
+        ema, reference = (
+            {name: value.to(self.device) for name, value in stored.get(part, {}).items()}
+            for part in ("ema", "reference")
+        )
+        self.ema, self.reference = ema or None, reference or self.reference
+
+    def read_weights(self, folder: Path) -> Weights:
+        return read_adapter(folder, self.policy)
+
+    def describe(self) -> Row:
+        dtype = str(self.policy.model.dtype).removeprefix("torch.")
+        return {"fast_path": self.policy.fast, "device": self.device.type, "dtype": dtype}
+
+    def close(self) -> None:
+        """Stop any server that the sampler has started."""
+        self.sampler.close()
 
     @cached_property
     def source(self) -> TaskSource:
@@ -120,6 +152,26 @@ class Runtime:
         other.config, other.examples, other.judge = config, [], Judge.of(config)
         return other
 
+    def prompting(self, prompts: Mapping[str, tuple[int, ...]], sampler: Sampler) -> "Runtime":
+        other = copy.copy(self)
+        other.prompts, other.sampler, other.judge = prompts, sampler, self.judge
+        return other
+
+    @cached_property
+    def embedding_size(self) -> tuple[float, int]:
+        """The root mean square of an embedding's values, which is the unit of an attack's radius, and their number."""
+        embeddings = typical_embeddings(self.policy)
+        return embeddings.square().mean().sqrt().item(), embeddings.shape[1]
+
+    def question_start(self, prompt: Sequence[int]) -> int:
+        """Where a prompt leaves the system message and the solved examples, which no asker can change."""
+        return min(len(prompt) - 1, max(shared_length(prompt, beginning) for beginning in self._beginnings))
+
+    @cached_property
+    def _beginnings(self) -> list[tuple[int, ...]]:
+        blanks = [{"source": source, "question": ""} for source in {None, *(row["source"] for row in self.examples)}]
+        return [self.encode(task, self.config.prompt.asked(task), self.solved_examples(task)) for task in blanks]
+
     def follow_curriculum(self, round_number: int, answers: Sequence[Row]) -> dict[str, int]:
         """A validation that was made only because a run ended there is left out, so extending it changes nothing."""
         is_regular = round_number % self.config.evaluation.every == 0
@@ -142,6 +194,8 @@ class Runtime:
         )
 
     def prompt_ids(self, task: Mapping[str, Any]) -> tuple[int, ...]:
+        if self.prompts:
+            return self.prompts[task["id"]]
         ids = self.encode(task, self.config.prompt.asked(task), self.solved_examples(task))
         if self.room_for_prompts is not None and len(ids) > self.room_for_prompts:
             raise PromptTooLongError(

@@ -3,19 +3,18 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from random import Random
-from statistics import fmean
 
 import pyarrow as pa
-import torch
 
 from verigrad import ranks
-from verigrad.algorithms.schedule import learning_rate_factor
+from verigrad.algorithms.attack_schedule import strength_in
+from verigrad.algorithms.optimising import summarise, take_steps
 from verigrad.algorithms.steps import Stats, over_ranks
 from verigrad.config.schema import Pipeline
-from verigrad.errors import DivergedError
 from verigrad.evaluation.scores import group_by
 from verigrad.hashing import derive_seed
 from verigrad.stages.gradients import Gradient, gradient_for
+from verigrad.stages.robustness import with_robust_kl
 from verigrad.stages.runtime import Runtime
 from verigrad.tables.columns import Row, make_table
 
@@ -23,29 +22,16 @@ from verigrad.tables.columns import Row, make_table
 def train(runtime: Runtime, round_number: int, batch: pa.Table) -> pa.Table:
     """One row of means over the round's updates. A step with nothing to learn from is skipped."""
     config, training, rows = runtime.config, runtime.config.training, batch.to_pylist()
+    done = round_number - runtime.phase.rounds_before - 1
+    figures: Row = {}
+    if config.robustness:
+        # Here, since only the first rank has the solved examples.
+        rows = [row | {"question_start": runtime.question_start(row["prompt_ids"])} for row in rows]
+        figures = {**strength_in(config, done + 1).figures, "sa_ppo/kl_method": "analytic"}
     per_round = training.epochs * min(training.minibatches, training.prompts_per_round)
-    first, total = (round_number - runtime.phase.rounds_before - 1) * per_round, config.rounds * per_round
-    applied: list[Stats] = []
-    for update, stats in enumerate(step_gradients(runtime, round_number, rows), start=first):
-        if stats is None:
-            continue
-        norm = torch.nn.utils.clip_grad_norm_(runtime.trained.values(), training.max_grad_norm)
-        if not norm.isfinite():
-            raise DivergedError("the gradient")
-        rate = training.learning_rate * learning_rate_factor(
-            update, total, training.warmup_updates, training.decay_fraction
-        )
-        runtime.optimizer.param_groups[0]["lr"] = rate
-        runtime.optimizer.step()
-        runtime.policy_version += 1
-        applied.append({**stats, "grad_norm": norm.item(), "learning_rate": rate})
-
-    names = {name for stats in applied for name in stats}
-    row: Row = {name: fmean(stats[name] for stats in applied if name in stats) for name in names}
-    # Only before the first update are the sampler and the trainer the same policy.
-    row["logprob_gap"] = applied[0].get("logprob_gap") if applied else None
-    horizon = config.rounds if training.decay_fraction else None
-    return make_table("update", [{**row, "updates": len(applied), "horizon": horizon}])
+    applied = take_steps(runtime.optimizer, step_gradients(runtime, round_number, rows), config, done, per_round)
+    runtime.policy_version += len(applied)
+    return make_table("update", [summarise(applied, config) | figures])
 
 
 def step_gradients(runtime: Runtime, round_number: int, batch: Sequence[Row]) -> Iterator[Stats | None]:
@@ -55,8 +41,14 @@ def step_gradients(runtime: Runtime, round_number: int, batch: Sequence[Row]) ->
         weights[name] for weights in (runtime.reference, runtime.ema) if weights for name in runtime.policy.parameters
     ]
     ranks.copy_leaders([*runtime.trained.values(), *others])
-    gradient, figures = gradient_for(runtime, batch)
-    for step in _steps(runtime.config, round_number, batch):
+    config, (plain, figures) = runtime.config, gradient_for(runtime, batch)
+    for number, step in enumerate(_steps(config, round_number, batch)):
+        gradient = plain
+        if config.robustness:
+            strength = strength_in(config, round_number - runtime.phase.rounds_before)
+            gradient = with_robust_kl(
+                plain, runtime, strength, derive_seed(config.seed, "attack", round_number, number)
+            )
         own = runtime.budget.spend(partial(_from_zero, runtime, gradient, step))
         runtime.policy.wait_for_other_ranks()
         ranks.add_gradients(runtime.trained.values())

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from verigrad.store.files import FORMAT_VERSION, check_format_version, replacing
+from verigrad.tables.columns import kind_metadata, kind_of
 from verigrad.tables.schemas import TableError, check_table
 
 _VERSION, _KEY = b"verigrad.format_version", b"verigrad.key"
@@ -14,8 +15,9 @@ _VERSION, _KEY = b"verigrad.format_version", b"verigrad.key"
 def write_table(path: Path, name: str, table: pa.Table, key: str) -> None:
     """`key` says which configuration the table was made under."""
     check_table(name, table, path)
+    metadata = {_VERSION: str(FORMAT_VERSION), _KEY: key, **kind_metadata(kind_of(table))}
     with replacing(path) as temporary:
-        pq.write_table(table.replace_schema_metadata({_VERSION: str(FORMAT_VERSION), _KEY: key}), temporary)
+        pq.write_table(table.replace_schema_metadata(metadata), temporary)
 
 
 def read_table(path: Path, name: str) -> pa.Table:

@@ -6,7 +6,7 @@ from verigrad.errors import InputError
 from verigrad.store.files import numbered_files
 from verigrad.store.parquet import key_of, read_table
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
-from verigrad.tables.columns import Row, make_table
+from verigrad.tables.columns import Row, kind_of, make_table
 
 
 def key_of_rounds(folder: RunFolder) -> str | None:
@@ -26,7 +26,12 @@ def read_whole_table(folder: RunFolder, name: str) -> pa.Table:
     paths = [folder.round_table(name, number) for number in range(1, finished + 1)]
     if name == "evaluation":
         paths = [path for number, path in numbered_files(folder.table_folder(name)).items() if number <= finished]
-    return pa.concat_tables([make_table(name, []), *(read_table(path, name) for path in paths)])
+    tables = [read_table(path, name) for path in paths]
+    return pa.concat_tables([make_table(name, [], kind_of(tables[0]) if tables else "text"), *tables])
+
+
+def has_validated(metrics: Row) -> bool:
+    return any(metrics.get(name) is not None for name in ("validation_accuracy", "validation_return"))
 
 
 def read_rounds(folder: RunFolder, key: str) -> dict[str, list[Row]]:
@@ -35,7 +40,7 @@ def read_rounds(folder: RunFolder, key: str) -> dict[str, list[Row]]:
     finished = folder.finished_rounds()
     for number in range(finished + 1 if finished else 0):
         for name in ROUND_TABLES if number else ["evaluation"]:
-            if number and name == "evaluation" and kept["metrics"][-1]["validation_accuracy"] is None:
+            if number and name == "evaluation" and not has_validated(kept["metrics"][-1]):
                 continue
             path = folder.round_table(name, number)
             table = read_table(path, name)

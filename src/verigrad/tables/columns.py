@@ -5,8 +5,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from verigrad.tables.control_columns import CONTROL_COLUMNS, ROBUSTNESS
+from verigrad.tables.values import Kind
+
 Row = dict[str, Any]
 
+_KIND = b"verigrad.kind"
 _TEXT, _INT, _FLOAT, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 _IDS = pa.list_(pa.int32())
 _TASK = {
@@ -44,6 +48,7 @@ _UPDATE = {
     **dict.fromkeys(("value_loss", "value_clip_fraction", "explained_variance"), _FLOAT),
     **dict.fromkeys(("margin", "pair_accuracy", "chosen_log_ratio"), _FLOAT),
     "supervised_loss": _FLOAT,
+    **ROBUSTNESS,
 }
 _EMA = {"ema_distance": _FLOAT}
 _PLATEAU = {"validation_range": _FLOAT, "plateau": _BOOL}
@@ -117,6 +122,23 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
 }
 
 
-def make_table(name: str, rows: Iterable[Mapping[str, Any]]) -> pa.Table:
+def columns_of(name: str, kind: Kind) -> dict[str, pa.DataType]:
+    return (COLUMNS | CONTROL_COLUMNS if kind == "control" else COLUMNS)[name]
+
+
+def arrow_schema(name: str, kind: Kind) -> pa.Schema:
+    """A control table says so itself, so that whatever stores or checks one need not be told."""
+    return pa.schema(columns_of(name, kind), kind_metadata(kind))
+
+
+def kind_metadata(kind: Kind) -> dict[bytes, str]:
+    return {_KIND: kind} if kind == "control" else {}
+
+
+def kind_of(table: pa.Table) -> Kind:
+    return "control" if (table.schema.metadata or {}).get(_KIND) == b"control" else "text"
+
+
+def make_table(name: str, rows: Iterable[Mapping[str, Any]], kind: Kind = "text") -> pa.Table:
     """Keys that the table has no column for are left out."""
-    return pa.Table.from_pylist(list(rows), schema=pa.schema(COLUMNS[name]))
+    return pa.Table.from_pylist(list(rows), schema=arrow_schema(name, kind))

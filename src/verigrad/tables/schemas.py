@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verigrad.errors import InputError
-from verigrad.tables.columns import COLUMNS
-from verigrad.tables.values import Status, StopReason
+from verigrad.tables.columns import COLUMNS, columns_of, kind_of
+from verigrad.tables.values import Kind, Status, StopReason
 
 if not importlib.util.find_spec("pyspark"):
     # pandera would try to import this again for every column, which is a quarter of a check's time.
@@ -28,6 +28,9 @@ _NULLABLE = frozenset(COLUMNS["update"].keys() - {"updates"}) | frozenset(
     "reward shaped_reward extracted ema_distance validation_accuracy validation_range mean_reward accuracy well_formed "
     "reasoning_steps messages row sampler_logprobs entropy advantage teacher_prompt_ids pair phase teacher_coverage "
     "pairs dropped_pairs given".split()
+)
+_NULLABLE_IN_CONTROL = (_NULLABLE - {"reward", "advantage"}) | frozenset(
+    "correct mean_length validation_return validation_worst_return eval/robustness".split()
 )
 _SHARES = ("signal_share", "accuracy", "well_formed", "cut_off", "validation_accuracy", "teacher_coverage")
 _COLUMN_CHECKS = {
@@ -45,9 +48,13 @@ _UNIQUE = {
     "evaluation": ["round", "policy", "task_id", "greedy", "sample"],
     **{name: ["round", "group", "sample"] for name in ("rollouts", "verdicts", "batch")},
 }
+_UNIQUE_IN_CONTROL = _UNIQUE | {
+    "verdicts": ["round", "group", "episode"],
+    "evaluation": ["round", "policy", "task_id", "attack", "radius"],
+}
 
 _REMEMBERED = 10_000
-_passed: set[tuple[str, bytes]] = set()
+_passed: set[tuple[str, Kind, bytes]] = set()
 
 # A rule gives true for each row that keeps it.
 _Rule = Callable[[pa.Table], Any]
@@ -70,7 +77,9 @@ def _finite(column: str) -> _Rule:
 
 
 def _rules(columns: dict[str, pa.DataType]) -> dict[str, _Rule]:
-    rules = {f"{name} must be finite": _finite(name) for name, kind in columns.items() if kind == pa.float64()}
+    rules = {f"{name} must be finite": _finite(name) for name, kind in columns.items() if pa.types.is_floating(kind)}
+    for name in columns.keys() & {"observation", "action"}:
+        rules[f"{name} must hold one or more finite numbers"] = _each_entry(name, pc.is_finite)
     if "completion_ids" in columns:
         for name in (name for name in columns if name.endswith("_ids")):
             rules[f"{name} must hold one or more token ids"] = _each_entry(name, lambda ids: pc.greater_equal(ids, 0))
@@ -80,7 +89,7 @@ def _rules(columns: dict[str, pa.DataType]) -> dict[str, _Rule]:
         rules["sampler_logprobs must have one entry for each of completion_ids"] = lambda table: pc.equal(
             pc.list_value_length(table["sampler_logprobs"]), pc.list_value_length(table["completion_ids"])
         )
-    if "advantage" in columns:
+    if "pair" in columns:
         rules["a row with a pair must have an advantage"] = lambda table: pc.or_(
             pc.is_null(table["pair"]), pc.is_valid(table["advantage"])
         )
@@ -92,8 +101,9 @@ def _rules(columns: dict[str, pa.DataType]) -> dict[str, _Rule]:
 
 
 @functools.cache
-def schema_for(name: str) -> pandera.DataFrameSchema:
-    columns = COLUMNS[name]
+def schema_for(name: str, kind: Kind) -> pandera.DataFrameSchema:
+    columns = columns_of(name, kind)
+    nullable, unique = (_NULLABLE_IN_CONTROL, _UNIQUE_IN_CONTROL) if kind == "control" else (_NULLABLE, _UNIQUE)
     rules = _rules(columns)
 
     def keeps_rules(data: pandera.PyArrowData) -> bool:
@@ -104,11 +114,11 @@ def schema_for(name: str) -> pandera.DataFrameSchema:
 
     return pandera.DataFrameSchema(
         {
-            column: pandera.Column(kind, _COLUMN_CHECKS.get(column), nullable=column in _NULLABLE)
-            for column, kind in columns.items()
+            column: pandera.Column(held, _COLUMN_CHECKS.get(column), nullable=column in nullable)
+            for column, held in columns.items()
         },
         checks=pandera.Check(keeps_rules),
-        unique=_UNIQUE.get(name),
+        unique=unique.get(name),
         strict=True,
         name=name,
     )
@@ -116,10 +126,10 @@ def schema_for(name: str) -> pandera.DataFrameSchema:
 
 def check_table(name: str, table: pa.Table, place: object) -> pa.Table:
     """A check takes tens of milliseconds at any size, so one of the very same content is not made twice."""
-    if (content := (name, _fingerprint(table))) in _passed:
+    if (content := (name, kind := kind_of(table), _fingerprint(table))) in _passed:
         return table
     try:
-        schema_for(name).validate(table)
+        schema_for(name, kind).validate(table)
     except (pandera.errors.SchemaError, pandera.errors.SchemaErrors) as error:
         cause = " ".join(str(error).split())[:400]
         if isinstance(column := getattr(error, "schema", None), pandera.Column):

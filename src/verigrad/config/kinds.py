@@ -1,0 +1,18 @@
+"""The two kinds of pipeline: one trains a language model, and the other a policy in an environment."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from verigrad.config.control import ControlPipeline
+from verigrad.config.schema import Pipeline
+
+AnyPipeline = Pipeline | ControlPipeline
+
+
+def class_for(values: Mapping[str, Any]) -> type[Pipeline] | type[ControlPipeline]:
+    return ControlPipeline if "environment" in values else Pipeline
+
+
+def follows_run_length(config: AnyPipeline) -> bool:
+    """Whether an update depends on how many rounds are planned."""
+    return bool(config.training.decay_fraction or (config.robustness and config.robustness.follows_run_length))

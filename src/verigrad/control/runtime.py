@@ -1,0 +1,93 @@
+"""What stays in memory from stage to stage of a control pipeline."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import torch
+
+from verigrad.config.control import ControlPipeline
+from verigrad.control.environment import Simulation
+from verigrad.control.lanes import Lane
+from verigrad.control.policy import ControlPolicy, Weights
+from verigrad.hashing import derive_seed
+from verigrad.stages.runtime import PhaseStart
+from verigrad.store.parquet import read_table
+from verigrad.store.run_folder import RunFolder
+from verigrad.tables.columns import Row
+
+logger = logging.getLogger(__name__)
+
+
+class ControlRuntime:
+    phase, device = PhaseStart(None, 0), torch.device("cpu")
+
+    def __init__(self, config: ControlPipeline, folder: RunFolder | None = None) -> None:
+        """`folder` holds the rollouts that a resumed episode is played again from."""
+        self.pipeline = self.config = config
+        self._folder, self._lanes, self._rounds_stepped = folder, list[Lane](), 0
+        self._simulations = [first := Simulation(config.environment)]
+        self.threshold = first.threshold
+        self.policy = ControlPolicy(
+            first.observation_size,
+            config.model.hidden,
+            first.actions,
+            derive_seed(config.seed, "networks"),
+            normalises=config.environment.normalize_observations,
+        )
+        self.trained, training = self.policy.parameters, config.training
+        betas, decay = (training.adam_beta1, training.adam_beta2), training.weight_decay
+        self.optimizer = torch.optim.AdamW(self.trained.values(), betas=betas, eps=1e-5, weight_decay=decay, fused=True)
+        self.policy_version = 0
+
+    def lanes_for(self, round_number: int) -> list[Lane]:
+        """As the round before left them. The caller steps them through this one."""
+        self._lanes = self._lanes or [Lane(self.config, group) for group in range(self.config.sampler.n_envs)]
+        if self._rounds_stepped != round_number - 1:
+            read = functools.cache(self._stored_rollouts)
+            exact = [lane.catch_up(map(read, range(round_number - 1, 0, -1))) for lane in self._lanes]
+            if not all(exact):
+                logger.warning(
+                    "%s does not repeat itself from a seed, so %d episodes begin anew, and this resume is not exact.",
+                    self.config.subject,
+                    exact.count(False),
+                )
+        self._rounds_stepped = round_number
+        return self._lanes
+
+    def _stored_rollouts(self, number: int) -> pa.Table:
+        assert self._folder
+        return read_table(self._folder.round_table("rollouts", number), "rollouts")
+
+    def simulations(self, count: int) -> list[Simulation]:
+        """For evaluation, apart from those that training is in the middle of."""
+        self._simulations += [Simulation(self.config.environment) for _ in range(count - len(self._simulations))]
+        return self._simulations[:count]
+
+    def other_state(self) -> dict[str, Weights]:
+        return {"statistics": dict(self.policy.model.named_buffers())}
+
+    def load_other_state(self, stored: dict[str, Weights]) -> None:
+        self.policy.model.load_state_dict(stored["statistics"], strict=False)
+
+    def read_weights(self, folder: Path) -> Weights:
+        return self.policy.read(folder)
+
+    def describe(self) -> Row:
+        return {"device": "cpu", "dtype": "float32"}
+
+    def close(self) -> None:
+        for simulation in (*self._simulations, *(lane.simulation for lane in self._lanes)):
+            simulation.close()
+
+    # The loop calls these on any runtime. This one has no phases, slow imports, curriculum or average.
+    ema = None
+
+    def enter(self, phase: PhaseStart) -> None: ...
+
+    def warm_up(self) -> None: ...
+
+    def follow_curriculum(self, round_number: int, answers: Sequence[Row]) -> dict[str, int]:
+        return {}

@@ -1,0 +1,13 @@
+"""The eight stages of a control pipeline. The average and the plateau check are those of any pipeline."""
+
+from verigrad.control import collecting, evaluation, training
+from verigrad.stages import Stages
+
+CONTROL_STAGES = Stages(
+    generate_tasks=collecting.generate_tasks,
+    roll_out=collecting.roll_out,
+    verify=collecting.verify,
+    filter_groups=collecting.filter_groups,
+    train=training.train,
+    evaluate=evaluation.evaluate,
+)

@@ -1,0 +1,55 @@
+"""Add a shift to the embeddings of some prompt tokens.
+
+Each shifted position is given an id of its own, past any vocabulary. So prefix trees, micro-batches and the sampler
+keep such prompts apart without knowing of shifts, and only the embedding layer has to turn the ids back.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from verigrad.policy.policy import Policy
+
+Prompt = tuple[int, ...]
+_FIRST_ID = 2**30
+_TOKENS_FOR_SCALE = 4096
+
+
+class Shiftable:
+    def __init__(self, policy: Policy, starts: Mapping[Prompt, int]) -> None:
+        """Each prompt is shifted from its start to its end. A shift is [positions, width], in this order."""
+        self._layer, tokens = policy.model.get_input_embeddings(), list[int]()
+        # What to give the model in each prompt's place.
+        self.ids: dict[Prompt, Prompt] = {}
+        for prompt, start in starts.items():
+            first = _FIRST_ID + len(tokens)
+            tokens += prompt[start:]
+            self.ids[prompt] = (*prompt[:start], *range(first, _FIRST_ID + len(tokens)))
+        self._tokens = torch.tensor(tokens, device=policy.model.device)
+
+    @contextmanager
+    def shifted_by(self, shift: torch.Tensor) -> Iterator[None]:
+        given = []
+
+        def turn_back(_: Any, arguments: tuple[torch.Tensor]) -> torch.Tensor:
+            given.append(ids := arguments[0])
+            return torch.where(ids < _FIRST_ID, ids, self._tokens[(ids - _FIRST_ID).clamp(min=0)])
+
+        def add(_: Any, __: Any, embeddings: torch.Tensor) -> torch.Tensor:
+            ids = given.pop()
+            rows = shift.index_select(0, (ids - _FIRST_ID).clamp(min=0).flatten()).view(embeddings.shape)
+            return (embeddings + rows * (ids >= _FIRST_ID)[..., None]).to(embeddings.dtype)
+
+        with self._layer.register_forward_pre_hook(turn_back), self._layer.register_forward_hook(add):
+            yield
+
+
+@torch.no_grad()
+def typical_embeddings(policy: Policy) -> torch.Tensor:
+    """[tokens, width], from all over the vocabulary, as the run's first weights give them."""
+    layer = policy.model.get_input_embeddings()
+    ids = torch.arange(0, size := len(policy.tokenizer), max(1, size // _TOKENS_FOR_SCALE), device=policy.model.device)
+    with policy.using(policy.initial_weights):
+        return layer(ids).float()

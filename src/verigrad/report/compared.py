@@ -1,0 +1,38 @@
+"""What the reports of both kinds of comparison say alike."""
+
+from collections.abc import Mapping, Sequence
+
+from verigrad.comparison.runs import Results
+
+Rows = list[dict[str, str]]
+
+
+def verdict(difference: Results) -> str:
+    winners = (f"{difference[side]} is better" for side in ("arm", "against"))
+    return ("no clear difference", *winners)[int(difference["direction"])]
+
+
+def who_wins(differences: Sequence[Results]) -> str:
+    beaten: dict[str, list[str]] = {each[side]: [] for each in differences for side in ("against", "arm")}
+    for each in differences:
+        if each["direction"]:
+            winner, loser = (each["arm"], each["against"])[:: each["direction"]]
+            beaten[winner].append(loser)
+    if not any(beaten.values()):
+        return "There is no clear difference between any two arms."
+    ranked = sorted((arm for arm in beaten if beaten[arm]), key=lambda arm: -len(beaten[arm]))
+    sentences = [f"{arm} is better than {', '.join(beaten[arm])}." for arm in ranked]
+    is_complete = sum(map(len, beaten.values())) == len(differences)
+    return " ".join([*sentences, "" if is_complete else "Between any other two there is no clear difference."]).strip()
+
+
+def cost_rows(results: Results, columns: Mapping[str, tuple[str, str, int]]) -> Rows:
+    """`columns` has each label's figure, format and unit."""
+    return [
+        {"Arm": name}
+        | {
+            label: "-" if arm["mean"][key] is None else format(arm["mean"][key] / unit, form)
+            for label, (key, form, unit) in columns.items()
+        }
+        for name, arm in results["arms"].items()
+    ]
