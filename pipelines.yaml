@@ -166,6 +166,24 @@ pipelines:
       size: 20
       every: 10
 
+  # A million steps of plain PPO. InvertedPendulum is too easy to show robustness, and this is not.
+  hopper:
+    rounds: 245
+    environment:
+      name: Hopper-v5
+    sampler:
+      n_envs: 8
+      n_steps: 512
+    algorithm:
+      name: ppo
+      entropy_coef: 0
+    training:
+      minibatches: 16
+      learning_rate: 5e-4
+      decay_fraction: 1
+    evaluation:
+      every: 35
+
   # NOT RUN. For one GPU, which the trainer shares with vLLM if `make vllm` has installed it. See docs/gpus.md.
   gsm8k:
     rounds: 100
@@ -282,3 +300,29 @@ comparisons:
         algorithm: &token-level {<<: *punishment, aggregation: token_mean}
       dynamic-sampling:
         algorithm: {<<: *token-level, dynamic_sampling: true}
+
+  hopper-robustness:
+    extends: hopper
+    seeds: [0, 1, 2]
+    samples: 1003520
+    arms:
+      ppo:
+      sa-ppo:
+        algorithm:
+          name: sa-ppo
+          robustness:
+            epsilon: {schedule: linear, start: 0, end: 0.075, over: 0.75}
+            robust_kl_coef: 0.3
+            adversarial_ratio: 1
+
+  # GRPO with and without an attack on its embeddings, scored clean, attacked and reworded.
+  text-robustness:
+    extends: brief
+    seeds: [0, 1, 2]
+    samples: 1536
+    shared:
+      evaluation: {k: 1, every: 12, perturbations: [embedding, typos, case, reordered, irrelevant]}
+    arms:
+      grpo:
+      robust:
+        algorithm: {robustness: true}
