@@ -99,7 +99,7 @@ plots:
   - Validation:
       x: round
       y:
-        reports/experiment/validation.csv: validation_accuracy
+        reports/experiment/validation.csv: score
   - Accuracy:
       x: round
       y:

@@ -64,6 +64,10 @@ class Clock(gymnasium.Env):
         return np.array([float(self.steps)]), 1, self.terminates, False, {}
 
 
+class Spaceless(gymnasium.Env):
+    pass
+
+
 def control_settings(**changes):
     from verigrad.config.merging import merge
 

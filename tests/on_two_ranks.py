@@ -27,7 +27,8 @@ ALGORITHMS = {
     "sft": {},
 }
 # With one group, the second rank has none.
-CASES = list(itertools.product(["ddp", "fsdp"], ALGORITHMS, [5, 1]))
+CASES = [*itertools.product(["ddp", "fsdp"], ALGORITHMS, [5, 1]), ("ddp", "robust", 5), ("ddp", "robust", 1)]
+ROBUST = {"name": "grpo", "robustness": {"epsilon": 0.3, "robust_kl_coef": 5, "adversarial_ratio": 1, "pgd_steps": 1}}
 RESUMED = {
     "ema": {"enabled": True},
     "phases": {
@@ -40,7 +41,7 @@ RESUMED = {
 def runtime_for(model_folder, parallel, algorithm, groups):
     changes = {
         "model": {"parallel": parallel, "activation_checkpointing": algorithm == "dapo"},
-        "algorithm": {"name": algorithm, "group_size": 8, **ALGORITHMS[algorithm]},
+        "algorithm": {"name": algorithm, "group_size": 8, **ALGORITHMS.get(algorithm, ROBUST)},
         "sampler": {"max_new_tokens": 40 if algorithm == "sft" else 6},
         "training": {"prompts_per_round": groups, "minibatches": 1, "micro_batch_tokens": 100},
     }
@@ -58,7 +59,7 @@ def logprobs_asked_of(runtime, batch):
 
 
 def gradient_of(runtime, batch):
-    (stats,) = step_gradients(runtime, 1, batch.to_pylist())
+    (stats,) = step_gradients(runtime, 1, [row | {"question_start": 2} for row in batch.to_pylist()])
     gradient = torch.cat([parameter.grad.flatten() for parameter in runtime.trained.values()])
     return {"gradient": gradient, **{name: torch.tensor(value) for name, value in stats.items()}}
 

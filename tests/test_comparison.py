@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 from tiny import ROOT, assert_refused, has_an_e, tiny_settings
 
+from verigrad import Run
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.launch import Launch, run_directly
-from verigrad.report.comparison import conclusion
+from verigrad.report.compared import who_wins
 from verigrad.workspace import Workspace
 
 ARMS = {"grpo": None, "dapo": {"algorithm": {"name": "dapo", "group_size": 2}}, "sft": {"algorithm": {"name": "sft"}}}
@@ -80,6 +81,22 @@ def test_a_comparison_runs_each_arm_once_on_one_budget_and_reports_it(declare, s
     assert [name for name, _ in started] == ["all/sft, seed 0", "all/sft, seed 1"]
 
 
+def test_arms_are_compared_under_each_perturbation(declare, started, cli):
+    shared = {"evaluation": {"perturbations": ["reordered", "embedding"], "epsilon": 1}}
+    declare(samples=16, shared=shared, arms={"plain": None, "robust": {"algorithm": {"robustness": True}}})
+    assert cli("compare", "all", "--no-prefect").returncode == 0
+    results = json.loads(Path("reports/all/full_results.json").read_text())
+    assert {name: found["tasks"] for name, found in results["perturbations"].items()} == {
+        "reordered": 4,
+        "embedding": 8,
+    }
+    for arm, scores in results["perturbations"]["embedding"]["arms"].items():
+        stored = [Run(run["folder"]).summary["perturbations"]["embedding"] for run in results["arms"][arm]["runs"]]
+        assert scores["by_seed"] == [each["final"]["accuracy"] for each in stored]
+        assert scores["untrained"] == stored[1]["baseline"]["accuracy"]
+    assert "| Embeddings attacked, 8 tasks | robust | plain |" in Path("reports/all/COMPARISON_REPORT.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -100,6 +117,7 @@ def test_a_comparison_runs_each_arm_once_on_one_budget_and_reports_it(declare, s
         ({"shared": {"evaluation": {"seed": None}}}, "every seed must answer the same tasks"),
         ({"shared": {"training": {"decay_fraction": 0.5}}}, "in dapo would end the run before"),
         ({"shared": {"phases": {"x": {"rounds": 2}}}}, "in dapo could spend the samples of its later phases"),
+        ({"arms": {"a": None, "b": {"algorithm": {"robustness": True}}}}, "evaluation.perturbations differs"),
         ({"training": {}}, "go under 'shared' or an arm"),
     ],
 )
@@ -129,11 +147,8 @@ def test_a_run_that_fails_does_not_hold_up_the_others(declare, cli, monkeypatch)
 
 def test_the_conclusion_names_winners_in_either_direction():
     pairs = [("b", "a", 1), ("c", "a", 0), ("c", "b", -1)]
-    results = {
-        "arms": dict.fromkeys("abc"),
-        "differences": [{"arm": a, "against": b, "direction": d} for a, b, d in pairs],
-    }
-    assert conclusion(results) == "b is better than a, c. Between any other two there is no clear difference."
+    differences = [{"arm": a, "against": b, "direction": d} for a, b, d in pairs]
+    assert who_wins(differences) == "b is better than a, c. Between any other two there is no clear difference."
 
 
 def test_each_arm_of_the_ablation_adds_one_switch_and_the_last_is_dapo():

@@ -120,6 +120,13 @@ def test_check_plays_the_environment(cli, fault, status, said):
         ("tiny", ["algorithm.robustness.adversarial_ratio=0.001"], "would attack none"),
         ("tiny", ["training.minibatches=1000"], "two steps or more"),
         ("tiny", ["sampler.n_envs=1000", "sampler.n_steps=1000000"], "the limit is"),
+        ("tiny", ["evaluation.epsilon=0"], "turns the attacks off"),
+        ("tiny", [f"environment.name={FILE}:Spaceless"], "should set both"),
+        (
+            "text",
+            ["algorithm.name=dapo", "max_samples=9999", "algorithm.robustness.epsilon={start: 0, end: 1}"],
+            "Give algorithm.robustness.max_updates",
+        ),
         ("text", ["algorithm.name=sa-ppo"], "set algorithm.robustness"),
         ("text", ["algorithm.robustness=true", "training.minibatches=8"], "would attack none"),
         ("text", ["algorithm.robustness=true", "model.parallel=fsdp"], "attack on the embeddings"),
@@ -134,6 +141,9 @@ def test_bad_settings_are_refused_before_anything_is_written(cli, tmp_path, name
 
 def test_what_only_a_language_model_has_is_refused(cli, trained, tmp_path):
     assert_refused(cli("run", "tiny", "--continual", "--no-prefect"), "only for language models")
+    assert_refused(cli("run", "text", "--set", f"lora.start={trained.adapter}"), "is a control policy")
+    supervised = f"algorithm={{name: sft, data: rollouts, run: {trained.folder}}}"
+    assert_refused(cli("run", "text", "--set", supervised), "has no answers to train on")
     assert_refused(cli("export", trained.folder, tmp_path / "out"), "is a control policy")
     assert_refused(cli("evaluate", trained.folder, "--benchmark", "gsm8k"), "is a control policy")
     assert_refused(cli("evaluate", "some/model", "--pipeline", "tiny"), "only for language models")

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+from environments import control_settings
 from safetensors.torch import load
-from tiny import assert_refused, command, files_of
+from tiny import assert_refused, command, files_of, write_pipelines
 from workspaces import EXPERIMENT, WEIGHTS, dvc, make_workspace, stages_run_by_repro, write_tiny
 
 import verigrad
@@ -82,6 +83,21 @@ def test_the_flow_dvc_and_no_prefect_give_the_same_bytes(flow_run, tmp_path, mod
     assert by_flow == files_of(root / EXPERIMENT) == files_of(tmp_path / "direct")
     assert any(weights.any() for name, weights in load(by_flow[str(WEIGHTS)]).items() if "lora_B" in name)
     assert files_of(flow_run[0] / "reports") == files_of(root / "reports") != {}
+
+
+@pytest.mark.long
+def test_a_control_pipeline_gives_the_same_bytes_by_the_flow_and_by_dvc(flow_run, tmp_path):
+    by_flow, by_dvc = (shutil.copytree(flow_run[0], tmp_path / name, symlinks=True) for name in ("flow", "dvc"))
+    for root in (by_flow, by_dvc):
+        write_pipelines(root, cart=control_settings(environment={"name": "CartPole-v1"}))
+    result = command("run", "cart", cwd=by_flow)
+    assert result.returncode == 0, result.stderr
+    assert stages_run_by_repro(by_flow) == []
+    assert stages_run_by_repro(by_dvc) == ["plan", "tasks", "baseline", "train", "evaluate", "report"]
+    for part in ("data/experiments/cart", "reports"):
+        assert files_of(by_flow / part) == files_of(by_dvc / part) != {}
+    assert "worst_attacked" in dvc(by_dvc, "metrics", "show")
+    dvc(by_dvc, "plots", "show")
 
 
 def test_an_edit_during_a_run_is_not_recorded_against_its_results(flow_run, tmp_path, model_folder):

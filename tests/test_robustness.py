@@ -1,5 +1,6 @@
 """SA-PPO for a language model: the attack on embeddings, its penalty, and the reworded hold-out."""
 
+import json
 import shutil
 from random import Random
 
@@ -16,9 +17,13 @@ from tiny import (
     policy_for,
     relative_gap,
     take_gradient,
+    tiny_settings,
+    write_pipelines,
 )
 
+from verigrad.algorithms.attack_schedule import Strength
 from verigrad.algorithms.embedding_attack import EmbeddingAttack, Pgd
+from verigrad.config.schema import Pipeline
 from verigrad.evaluation.rewording import REWORDINGS
 from verigrad.loop.splits import draw_split
 from verigrad.policy import scoring
@@ -28,6 +33,7 @@ from verigrad.problems.source import TaskSource
 from verigrad.report.page import write_report
 from verigrad.stages import Stages
 from verigrad.stages.perturbed import evaluate_perturbed
+from verigrad.stages.robustness import with_robust_kl
 from verigrad.store.files import read_json
 
 # The questions begin alike, so a prefix tree would merge them if it could.
@@ -106,6 +112,43 @@ def test_the_penalty_changes_the_update_only_when_it_has_a_weight_and_a_radius(r
     assert update["sa_ppo/adversarial_ratio"] == 1
     for idle in ({"robust_kl_coef": 0}, {"epsilon": 0}):
         assert torch.equal(trained(whole | idle)[0], plain)
+
+
+def test_a_step_gains_the_gradient_of_the_weighted_mean_kl(runtime_with, monkeypatch):
+    rule = {"epsilon": 0.5, "robust_kl_coef": 3, "adversarial_ratio": 1}
+    runtime = runtime_with(algorithm={"robustness": rule}, sampler={"temperature": 0.7})
+    runtime.policy = policy = policy_for(make_model(), runtime.policy.tokenizer)
+    monkeypatch.setattr(EmbeddingAttack, "worst_shift", lambda attack: shift_for(attack._starts))
+    step = [
+        {"group": prompt, "in_loss": True, "prompt_ids": prompt, "completion_ids": answer, "question_start": 2}
+        for prompt, answer in ROWS
+    ]
+
+    def shift_for(prompts):
+        return torch.cat(
+            [torch.linspace(-0.1, 0.1, policy.model.config.hidden_size).repeat(len(p) - 2, 1) for p in prompts]
+        )
+
+    with_robust_kl(lambda rows, tokens: {}, runtime, Strength(0.5, 3, 1), seed=0)(step, 5)
+    gradient = take_gradient(policy)
+    (3 * plain_kl(policy, shift_for(STARTS)) / 12).backward()
+    assert relative_gap(gradient, take_gradient(policy)) < 1e-5
+
+
+def test_a_phase_that_turns_it_off_stays_so_when_its_settings_are_read_back(model_folder):
+    phases = {"a": {"algorithm": {"robustness": False}}, "b": None}
+    config = Pipeline.model_validate(tiny_settings(model_folder, algorithm={"robustness": True}, phases=phases))
+    again = Pipeline.model_validate(config.model_dump(mode="json"))
+    assert [bool(phase.robustness) for phase in again.by_phase.values()] == [False, True]
+
+
+def test_check_and_evaluate_take_a_robust_pipeline(cli, model_folder, tmp_path, monkeypatch, use_verifier):
+    use_verifier(has_an_e)
+    monkeypatch.chdir(tmp_path)
+    write_pipelines(tmp_path, tiny=tiny_settings(model_folder, algorithm={"robustness": {"adversarial_ratio": 1}}))
+    assert "without the perturbations" in cli("check", "tiny").stdout
+    scores = json.loads(cli("evaluate", model_folder, "--set", "evaluation.perturbations=reordered").stdout)
+    assert {name: each["n"] for name, each in scores["perturbations"].items()} == {"reordered": 4}
 
 
 def test_a_robust_run_resumes_exactly_and_reports_each_perturbation(run):

@@ -2,13 +2,16 @@
 
 import functools
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from verigrad.hashing import digest
+from verigrad.tables.values import Kind
 
 _LIBRARY = Path(__file__).resolve().parent
 _PACKAGES = ("verigrad", "torch", "transformers", "peft", "pyarrow")
+_FOR_CONTROL = ("verigrad", "torch", "numpy", "pyarrow", "gymnasium", "mujoco")
 
 
 def task_code_version() -> str:
@@ -16,11 +19,12 @@ def task_code_version() -> str:
     return _hash_of("problems", "verifiers", "rewards", "sources", "formats")
 
 
-def describe_code() -> dict[str, Any]:
+def describe_code(kind: Kind = "text") -> dict[str, Any]:
+    packages = [name for name in _FOR_CONTROL if find_spec(name)] if kind == "control" else _PACKAGES
     return {
-        "packages": {package: version(package) for package in _PACKAGES},
+        "packages": {package: version(package) for package in packages},
         "task_code": task_code_version(),
-        "training_code": _hash_of("algorithms", "control", "loop", "policy", "sampling", "stages"),
+        "training_code": _hash_of("algorithms", "control", "evaluation", "loop", "policy", "sampling", "stages"),
     }
 
 

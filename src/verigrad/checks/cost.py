@@ -10,6 +10,7 @@ import torch
 
 from verigrad.checks.sampling import Probe
 from verigrad.config.algorithms import Dapo, Dpo, Grpo
+from verigrad.config.robustness import Robustness
 from verigrad.finding import Finding
 from verigrad.loop.splits import draw_split
 from verigrad.memory import peak_memory
@@ -35,10 +36,12 @@ def check_cost(runtime: Runtime, found: Probe) -> Iterator[Finding]:
     evidence = (
         f"That is {config.total_rounds} rounds of {_duration(a_round)}{in_phase}, and {_duration(scoring)} of scoring"
     )
+    extras = {"benchmarks": config.benchmarks.sets, "perturbations": config.perturbations}
+    left_out = " and ".join(name for name, asked in extras.items() if asked)
     yield Finding(
         "time",
         f"The run will take about {_duration(total)}.",
-        f"{evidence}{', without the benchmarks' if config.benchmarks.sets else ''}.",
+        f"{evidence}, without the {left_out}." if left_out else f"{evidence}.",
         "To shorten it, lower rounds, sampler.max_new_tokens or evaluation.size." if total > _A_DAY else "",
         alarm=False,
     )
@@ -97,9 +100,21 @@ class _Estimate:
             for index, row in enumerate(rows)
         ]
         runtime.warm_up()
-        started = time.perf_counter()
+        seconds = self._time_training(batch, None)
+        if rule := runtime.config.robustness:
+            # These rows are one group, so they are attacked all together or not at all.
+            attacked = self._time_training(batch, rule.model_copy(update={"adversarial_ratio": 1}))
+            seconds += rule.adversarial_ratio * (attacked - seconds)
+        return seconds / self._tokens_of(rows) / runtime.config.training.epochs
+
+    def _time_training(self, batch: list[Row], robustness: Robustness | None) -> float:
+        runtime, config, started = self._runtime, self._runtime.config, time.perf_counter()
+        if config.robustness:
+            rule = config.algorithm.model_copy(update={"robustness": robustness})
+            runtime.config = config.model_copy(update={"algorithm": rule})
         Stages().train(runtime, runtime.phase.rounds_before + 1, make_table("batch", batch))
-        return (time.perf_counter() - started) / self._tokens_of(rows) / runtime.config.training.epochs
+        runtime.config = config
+        return time.perf_counter() - started
 
     def _tokens_of(self, rollouts: Iterable[Row]) -> int:
         return self._tokens((*row["prompt_ids"], *row["completion_ids"]) for row in rollouts)

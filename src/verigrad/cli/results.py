@@ -85,7 +85,8 @@ def _of_pipeline(name: str | None, overrides: list[str]) -> tuple[str, Pipeline]
     pipelines = Workspace.enter().pipelines
     if (name := name or pipelines.experiment) is None:
         raise InputError("--pipeline: name the pipeline whose tasks and prompts to use.")
-    require_text(pipelines.resolve(name), f"--pipeline {name}")
+    if pipelines.has_environment(name):
+        require_text(pipelines.resolve(name), f"--pipeline {name}")
     return name, Plan.resolve(pipelines, name, overrides).text
 
 

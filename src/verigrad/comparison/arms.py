@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from typing import Any
 
-from verigrad.config.kinds import AnyPipeline, follows_run_length
+from verigrad.config.kinds import AnyPipeline
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
 from verigrad.loop.plan import Plan
@@ -90,9 +90,6 @@ class Arms:
             if phase.algorithm.draws > 1 and phase.training.decay_fraction:
                 cause = f"dynamic sampling in {run.arm} would end the run before its learning rate has decayed"
                 refuse(("training", "decay_fraction"), cause)
-            if phase.algorithm.draws > 1 and follows_run_length(phase):
-                cause = f"dynamic sampling in {run.arm} would end the run before its schedules. Give max_updates"
-                refuse(("algorithm", "robustness"), cause)
         if isinstance(config, Pipeline) and config.tasks.seed is not None:
             refuse(("tasks", "seed"), "tasks.seed would give every seed the same training tasks and samples")
         if (

@@ -17,6 +17,6 @@ def gather(arms: Arms) -> Results:
         "seeds": arms.declared.seeds,
         "samples": arms.declared.samples,
         "significance": SIGNIFICANCE,
-        "packages": describe_code()["packages"],
+        "packages": describe_code(kind)["packages"],
         **(gather_returns(by_arm) if kind == "control" else gather_accuracies(arms.name, by_arm)),
     }

@@ -163,6 +163,8 @@ class ControlPipeline(Section):
 
     def conflicts(self) -> dict[tuple[str, ...], str]:
         steps = self.samples_a_draw
+        if self.evaluation.other_radii and not self.evaluation.epsilon:
+            return {("evaluation", "radii"): "evaluation.epsilon is 0, which turns the attacks off"}
         if steps > MAX_STEPS_A_ROUND:
             return {("sampler", "n_steps"): f"a round takes {steps:,} steps, and the limit is {MAX_STEPS_A_ROUND:,}"}
         if self.max_samples is not None and self.max_samples < steps:

@@ -16,6 +16,7 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
             merged[key] = value
         elif isinstance(value, dict):
             merged[key] = merge(inherited_by(value.get("name"), inherited) if key == "algorithm" else inherited, value)
-        elif value is not None:
+        # A section whose keys are all commented out changes nothing. This one is null when it is off.
+        elif value is not None or key == "robustness":
             merged[key] = value
     return merged

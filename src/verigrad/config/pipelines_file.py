@@ -75,6 +75,9 @@ class PipelinesFile:
         except ValidationError as error:
             raise InputError(explain(error, self._origins("comparisons", name), Comparison)) from error
 
+    def has_environment(self, name: str) -> bool:
+        return "environment" in self._gather(name, ())[0]
+
     def place_of(self, name: str, overrides: Sequence[str], path: KeyPath) -> str:
         """The line or the `--set` that gave a key its value."""
         return place_of(path, self._gather(name, overrides)[1])

@@ -247,6 +247,9 @@ class Pipeline(Section):
         has_sampled = False
         for name, phase in self.by_phase.items():
             own = phase._algorithm_conflicts(has_sampled)
+            if phase.robustness and phase.robustness.follows_run_length and self._may_end_at_any_round:
+                cause = "max_samples may end the run before its schedules. Give algorithm.robustness.max_updates"
+                own["algorithm", "robustness"] = cause
             if name:
                 own |= self.phases[name].tasks.conflicts(self.tasks, curriculum=self.curriculum.enabled)
             if isinstance(phase.algorithm, Sft) and phase.algorithm.data == "rollouts" and phase.tasks != self.tasks:
@@ -254,6 +257,12 @@ class Pipeline(Section):
             found |= {(*(("phases", name) if name else ()), *path): cause for path, cause in own.items()}
             has_sampled |= not phase.algorithm.is_given_answers
         return found
+
+    @property
+    def _may_end_at_any_round(self) -> bool:
+        """Whether the budget can run out, after a number of rounds that is not known beforehand."""
+        most = sum(each.rounds * each.samples_a_draw * each.algorithm.draws for each in self.by_phase.values())
+        return most > (self.max_samples or most) and (bool(self.phases) or self.algorithm.draws > 1)
 
     def _model_conflicts(self) -> dict[tuple[str, ...], str]:
         model = self.model

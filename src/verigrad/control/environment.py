@@ -96,7 +96,9 @@ def _make(settings: Environment) -> Any:
             raise InputError(f"environment: {name} returned {type(env).__name__}, and not a gymnasium.Env.")
     else:
         env = _from_registry(settings)
-    observations, actions = env.observation_space, env.action_space
+    observations, actions = (getattr(env, f"{part}_space", None) for part in ("observation", "action"))
+    if observations is None or actions is None:
+        raise InputError(f"environment: {name} should set both observation_space and action_space.")
     if not isinstance(observations, spaces.Box) or not 0 < np.prod(observations.shape) <= MAX_VALUES:
         wanted = f"a Box of up to {MAX_VALUES:,} numbers"
         raise InputError(f"environment: {name} observes {_shown(observations)}, and verigrad needs {wanted}.")

@@ -38,8 +38,8 @@ def score_episodes(rows: Sequence[Row], radius: float | None = None) -> dict[str
         "returns": returns,
         "return_intervals": {name: _interval([row["reward"] for row in own]) for name, own in played.items()},
         "worst_return": worst,
-        # A ratio to a return at or below zero would say nothing.
-        "robustness": worst / returns["clean"] if returns["clean"] > 0 else None,
+        # It would say nothing without an attack, or of a return at or below zero.
+        "robustness": worst / returns["clean"] if any(radii) and returns["clean"] > 0 else None,
         "mean_length": fmean(row["length"] for row in clean),
         "by_radius": [{"radius": each, **mean_returns(rows, each)} for each in radii],
     }

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from verigrad.code_version import describe_code
 from verigrad.config.schema import Pipeline
 from verigrad.hashing import digest
 from verigrad.loop.plan import Plan
@@ -23,7 +22,7 @@ def lineage_of(plan: Plan, folder: RunFolder, rounds: int) -> dict[str, Any]:
         "parent": parent,
         "data": {**data, "files": files},
         "config": plan.settings("train"),
-        "code": describe_code(),
+        "code": plan.code,
     }
 
 

@@ -76,6 +76,10 @@ class Plan:
         """The settings, for what only a language model has."""
         return require_text(self.config, self.name)
 
+    @property
+    def code(self) -> dict[str, Any]:
+        return describe_code(self.config.kind)
+
     @classmethod
     def resolve(cls, pipelines: PipelinesFile, name: str, overrides: Sequence[str] = ()) -> "Plan":
         config = pipelines.resolve(name, overrides)
@@ -138,7 +142,7 @@ class Plan:
         # Scoring is cheap to redo, and before and after must come from the same code.
         extras = {
             "tasks": {},
-            "holdout": {"parent": self.parent, **describe_code()},
+            "holdout": {"parent": self.parent, **self.code},
             "train": {"parent": self.parent, "phase_order": list(self.config.phases)},
         }
         inputs = {name: pin for section in _INPUTS[step] for name, pin in self.inputs[section].items()}
@@ -161,12 +165,12 @@ class Plan:
 
     def write(self, folder: RunFolder) -> None:
         has_rounds = folder.finished_rounds() and folder.config.exists()
-        if has_rounds and (changes := _differences(read_json(folder.config), describe_code())):
+        if has_rounds and (changes := _differences(read_json(folder.config), self.code)):
             logger.warning("The code has changed since the stored rounds were trained (%s).", changes)
         config = self.config.model_dump(mode="json", exclude={"schedule"})
         write_json(
             folder.config,
-            {"pipeline": self.name, "config": config, "parent": self.parent, "inputs": self.inputs, **describe_code()},
+            {"pipeline": self.name, "config": config, "parent": self.parent, "inputs": self.inputs, **self.code},
         )
         for step in _CONCERNS:
             write_json(folder.plan(step), self.concern(step))
@@ -199,7 +203,9 @@ def pin_policy(config: Pipeline) -> tuple[Pipeline, str | None]:
     with pinning("lora", "start"):
         parent = start and pin_adapter(Path(start))
         if start and (Path(start) / LINEAGE).exists():
-            base = read_json(Path(start) / LINEAGE)["config"]["model"]
+            if "environment" in (settings := read_json(Path(start) / LINEAGE)["config"]):
+                raise InputError(f"lora.start: {start} is a control policy, and not a language model's adapter.")
+            base = settings["model"]
     inherited = base["revision"] if base.get("name") == model.name else None
     with pinning("model", "name"):
         revision = pin_model(model.name, model.revision or inherited)

@@ -1,7 +1,7 @@
 """Add a shift to the embeddings of some prompt tokens.
 
 Each shifted position is given an id of its own, past any vocabulary. So prefix trees, micro-batches and the sampler
-keep such prompts apart without knowing of shifts, and only the embedding layer has to turn the ids back.
+keep such prompts apart without knowing of shifts, and the ids are turned back as they enter the model.
 """
 
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ _TOKENS_FOR_SCALE = 4096
 class Shiftable:
     def __init__(self, policy: Policy, starts: Mapping[Prompt, int]) -> None:
         """Each prompt is shifted from its start to its end. A shift is [positions, width], in this order."""
-        self._layer, tokens = policy.model.get_input_embeddings(), list[int]()
+        self._model, tokens = policy.model, list[int]()
         # What to give the model in each prompt's place.
         self.ids: dict[Prompt, Prompt] = {}
         for prompt, start in starts.items():
@@ -31,18 +31,23 @@ class Shiftable:
 
     @contextmanager
     def shifted_by(self, shift: torch.Tensor) -> Iterator[None]:
-        given = []
+        given: list[torch.Tensor] = []
 
-        def turn_back(_: Any, arguments: tuple[torch.Tensor]) -> torch.Tensor:
-            given.append(ids := arguments[0])
-            return torch.where(ids < _FIRST_ID, ids, self._tokens[(ids - _FIRST_ID).clamp(min=0)])
+        def turn_back(_: Any, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            given[:] = [ids := options["input_ids"]]
+            tokens = torch.where(ids < _FIRST_ID, ids, self._tokens[(ids - _FIRST_ID).clamp(min=0)])
+            return arguments, options | {"input_ids": tokens}
 
         def add(_: Any, __: Any, embeddings: torch.Tensor) -> torch.Tensor:
-            ids = given.pop()
+            (ids,) = given
             rows = shift.index_select(0, (ids - _FIRST_ID).clamp(min=0).flatten()).view(embeddings.shape)
             return (embeddings + rows * (ids >= _FIRST_ID)[..., None]).to(embeddings.dtype)
 
-        with self._layer.register_forward_pre_hook(turn_back), self._layer.register_forward_hook(add):
+        model = self._model
+        with (
+            model.register_forward_pre_hook(turn_back, with_kwargs=True),
+            model.get_input_embeddings().register_forward_hook(add),
+        ):
             yield
 
 

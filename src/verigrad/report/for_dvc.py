@@ -33,7 +33,9 @@ def write_metrics_and_plots(folder: RunFolder, out: Path) -> None:
     }
     write_text(out / "metrics.json", json.dumps(metrics, indent=2) + "\n")
     _write_csv(out / "training.csv", _TRAINING, curves[1:])
-    _write_csv(out / "validation.csv", list(curves[0]), list(filter(has_validated, curves)))
+    score = "validation_return" if is_control else "validation_accuracy"
+    validated = [row | {"score": row[score]} for row in curves if has_validated(row)]
+    _write_csv(out / "validation.csv", [*curves[0], "score"], validated)
 
 
 def _write_csv(path: Path, columns: Sequence[str], rows: Sequence[Row]) -> None:

@@ -8,11 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verigrad.config.schema import Pipeline
-from verigrad.evaluation.scores import score_split
+from verigrad.evaluation.perturbations import by_perturbation
+from verigrad.evaluation.scores import accuracy, score_split
 from verigrad.loop.splits import draw_split
 from verigrad.report.wording import benchmark_remarks
 from verigrad.sources.benchmarks import BENCHMARKS, as_benchmarks_are_asked, benchmark_tasks
 from verigrad.stages import Stages
+from verigrad.stages.perturbed import evaluate_perturbed
 from verigrad.stages.runtime import Runtime
 from verigrad.tables.schemas import check_table
 
@@ -21,8 +23,12 @@ logger = logging.getLogger(__name__)
 
 def score_on_split(config: Pipeline, split: str) -> dict[str, Any]:
     """The policy is the one that the pipeline would start from."""
-    tasks = draw_split(config, split)
-    return {"split": split, **_score(Runtime(config, draw_split(config, "examples").to_pylist()), tasks, split)}
+    tasks, runtime = draw_split(config, split), Runtime(config, draw_split(config, "examples").to_pylist())
+    scores = {"split": split, **_score(runtime, tasks, split)}
+    if config.perturbations:
+        answers = evaluate_perturbed(runtime, tasks, lambda by, own: Stages().evaluate(by, 0, own, "scored", 0))
+        scores["perturbations"] = {name: accuracy(own) for name, own in by_perturbation(answers.to_pylist()).items()}
+    return scores
 
 
 def score_on_benchmarks(config: Pipeline) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from verigrad.problems.source import Task
 from verigrad.sources.columns import RowError, as_text, plain_name
 from verigrad.sources.locate import locate, pin_files
 from verigrad.sources.understanding import Interpreter, Messages, as_messages, for_table
+from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 
@@ -106,6 +107,8 @@ def accepted_rollouts(folder: RunFolder, rounds: int) -> list[Task]:
 
 def pin_rollouts(run: str) -> str:
     folder = RunFolder.existing(Path(run))
+    if "environment" in read_json(folder.config)["config"]:
+        raise InputError(f"{run}: is a run in an environment, so it has no answers to train on.")
     if not (accepted := accepted_rollouts(folder, folder.finished_rounds())):
         raise InputError(f"{run}: has no finished round with a sampled answer that was right.")
     return digest(accepted)

@@ -35,7 +35,7 @@ def _accumulate(runtime: Runtime, step: Sequence[Row], strength: Strength, seed:
     divergence = 0.0
     if attacked and strength.epsilon:
         rows = [Exchange(row["prompt_ids"], row["completion_ids"]) for group in attacked for row in group]
-        starts = {tuple(group[0]["prompt_ids"]): group[0]["question_start"] for group in attacked}
+        starts = {tuple(row["prompt_ids"]): row["question_start"] for group in attacked for row in group}
         scale, width = runtime.embedding_size
         pgd = Pgd(strength.epsilon * scale, width, strength.pgd_steps, rule.step_size, config.sampler.temperature, seed)
         attack, count = EmbeddingAttack(runtime.policy, rows, starts, pgd, tokens), sum(len(ids) for _, ids in rows)
