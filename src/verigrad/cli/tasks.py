@@ -11,8 +11,8 @@ from verigrad.config.sources import SourceEntry
 from verigrad.errors import InputError
 from verigrad.problems.family import LEVELS
 from verigrad.problems.source import Split, Task, TaskSource
-from verigrad.sources.columns import plain_name
 from verigrad.sources.generator import generated_source
+from verigrad.verifiers.rows import plain_name
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from verigrad.errors import InputError, suggest
-from verigrad.sources.columns import with_columns
+from verigrad.verifiers.rows import with_columns
 from verigrad.verifiers.verdict import Answer, Verdict, Verifier, judge
 
 # The verdicts on the answers to one task. None means that the verifier does not apply to it.

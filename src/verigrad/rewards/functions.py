@@ -11,8 +11,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from verigrad.errors import InputError, suggest
-from verigrad.sources.columns import with_columns
 from verigrad.user_code import describe_failure, load_function, names_function
+from verigrad.verifiers.rows import with_columns
 from verigrad.verifiers.verdict import Answer, Verdict, failed
 
 _OF_A_GROUP = {"completions", "completion_ids", "prompts"}

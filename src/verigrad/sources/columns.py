@@ -1,12 +1,12 @@
 """Find which column of a row holds which part of a task."""
 
-import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from verigrad.errors import suggest
+from verigrad.verifiers.rows import plain_name
 
 # For each part, its usual names. An earlier rank wins, and two names of one rank are a tie that the user must settle.
 _USUAL_NAMES = {
@@ -30,12 +30,6 @@ _SLOT = re.compile(r"\{([^{}]+)\}")
 
 class RowError(ValueError):
     """The reader adds the file and the place."""
-
-
-@functools.lru_cache(maxsize=4096)
-def plain_name(column: str) -> str:
-    """`Correct Answer` and `correctAnswer` are both `correct_answer`."""
-    return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column).casefold()).strip("_")
 
 
 def header_score(mapping: Mapping[str, str], cells: Sequence[str]) -> int:
@@ -124,11 +118,3 @@ def as_text(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False, default=str)
     # A number that is missing in pandas is NaN, which differs from itself.
     return "" if value is None or value != value else str(value)
-
-
-def with_columns(task: Mapping[str, Any]) -> dict[str, Any]:
-    """A task as verifiers see it: with its row's other columns, under their own names and their plain ones."""
-    row = json.loads(task.get("row") or "{}")
-    messages = {"messages": json.loads(task["messages"])} if task.get("messages") else {}
-    own = {key: value for key, value in task.items() if key not in ("row", "messages", "source", "round", "group")}
-    return {**row, **{plain_name(key): value for key, value in row.items()}, **own, **messages}

@@ -1,8 +1,9 @@
 """Trained weights as standard folders: PEFT's for an adapter, and transformers' for a whole model."""
 
 import json
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -14,14 +15,17 @@ from verigrad.policy.policy import Policy, Weights
 from verigrad.store.files import replacing_folder, write_json
 from verigrad.store.run_folder import LINEAGE
 
-if TYPE_CHECKING:
-    from verigrad.control.policy import ControlPolicy
-
 # With other values for these, the same weights would mean something else.
 _MEANING = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
 
 
-def write_adapter(folder: Path, policy: "Policy | ControlPolicy", weights: Weights, lineage: dict[str, Any]) -> None:
+class Savable(Protocol):
+    def using(self, weights: Weights) -> AbstractContextManager[None]: ...
+
+    def save(self, folder: Path) -> None: ...
+
+
+def write_adapter(folder: Path, policy: Savable, weights: Weights, lineage: dict[str, Any]) -> None:
     with replacing_folder(folder) as staged, policy.using(weights):
         policy.save(staged)
         write_json(staged / LINEAGE, lineage)
