@@ -278,7 +278,7 @@ comparisons:
       grpo-faster:
         training: {learning_rate: 1e-3}
 
-  # GRPO, then each of DAPO's changes on top of the ones before, on answers that often run into the length limit.
+  # GRPO, then each of DAPO's changes on top of the ones before, on answers that come near the length limit.
   dapo-ablation:
     extends: brief
     seeds: [0, 1, 2]
