@@ -38,10 +38,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--round", type=int, default=3, help="the round during which a server is killed")
     parser.add_argument("--out", type=Path, default=ROOT / "data" / "runs" / "losing-a-server")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
     if (folder := args.out.resolve()).exists():
         sys.exit(f"{folder} exists, so its run would resume")
     settings = ["--set", "sampler.name=vllm", "--set", "sampler.vllm.servers=2", "--out", str(folder)]
+    settings += [f"--set={change}" for change in args.set]
     started = time.perf_counter()
     with subprocess.Popen([*VERIGRAD, "run", "quickstart", *settings], cwd=ROOT, stdout=sys.stderr) as run:
         kill_a_server(run, folder, args.round)

@@ -197,6 +197,13 @@ def test_a_replay_leaves_the_adapter_of_its_run_on_the_server(on, run, servers):
         assert set(held) <= set(adapters_on(servers[0]))
 
 
+def test_more_prompt_tokens_than_a_server_takes_at_once_do_not_end_it(on, start, servers):
+    rng, runtime = Random(0), start(**on(servers[0], retries=0))
+    requests = [Request(tuple(rng.choices(range(3, 400), k=450)), 1, seed) for seed in range(32)]
+    assert len(runtime.sampler.sample(requests, Limits(2))) == 32
+    assert servers[0].is_running
+
+
 def test_neighbouring_seeds_do_not_repeat_each_others_samples(on, start):
     groups = start(on()).sampler.sample([Request(PROMPTS[0], 4, seed) for seed in range(3)], LIMITS)
     assert len({tuple(ids) for group in ids_of(groups) for ids in group}) == 12

@@ -95,6 +95,8 @@ def own_processes(config: Pipeline, base: str, dtype: str, device: str, logs: Pa
     gpus_each = len(settings.gpus) // settings.servers
     if device == "cpu" and not gpus_each:
         command += ["--enforce-eager", "--block-size", "32", "--kv-cache-memory-bytes", str(_CPU_CACHE_BYTES)]
+        # On a CPU, vLLM dies when it splits the prompt of a request that has a seed.
+        command += ["--no-enable-chunked-prefill"]
         environment = _ON_CPU | environment
     elif config.lora.enabled and dtype == "float32":
         raise InputError(
