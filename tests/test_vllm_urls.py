@@ -4,6 +4,7 @@ import json
 import socket
 from contextlib import closing
 from dataclasses import replace
+from random import Random
 
 import pytest
 import torch
@@ -198,7 +199,7 @@ def test_a_replay_leaves_the_adapter_of_its_run_on_the_server(on, run, servers):
 
 
 def test_more_prompt_tokens_than_a_server_takes_at_once_do_not_end_it(on, start, servers):
-    rng, runtime = Random(0), start(**on(servers[0], retries=0))
+    rng, runtime = Random(0), start(on(vllm={"retries": 0}))
     requests = [Request(tuple(rng.choices(range(3, 400), k=450)), 1, seed) for seed in range(32)]
     assert len(runtime.sampler.sample(requests, Limits(2))) == 32
     assert servers[0].is_running
