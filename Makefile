@@ -26,9 +26,9 @@ run: install
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not vllm and not long" $(ARGS)
 
-# Faults, deployments over time, and the tutorial. CI runs these too.
+# Faults, two ranks and the tutorial. CI runs these too.
 test-slow: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m slow $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "slow and not long" $(ARGS)
 
 test-vllm: install vllm
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m vllm $(ARGS)
@@ -36,7 +36,7 @@ test-vllm: install vllm
 test-gpu:
 	$(BARE_PYTHON) tests/gpu/checks.py $(ARGS)
 
-# Installs, benchmarks and the rest of DVC, which do not fit in CI's half hour. Run them before a release.
+# Installs, benchmarks, signals, workers and the rest of DVC, which do not fit in CI's half hour. Run them before a release.
 test-long: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m long $(ARGS)
 

@@ -68,7 +68,7 @@ def test_repro_reruns_only_what_a_change_touches(root, changes, stages):
     assert stages_run_by_repro(root) == []
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_mistake_in_the_pipeline_costs_the_run_nothing(root):
     write_tiny(root, MODEL, training={"learning_rat": 0.02})
     before = files_of(root / EXPERIMENT)

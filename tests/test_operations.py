@@ -10,7 +10,7 @@ from workspaces import EXPERIMENT, make_workspace, stages_run_by_repro
 
 import verigrad
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 LONG = {"rounds": 999, "plateau.enabled": False}
 
 

@@ -139,7 +139,8 @@ def stop_a_run(root, out, stop):
     return run.returncode, last_words, json.loads((out / "summary.json").read_text())
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.long)], ids=str)
+@pytest.mark.long
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=str)
 def test_a_stopped_run_keeps_its_rounds_and_leaves_no_server(flow_run, tmp_path, stop):
     status, last_words, summary = stop_a_run(flow_run[0], tmp_path, stop)
     assert last_words.splitlines()[-1] == "Error: Interrupted. The same command resumes after the last finished round."

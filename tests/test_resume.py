@@ -101,7 +101,7 @@ def test_a_damaged_checkpoint_is_named_and_costs_no_round(run, tmp_path, caplog,
 
 def test_a_rebuild_that_does_not_match_the_stored_rounds_says_so(run, caplog, monkeypatch):
     shutil.rmtree(run(rounds=1).folder.work)
-    monkeypatch.setattr("verigrad.stages.training.learning_rate_factor", lambda *_: 0.1)
+    monkeypatch.setattr("verigrad.algorithms.optimising.learning_rate_factor", lambda *_: 0.1)
     run(rounds=2)
     assert "From round 1 the rebuilt weights are not exactly the run's" in caplog.text
 

@@ -74,7 +74,7 @@ def simulate(rng, lose, win):
     flips = {"R": (lose, "W"), "W": (win, "R")}
     after = "".join(flips[mark][1] if rng.random() < flips[mark][0] else mark for mark in before)
     before, after = rows(before), rows(after)
-    return {"baseline": accuracy(before), "final": accuracy(after), "gain": paired_gain(before, after)}
+    return {"kind": "text", "baseline": accuracy(before), "final": accuracy(after), "gain": paired_gain(before, after)}
 
 
 def test_the_gains_interval_covers_the_truth_and_a_real_gain_is_found():

@@ -3,12 +3,13 @@ import math
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pandera.errors import SchemaError, SchemaErrors
 
 from verigrad.errors import InputError
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import read_table, write_table
 from verigrad.tables.columns import make_table
-from verigrad.tables.schemas import TableError, check_table
+from verigrad.tables.schemas import TableError, check_table, schema_for
 
 GOOD = {
     "round": 1,
@@ -99,3 +100,20 @@ def test_files_of_a_newer_format_are_refused(tmp_path):
         read_table(table, "verdicts")
     with pytest.raises(InputError, match="has format version 2"):
         read_json(summary)
+
+
+@pytest.mark.parametrize("name", ["rollouts", "verdicts", "batch"])
+def test_the_short_check_refuses_what_the_whole_schema_does(name):
+    def passes(check, table):
+        try:
+            check(table)
+        except (TableError, SchemaError, SchemaErrors):
+            return False
+        return True
+
+    odd = {"int64": [-1, 0], "double": [math.nan], "string": [""], "bool": []}
+    for field in two_rows(name).schema:
+        for value in [None, *odd.get(str(field.type), [[]])]:
+            table = two_rows(name, **{field.name: value})
+            expected = passes(schema_for(name, "text").validate, table)
+            assert passes(lambda table: check_table(name, table, ""), table) == expected, (field.name, value)

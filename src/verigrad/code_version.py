@@ -22,10 +22,15 @@ def task_code_version() -> str:
 def describe_code(kind: Kind = "text") -> dict[str, Any]:
     packages = [name for name in _FOR_CONTROL if find_spec(name)] if kind == "control" else _PACKAGES
     return {
-        "packages": {package: version(package) for package in packages},
+        "packages": {package: _version_of(package) for package in packages},
         "task_code": task_code_version(),
         "training_code": _hash_of("algorithms", "control", "evaluation", "loop", "policy", "sampling", "stages"),
     }
+
+
+@functools.cache
+def _version_of(package: str) -> str:
+    return version(package)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verigrad.errors import InputError
-from verigrad.tables.columns import COLUMNS, columns_of, kind_of
+from verigrad.tables.columns import COLUMNS, arrow_schema, columns_of, kind_of
 from verigrad.tables.values import Kind, Status, StopReason
 
 if not importlib.util.find_spec("pyspark"):
@@ -101,9 +101,10 @@ def _rules(columns: dict[str, pa.DataType]) -> dict[str, _Rule]:
 
 
 @functools.cache
-def schema_for(name: str, kind: Kind) -> pandera.DataFrameSchema:
-    columns = columns_of(name, kind)
-    nullable, unique = (_NULLABLE_IN_CONTROL, _UNIQUE_IN_CONTROL) if kind == "control" else (_NULLABLE, _UNIQUE)
+def schema_for(name: str, kind: Kind, *, values_only: bool = False) -> pandera.DataFrameSchema:
+    """`values_only` is for a table that `_has_its_form`, and leaves out the columns that have nothing more to check."""
+    columns, nullable = columns_of(name, kind), _nullable(kind)
+    unique = _UNIQUE_IN_CONTROL if kind == "control" else _UNIQUE
     rules = _rules(columns)
 
     def keeps_rules(data: pandera.PyArrowData) -> bool:
@@ -116,12 +117,23 @@ def schema_for(name: str, kind: Kind) -> pandera.DataFrameSchema:
         {
             column: pandera.Column(held, _COLUMN_CHECKS.get(column), nullable=column in nullable)
             for column, held in columns.items()
+            if not values_only or column in _COLUMN_CHECKS or column in unique.get(name, ())
         },
         checks=pandera.Check(keeps_rules),
         unique=unique.get(name),
-        strict=True,
+        strict=not values_only,
         name=name,
     )
+
+
+def _nullable(kind: Kind) -> frozenset[str]:
+    return _NULLABLE_IN_CONTROL if kind == "control" else _NULLABLE
+
+
+def _has_its_form(name: str, kind: Kind, table: pa.Table) -> bool:
+    """The right columns and types, and no null out of place. Arrow knows at once, and pandera takes long a column."""
+    required = (table[column] for column in table.column_names if column not in _nullable(kind))
+    return table.schema.equals(arrow_schema(name, kind)) and not any(column.null_count for column in required)
 
 
 def check_table(name: str, table: pa.Table, place: object) -> pa.Table:
@@ -129,7 +141,7 @@ def check_table(name: str, table: pa.Table, place: object) -> pa.Table:
     if (content := (name, kind := kind_of(table), _fingerprint(table))) in _passed:
         return table
     try:
-        schema_for(name, kind).validate(table)
+        schema_for(name, kind, values_only=_has_its_form(name, kind, table)).validate(table)
     except (pandera.errors.SchemaError, pandera.errors.SchemaErrors) as error:
         cause = " ".join(str(error).split())[:400]
         if isinstance(column := getattr(error, "schema", None), pandera.Column):
