@@ -37,6 +37,20 @@ KEYS = sorted(
 )
 
 
+ARMS = [f"{name}/{arm}" for name in SHIPPED.comparison_names for arm in SHIPPED.comparison(name).arms]
+
+
+@pytest.mark.parametrize("name", [*SHIPPED.names, *ARMS])
+def test_everything_shipped_resolves_and_reads_back_the_same(name):
+    config = SHIPPED.resolve(name)
+    assert type(config).model_validate(config.model_dump(mode="json")) == config
+
+
+def test_a_phase_on_accepted_rollouts_cannot_choose_its_tasks():
+    with pytest.raises(InputError, match="cannot choose among the tasks"):
+        SHIPPED.resolve("four-phase", ["phases.accepted.tasks.levels=1"])
+
+
 def test_the_published_dapo_pipeline_makes_sixteen_updates_of_512_answers():
     config = SHIPPED.resolve("dapo-32b")
     training, rule = config.training, config.algorithm

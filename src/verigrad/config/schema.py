@@ -252,7 +252,8 @@ class Pipeline(Section):
                 own["algorithm", "robustness"] = cause
             if name:
                 own |= self.phases[name].tasks.conflicts(self.tasks, curriculum=self.curriculum.enabled)
-            if isinstance(phase.algorithm, Sft) and phase.algorithm.data == "rollouts" and phase.tasks != self.tasks:
+            chooses = (phase.tasks.entries, phase.tasks.levels) != (entries, self.tasks.levels)
+            if isinstance(phase.algorithm, Sft) and phase.algorithm.data == "rollouts" and chooses:
                 own["tasks",] = "a phase on accepted rollouts takes them all, so it cannot choose among the tasks"
             found |= {(*(("phases", name) if name else ()), *path): cause for path, cause in own.items()}
             has_sampled |= not phase.algorithm.is_given_answers
