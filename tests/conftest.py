@@ -11,6 +11,8 @@ from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.telemetry import turn_off_telemetry
 
 turn_off_telemetry()
+# A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers that each spin two threads on two cores would stall one another.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
