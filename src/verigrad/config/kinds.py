@@ -9,8 +9,12 @@ from verigrad.config.schema import Pipeline
 AnyPipeline = Pipeline | ControlPipeline
 
 
+def is_control(values: Mapping[str, Any]) -> bool:
+    return "environment" in values
+
+
 def class_for(values: Mapping[str, Any]) -> type[Pipeline] | type[ControlPipeline]:
-    return ControlPipeline if "environment" in values else Pipeline
+    return ControlPipeline if is_control(values) else Pipeline
 
 
 def follows_run_length(config: AnyPipeline) -> bool:

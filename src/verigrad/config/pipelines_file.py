@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from verigrad.config.comparison import Comparison
 from verigrad.config.explain import explain, place_of
-from verigrad.config.kinds import AnyPipeline
+from verigrad.config.kinds import AnyPipeline, is_control
 from verigrad.config.merging import merge
 from verigrad.config.overrides import Origins, apply_overrides, validate
 from verigrad.config.values import check_name
@@ -76,7 +76,7 @@ class PipelinesFile:
             raise InputError(explain(error, self._origins("comparisons", name), Comparison)) from error
 
     def has_environment(self, name: str) -> bool:
-        return "environment" in self._gather(name, ())[0]
+        return is_control(self._gather(name, ())[0])
 
     def place_of(self, name: str, overrides: Sequence[str], path: KeyPath) -> str:
         """The line or the `--set` that gave a key its value."""

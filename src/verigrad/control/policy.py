@@ -16,8 +16,8 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 from verigrad.control.environment import Actions
 from verigrad.errors import InputError
 from verigrad.policy.locate import MODEL_WEIGHTS
+from verigrad.policy.policy import Weights
 
-Weights = dict[str, torch.Tensor]
 # Normalised observations and rewards are kept within this.
 LIMIT = 10.0
 # Finite, since a gradient through minus infinity is not a number.

@@ -11,8 +11,9 @@ import torch
 from verigrad.config.control import ControlPipeline
 from verigrad.control.environment import Simulation
 from verigrad.control.lanes import Lane
-from verigrad.control.policy import ControlPolicy, Weights
+from verigrad.control.policy import ControlPolicy
 from verigrad.hashing import derive_seed
+from verigrad.policy.policy import Weights
 from verigrad.stages.runtime import PhaseStart
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from verigrad import __version__
 from verigrad.code_version import describe_code, task_code_version
 from verigrad.config.control import ControlPipeline
-from verigrad.config.kinds import AnyPipeline, class_for
+from verigrad.config.kinds import AnyPipeline, class_for, is_control
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
@@ -203,7 +203,7 @@ def pin_policy(config: Pipeline) -> tuple[Pipeline, str | None]:
     with pinning("lora", "start"):
         parent = start and pin_adapter(Path(start))
         if start and (Path(start) / LINEAGE).exists():
-            if "environment" in (settings := read_json(Path(start) / LINEAGE)["config"]):
+            if is_control(settings := read_json(Path(start) / LINEAGE)["config"]):
                 raise InputError(f"lora.start: {start} is a control policy, and not a language model's adapter.")
             base = settings["model"]
     inherited = base["revision"] if base.get("name") == model.name else None

@@ -5,6 +5,14 @@ from collections.abc import Mapping, Sequence
 from verigrad.comparison.runs import Results
 
 Rows = list[dict[str, str]]
+NOT_EQUAL = (
+    "No clear difference does not mean equal: the interval says how large a gap could still be there. More seeds "
+    "narrow it most."
+)
+
+
+def gain_verdict(gain: Results) -> str:
+    return ("no clear change", "learned", "got worse")[int(gain["direction"])]
 
 
 def verdict(difference: Results) -> str:

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from verigrad.comparison.accuracies import FIGURES
 from verigrad.comparison.runs import Results
-from verigrad.report.compared import Rows, cost_rows, verdict, who_wins
+from verigrad.report.compared import NOT_EQUAL, Rows, cost_rows, gain_verdict, verdict, who_wins
 from verigrad.report.markdown import escape, table
 from verigrad.report.wording import PERTURBATIONS, gain_cell, percent
 
@@ -39,7 +39,7 @@ def score_rows(results: Results) -> Rows:
             "Accuracy": percent(arm["mean"]["accuracy"]),
             "By seed, %": ", ".join(f"{100 * run['accuracy']:.1f}" for run in arm["runs"]),
             "Gain, points": gain_cell(arm["gain"]),
-            "Verdict": ("no clear change", "learned", "got worse")[arm["gain"]["direction"]],
+            "Verdict": gain_verdict(arm["gain"]),
             **{f"{kind}@{results['k']}": percent(arm["mean"][f"{kind}_at_k"]) for kind in ("avg", "pass", "cons")},
         }
         for name, arm in results["arms"].items()
@@ -94,8 +94,7 @@ def paragraphs(results: Results) -> list[str]:
         "## Differences",
         table(difference_rows(results)),
         f"These are paired by task and seed, and all {len(results['differences'])} hold at once with 95% confidence. "
-        "No clear difference does not mean equal: the interval says how large a gap could still be there. More seeds "
-        "narrow it most.",
+        f"{NOT_EQUAL}",
         *(_perturbed(results) if results["perturbations"] else []),
         "## Training and its cost",
         table(cost_rows(results, _COSTS)),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from verigrad.comparison.returns import FIGURES
 from verigrad.comparison.runs import Results
-from verigrad.report.compared import Rows, cost_rows, verdict, who_wins
+from verigrad.report.compared import NOT_EQUAL, Rows, cost_rows, gain_verdict, verdict, who_wins
 from verigrad.report.control import LABELS, amount, ratio, with_interval
 from verigrad.report.markdown import escape, table
 
@@ -33,7 +33,7 @@ def score_rows(results: Results) -> Rows:
             "Arm": name,
             **_returns(arm["mean"]),
             "Clean gain": with_interval(arm["gain"]["difference"], arm["gain"]["interval"], "+"),
-            "Verdict": ("no clear change", "learned", "got worse")[arm["gain"]["direction"]],
+            "Verdict": gain_verdict(arm["gain"]),
         }
         for name, arm in results["arms"].items()
     ]
@@ -78,8 +78,7 @@ def paragraphs(results: Results) -> list[str]:
         "## Differences",
         table(difference_rows(results)),
         f"These cover the choice of episodes and of seeds, and all {len(results['differences'])} hold at once with 95% "
-        "confidence. No clear difference does not mean equal: the interval says how large a gap could still be there. "
-        "More seeds narrow it most.",
+        f"confidence. {NOT_EQUAL}",
         "## Training and its cost",
         table(cost_rows(results, _COSTS)),
         "The training return is of sampled actions, over the last quarter of the rounds. Time is that of the rounds, "

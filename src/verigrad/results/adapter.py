@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 from pydantic import ValidationError
 
+from verigrad.config.kinds import is_control
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
 from verigrad.loop.plan import pin_policy
@@ -31,7 +32,7 @@ def find_trained(target: Path, which: str | None) -> Path:
 
 
 def is_control_policy(path: Path) -> bool:
-    return isinstance(settings := read_json(path / LINEAGE).get("config"), dict) and "environment" in settings
+    return isinstance(settings := read_json(path / LINEAGE).get("config"), dict) and is_control(settings)
 
 
 @dataclass(frozen=True)

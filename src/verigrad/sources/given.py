@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from verigrad.config.kinds import is_control
 from verigrad.errors import InputError
 from verigrad.formats.any_file import read_rows
 from verigrad.hashing import digest
@@ -108,7 +109,7 @@ def accepted_rollouts(folder: RunFolder, rounds: int) -> list[Task]:
 
 def pin_rollouts(run: str) -> str:
     folder = RunFolder.existing(Path(run))
-    if "environment" in read_json(folder.config)["config"]:
+    if is_control(read_json(folder.config)["config"]):
         raise InputError(f"{run}: is a run in an environment, so it has no answers to train on.")
     if not (accepted := accepted_rollouts(folder, folder.finished_rounds())):
         raise InputError(f"{run}: has no finished round with a sampled answer that was right.")
