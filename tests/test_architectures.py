@@ -61,10 +61,11 @@ def test_samples_have_the_log_probabilities_that_transformers_gives(policy, fold
     assert ids_of(sample(policy)) == ids_of(groups)
 
 
-def test_the_gradient_is_the_plain_paths_however_it_is_cut(policy):
+def test_the_gradient_is_the_plain_paths_however_it_is_cut(policy, folder):
     step = make_step(policy)
     found, _ = gradient(policy, step, GRPO, fast=policy.fast, budget=125)
-    assert relative_gap(found, gradient(policy, step, GRPO, fast=False)[0]) < 1e-5
+    plain = policy_for(*load_base(str(folder), None, "float32", "cpu"), fast=False)
+    assert relative_gap(found, gradient(plain, step, GRPO, fast=False)[0]) < 1e-5
 
 
 def test_a_run_trains_it(folder, tmp_path, use_verifier):

@@ -114,7 +114,8 @@ def test_the_fast_paths_gradient_equals_the_plain_ones(tokenizer, kind, objectiv
     assert policy.fast
     step = make_step(policy)
     fast, fast_stats = gradient(policy, step, objective)
-    plain, plain_stats = gradient(policy, step, objective, fast=False)
+    unchanged = policy_for(make_model(kind), tokenizer, fast=False)
+    plain, plain_stats = gradient(unchanged, step, objective, fast=False)
     assert relative_gap(fast, plain) < 1e-5
     assert fast_stats["loss"] == pytest.approx(plain_stats["loss"], abs=1e-5)
     assert 0 < fast_stats["clip_fraction"] < 1
@@ -134,21 +135,10 @@ def test_on_the_real_model_the_fast_gradient_equals_the_plain_one_and_trls(tmp_p
     assert policy.fast
     step = make_step(policy, question_lengths=(20, 26, 23))
     fast, _ = gradient(policy, step, DAPO)
+    policy = policy_for(*load_base(REAL_MODEL, None, "float32", "cpu"), fast=False)
     # Thirty layers of float32 rounding, summed in another order.
     assert relative_gap(fast, gradient(policy, step, DAPO, fast=False)[0]) < 1e-4
     assert relative_gap(fast, trl_gradient(policy, step, DAPO, tmp_path)[0]) < 1e-4
-
-
-def test_onednns_products_give_torchs_gradient(tokenizer, monkeypatch):
-    found = []
-    for on_onednn in (True, False):
-        monkeypatch.setattr("verigrad.policy.load.is_faster_on_onednn", lambda wanted=on_onednn: wanted)
-        model = make_model(hidden_size=256, intermediate_size=256, mlp_bias=True, initializer_range=0.05)
-        policy = policy_for(model, tokenizer)
-        with torch.profiler.profile() as profile:
-            found.append(gradient(policy, make_step(policy), GRPO)[0])
-        assert any("mkldnn" in event.key for event in profile.key_averages()) == on_onednn
-    assert relative_gap(*found) < 1e-5
 
 
 @OBJECTIVES
@@ -243,5 +233,6 @@ def test_training_runs_a_prompt_once_and_takes_logits_only_where_needed(policy):
     seen = []
     for layer in (policy.model.get_input_embeddings(), policy.model.get_output_embeddings()):
         layer.register_forward_hook(lambda module, inputs, output: seen.append(output.shape[:-1].numel()))
-    gradient(policy, step, DAPO)
+    # With an entropy bonus, the logits come from the layer itself.
+    gradient(policy, step, replace(DAPO, entropy_coef=0.1))
     assert [count for count in seen if count] == [50 + 3, 1 + 3]

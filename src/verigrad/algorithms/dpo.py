@@ -43,8 +43,9 @@ def accumulate_dpo_gradient(
     if not pairs:
         return None
     stats: Stats = defaultdict(float)
-    for piece in own_micro_batches(pairs, micro_batch_tokens, shared_prefixes=policy.fast):
-        exchanges = [side for index in piece for side in pairs[index]]
+
+    # A function, so that one piece's graph is gone before the next begins.
+    def add_piece(exchanges: list[Exchange]) -> None:
         with torch.no_grad(), policy.using(reference):
             reference_logprobs = policy.score(exchanges, temperature).logprobs
         logprobs = policy.score(exchanges, temperature).logprobs
@@ -54,4 +55,7 @@ def accumulate_dpo_gradient(
         figures = {"loss": losses, "margin": margins, "pair_accuracy": margins > 0, "chosen_log_ratio": chosen}
         for name, values in figures.items():
             stats[name] += values.sum().item() / len(pairs)
+
+    for piece in own_micro_batches(pairs, micro_batch_tokens, shared_prefixes=policy.fast):
+        add_piece([side for index in piece for side in pairs[index]])
     return dict(stats)

@@ -8,9 +8,9 @@ import torch
 
 from verigrad.algorithms.aggregation import Mode
 from verigrad.algorithms.losses import kl_k3, policy_loss
-from verigrad.algorithms.steps import Experience, Stats, aggregation_over, mask_of, own_pieces, padded
+from verigrad.algorithms.steps import Experience, Stats, aggregation_over, each_own_piece, mask_of, padded
 from verigrad.policy.policy import Policy, Weights
-from verigrad.policy.scoring import Scores
+from verigrad.policy.scoring import Exchange, Scores
 
 
 @dataclass(frozen=True)
@@ -93,9 +93,12 @@ def accumulate_gradient(
     if not (active := list(filter(objective.has_gradient_from, step))):
         return None
     terms = PolicyTerms(objective, step)
-    for piece, exchanges in own_pieces(policy, [row.exchange for row in active], micro_batch_tokens):
+
+    def add_piece(piece: list[int], exchanges: list[Exchange]) -> None:
         rows = [active[index] for index in piece]
         reference_logprobs = terms.reference_logprobs(policy, reference, rows)
         scores = policy.score(exchanges, objective.temperature, entropy=bool(objective.entropy_coef))
         terms.backward(terms.loss(rows, scores, reference_logprobs), rows, scores.logprobs)
+
+    each_own_piece(policy, [row.exchange for row in active], micro_batch_tokens, add_piece)
     return dict(terms.stats)

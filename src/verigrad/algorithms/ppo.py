@@ -9,7 +9,7 @@ from verigrad.algorithms.gae import token_gae, whiten
 from verigrad.algorithms.gradient import Objective, PolicyTerms
 from verigrad.algorithms.losses import ClippedLoss
 from verigrad.algorithms.rescoring import for_each_token
-from verigrad.algorithms.steps import Experience, Stats, mask_of, own_pieces, padded
+from verigrad.algorithms.steps import Experience, Stats, each_own_piece, mask_of, padded
 from verigrad.memory import TokenBudget
 from verigrad.policy.policy import Policy, Weights
 from verigrad.policy.scoring import Exchange, Predictions
@@ -88,7 +88,8 @@ def accumulate_ppo_gradient(
     if not (active := [(row, estimate) for row, estimate in step if estimate]):
         return None
     terms = PolicyTerms(objective, [row for row, _ in step])
-    for piece, exchanges in own_pieces(policy, [row.exchange for row, _ in active], micro_batch_tokens):
+
+    def add_piece(piece: list[int], exchanges: list[Exchange]) -> None:
         rows, estimates = zip(*(active[index] for index in piece), strict=True)
         reference_logprobs = terms.reference_logprobs(policy, reference, rows)
         predictions = policy.predict(exchanges)
@@ -102,4 +103,6 @@ def accumulate_ppo_gradient(
         terms.backward(loss, rows, scores.logprobs)
         terms.stats["value_loss"] += critics_loss.item()
         terms.stats["value_clip_fraction"] += terms.token_mean(clipped.float(), mask).item()
+
+    each_own_piece(policy, [row.exchange for row, _ in active], micro_batch_tokens, add_piece)
     return dict(terms.stats)

@@ -9,7 +9,7 @@ import torch
 from verigrad.algorithms.aggregation import Mode
 from verigrad.algorithms.distillation import Divergence, Side, distillation_loss
 from verigrad.algorithms.gradient import Objective, PolicyTerms
-from verigrad.algorithms.steps import Experience, Stats, aggregation_over, own_pieces, pieces_of
+from verigrad.algorithms.steps import Experience, Stats, aggregation_over, each_own_piece, pieces_of
 from verigrad.policy.policy import Policy, Weights
 from verigrad.policy.scoring import Chunk, Exchange, Predictions, tempered
 
@@ -44,7 +44,8 @@ def accumulate_sdpo_gradient(
     token_mean = aggregation_over("token_mean", lengths)
 
     has_entropy = is_blend and bool(objective.entropy_coef)
-    for piece, exchanges in own_pieces(policy, [row.exchange for row in active], micro_batch_tokens):
+
+    def add_piece(piece: list[int], exchanges: list[Exchange]) -> None:
         rows = [active[index] for index in piece]
         reference_logprobs = terms.reference_logprobs(policy, reference, rows) if is_blend else None
         teacher = _Teacher(policy, rows, distillation, objective.temperature, micro_batch_tokens)
@@ -61,6 +62,8 @@ def accumulate_sdpo_gradient(
             terms.stats["distill_loss"] += distilled.item()
             terms.stats["teacher_gap"] += token_mean(student.by_row(gaps), mask).item()
         terms.backward(loss, rows, scores.logprobs)
+
+    each_own_piece(policy, [row.exchange for row in active], micro_batch_tokens, add_piece)
     return dict(terms.stats)
 
 

@@ -1,6 +1,6 @@
 """What the gradient of one optimiser step is made from, whatever the algorithm."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,6 +37,17 @@ def own_pieces(policy: Policy, rows: Sequence[Exchange], budget: int) -> Iterato
     """The same, for this rank's share of the rows."""
     for piece in own_micro_batches(rows, budget, shared_prefixes=policy.fast):
         yield piece, [rows[index] for index in piece]
+
+
+def each_own_piece(
+    policy: Policy, rows: Sequence[Exchange], budget: int, work: Callable[[list[int], list[Exchange]], None]
+) -> None:
+    """A call for each, so that one's graph is gone before the next begins.
+
+    The nodes of a spent graph are small, but they keep the allocator from using the room between them again.
+    """
+    for piece, exchanges in own_pieces(policy, rows, budget):
+        work(piece, exchanges)
 
 
 def over_ranks(own: Stats) -> Stats:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from verigrad.algorithms.steps import Stats, own_pieces
+from verigrad.policy.four_bits import import_bitsandbytes
 from verigrad.policy.policy import Policy
 from verigrad.policy.prefix_tree import ROOT, PrefixTree
 from verigrad.policy.scoring import Exchange
@@ -19,6 +20,7 @@ class Supervisor:
     """The trainer collates and computes the loss. The step is taken outside it, so it resumes like any other."""
 
     def __init__(self, policy: Policy) -> None:
+        import_bitsandbytes()
         from datasets import Dataset
         from trl import SFTConfig, SFTTrainer
         from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
@@ -62,6 +64,8 @@ class Supervisor:
             loss = self._trainer.compute_loss(model, inputs, num_items_in_batch=tokens)
             loss.backward()
             total += loss.item()
+            # With its graph, before the next piece's.
+            del loss
         return {"loss": total, "supervised_loss": total}
 
 

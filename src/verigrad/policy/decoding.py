@@ -5,8 +5,8 @@ from inspect import signature
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from transformers import DynamicCache
 
+from verigrad.policy.kv_cache import growing_cache
 from verigrad.policy.prefix_tree import PrefixTree
 
 # Prompts go through in pieces, so that early tokens do not pay for attention over later ones.
@@ -33,7 +33,7 @@ class TreeDecoder:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._tree = PrefixTree()
-        self._cache = DynamicCache()
+        self._cache = growing_cache()
         self._node_of_row: dict[int, int] = {}
 
     def start(self, prompts: Sequence[Sequence[int]]) -> NextLogits:
@@ -57,7 +57,8 @@ class TreeDecoder:
             inputs = self._tree.model_inputs(start, stop, wanted, self._model.dtype, self._model.device)
             pieces.append(self._model(**inputs, cache=self._cache, use_cache=True).logits[0])
         index_of_node = {node: index for index, node in enumerate(ends)}
-        return NextLogits(torch.cat(pieces), {row: index_of_node[node] for row, node in self._node_of_row.items()})
+        logits = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        return NextLogits(logits, {row: index_of_node[node] for row, node in self._node_of_row.items()})
 
 
 class PlainDecoder:

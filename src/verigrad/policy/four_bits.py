@@ -3,7 +3,10 @@
 import importlib.util
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -13,7 +16,7 @@ from verigrad.errors import InputError
 
 
 def import_bitsandbytes() -> bool:
-    """Call it before PEFT imports it: on some processors, the import would fetch code from the Hub and run it."""
+    """Call it before a library does: on some processors, the import would fetch code from the Hub and run it."""
     if "bitsandbytes" not in sys.modules and importlib.util.find_spec("bitsandbytes"):
         fetcher, log = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
         sys.modules["kernels"], log.disabled = None, True  # type: ignore[assignment]
@@ -24,6 +27,15 @@ def import_bitsandbytes() -> bool:
             sys.modules.update({"kernels": fetcher} if fetcher else {})
             log.disabled = False
     return "bitsandbytes" in sys.modules
+
+
+@contextmanager
+def hidden_from_peft() -> Iterator[None]:
+    """PEFT would import it for any adapter, which costs a second and 45 MiB. A model in 4 bits has imported it."""
+    with ExitStack() as stack:
+        for check in () if "bitsandbytes" in sys.modules else ("is_bnb_available", "is_bnb_4bit_available"):
+            stack.enter_context(patch(f"peft.tuners.lora.model.{check}", lambda: False))
+        yield
 
 
 def loading_options(dtype: str, device: str) -> dict[str, Any]:

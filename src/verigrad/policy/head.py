@@ -1,19 +1,20 @@
 """A model's output layer, run apart from the rest so that logits can be taken a chunk at a time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 Head = Callable[[torch.Tensor], torch.Tensor]
+# An inseparable head does more to its logits than `head_of` knows. A linear one is frozen, and only multiplies.
+HeadKind = Literal["inseparable", "separable", "linear"]
 # Logits in one chunk. A GPU needs larger ones to be kept busy.
-CHUNK_VALUES = {"cpu": 2**24, "cuda": 2**26}
+CHUNK_VALUES = {"cpu": 2**23, "cuda": 2**26}
 
 
 def head_of(model: Any) -> Head:
     """With the weights that the layer has now, which may be stand-ins that are gone by the time it is called."""
-    layer = model.get_output_embeddings()
-    cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+    layer, cap = model.get_output_embeddings(), _cap_of(model)
     held = {} if torch.is_grad_enabled() else {name: value.detach() for name, value in layer.named_parameters()}
 
     def head(states: torch.Tensor) -> torch.Tensor:
@@ -24,13 +25,23 @@ def head_of(model: Any) -> Head:
 
 
 @torch.no_grad()
-def has_separable_head(model: Any) -> bool:
-    """False for a model that does more to its logits than `head_of` knows."""
+def kind_of_head(model: Any) -> HeadKind:
     if (layer := model.get_output_embeddings()) is None:
-        return False
+        return "inseparable"
     read: list[torch.Tensor] = []
     with layer.register_forward_pre_hook(lambda _, given: read.append(given[0])):
         expected = model(input_ids=torch.tensor([[5, 6, 7]], device=model.device), use_cache=False).logits
-    if len(read) != 1 or (found := head_of(model)(read[0])).shape != expected.shape:
-        return False
-    return torch.allclose(found.float(), expected.float(), rtol=1e-5, atol=1e-6)
+    if len(read) != 1 or not _agree(head_of(model)(read[0]), expected):
+        return "inseparable"
+    is_frozen = type(layer) is torch.nn.Linear and not any(each.requires_grad for each in layer.parameters())
+    # In less precision, the fused gradient would be a difference of two rounded numbers that are nearly equal.
+    is_fusible = is_frozen and layer.weight.dtype == torch.float32 and not _cap_of(model)
+    return "linear" if is_fusible and _agree(layer.forward(read[0]), expected) else "separable"
+
+
+def _cap_of(model: Any) -> float | None:
+    return getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+
+
+def _agree(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    return found.shape == expected.shape and torch.allclose(found.float(), expected.float(), rtol=1e-5, atol=1e-6)

@@ -13,7 +13,8 @@ from verigrad.errors import InputError, suggest
 from verigrad.policy import four_bits
 from verigrad.policy.fast_path import try_fast_path
 from verigrad.policy.layers import checkpoint_activations
-from verigrad.policy.linear import is_faster_on_onednn, use_onednn
+from verigrad.policy.lean_modules import use_lean_adapters, use_lean_gates, use_lean_norms
+from verigrad.policy.linear import use_quick_products
 from verigrad.policy.policy import Policy
 from verigrad.policy.sharding import shard
 
@@ -83,11 +84,15 @@ def make_policy(
     if fast and (obstacle := try_fast_path(base.eval())):
         logger.warning("This model takes the plain path, which is slower, because %s.", obstacle)
         fast = False
-    if fast and is_faster_on_onednn():
-        use_onednn(base)
+    if fast:
+        use_quick_products(base)
+        use_lean_gates(base)
+        use_lean_norms(base)
     if checkpointing:
         checkpoint_activations(base)
     model = _with_adapter(base, rank, alpha, targets, seed, revision) if adapter else base.requires_grad_()
+    if fast:
+        use_lean_adapters(model)
     return Policy(model, tokenizer, fast=fast, lockstep=shard(base, shard_on) if shard_on else None)
 
 
@@ -104,7 +109,6 @@ def _with_adapter(
     for target in targets:
         if target not in layers:
             raise InputError(f"lora.targets: the model has no linear layer named '{target}'. {suggest(target, layers)}")
-    four_bits.import_bitsandbytes()
     config = LoraConfig(
         r=rank,
         lora_alpha=alpha,
@@ -112,7 +116,7 @@ def _with_adapter(
         fan_in_fan_out=isinstance(layers[targets[0]], Conv1D),
         task_type="CAUSAL_LM",
     )
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), four_bits.hidden_from_peft():
         torch.manual_seed(seed)
         model: Any = get_peft_model(base, config, revision=revision)
     # PEFT keeps a set, which it would save in an order that changes from process to process.

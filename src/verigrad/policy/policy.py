@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from verigrad.policy.head import has_separable_head
+from verigrad.policy.head import kind_of_head
 from verigrad.policy.scoring import Exchange, Predictions, Scores, predict
 from verigrad.policy.sharding import Lockstep
 
@@ -28,7 +28,7 @@ class Policy:
         self.tokenizer = tokenizer
         self.fast = fast
         self._lockstep = lockstep
-        self.has_separable_head = has_separable_head(self.model)
+        self.head_kind = kind_of_head(self.model)
         self.parameters: dict[str, torch.nn.Parameter] = {
             name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
         }
@@ -62,7 +62,7 @@ class Policy:
         return self.predict(rows).scores(temperature, entropy=entropy)
 
     def predict(self, rows: Sequence[Exchange]) -> Predictions:
-        return predict(self.model, rows, fast=self.fast, separable=self.has_separable_head)
+        return predict(self.model, rows, fast=self.fast, head_kind=self.head_kind)
 
     def weights(self) -> Weights:
         """A float32 copy of the trained weights."""

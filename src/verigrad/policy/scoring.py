@@ -11,7 +11,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from verigrad.policy.head import CHUNK_VALUES, Head, head_of
+from verigrad.policy.fused_head import fused_logprobs
+from verigrad.policy.head import CHUNK_VALUES, Head, HeadKind, head_of
 from verigrad.policy.prefix_tree import PrefixTree
 
 # Past this, an answer or a pair of them shares little, and a tree's mask would grow with the square of its length.
@@ -62,12 +63,17 @@ class Predictions:
     predictors: torch.Tensor
     tokens: torch.Tensor
     lengths: list[int]
+    # The output layer, if it can be fused with the log-softmax.
+    fusible: torch.nn.Linear | None = None
 
     def logits(self, rows: torch.Tensor | slice) -> torch.Tensor:
         logits = self.head(self.features[rows])
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
     def scores(self, temperature: float, *, entropy: bool = False) -> Scores:
+        if self.fusible and not entropy:
+            found = fused_logprobs(self.states, self.fusible, self.predictors, self.tokens, temperature)
+            return self.as_scores([found])
         return self.as_scores(self.in_chunks(temperature, lambda chunk: chunk.scores(entropy=entropy)))
 
     def as_scores(self, values: Sequence[torch.Tensor]) -> Scores:
@@ -123,8 +129,9 @@ def tempered(logits: torch.Tensor, temperature: float) -> torch.Tensor:
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
-def predict(model: Any, rows: Sequence[Exchange], *, fast: bool, separable: bool = False) -> Predictions:
-    """With a `separable` head, no logits are computed yet."""
+def predict(model: Any, rows: Sequence[Exchange], *, fast: bool, head_kind: HeadKind = "inseparable") -> Predictions:
+    """Unless the head is inseparable, no logits are computed yet."""
+    separable = head_kind != "inseparable"
     is_one_long_text = len(rows) <= 2 and sum(len(ids) for row in rows for ids in row) > _LONG_TOKENS
     inputs, needed, predictors = (_as_tree if fast and not is_one_long_text else _as_padded_batch)(model, rows)
     layer, read = model.get_output_embeddings(), []
@@ -144,6 +151,7 @@ def predict(model: Any, rows: Sequence[Exchange], *, fast: bool, separable: bool
         torch.tensor(predictors, device=logits.device),
         torch.tensor([token for row in rows for token in row.completion_ids], device=logits.device),
         [len(row.completion_ids) for row in rows],
+        layer if fast and head_kind == "linear" else None,
     )
 
 

@@ -4,7 +4,10 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from verigrad.policy.scoring import tempered
 from verigrad.sampling.interface import Request
+
+_STRETCH = 128
 
 
 def choose_tokens(
@@ -16,16 +19,31 @@ def choose_tokens(
     `torch.multinomial`, and makes a sample independent of what else is in the batch.
     """
     used, inverse = torch.tensor(index, device=logits.device).unique(return_inverse=True)
-    logprobs = (logits[used].float() / (request.temperature or 1.0)).log_softmax(-1)
+    logprobs = tempered((logits if len(used) == len(logits) else logits[used]).float(), request.temperature or 1.0)
     allowed = logprobs.index_fill(1, used.new_tensor(list(banned)), -torch.inf).log_softmax(-1) if banned else logprobs
     if request.temperature == 0:
         tokens = allowed.argmax(-1)[inverse]
     else:
-        cumulative = _truncate(allowed.exp(), request.top_k, request.top_p).cumsum(-1, dtype=torch.float64)
-        targets = cumulative.new_tensor(uniforms) * cumulative[:, -1:]
-        found = torch.searchsorted(cumulative, targets, right=True)
-        tokens = found.gather(0, inverse[None])[0].clamp(max=logits.shape[-1] - 1)
+        tokens = _invert(_truncate(allowed.exp(), request.top_k, request.top_p), inverse, uniforms)
     return tokens.tolist(), logprobs[inverse, tokens].tolist()
+
+
+def _invert(probabilities: torch.Tensor, rows: torch.Tensor, uniforms: Sequence[float]) -> torch.Tensor:
+    """First among stretches of the vocabulary and then within one, since a running sum of all of it is slow."""
+    if missing := -probabilities.shape[-1] % _STRETCH:
+        probabilities = torch.nn.functional.pad(probabilities, (0, missing))
+    stretches = probabilities.unflatten(-1, (-1, _STRETCH))
+    found, left = _locate(stretches.sum(-1)[rows], torch.tensor(uniforms, dtype=torch.float64, device=rows.device))
+    return found * _STRETCH + _locate(stretches[rows, found], left)[0]
+
+
+def _locate(masses: torch.Tensor, shares: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each row, the column in which that share of its mass is reached, and how far into the column."""
+    ends = masses.cumsum(-1, dtype=torch.float64)
+    # Short of the whole, which would lie past the last column that has any mass.
+    targets = shares.clamp(0, 1 - 1e-15)[:, None] * ends[:, -1:]
+    found = torch.searchsorted(ends, targets, right=True)
+    return found[:, 0], (1 - (ends.gather(1, found) - targets) / masses.gather(1, found))[:, 0]
 
 
 def _truncate(probabilities: torch.Tensor, top_k: int | None, top_p: float) -> torch.Tensor:

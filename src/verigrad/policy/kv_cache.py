@@ -1,0 +1,40 @@
+"""A key-value cache that is written in place. transformers' own copies all of itself for every token."""
+
+from typing import Any
+
+import torch
+from transformers import Cache, DynamicLayer
+
+# The length limit is no guide to the size, since most answers end far short of it.
+_GROWTH = 1.5
+
+
+def growing_cache() -> Cache:
+    return Cache(layer_class_to_replicate=_GrowingLayer)
+
+
+class _GrowingLayer(DynamicLayer):
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        super().lazy_initialization(key_states, value_states)
+        self._stores = [states[..., :0, :] for states in (key_states, value_states)]
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """All are [1, heads, tokens, width]."""
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        start = self.get_seq_length()
+        stop = start + key_states.shape[-2]
+        if stop > self._stores[0].shape[-2]:
+            self._stores = [_enlarged(store[..., :start, :], int(stop * _GROWTH)) for store in self._stores]
+        for store, states in zip(self._stores, (key_states, value_states), strict=True):
+            store[..., start:stop, :] = states
+        self.keys, self.values = keys, values = [store[..., :stop, :] for store in self._stores]
+        return keys, values
+
+
+def _enlarged(filled: torch.Tensor, tokens: int) -> torch.Tensor:
+    store = filled.new_empty(*filled.shape[:-2], tokens, filled.shape[-1])
+    store[..., : filled.shape[-2], :] = filled
+    return store
