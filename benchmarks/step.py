@@ -4,14 +4,19 @@ This is the loop that `verigrad run --no-prefect` runs. Only the tasks and their
 """
 
 import itertools
+import json
 import sys
 import tempfile
 import time
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import torch
 import workloads
+from arithmetic import OperationCounter, peak_operations_a_second
 
 from verigrad.config.schema import Pipeline
 from verigrad.config.sources import VerifierEntry
@@ -28,21 +33,34 @@ from verigrad.store.run_folder import RunFolder
 from verigrad.tables.columns import make_table
 from verigrad.verifiers.verdict import Verdict
 
-_ALGORITHMS: dict[str, dict[str, object]] = {
-    "grpo": {},
-    "sdpo": {
-        "alpha": workloads.ALPHA,
-        "top_k": workloads.TOP_K,
-        "reprompt": {
-            "threshold": workloads.SUCCESS,
-            "template": workloads.REPROMPT,
-            "solution_template": workloads.SOLUTION,
-        },
+_SDPO = {
+    "alpha": workloads.ALPHA,
+    "top_k": workloads.TOP_K,
+    "reprompt": {
+        "threshold": workloads.SUCCESS,
+        "template": workloads.REPROMPT,
+        "solution_template": workloads.SOLUTION,
     },
 }
 
 
-def make_runtime(model: str, algorithm: str, workload: workloads.Workload, steps: int, *, fast_path: bool) -> Runtime:
+class Timings(NamedTuple):
+    seconds: list[float]
+    completion_tokens: list[int]
+    # Means over the rounds after the first.
+    seconds_by_stage: dict[str, float]
+    operations: float
+
+
+def make_runtime(
+    model: str, algorithm: str, workload: workloads.Workload, steps: int, folder: Path, *, fast_path: bool = True
+) -> Runtime:
+    pairs, sampled = folder / "pairs.jsonl", {"group_size": workload.group_size, "beta": 0}
+    own: dict[str, Any] = {
+        "grpo": sampled,
+        "sdpo": sampled | _SDPO,
+        "dpo": {"beta": workloads.DPO_BETA, "pairs": str(pairs)},
+    }
     settings = {
         # One more than is run, since the last round also validates, which a step of TRL does not.
         "rounds": steps + 1,
@@ -50,15 +68,18 @@ def make_runtime(model: str, algorithm: str, workload: workloads.Workload, steps
         "lora": {"rank": workloads.LORA_RANK, "alpha": workloads.LORA_ALPHA, "targets": workloads.LORA_TARGETS},
         "prompt": {"examples": 0, "chat": False},
         "sampler": {"min_new_tokens": workload.new_tokens, "max_new_tokens": workload.new_tokens},
-        "algorithm": {"name": algorithm, "group_size": workloads.GROUP_SIZE, "beta": 0, **_ALGORITHMS[algorithm]},
-        "training": {"prompts_per_round": workload.prompts, "learning_rate": workloads.LEARNING_RATE},
+        "algorithm": {"name": algorithm, **own[algorithm]},
+        "training": {
+            "prompts_per_round": workload.pairs if algorithm == "dpo" else workload.prompts,
+            "learning_rate": workloads.LEARNING_RATE,
+        },
         "evaluation": {"every": steps + 1},
     }
     runtime = Runtime(Pipeline.model_validate(settings), examples=[])
-    # With spares, for those that fall in another split.
-    count = 4 * workload.prompts * steps
-    prompts = itertools.cycle(workloads.make_prompts(runtime.policy.tokenizer, count, workload.prompt_tokens))
-    calls = itertools.count()
+    tokenizer = runtime.policy.tokenizer
+    pairs.write_text("\n".join(map(json.dumps, workloads.make_pairs(tokenizer, workload, steps))))
+    # A new one each time, since some fall in another split.
+    prompts, calls = workloads.endless_prompts(tokenizer, workload.prompt_tokens), itertools.count()
     family = Family(
         "benchmark",
         generate=lambda rng, level: Problem(next(prompts), ""),
@@ -69,31 +90,64 @@ def make_runtime(model: str, algorithm: str, workload: workloads.Workload, steps
     return runtime
 
 
+def time_rounds(runtime: Runtime, workload: workloads.Workload, steps: int, folder: RunFolder) -> Timings:
+    by_stage, counter = Counter[str](), OperationCounter(runtime.policy.model)
+
+    def timed(name: str, stage: Callable[..., pa.Table]) -> Callable[..., pa.Table]:
+        def run(*arguments: Any) -> pa.Table:
+            started, table = time.perf_counter(), stage(*arguments)
+            by_stage[name] += time.perf_counter() - started  # type: ignore[assignment]
+            return table
+
+        return run
+
+    stages = Stages(**{name: timed(name, stage) for name, stage in vars(Stages()).items()})
+    ledger = Ledger(runtime, stages, folder, key="benchmark")
+    rounds = run_rounds(runtime, stages, ledger, make_table("split", runtime.source.take("train", 0, 1)))
+    times = [time.perf_counter()]
+    for row in itertools.islice(rounds, steps):
+        times.append(time.perf_counter())
+        if row["round"] == 1:
+            by_stage.clear()
+            counter.total = 0
+
+    batches = pa.concat_tables(read_table(folder.round_table("batch", n + 1), "batch") for n in range(steps))
+    if {len(ids) for ids in batches["prompt_ids"].to_pylist()} != {workload.prompt_tokens}:
+        sys.exit("the prompts do not have the workload's length")
+    if 0 in batches["advantage"].to_pylist() or runtime.policy_version != steps:
+        sys.exit("not every row was trained on")
+    if runtime.config.algorithm.name == "sdpo" and {row["teacher_coverage"] for row in ledger.metrics} != {1}:
+        sys.exit("not every row had a teacher")
+    shares = {**by_stage, "storing": times[-1] - times[1] - by_stage.total()}
+    return Timings(
+        [end - start for start, end in itertools.pairwise(times)],
+        [row["completion_tokens"] for row in ledger.metrics],
+        {name: round(seconds / (steps - 1), 3) for name, seconds in shares.items()},
+        counter.total / (steps - 1),
+    )
+
+
 def main() -> None:
     parser = workloads.argument_parser(__doc__)
     parser.add_argument("--plain", action="store_true", help="turn the fast path off")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     workload = workloads.WORKLOADS[args.workload]
-    runtime = make_runtime(args.model, args.algorithm, workload, args.steps, fast_path=not args.plain)
-    validation = make_table("split", runtime.source.take("train", 0, 1))
-
     with tempfile.TemporaryDirectory() as directory:
-        folder = RunFolder(Path(directory))
-        ledger = Ledger(runtime, Stages(), folder, key="benchmark")
-        rounds = itertools.islice(run_rounds(runtime, Stages(), ledger, validation), args.steps)
-        times = [time.perf_counter(), *(time.perf_counter() for _ in rounds)]
-        batches = pa.concat_tables(read_table(folder.round_table("batch", n + 1), "batch") for n in range(args.steps))
-
-    if {len(ids) for ids in batches["prompt_ids"].to_pylist()} != {workload.prompt_tokens}:
-        sys.exit("the prompts do not have the workload's length")
-    if 0 in batches["advantage"].to_pylist() or runtime.policy_version != args.steps:
-        sys.exit("not every row was trained on")
-    if args.algorithm == "sdpo" and {row["teacher_coverage"] for row in ledger.metrics} != {1}:
-        sys.exit("not every row had a teacher")
-    seconds = [end - start for start, end in itertools.pairwise(times)]
-    tokens = [row["completion_tokens"] for row in ledger.metrics]
-    workloads.print_result(args.workload, seconds, tokens, fast_path=runtime.policy.fast)
+        runtime = make_runtime(
+            args.model, args.algorithm, workload, args.steps, Path(directory), fast_path=not args.plain
+        )
+        timings = time_rounds(runtime, workload, args.steps, RunFolder(Path(directory, "run")))
+    result = workloads.result_of(args.workload, timings.seconds, timings.completion_tokens)
+    # Only now, so that its matrices are no part of the peak memory.
+    peak = peak_operations_a_second()
+    result |= {
+        "fast_path": runtime.policy.fast,
+        "seconds_by_stage": timings.seconds_by_stage,
+        "peak_gflops": round(peak / 1e9),
+        "share_of_peak": round(timings.operations / sum(timings.seconds_by_stage.values()) / peak, 2),
+    }
+    print(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -1,40 +1,78 @@
-"""Time verigrad and TRL one after the other, each in a process of its own. The last line is JSON."""
+"""Time verigrad and TRL in turns, each in a process of its own. Prints a table, and then a line of JSON."""
 
 import argparse
 import json
 import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-from workloads import WORKLOADS
+from workloads import ALGORITHMS, WORKLOADS
+
+Result = dict[str, Any]
+_COLUMNS = "Algorithm | Workload | verigrad | TRL | Speed | Memory | Sampling, training, the rest | Share of peak"
 
 
-def measure(script: str, algorithm: str, workload: str, steps: int) -> dict[str, Any]:
-    command = [sys.executable, str(Path(__file__).with_name(script)), "--workload", workload, "--steps", str(steps)]
-    command += ["--algorithm", algorithm]
+def measure(script: str, *arguments: object) -> Result:
+    command = [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return dict(json.loads(output.splitlines()[-1]))
+    print(script, *arguments, line := output.splitlines()[-1], file=sys.stderr)
+    return dict(json.loads(line))
+
+
+def summarise(turns: list[Result]) -> Result:
+    steps = [seconds for turn in turns for seconds in turn["all_steps"][1:]]
+    memory = median(turn["peak_rss_mb"] for turn in turns)
+    return {"seconds": median(steps), "range": [min(steps), max(steps)], "peak_rss_mb": memory, "turns": turns}
+
+
+def compare(algorithm: str, workload: str, steps: int, micro_batches: list[int]) -> Result:
+    """TRL has a turn at each micro-batch. Its quickest is the peer in speed, and its smallest the peer in memory."""
+    common = "--algorithm", algorithm, "--workload", workload, "--steps", steps
+    own, peers = [], dict[int, list[Result]]()
+    for size in micro_batches:
+        own.append(measure("step.py", *common))
+        peers.setdefault(size, []).append(measure("trl_step.py", *common, "--micro-batch", size))
+    ours, theirs = summarise(own), {size: summarise(turns) for size, turns in peers.items()}
+    best = min(theirs.values(), key=lambda each: each["seconds"])
+    least = min(each["peak_rss_mb"] for each in theirs.values())
+    stages = {name: median(turn["seconds_by_stage"][name] for turn in own) for name in own[0]["seconds_by_stage"]}
+    ratios = {
+        "speed_ratio": round(best["seconds"] / ours["seconds"], 2),
+        "memory_ratio": round(ours["peak_rss_mb"] / least, 2),
+        "share_of_peak": median(turn["share_of_peak"] for turn in own),
+    }
+    main_stages = [stages.pop("roll_out"), stages.pop("train")]
+    cells = [
+        *(algorithm.upper(), f"`{workload}`", _cost(ours), _cost(best | {"peak_rss_mb": least})),
+        *(f"{ratios['speed_ratio']:.1f} times", f"{ratios['memory_ratio']:.2f} times"),
+        ", ".join(f"{seconds:.1f}" for seconds in (*main_stages, sum(stages.values()))) + " s",
+        f"{ratios['share_of_peak']:.0%}",
+    ]
+    print("|", " | ".join(cells), "|", flush=True)
+    return {"algorithm": algorithm, "workload": workload, **ratios, "verigrad": ours, "trl_by_micro_batch": theirs}
+
+
+def _cost(side: Result) -> str:
+    return "{:.1f} s ({:.1f} to {:.1f}), {:,.0f} MiB".format(side["seconds"], *side["range"], side["peak_rss_mb"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--algorithm", choices=ALGORITHMS, action="append", help="by default, all")
     parser.add_argument("--workload", choices=WORKLOADS, action="append", help="by default, both")
-    parser.add_argument("--steps", type=int, default=4, help="the first is a warm-up, and is not counted")
-    parser.add_argument("--algorithm", choices=("grpo", "sdpo"), default="grpo")
+    parser.add_argument("--steps", type=int, default=3, help="of a turn. The first is a warm-up, and is not counted")
+    parser.add_argument(
+        "--micro-batches", type=int, nargs="+", default=[2, 4, 8], help="TRL's, in answers: a turn each"
+    )
     args = parser.parse_args()
-    results = {}
-    for workload in args.workload or WORKLOADS:
-        ours, peer = (measure(script, args.algorithm, workload, args.steps) for script in ("step.py", "trl_step.py"))
-        speed = round(peer["seconds_per_step"] / ours["seconds_per_step"], 2)
-        memory = round(ours["peak_rss_mb"] / peer["peak_rss_mb"], 2)
-        print(f"{workload}: {speed} times TRL's speed, in {memory} times its memory", flush=True)
-        results[workload] = {"speed_ratio": speed, "memory_ratio": memory, "verigrad": ours, "trl": peer}
-        if args.algorithm != "grpo":
-            grpo = measure("step.py", "grpo", workload, args.steps)
-            over_grpo = round(ours["peak_rss_mb"] / grpo["peak_rss_mb"], 2)
-            print(f"{workload}: {over_grpo} times the memory of our GRPO round", flush=True)
-            results[workload] |= {"memory_ratio_to_grpo": over_grpo, "verigrad_grpo": grpo}
+    print(f"| {_COLUMNS} |\n" + "|---" * len(_COLUMNS.split("|")) + "|", flush=True)
+    results = [
+        compare(algorithm, workload, args.steps, args.micro_batches)
+        for algorithm in args.algorithm or ALGORITHMS
+        for workload in args.workload or WORKLOADS
+    ]
     print(json.dumps(results))
 
 

@@ -1,20 +1,23 @@
-"""The workloads that verigrad and TRL are both timed on: one step of GRPO or SDPO with LoRA, in float32."""
+"""The workloads that verigrad and TRL are both timed on: one step of GRPO, SDPO or DPO with LoRA, in float32."""
 
 import argparse
-import json
+import itertools
 import random
 import resource
 import statistics
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ALGORITHMS = ("grpo", "sdpo", "dpo")
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-5
 LORA_RANK, LORA_ALPHA, LORA_TARGETS = 8, 16, ["q_proj", "v_proj"]
 # SDPO as published: an EMA teacher, and the Jensen-Shannon divergence on the top 100 with a tail.
 ALPHA, TOP_K = 0.5, 100
 SUCCESS = 0.8
+DPO_BETA = 0.1
 REPROMPT, SOLUTION = (
     "{question}{solution}{feedback}\n\nAnswer the question correctly.",
     "\n\nThis answer was right:\n{text}",
@@ -26,20 +29,36 @@ class Workload(NamedTuple):
     prompts: int
     prompt_tokens: int
     new_tokens: int
+    group_size: int = GROUP_SIZE
 
     @property
     def completion_tokens(self) -> int:
-        return self.prompts * GROUP_SIZE * self.new_tokens
+        return self.prompts * self.group_size * self.new_tokens
+
+    @property
+    def pairs(self) -> int:
+        return self.prompts * self.group_size // 2
 
 
 WORKLOADS = {"short": Workload(4, 64, 8), "long": Workload(2, 192, 48)}
 
 
-def make_prompts(tokenizer: Any, count: int, length: int) -> list[str]:
+def endless_prompts(tokenizer: Any, length: int) -> Iterator[str]:
     """Distinct prompts of exactly `length` tokens, so that neither side pays for padding."""
     rng = random.Random(0)
-    texts = (" ".join(rng.choices(_WORDS, k=2 * length)) for _ in range(count))
-    return [tokenizer.decode(tokenizer(text)["input_ids"][:length]) for text in texts]
+    while True:
+        yield tokenizer.decode(tokenizer(" ".join(rng.choices(_WORDS, k=length)))["input_ids"][:length])
+
+
+def make_pairs(tokenizer: Any, workload: Workload, steps: int) -> list[dict[str, str]]:
+    """As many answers a step as are sampled for GRPO, the end token included. No two pairs share a prompt."""
+    rng = random.Random(1)
+
+    def answer() -> str:
+        return "".join(f" {word}" for word in rng.choices(_WORDS, k=workload.new_tokens - 1))
+
+    prompts = itertools.islice(endless_prompts(tokenizer, workload.prompt_tokens), workload.pairs * steps)
+    return [{"prompt": prompt, "chosen": answer(), "rejected": answer()} for prompt in prompts]
 
 
 def reward_of(position: int) -> float:
@@ -53,24 +72,31 @@ def reward_of(position: int) -> float:
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--workload", choices=WORKLOADS, default="short")
-    parser.add_argument("--algorithm", choices=("grpo", "sdpo"), default="grpo")
+    parser.add_argument("--algorithm", choices=ALGORITHMS, default="grpo")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--steps", type=int, default=3, help="the first is a warm-up, and is not counted")
+    parser.add_argument(
+        "--steps",
+        type=int,
+        default=3,
+        choices=range(2, 1000),
+        metavar="STEPS",
+        help="the first is a warm-up, and is not counted",
+    )
     parser.add_argument("--threads", type=int, default=2)
     return parser
 
 
-def print_result(workload: str, seconds: list[float], tokens: list[int], **details: object) -> None:
-    if len(seconds) < 2:
-        sys.exit("--steps must be at least 2")
+def peak_rss_mb() -> int:
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+
+
+def result_of(workload: str, seconds: list[float], tokens: list[int]) -> dict[str, object]:
     if set(tokens) != {WORKLOADS[workload].completion_tokens}:
         sys.exit(f"the steps did not make the workload's number of tokens: {tokens}")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    result = {
+    return {
         "workload": workload,
         "seconds_per_step": round(statistics.median(seconds[1:]), 3),
         "completion_tokens": tokens[-1],
-        "peak_rss_mb": round(peak / (2**20 if sys.platform == "darwin" else 2**10)),
+        "peak_rss_mb": peak_rss_mb(),
         "all_steps": [round(step, 2) for step in seconds],
     }
-    print(json.dumps(result | details))

@@ -21,7 +21,7 @@ def test_the_verifier_benchmark_covers_every_family():
 
 @pytest.mark.long
 @pytest.mark.parametrize("script", ["step.py", "trl_step.py"])
-@pytest.mark.parametrize("algorithm", ["grpo", "sdpo"])
+@pytest.mark.parametrize("algorithm", ["grpo", "sdpo", "dpo"])
 def test_both_sides_of_the_step_benchmark_make_the_workloads_tokens(script, algorithm, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
     tokenizer.save_pretrained(tmp_path)

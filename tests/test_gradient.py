@@ -224,7 +224,14 @@ def test_micro_batches_hold_each_row_once_and_keep_to_the_budget(rows, budget):
     for piece in pieces:
         sequences = [(*rows[row].prompt_ids, *rows[row].completion_ids[:-1]) for row in piece]
         computed = {sequence[: end + 1] for sequence in sequences for end in range(len(sequence))}
-        assert len(piece) == 1 or len(computed) <= budget
+        longest_prompt = max(len(rows[row].prompt_ids) for row in piece)
+        assert len(piece) == 1 or len(computed) <= max(budget, longest_prompt + budget // 2)
+
+
+def test_a_prompt_longer_than_the_budget_is_not_computed_again_for_every_answer():
+    rows = [Exchange(range(2000), [token] * 49) for token in range(16)]
+    assert list(map(len, micro_batches(rows, 1024, shared_prefixes=True))) == [10, 6]
+    assert list(map(len, micro_batches(rows, 1, shared_prefixes=True))) == [1] * 16
 
 
 def test_training_runs_a_prompt_once_and_takes_logits_only_where_needed(policy):

@@ -33,6 +33,8 @@ def micro_batches(rows: Rows, budget: int, *, shared_prefixes: bool) -> list[lis
     """Row numbers, in pieces of at most `budget` computed tokens, or of one row if that is longer.
 
     A prompt's rows are split only if they exceed the budget by themselves. A pair is one row, and is never split.
+    Where prefixes are shared, answers have half of the budget however long their prompt is, since each piece computes
+    that again.
     """
     sides = list(map(_sides, rows))
     prompts = [tuple(row[0].prompt_ids) for row in sides]
@@ -47,10 +49,10 @@ def micro_batches(rows: Rows, budget: int, *, shared_prefixes: bool) -> list[lis
 
     order = sorted(range(len(rows)), key=lambda row: (prompts[row], sequences[row]))
     pieces: list[list[int]] = []
-    for _, members in itertools.groupby(order, key=prompts.__getitem__):
-        group = list(members)
-        for unit in [group] if cost(group) <= budget else [[row] for row in group]:
-            if pieces and cost(pieces[-1] + unit) <= budget:
+    for prompt, members in itertools.groupby(order, key=prompts.__getitem__):
+        group, limit = list(members), max(budget, len(prompt) + budget // 2) if shared_prefixes else budget
+        for unit in [group] if cost(group) <= limit else [[row] for row in group]:
+            if pieces and cost(pieces[-1] + unit) <= limit:
                 pieces[-1] += unit
             else:
                 pieces.append(unit)
