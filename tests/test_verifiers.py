@@ -10,8 +10,9 @@ from public_data import data_file
 from tiny import command
 
 from verigrad.errors import InputError
-from verigrad.rewards.built_in import BUILT_IN, load_built_in
+from verigrad.rewards.built_in import load_built_in
 from verigrad.store.rollouts import verdict_word
+from verigrad.verifiers import BUILT_IN
 from verigrad.verifiers.verdict import judge
 
 RAMBLE = " Six and six make twelve, as anyone can see." * 10

@@ -10,9 +10,10 @@ from verigrad.errors import suggest
 from verigrad.problems import FAMILIES
 from verigrad.problems.family import LEVELS
 from verigrad.user_code import names_function
+from verigrad.verifiers import BUILT_IN
 
 Role = Literal["id", "question", "answer", "reasoning_steps", "difficulty", "category", "split", "choices"]
-BUILT_IN_VERIFIERS = ("auto", "exact", "math", "choice", "regex", "json", "format", *FAMILIES)
+BUILT_IN_VERIFIERS = ("auto", *BUILT_IN, *FAMILIES)
 TRL_REWARD = re.compile(r"trl\.rewards[.:](\w+)")
 
 

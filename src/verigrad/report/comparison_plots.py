@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,8 @@ _CONTROL_CURVES = {
     "attacked_return_by_samples": ("validation_worst_return", "budget_used"),
     **{name: _CURVES[name] for name in ("reward_by_samples", "entropy_by_samples")},
 }
+# [points] along the axis, and [seeds, points] of values.
+_Band = tuple[np.ndarray, np.ndarray]
 
 
 class ComparisonPlot(NamedTuple):
@@ -56,16 +59,11 @@ def draw_comparison(results: Results) -> list[ComparisonPlot]:
 
 
 def _by_radius(results: Results) -> ComparisonPlot:
-    axes = Figure(figsize=(7, 3.6), layout="constrained").subplots()
-    looks, lines = itertools.cycle(itertools.product(_STYLES, _COLOURS)), {}
-    for (label, arm), (style, colour) in zip(results["arms"].items(), looks, strict=False):
-        radii = [point["radius"] for point in arm["runs"][0]["by_radius"]]
-        worst = np.array([[min(map(point.get, ATTACKS)) for point in run["by_radius"]] for run in arm["runs"]])
-        (lines[label],) = axes.plot(radii, worst.mean(0), style, color=colour, marker="o")
-        axes.fill_between(radii, worst.min(0), worst.max(0), color=colour, alpha=0.1, lw=0)
-    axes.legend(lines.values(), lines.keys(), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
-    axes.set_xlabel("radius; the line is the seeds' mean, and the band their range")
-    axes.grid(axis="y", color="#e5e7eb")
+    def worst_returns(runs: list[Results]) -> _Band:
+        worst = [[min(map(point.get, ATTACKS)) for point in run["by_radius"]] for run in runs]
+        return np.array([point["radius"] for point in runs[0]["by_radius"]]), np.array(worst)
+
+    axes = _bands(results, worst_returns, "radius")
     return _finished(axes, "return_by_radius", "Worst attacked hold-out return against radius")
 
 
@@ -85,26 +83,34 @@ def _gains(results: Results) -> ComparisonPlot:
 
 
 def _curves(results: Results, name: str, column: str, against: str) -> ComparisonPlot:
-    axes = Figure(figsize=(7, 3.6), layout="constrained").subplots()
-    looks = itertools.cycle(itertools.product(_STYLES, _COLOURS))
-    lines = {}
-    for (label, arm), (style, colour) in zip(results["arms"].items(), looks, strict=False):
-        pairs = (zip(run["curves"][against], run["curves"][column], strict=True) for run in arm["runs"])
+    def interpolated(runs: list[Results]) -> _Band | None:
+        pairs = (zip(run["curves"][against], run["curves"][column], strict=True) for run in runs)
         seeds = [np.array(points).T for each in pairs if (points := [point for point in each if point[1] is not None])]
         if not seeds:
-            continue
+            return None
         # Seeds reach their rounds at different points, so each is interpolated, as far as all of them got.
         grid = np.linspace(max(x[0] for x, _ in seeds), min(x[-1] for x, _ in seeds), 200)
-        values = np.array([np.interp(grid, x, y) for x, y in seeds])
-        (lines[label],) = axes.plot(grid, values.mean(0), style, color=colour, marker="o", ms=4, markevery=[-1])
-        axes.fill_between(grid, values.min(0), values.max(0), color=colour, alpha=0.1, lw=0)
+        return grid, np.array([np.interp(grid, x, y) for x, y in seeds])
+
+    axes = _bands(results, interpolated, _LABELS[against], ms=4, markevery=[-1])
     if column == "validation_accuracy":
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return _finished(axes, name, f"{_LABELS[column]} against {'time' if against == 'seconds' else 'samples'}")
+
+
+def _bands(results: Results, band_of: Callable[[list[Results]], _Band | None], across: str, **markers: Any) -> Any:
+    axes = Figure(figsize=(7, 3.6), layout="constrained").subplots()
+    looks, lines = itertools.cycle(itertools.product(_STYLES, _COLOURS)), {}
+    for (label, arm), (style, colour) in zip(results["arms"].items(), looks, strict=False):
+        if band := band_of(arm["runs"]):
+            places, values = band
+            (lines[label],) = axes.plot(places, values.mean(0), style, color=colour, marker="o", **markers)
+            axes.fill_between(places, values.min(0), values.max(0), color=colour, alpha=0.1, lw=0)
     if lines:
         axes.legend(lines.values(), lines.keys(), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
-    axes.set_xlabel(f"{_LABELS[against]}; the line is the seeds' mean, and the band their range")
+    axes.set_xlabel(f"{across}; the line is the seeds' mean, and the band their range")
     axes.grid(axis="y", color="#e5e7eb")
-    return _finished(axes, name, f"{_LABELS[column]} against {'time' if against == 'seconds' else 'samples'}")
+    return axes
 
 
 def _finished(axes: Any, name: str, title: str) -> ComparisonPlot:

@@ -7,21 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from verigrad.errors import InputError, suggest
+from verigrad.verifiers import BUILT_IN
 from verigrad.verifiers.rows import with_columns
 from verigrad.verifiers.verdict import Answer, Verdict, Verifier, judge
 
 # The verdicts on the answers to one task. None means that the verifier does not apply to it.
 Scorer = Callable[[Mapping[str, Any], Sequence[Answer]], Sequence[Verdict | None]]
 
-_MODULES = {
-    "exact": "exact",
-    "choice": "choice",
-    "format": "tags",
-    "math": "maths",
-    "regex": "pattern",
-    "json": "json_schema",
-}
-BUILT_IN = tuple(_MODULES)
 # These take linear time. Any other runs in a process that can be stopped.
 QUICK = ("exact", "choice", "format")
 NEED_AN_ANSWER = ("exact", "choice", "math")
@@ -29,7 +21,7 @@ NEED_AN_ANSWER = ("exact", "choice", "math")
 
 def load_built_in(name: str, options: Mapping[str, Any]) -> Verifier:
     """A module's `verify` takes its options as keywords, after its `prepare` has checked them, if it has one."""
-    module = importlib.import_module(f"verigrad.verifiers.{_MODULES[name]}")
+    module = importlib.import_module(f"verigrad.verifiers.{BUILT_IN[name]}")
     known = list(inspect.signature(module.verify).parameters)[2:]
     for option in options.keys() - set(known):
         raise InputError(f"The {name} verifier has no option '{option}'. {suggest(option, known)}")

@@ -8,8 +8,9 @@ from dataclasses import asdict
 from typing import Any, TextIO
 
 from verigrad.errors import InputError
-from verigrad.rewards.built_in import BUILT_IN, Scorer, load_built_in, one_by_one
+from verigrad.rewards.built_in import Scorer, load_built_in, one_by_one
 from verigrad.rewards.functions import RewardFunction
+from verigrad.verifiers import BUILT_IN
 from verigrad.verifiers.verdict import Answer
 
 # How long past its limit a hung verifier lives, if the run that would have stopped it was itself killed.

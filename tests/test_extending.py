@@ -1,0 +1,67 @@
+"""The three additions of docs/architecture.md, made to a copy of the source as it says."""
+
+import json
+import os
+import re
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+from tiny import ROOT, command, tiny_settings, write_pipelines
+
+from verigrad.store.run_folder import RunFolder
+
+LISTINGS = [
+    ("problems/__init__.py", "import agreement,", "import sums, agreement,"),
+    ("problems/__init__.py", "(syllogism.FAMILY,", "(sums.FAMILY, syllogism.FAMILY,"),
+    ("verifiers/__init__.py", "BUILT_IN = {", 'BUILT_IN = {"brevity": "brevity",'),
+    (
+        "config/algorithms.py",
+        "_Any = ",
+        'class Reinforce(GroupRelative):\n    name: Literal["reinforce"] = "reinforce"\n_Any = Reinforce | ',
+    ),
+    (
+        "stages/gradients.py",
+        "    if isinstance(rule, Ppo):\n",
+        '    if rule.name == "reinforce":\n'
+        "        from verigrad.algorithms.reinforce import accumulate_reinforce_gradient as accumulate\n"
+        "        return lambda rows, size: accumulate(policy, experiences(rows), objective, size), gaps\n"
+        "    if isinstance(rule, Ppo):\n",
+    ),
+]
+
+
+@pytest.mark.long
+def test_a_family_a_verifier_and_an_algorithm_are_a_file_each(model_folder, tmp_path):
+    library = shutil.copytree(ROOT / "src" / "verigrad", tmp_path / "src" / "verigrad")
+    files = re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)
+    assert len(files) == 3
+    for name, code in files:
+        (tmp_path / name).write_text(code)
+    for name, old, new in LISTINGS:
+        text = (library / name).read_text()
+        assert text.count(old) == 1
+        (library / name).write_text(text.replace(old, new))
+
+    (workspace := tmp_path / "workspace").mkdir()
+    settings = {
+        "rounds": 1,
+        "tasks": {"families": ["sums"]},
+        "reward": {"verifiers": ["auto", {"name": "brevity", "options": {"letters": 4}}]},
+        "training": {"minibatches": 1},
+    }
+    names = ("reinforce", "grpo")
+    write_pipelines(
+        workspace,
+        **{name: tiny_settings(model_folder, **settings, algorithm={"name": name, "beta": 0}) for name in names},
+    )
+    norms = []
+    for name in names:
+        environment = os.environ | {"PYTHONPATH": str(library.parent)}
+        result = command("run", name, "--no-prefect", "--out", name, cwd=workspace, env=environment)
+        assert result.returncode == 0, result.stderr
+        assert list(json.loads((workspace / name / "summary.json").read_text())["final"]["by_family"]) == ["sums"]
+        norms.append(pq.read_table(RunFolder(workspace / name).round_table("metrics", 1))["grad_norm"][0].as_py())
+    # Before any update, GRPO's ratio is one and its gradient is REINFORCE's.
+    assert norms[0] == pytest.approx(norms[1], rel=1e-4)
+    assert norms[0] > 0
