@@ -141,11 +141,12 @@ def main() -> None:
     result = workloads.result_of(args.workload, timings.seconds, timings.completion_tokens)
     # Only now, so that its matrices are no part of the peak memory.
     peak = peak_operations_a_second()
+    share = timings.operations / sum(timings.seconds_by_stage.values()) / peak
     result |= {
         "fast_path": runtime.policy.fast,
         "seconds_by_stage": timings.seconds_by_stage,
         "peak_gflops": round(peak / 1e9),
-        "share_of_peak": round(timings.operations / sum(timings.seconds_by_stage.values()) / peak, 2),
+        "share_of_peak": round(share, 2) if runtime.policy.fast else None,
     }
     print(json.dumps(result))
 

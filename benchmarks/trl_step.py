@@ -18,6 +18,8 @@ import workloads
 from datasets import Dataset
 from peft import LoraConfig
 
+from verigrad.policy.four_bits import import_bitsandbytes
+
 QUICK_SETTINGS: dict[str, Any] = {
     "use_cpu": True,
     "bf16": False,
@@ -87,9 +89,11 @@ def dpo_trainer(workload: workloads.Workload, tokens: list[int], common: dict[st
 
 def main() -> None:
     parser = workloads.argument_parser(__doc__)
-    parser.add_argument("--micro-batch", type=int, default=4, choices=(2, 4, 8, 16), help="in answers")
+    parser.add_argument("--micro-batch", type=int, default=4, help="in answers. It must divide a step's")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
+    # TRL would import it anyway, and less carefully.
+    import_bitsandbytes()
     workload, clock, tokens = workloads.WORKLOADS[args.workload], Clock(), list[int]()
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     lora = LoraConfig(

@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--workload", choices=WORKLOADS, action="append", help="by default, both")
     parser.add_argument("--steps", type=int, default=3, help="of a turn. The first is a warm-up, and is not counted")
     parser.add_argument(
-        "--micro-batches", type=int, nargs="+", default=[2, 4, 8], help="TRL's, in answers: a turn each"
+        "--micro-batches", type=int, nargs="+", default=[2, 4, 8, 16], help="TRL's, in answers: a turn each"
     )
     args = parser.parse_args()
     print(f"| {_COLUMNS} |\n" + "|---" * len(_COLUMNS.split("|")) + "|", flush=True)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -63,6 +64,13 @@ def test_a_module_that_computes_something_else_is_left_alone(tokenizer):
     changed.register_forward_hook(lambda _, __, output: output * 2)
     policy_for(model, tokenizer)
     assert ["forward" in vars(each) for each in (model.model.layers[0].mlp, changed, usual)] == [False, False, True]
+
+
+def test_a_dropped_model_is_freed_without_the_garbage_collector(tokenizer):
+    policy = policy_for(make_model(**WIDE), tokenizer)
+    weights = [weakref.ref(each) for each in policy.model.parameters()]
+    del policy
+    assert not [each for each in weights if each() is not None]
 
 
 def test_only_a_frozen_linear_head_in_float32_is_fused(tokenizer):

@@ -234,6 +234,16 @@ def test_a_prompt_longer_than_the_budget_is_not_computed_again_for_every_answer(
     assert list(map(len, micro_batches(rows, 1, shared_prefixes=True))) == [1] * 16
 
 
+def test_a_long_prompt_is_computed_once_in_a_piece_and_a_very_long_one_needs_no_tree(policy):
+    shapes = []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, given, __: shapes.append(given[0].shape))
+    with torch.no_grad():
+        policy.score([Exchange([5] * 2100, [token] * 3) for token in (7, 8)], 1.0)
+    assert shapes == [(1, 2104)]
+    rows = [Exchange(range(6000), [token] * 20) for token in range(4)]
+    assert list(map(len, micro_batches(rows, 1024, shared_prefixes=True))) == [1] * 4
+
+
 def test_training_runs_a_prompt_once_and_takes_logits_only_where_needed(policy):
     prompt, completions = list(range(10, 60)), [[7, 8, 9], [7, 8, 9], [7, 6, 5], [4]]
     step = [Experience(Exchange(prompt, ids), [-6.0] * len(ids), 1.0, True) for ids in completions]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from verigrad import ranks
 from verigrad.policy.prefix_tree import shared_length
-from verigrad.policy.scoring import Exchange
+from verigrad.policy.scoring import LONG_TOKENS, Exchange
 
 Rows = Sequence[Exchange | tuple[Exchange, Exchange]]
 
@@ -33,8 +33,8 @@ def micro_batches(rows: Rows, budget: int, *, shared_prefixes: bool) -> list[lis
     """Row numbers, in pieces of at most `budget` computed tokens, or of one row if that is longer.
 
     A prompt's rows are split only if they exceed the budget by themselves. A pair is one row, and is never split.
-    Where prefixes are shared, answers have half of the budget however long their prompt is, since each piece computes
-    that again.
+    Where prefixes are shared, a long prompt's answers still have half of the budget, since each piece computes the
+    prompt again. That stops where a tree's mask would be too large.
     """
     sides = list(map(_sides, rows))
     prompts = [tuple(row[0].prompt_ids) for row in sides]
@@ -50,7 +50,8 @@ def micro_batches(rows: Rows, budget: int, *, shared_prefixes: bool) -> list[lis
     order = sorted(range(len(rows)), key=lambda row: (prompts[row], sequences[row]))
     pieces: list[list[int]] = []
     for prompt, members in itertools.groupby(order, key=prompts.__getitem__):
-        group, limit = list(members), max(budget, len(prompt) + budget // 2) if shared_prefixes else budget
+        group = list(members)
+        limit = max(budget, min(len(prompt) + budget // 2, LONG_TOKENS)) if shared_prefixes else budget
         for unit in [group] if cost(group) <= limit else [[row] for row in group]:
             if pieces and cost(pieces[-1] + unit) <= limit:
                 pieces[-1] += unit

@@ -1,5 +1,7 @@
-"""A model's repeated layers, and activation checkpointing on them."""
+"""A model's layers: which repeat, activation checkpointing on those, and other ways to compute one."""
 
+import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,6 +17,11 @@ def repeated_layers(model: Any, key: str) -> list[torch.nn.Module]:
     if not (layers := [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]):
         raise InputError(f"{key}: transformers marks no repeated layers in {type(model).__name__}.")
     return list(layers)
+
+
+def replace_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> None:
+    """`forward` is given the module first. It is held weakly, so that a dropped model is freed at once."""
+    module.forward = partial(forward, weakref.proxy(module))
 
 
 def checkpoint_activations(model: Any) -> None:

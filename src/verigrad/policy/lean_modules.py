@@ -1,12 +1,13 @@
 """Gated MLPs, norms and LoRA layers that compute what they did, in fewer steps and with fewer tensors."""
 
-from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import torch
 from peft.tuners import lora
 from torch.nn.functional import linear, silu
+
+from verigrad.policy.layers import replace_forward
 
 
 @torch.no_grad()
@@ -18,11 +19,9 @@ def use_lean_gates(model: Any) -> None:
             # The large one would meet any limit that the module puts on its values.
             sizes = torch.tensor([[[1], [1e3]]], dtype=model.dtype, device=model.device)
             probe = torch.arange(gate.in_features).sin().to(sizes) * sizes
-            try:
+            with suppress(TypeError, RuntimeError):
                 if torch.equal(module(probe), _gated(module, probe)):
-                    module.forward = partial(_gated, module)
-            except (TypeError, RuntimeError):
-                continue
+                    replace_forward(module, _gated)
 
 
 def _gated(module: Any, inputs: torch.Tensor) -> torch.Tensor:
@@ -52,14 +51,17 @@ def use_lean_norms(model: Any) -> None:
         if is_named_so and getattr(weight := getattr(module, "weight", None), "dtype", None) == torch.float32:
             assert weight is not None
             probe = torch.arange(weight.numel()).sin().to(weight).view(1, 1, -1)
-            if weight.ndim == 1 and torch.allclose(module(probe), _normed(module, module.forward, probe), rtol=1e-5):
-                module.forward = partial(_normed, module, module.forward)
+            if weight.ndim == 1 and torch.allclose(module(probe), _normed(module, probe), rtol=1e-5):
+                replace_forward(module, _normed)
 
 
-def _normed(module: Any, plain: Callable[..., torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
-    if not torch.is_grad_enabled():
-        return (inputs * _inverse_size(inputs, module.variance_epsilon)).mul_(module.weight)
-    return plain(inputs) if module.weight.requires_grad else _Norm.apply(inputs, module.weight, module.variance_epsilon)
+def _normed(module: Any, inputs: torch.Tensor) -> torch.Tensor:
+    weight, epsilon = module.weight, module.variance_epsilon
+    if inputs.dtype != torch.float32 or (weight.requires_grad and torch.is_grad_enabled()):
+        return module.__class__.forward(module, inputs)
+    if torch.is_grad_enabled():
+        return _Norm.apply(inputs, weight, epsilon)
+    return (inputs * _inverse_size(inputs, epsilon)).mul_(weight)
 
 
 def _inverse_size(inputs: torch.Tensor, epsilon: float) -> torch.Tensor:
@@ -85,13 +87,14 @@ def use_lean_adapters(model: Any) -> None:
     """For the adapter that `make_policy` adds, which has no dropout, bias or variant."""
     for layer in model.modules():
         if type(layer) is lora.Linear:
-            down, up = layer.lora_A["default"], layer.lora_B["default"]
-            layer.forward = partial(_adapted, layer, layer.forward, down, up)  # type: ignore[method-assign]
+            replace_forward(layer, _adapted)
 
 
-def _adapted(layer: Any, plain: Callable[..., torch.Tensor], down: Any, up: Any, inputs: torch.Tensor) -> torch.Tensor:
-    if layer.disable_adapters or layer.merged or inputs.dtype != down.weight.dtype:
-        return plain(inputs)
+def _adapted(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    down, up = layer.lora_A["default"], layer.lora_B["default"]
+    is_as_made = layer.active_adapters == ["default"] and not (layer.disable_adapters or layer.merged)
+    if not is_as_made or inputs.dtype != down.weight.dtype:
+        return lora.Linear.forward(layer, inputs)
     outputs, narrow = layer.base_layer(inputs), linear(inputs, down.weight)
     both = outputs.flatten(0, -2).addmm(narrow.flatten(0, -2), up.weight.T, alpha=layer.scaling["default"])
     return both.view(outputs.shape)

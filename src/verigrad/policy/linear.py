@@ -1,10 +1,12 @@
 """Products with frozen float32 weights on a CPU, in the form that is quickest there."""
 
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from verigrad.policy.layers import replace_forward
 
 # A smaller product does not pay for the detour.
 _LEAST_WEIGHTS = 2**16
@@ -26,7 +28,7 @@ def is_faster_on_onednn() -> bool:
 def use_quick_products(model: Any) -> None:
     for layer in model.modules():
         if type(layer) is torch.nn.Linear and layer.weight.numel() >= _LEAST_WEIGHTS:
-            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+            replace_forward(layer, _forward)
 
 
 def product(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

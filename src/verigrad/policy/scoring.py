@@ -16,7 +16,7 @@ from verigrad.policy.head import CHUNK_VALUES, Head, HeadKind, head_of
 from verigrad.policy.prefix_tree import PrefixTree
 
 # Past this, an answer or a pair of them shares little, and a tree's mask would grow with the square of its length.
-_LONG_TOKENS = 4096
+LONG_TOKENS = 4096
 
 
 class Exchange(NamedTuple):
@@ -132,7 +132,7 @@ def tempered(logits: torch.Tensor, temperature: float) -> torch.Tensor:
 def predict(model: Any, rows: Sequence[Exchange], *, fast: bool, head_kind: HeadKind = "inseparable") -> Predictions:
     """Unless the head is inseparable, no logits are computed yet."""
     separable = head_kind != "inseparable"
-    is_one_long_text = len(rows) <= 2 and sum(len(ids) for row in rows for ids in row) > _LONG_TOKENS
+    is_one_long_text = len(rows) <= 2 and _tokens_in_tree(rows) > LONG_TOKENS
     inputs, needed, predictors = (_as_tree if fast and not is_one_long_text else _as_padded_batch)(model, rows)
     layer, read = model.get_output_embeddings(), []
 
@@ -153,6 +153,11 @@ def predict(model: Any, rows: Sequence[Exchange], *, fast: bool, head_kind: Head
         [len(row.completion_ids) for row in rows],
         layer if fast and head_kind == "linear" else None,
     )
+
+
+def _tokens_in_tree(rows: Sequence[Exchange]) -> int:
+    """At most: only whole prompts count as shared."""
+    return sum(map(len, {tuple(row.prompt_ids) for row in rows})) + sum(len(row.completion_ids) - 1 for row in rows)
 
 
 # The model's arguments, the index that leaves [N, ...] of its output, and each token's row among those N.

@@ -24,6 +24,8 @@ def conclusion(results: Results) -> str:
     verdicts = {
         name: who_wins([each for each in results["differences"] if each["measure"] == name]) for name in _MEASURES
     }
+    if len(set(verdicts.values())) == 1:
+        return f"{verdicts['clean']} That holds both clean and under the worst attack."
     return f"{verdicts['clean']} Under the worst attack: {verdicts['worst']}"
 
 
