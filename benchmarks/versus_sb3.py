@@ -89,11 +89,12 @@ def theirs(config: ControlPipeline, rounds: int, threads: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--environments", nargs="+", default=["InvertedPendulum-v5", "Hopper-v5"])
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     args, thread_counts = parser.parse_args(), sorted({1, torch.get_num_threads()})
     for environment in args.environments:
-        for settings in SETTINGS:
+        for settings in args.settings:
             configs = [configure(environment, settings, args.rounds, seed) for seed in range(args.repeats)]
             turns = [
                 (ours(config, args.rounds), *(theirs(config, args.rounds, count) for count in thread_counts))

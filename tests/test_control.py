@@ -100,6 +100,22 @@ def test_actions_are_drawn_from_the_distribution_that_the_trainer_scores(actions
 
 
 @pytest.mark.parametrize("actions", ["box", "discrete", "multi", "binary"])
+@pytest.mark.parametrize("normalises", [True, False])
+def test_the_actor_in_numpy_draws_what_the_one_in_torch_does(actions, normalises):
+    environment = {"options": {"actions": actions}, "normalize_observations": normalises}
+    policy, generator = ControlRuntime(control_config(environment=environment)).policy, torch.Generator()
+    with torch.no_grad():
+        for weights in policy.parameters.values():
+            weights += 0.3 * torch.randn(weights.shape, generator=generator)
+        observations, noise = 5 * torch.randn(200, 2, generator=generator), policy.draw_noise(200, 0)
+        # Narrow, so that some observations are clipped.
+        policy.model.observations.add(observations / 10 + 1)
+        expected = policy.act(policy.normalise(observations), noise)
+    found = torch.from_numpy(policy.as_numpy()(observations.numpy(), noise.numpy()))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("actions", ["box", "discrete", "multi", "binary"])
 def test_it_learns_in_every_kind_of_action_space(actions):
     changes = {"environment": {"options": {"actions": actions, "ends": 0}}, "algorithm": {"gamma": 0.5}}
     runtime = ControlRuntime(control_config(**changes, sampler={"n_steps": 100}, training={"epochs": 8}))

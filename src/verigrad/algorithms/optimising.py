@@ -20,7 +20,7 @@ def take_steps(
     for update, stats in enumerate(gradients, start=done * per_round):
         if stats is None:
             continue
-        norm = torch.nn.utils.clip_grad_norm_(group["params"], training.max_grad_norm)
+        norm = torch.nn.utils.clip_grad_norm_(group["params"], training.max_grad_norm, foreach=True)
         if not norm.isfinite():
             raise DivergedError("the gradient")
         group["lr"] = training.learning_rate * learning_rate_factor(

@@ -46,7 +46,9 @@ def value_loss(
     values: torch.Tensor, old_values: torch.Tensor, returns: torch.Tensor, clip: float | None
 ) -> ClippedLoss:
     free = (values - returns) ** 2
-    limited = free if clip is None else (values.clamp(old_values - clip, old_values + clip) - returns) ** 2
+    if clip is None:
+        return ClippedLoss(0.5 * free, torch.zeros_like(free, dtype=torch.bool))
+    limited = (values.clamp(old_values - clip, old_values + clip) - returns) ** 2
     return ClippedLoss(0.5 * torch.maximum(free, limited), limited > free)
 
 

@@ -32,11 +32,11 @@ def generate_tasks(runtime: ControlRuntime, round_number: int, draw: int) -> pa.
 def roll_out(runtime: ControlRuntime, tasks: pa.Table) -> pa.Table:
     """A row for each step, by copy and then by time. Only the actor runs inside the loop: the rest is one batch."""
     policy, steps, number = runtime.policy, runtime.config.sampler.n_steps, tasks["round"][0].as_py()
-    lanes = runtime.lanes_for(number)
+    lanes, act = runtime.lanes_for(number), policy.as_numpy()
     seen, taken, stepped = [], [], []
-    for noise in torch.stack([policy.draw_noise(steps, seed) for seed in tasks["seed"].to_pylist()], dim=1):
+    for noise in torch.stack([policy.draw_noise(steps, seed) for seed in tasks["seed"].to_pylist()], dim=1).numpy():
         seen.append(np.array([lane.simulation.observation for lane in lanes]))
-        taken.append(policy.act(policy.normalise(seen[-1]), noise).numpy())
+        taken.append(act(seen[-1], noise))
         if not np.isfinite(taken[-1]).all():
             raise DivergedError("an action")
         stepped.append([lane.step(action) for lane, action in zip(lanes, taken[-1], strict=True)])

@@ -1,5 +1,6 @@
 """Make the environment that a pipeline names, and refuse one that it cannot be trained in."""
 
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -74,7 +75,7 @@ class Simulation:
         except Exception as error:
             raise InputError(f"environment: {describe_failure(self._name, error)}") from error
         self.length, self.total_reward = self.length + 1, self.total_reward + reward
-        if not (np.isfinite(self.observation).all() and np.isfinite(reward)):
+        if not (np.isfinite(self.observation).all() and math.isfinite(reward)):
             raise InputError(f"environment: {self._name} gave a value that is not finite, at step {self.length}.")
         return reward, bool(terminated), bool(truncated) or self.length >= self.time_limit
 

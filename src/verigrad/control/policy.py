@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -117,6 +117,23 @@ class ControlPolicy:
         if self._closed is None:
             return outputs if noise is None else outputs + self.model.log_std.exp() * noise
         return (outputs if noise is None else outputs + noise).argmax(-1).float()
+
+    def as_numpy(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        """`act` on observations and noise, until the next update. For a few rows, torch is mostly overhead."""
+        layers = [[each.detach().numpy() for each in layer.parameters()] for layer in self.model.actor[::2]]
+        mean, deviation = self.model.observations.mean.numpy(), self.model.observations.deviation.numpy()
+        closed = None if self._closed is None else self._closed.numpy()
+        spread = self.model.log_std.detach().exp().numpy() if closed is None else 1
+
+        def act(values: np.ndarray, noise: np.ndarray) -> np.ndarray:
+            if self._normalises:
+                values = ((values - mean) / deviation).clip(-LIMIT, LIMIT).astype(np.float32)
+            for number, (weight, bias) in enumerate(layers):
+                values = (np.tanh(values) if number else values) @ weight.T + bias
+            drawn = values.reshape(noise.shape) + spread * noise
+            return drawn if closed is None else (drawn + closed).argmax(-1).astype(np.float32)
+
+        return act
 
     def _outputs(self, states: torch.Tensor) -> torch.Tensor:
         outputs = self.model.actor(states)
