@@ -19,16 +19,31 @@ def test_the_verifier_benchmark_covers_every_family():
     assert last_line("verifiers.py", "--count", 20)["median_microseconds"].keys() == FAMILIES.keys()
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("script", ["step.py", "trl_step.py"])
-@pytest.mark.parametrize("algorithm", ["grpo", "sdpo", "dpo"])
-def test_both_sides_of_the_step_benchmark_make_the_workloads_tokens(script, algorithm, tmp_path):
+@pytest.fixture
+def with_the_real_tokenizer(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
     tokenizer.save_pretrained(tmp_path)
     make_model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
-    result = last_line(script, "--algorithm", algorithm, "--model", tmp_path, "--steps", 2, "--threads", 1)
+    return tmp_path
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("script", ["step.py", "trl_step.py"])
+@pytest.mark.parametrize("algorithm", ["grpo", "sdpo", "dpo"])
+def test_both_sides_of_the_step_benchmark_make_the_workloads_tokens(script, algorithm, with_the_real_tokenizer):
+    result = last_line(
+        script, "--algorithm", algorithm, "--model", with_the_real_tokenizer, "--steps", 2, "--threads", 1
+    )
     assert result["completion_tokens"] == 4 * 8 * 8
     assert {"seconds_per_step", "peak_rss_mb"} <= result.keys()
+
+
+@pytest.mark.long
+def test_trl_is_validated_after_each_step_of_the_race_to_an_accuracy(with_the_real_tokenizer):
+    changes = [f"model.name={with_the_real_tokenizer}", "rounds=1", "training.prompts_per_round=4"]
+    changes += ["evaluation.size=4", "evaluation.validation_size=4", "algorithm.group_size=4"]
+    result = last_line("time_to_accuracy.py", "--seeds=0", "--learning-rates=1e-3", *(f"--set={c}" for c in changes))
+    assert (result["trainer"], result["seconds"], len(result["course"])) == ("trl", None, 2)
 
 
 @pytest.mark.long

@@ -120,7 +120,7 @@ class ControlPolicy:
 
     def as_numpy(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
         """`act` on observations and noise, until the next update. For a few rows, torch is mostly overhead."""
-        layers = [[each.detach().numpy() for each in layer.parameters()] for layer in self.model.actor[::2]]
+        layers = [[each.detach().numpy() for each in layer.parameters()] for layer in list(self.model.actor)[::2]]
         mean, deviation = self.model.observations.mean.numpy(), self.model.observations.deviation.numpy()
         closed = None if self._closed is None else self._closed.numpy()
         spread = self.model.log_std.detach().exp().numpy() if closed is None else 1
