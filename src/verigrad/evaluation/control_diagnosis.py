@@ -16,6 +16,10 @@ def direction_of(gain: dict[str, Any]) -> int:
     return int(low > 0) - int(high < 0)
 
 
+def is_unshaken(scores: dict[str, Any]) -> bool:
+    return bool((scores["robustness"] or 0) >= _UNSHAKEN)
+
+
 def diagnose_control(curves: Sequence[Row], final: dict[str, Any], gain: dict[str, Any]) -> Iterator[Finding]:
     """`curves` has each round's metrics, from a row for round 0."""
     change = f"The clean return changed by {gain['difference']:+,.1f} over {gain['n']} hold-out episodes."
@@ -35,7 +39,7 @@ def diagnose_control(curves: Sequence[Row], final: dict[str, Any], gain: dict[st
         evidence = f"On validation it was {validated[peak]:,.1f} after round {peak}, and {last:,.1f} at the end."
         yield Finding("collapse", "The return fell from its peak.", evidence, "Use best/, or training.decay_fraction.")
 
-    if final["radius"] and direction_of(gain) > 0 and (final["robustness"] or 0) >= _UNSHAKEN:
+    if final["radius"] and direction_of(gain) > 0 and is_unshaken(final):
         evidence = f"At a radius of {final['radius']:g}, the worst one leaves {final['robustness']:.0%} of the return."
         advice = "Plain PPO may do as well here. A comparison, or a larger evaluation.epsilon, would tell."
         yield Finding("unshaken", "No attack hurts this policy.", evidence, advice, alarm=False)

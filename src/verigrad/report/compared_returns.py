@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from verigrad.comparison.returns import FIGURES
 from verigrad.comparison.runs import Results
+from verigrad.evaluation.control_diagnosis import is_unshaken
 from verigrad.report.compared import NOT_EQUAL, Rows, cost_rows, gain_verdict, verdict, who_wins
 from verigrad.report.control import LABELS, amount, ratio, with_interval
 from verigrad.report.markdown import escape, table
@@ -60,7 +61,7 @@ def difference_rows(results: Results) -> Rows:
 
 
 def own_remarks(results: Results) -> Iterator[str]:
-    if all((arm["mean"]["robustness"] or 0) > 0.98 for arm in results["arms"].values()):
+    if all(is_unshaken(arm["mean"]) for arm in results["arms"].values()):
         yield "No attack of this radius hurts any arm, so this comparison cannot show which is more robust."
 
 
