@@ -166,9 +166,9 @@ pipelines:
       size: 20
       every: 10
 
-  # A million steps of plain PPO. InvertedPendulum is too easy to show robustness, and this is not.
+  # Two million steps of plain PPO. InvertedPendulum is too easy to show robustness, and this is not.
   hopper:
-    rounds: 245
+    rounds: 489
     environment:
       name: Hopper-v5
     sampler:
@@ -182,7 +182,7 @@ pipelines:
       learning_rate: 5e-4
       decay_fraction: 1
     evaluation:
-      every: 35
+      every: 70
 
   # NOT RUN. For one GPU, which the trainer shares with vLLM if `make vllm` has installed it. See docs/gpus.md.
   gsm8k:
@@ -304,7 +304,7 @@ comparisons:
   hopper-robustness:
     extends: hopper
     seeds: [0, 1, 2]
-    samples: 1003520
+    samples: 2002944
     arms:
       ppo:
       sa-ppo:
@@ -312,7 +312,7 @@ comparisons:
           name: sa-ppo
           robustness:
             epsilon: {schedule: linear, start: 0, end: 0.075, over: 0.75}
-            robust_kl_coef: 0.3
+            robust_kl_coef: 0.1
             adversarial_ratio: 1
 
   # GRPO with and without an attack on its embeddings, scored clean, attacked and reworded.
