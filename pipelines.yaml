@@ -321,7 +321,7 @@ comparisons:
     seeds: [0, 1, 2]
     samples: 1536
     shared:
-      evaluation: {k: 1, every: 12, perturbations: [embedding, typos, case, reordered, irrelevant]}
+      evaluation: {size: 160, k: 1, every: 6, perturbations: [embedding, typos, case, reordered, irrelevant]}
     arms:
       grpo:
       robust:

@@ -94,6 +94,7 @@ def test_arms_are_compared_under_each_perturbation(declare, started, cli):
         stored = [Run(run["folder"]).summary["perturbations"]["embedding"] for run in results["arms"][arm]["runs"]]
         assert scores["by_seed"] == [each["final"]["accuracy"] for each in stored]
         assert scores["untrained"] == stored[1]["baseline"]["accuracy"]
+        assert scores["unchanged"] == pytest.approx(results["arms"][arm]["mean"]["accuracy"])
     assert "| Embeddings attacked, 8 tasks | robust | plain |" in Path("reports/all/COMPARISON_REPORT.md").read_text()
 
 

@@ -21,7 +21,7 @@ from tiny import (
     write_pipelines,
 )
 
-from verigrad.algorithms.attack_schedule import Strength
+from verigrad.algorithms.attack_schedule import Strength, strength_in
 from verigrad.algorithms.embedding_attack import EmbeddingAttack, Pgd
 from verigrad.config.schema import Pipeline
 from verigrad.evaluation.rewording import REWORDINGS
@@ -93,6 +93,13 @@ def test_only_the_question_and_what_follows_it_are_attacked(runtime_with):
         prompt = runtime.prompt_ids(task)
         attacked = runtime.policy.tokenizer.decode(prompt[runtime.question_start(prompt) :])
         assert attacked.strip() == f"{task['question']}</s>assistant:"
+
+
+def test_a_minibatch_that_is_too_small_to_attack_is_warned_of(runtime_with, caplog):
+    runtime = runtime_with(algorithm={"robustness": True})
+    gradient = with_robust_kl(lambda rows, tokens: {}, runtime, strength_in(runtime.config, 1), 0)
+    assert gradient([{"group": 0, "in_loss": True}], 1000)["sa_ppo/adversarial_ratio"] == 0
+    assert "adversarial_ratio attacks none of a minibatch's 1 groups" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["grpo", "dapo", "ppo"])
@@ -205,6 +212,13 @@ def test_the_model_sees_the_change_and_the_verifier_the_task_as_it_was(runtime_w
 )
 def test_a_rewording(name, question, expected):
     assert REWORDINGS[name](question, "", Random(0)) == expected
+
+
+@pytest.mark.parametrize("forms", ["walk walks", "carry carries", "washes wash", "have has", "moved move"])
+def test_no_typing_error_falls_in_another_form_of_the_answer(forms):
+    asked, answer = forms.split()
+    assert REWORDINGS["typos"](f"He (to {asked}).", f"He {answer}.", Random(0)) == f"He (to {asked})."
+    assert REWORDINGS["typos"](f"He (to {asked}).", "He sings.", Random(0)) != f"He (to {asked})."
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -41,9 +41,14 @@ def _perturbed(by_arm: _ByArm, name: str, among: int) -> Results | None:
     untrained, trained, _ = _shared_marks(by_arm, name)
     if (tasks := next(iter(trained.values())).shape[1]) < 2:
         return None
-    scores = {
-        arm: {"untrained": untrained[arm].mean(), "by_seed": own.mean(1).tolist()} for arm, own in trained.items()
-    }
+    scores = {}
+    for arm, own in trained.items():
+        clean = [read_json(run.folder.summary)["perturbations"][name]["final_clean"] for run in by_arm[arm]]
+        scores[arm] = {
+            "untrained": untrained[arm].mean(),
+            "by_seed": own.mean(1).tolist(),
+            "unchanged": mean_of(clean, "accuracy"),
+        }
     return {"tasks": tasks, "arms": scores, "differences": _differences(trained, SIGNIFICANCE / among)}
 
 

@@ -18,10 +18,11 @@ _ASIDES = (
 
 
 def typos(question: str, answer: str, rng: Random) -> str:
-    """A letter swapped, dropped or doubled in one word of ten. Words that the answer needs are spared."""
-    needed = set(_WORD.findall(answer.lower()))
+    """A letter swapped, dropped or doubled in one word of ten. The answer's words and their forms are spared."""
+    needed = set(re.findall(r"\w{3,}", answer.lower()))
     # LaTeX's commands are no words.
-    words = [w for w in _WORD.finditer(question) if w[0].lower() not in needed and question[w.start() - 1] != "\\"]
+    words = [word for word in _WORD.finditer(question) if question[word.start() - 1] != "\\"]
+    words = [word for word in words if not any(_share_a_stem(word[0].lower(), each) for each in needed)]
     count = min(len(words), max(1, len(question.split()) // _WORDS_A_TYPO))
     for word in sorted(rng.sample(words, count), key=lambda word: -word.start()):
         at = rng.randrange(word.start() + 1, word.end() - 1)
@@ -29,6 +30,12 @@ def typos(question: str, answer: str, rng: Random) -> str:
         slips = [second, first * 2 + second, *([second + first] if first != second else [])]
         question = question[:at] + rng.choice(slips) + question[at + 2 :]
     return question
+
+
+def _share_a_stem(first: str, second: str) -> bool:
+    """As "carry" and "carries" do."""
+    stem = min(len(first), len(second)) - 1
+    return first[:stem] == second[:stem]
 
 
 def case(question: str, answer: str, rng: Random) -> str:

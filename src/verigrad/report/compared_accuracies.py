@@ -32,6 +32,8 @@ def conclusion(results: Results) -> str:
 
 
 def score_rows(results: Results) -> Rows:
+    # Of one sample, the three are the same.
+    kinds = ("avg", "pass", "cons") if results["k"] > 1 else ("avg",)
     return [
         {
             "Arm": name,
@@ -40,7 +42,7 @@ def score_rows(results: Results) -> Rows:
             "By seed, %": ", ".join(f"{100 * run['accuracy']:.1f}" for run in arm["runs"]),
             "Gain, points": gain_cell(arm["gain"]),
             "Verdict": gain_verdict(arm["gain"]),
-            **{f"{kind}@{results['k']}": percent(arm["mean"][f"{kind}_at_k"]) for kind in ("avg", "pass", "cons")},
+            **{f"{kind}@{results['k']}": percent(arm["mean"][f"{kind}_at_k"]) for kind in kinds},
         }
         for name, arm in results["arms"].items()
     ]
@@ -93,14 +95,18 @@ def paragraphs(results: Results) -> list[str]:
         *(["## Accuracy by family", table(families)] if len(families[0]) > 2 else []),
         "## Differences",
         table(difference_rows(results)),
-        f"These are paired by task and seed, and all {len(results['differences'])} hold at once with 95% confidence. "
-        f"{NOT_EQUAL}",
+        f"These are paired by task and seed, and {_confidence(len(results['differences']))}. {NOT_EQUAL}",
         *(_perturbed(results) if results["perturbations"] else []),
         "## Training and its cost",
         table(cost_rows(results, _COSTS)),
         "Final figures are means over the last quarter of the rounds. Each algorithm has its own loss, so losses "
-        "do not compare. Time is that of the rounds, with validation. Samples and tokens count discarded answers too.",
+        "do not compare. Time is that of the rounds, with validation. The first runs' peak memory includes scoring the "
+        "untrained model, whose scores the others reuse. Samples and tokens count discarded answers too.",
     ]
+
+
+def _confidence(intervals: int) -> str:
+    return f"{f'all {intervals} hold at once' if intervals > 1 else 'hold'} with 95% confidence"
 
 
 def _perturbed(results: Results) -> list[str]:
@@ -115,8 +121,12 @@ def _perturbed(results: Results) -> list[str]:
                 "Untrained": percent(own["untrained"]),
                 "Accuracy": percent(fmean(own["by_seed"])),
                 "By seed, %": ", ".join(f"{100 * share:.1f}" for share in own["by_seed"]),
+                "Same tasks, unchanged": percent(own["unchanged"]),
             }
             for arm, own in found["arms"].items()
         ]
-    note = f"These {len(differences)} hold at once with 95% confidence, apart from those on the hold-out as it is."
+    note = f"These are a set apart from those on the hold-out as it is, and {_confidence(len(differences))}."
+    if "embedding" in results["perturbations"]:
+        radius = next(iter(results["arms"].values()))["config"]["evaluation"]["epsilon"]
+        note += f" The attack's radius is {radius:g} of the embeddings' root mean square."
     return ["## Reworded and attacked", table(scores), table(differences), note]
