@@ -90,11 +90,15 @@ def test_arms_are_compared_under_each_perturbation(declare, started, cli):
         "reordered": 4,
         "embedding": 8,
     }
+    table = list(csv.DictReader(Path("reports/all/comparison_table.csv").read_text().splitlines()))
     for arm, scores in results["perturbations"]["embedding"]["arms"].items():
         stored = [Run(run["folder"]).summary["perturbations"]["embedding"] for run in results["arms"][arm]["runs"]]
         assert scores["by_seed"] == [each["final"]["accuracy"] for each in stored]
         assert scores["untrained"] == stored[1]["baseline"]["accuracy"]
         assert scores["unchanged"] == pytest.approx(results["arms"][arm]["mean"]["accuracy"])
+        tabled = [float(row["accuracy_embedding"]) for row in table if row["arm"] == arm]
+        assert tabled == [*scores["by_seed"], sum(scores["by_seed"]) / 2]
+    assert Path("reports/all/perturbations.png").read_bytes().startswith(b"\x89PNG")
     assert "| Embeddings attacked, 8 tasks | robust | plain |" in Path("reports/all/COMPARISON_REPORT.md").read_text()
 
 

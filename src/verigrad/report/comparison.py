@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 from types import ModuleType
 
 from verigrad.comparison.runs import Results
@@ -69,11 +70,17 @@ def _as_csv(results: Results) -> str:
     """A row for each run, then one for its arm's mean. Names begin with a letter or digit, so none is a formula."""
     text = io.StringIO()
     gain_columns = ("gain", "gain_low", "gain_high")
-    columns = ("arm", "seed", *_wording(results).COLUMNS, *gain_columns)
+    perturbed = {f"accuracy_{name}": found["arms"] for name, found in results.get("perturbations", {}).items()}
+    columns = ("arm", "seed", *_wording(results).COLUMNS, *gain_columns, *perturbed)
     writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for name, arm in results["arms"].items():
         gain = dict(zip(gain_columns, [arm["gain"]["difference"], *arm["gain"]["interval"]], strict=True))
-        for row in [*arm["runs"], {**arm["mean"], **gain, "seed": "mean"}]:
+        rows = [*map(dict, arm["runs"]), {**arm["mean"], **gain, "seed": "mean"}]
+        for column, scores in perturbed.items():
+            by_seed = scores[name]["by_seed"]
+            for row, accuracy in zip(rows, [*by_seed, fmean(by_seed)], strict=True):
+                row[column] = accuracy
+        for row in rows:
             writer.writerow({"arm": name} | {key: round(v, 5) if isinstance(v, float) else v for key, v in row.items()})
     return text.getvalue()

@@ -12,6 +12,7 @@ from matplotlib.ticker import PercentFormatter
 
 from verigrad.comparison.runs import Results
 from verigrad.evaluation.returns import ATTACKS
+from verigrad.report.wording import PERTURBATIONS
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000")
@@ -55,7 +56,8 @@ class ComparisonPlot(NamedTuple):
 
 def draw_comparison(results: Results) -> list[ComparisonPlot]:
     first, curves = (_by_radius, _CONTROL_CURVES) if results["kind"] == "control" else (_gains, _CURVES)
-    return [first(results), *(_curves(results, name, *columns) for name, columns in curves.items())]
+    perturbed = [_perturbed(results)] if results.get("perturbations") else []
+    return [first(results), *perturbed, *(_curves(results, name, *columns) for name, columns in curves.items())]
 
 
 def _by_radius(results: Results) -> ComparisonPlot:
@@ -80,6 +82,26 @@ def _gains(results: Results) -> ComparisonPlot:
     axes.set_ylim(len(arms) - 0.5, -0.5)
     axes.set_xlabel("points; the dot is the mean, the bar its interval, and each tick a seed")
     return _finished(axes, "gains", "Hold-out gain over the untrained model")
+
+
+def _perturbed(results: Results) -> ComparisonPlot:
+    arms = results["arms"]
+    rows = {"As it is": [[run["accuracy"] for run in arm["runs"]] for arm in arms.values()]}
+    for name, found in results["perturbations"].items():
+        rows[f"{PERTURBATIONS[name]}, {found['tasks']:,} tasks"] = [found["arms"][arm]["by_seed"] for arm in arms]
+    # [rows, arms, seeds]
+    scores = np.array(list(rows.values()))
+    axes, dots = Figure(figsize=(7, 1.3 + 0.22 * len(rows) * len(arms)), layout="constrained").subplots(), []
+    for number, colour in zip(range(len(arms)), itertools.cycle(_COLOURS)):
+        places = np.arange(len(rows)) + 0.6 * ((number + 0.5) / len(arms) - 0.5)
+        dots += axes.plot(scores[:, number].mean(1), places, "o", color=colour, ms=8)
+        axes.plot(scores[:, number], places, "|", color=colour, ms=10)
+    axes.legend(dots, arms, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    axes.set_yticks(range(len(rows)), list(rows))
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.set_xlabel("the dot is the mean, and each tick a seed")
+    return _finished(axes, "perturbations", "Hold-out accuracy, reworded and attacked")
 
 
 def _curves(results: Results, name: str, column: str, against: str) -> ComparisonPlot:
