@@ -7,6 +7,7 @@ from tiny import fix_next_token_probabilities, has_an_e, one_batch
 
 from verigrad.algorithms.advantages import group_advantages
 from verigrad.algorithms.schedule import learning_rate_factor
+from verigrad.policy.head import kind_of_head
 from verigrad.stages import Stages
 from verigrad.tables.columns import make_table
 from verigrad.verifiers.verdict import Verdict, malformed
@@ -59,6 +60,7 @@ def test_pitfall_04_training_uses_the_sampled_ids_and_not_the_retokenised_text(r
     a, b, ab = runtime.policy.tokenizer.convert_tokens_to_ids(["a", "b", "ab"])
     assert runtime.policy.tokenizer.encode("ab", add_special_tokens=False) == [ab]
     fix_next_token_probabilities(runtime.policy.model, {a: 0.5, b: 0.5})
+    runtime.policy.head_kind = kind_of_head(runtime.policy.model)
     batch = one_batch(runtime)
     rewarded = {tuple(row["completion_ids"]) for row in batch.to_pylist() if row["shaped_reward"] == 1}
     assert rewarded == {(a, b)}
