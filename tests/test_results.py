@@ -140,7 +140,9 @@ def test_an_exported_model_loads_alone_and_equals_the_adapter(cli):
     assert cli("export", RUN, "merged model").returncode == 0
     ids = torch.arange(3, 40)[None]
     logits = AutoModelForCausalLM.from_pretrained("merged model")(ids).logits
-    torch.testing.assert_close(logits, AutoPeftModelForCausalLM.from_pretrained(f"{RUN}/adapter")(ids).logits)
+    # Merging rounds each weight once more, which moves a logit by about 1e-5.
+    expected = AutoPeftModelForCausalLM.from_pretrained(f"{RUN}/adapter")(ids).logits
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
     assert not torch.allclose(logits, AutoModelForCausalLM.from_pretrained("model")(ids).logits, atol=0.1)
     assert_same_scores(scores_of(cli("evaluate", "merged model")), "final")
 
