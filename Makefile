@@ -26,7 +26,7 @@ run: install
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not vllm and not long" $(ARGS)
 
-# Faults, two ranks and the tutorial. CI runs these too.
+# Learning on the real model, faults, two ranks and the tutorial. CI runs these too.
 test-slow: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "slow and not long" $(ARGS)
 

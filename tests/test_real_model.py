@@ -8,6 +8,8 @@ import pandas as pd
 import pytest
 from tiny import command
 
+pytestmark = pytest.mark.slow
+
 WITH_PEFT_ALONE = """
 import json, sys, torch
 from peft import AutoPeftModelForCausalLM
