@@ -10,6 +10,7 @@ from tiny import ROOT, assert_refused, has_an_e, tiny_settings
 from verigrad import Run
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.launch import Launch, run_directly
+from verigrad.report import compared_returns
 from verigrad.report.compared import who_wins
 from verigrad.workspace import Workspace
 
@@ -154,6 +155,13 @@ def test_the_conclusion_names_winners_in_either_direction():
     pairs = [("b", "a", 1), ("c", "a", 0), ("c", "b", -1)]
     differences = [{"arm": a, "against": b, "direction": d} for a, b, d in pairs]
     assert who_wins(differences) == "b is better than a, c. Between any other two there is no clear difference."
+
+
+def test_a_conclusion_on_returns_says_which_verdict_is_under_attack():
+    found = [{"measure": name, "arm": "b", "against": "a", "direction": d} for name, d in [("clean", 0), ("worst", 1)]]
+    assert compared_returns.conclusion({"differences": found}) == (
+        "With no attack: There is no clear difference between any two arms. Under the worst attack: b is better than a."
+    )
 
 
 def test_each_arm_of_the_ablation_adds_one_switch_and_the_last_is_dapo():

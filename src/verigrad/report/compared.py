@@ -34,6 +34,11 @@ def who_wins(differences: Sequence[Results]) -> str:
     return " ".join([*sentences, "" if is_complete else "Between any other two there is no clear difference."]).strip()
 
 
+def confidence(intervals: int) -> str:
+    held = {1: "hold", 2: "both hold at once"}.get(intervals, f"all {intervals} hold at once")
+    return f"{held} with 95% confidence"
+
+
 def cost_rows(results: Results, columns: Mapping[str, tuple[str, str, int]]) -> Rows:
     """`columns` has each label's figure, format and unit."""
     return [

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from verigrad.comparison.accuracies import FIGURES
 from verigrad.comparison.runs import Results
-from verigrad.report.compared import NOT_EQUAL, Rows, cost_rows, gain_verdict, verdict, who_wins
+from verigrad.report.compared import NOT_EQUAL, Rows, confidence, cost_rows, gain_verdict, verdict, who_wins
 from verigrad.report.markdown import escape, table
 from verigrad.report.wording import PERTURBATIONS, gain_cell, percent
 
@@ -91,11 +91,11 @@ def paragraphs(results: Results) -> list[str]:
         "## Hold-out scores",
         table(score_rows(results)),
         "Accuracy is that of the greedy answer. The intervals are paired by task, cover the choice of tasks and of "
-        f"seeds, and are widened so that all {len(results['arms'])} hold at once with 95% confidence.",
+        f"seeds, and are widened so that {confidence(len(results['arms']))}.",
         *(["## Accuracy by family", table(families)] if len(families[0]) > 2 else []),
         "## Differences",
         table(difference_rows(results)),
-        f"These are paired by task and seed, and {_confidence(len(results['differences']))}. {NOT_EQUAL}",
+        f"These are paired by task and seed, and {confidence(len(results['differences']))}. {NOT_EQUAL}",
         *(_perturbed(results) if results["perturbations"] else []),
         "## Training and its cost",
         table(cost_rows(results, _COSTS)),
@@ -103,10 +103,6 @@ def paragraphs(results: Results) -> list[str]:
         "do not compare. Time is that of the rounds, with validation. The first runs' peak memory includes scoring the "
         "untrained model, whose scores the others reuse. Samples and tokens count discarded answers too.",
     ]
-
-
-def _confidence(intervals: int) -> str:
-    return f"{f'all {intervals} hold at once' if intervals > 1 else 'hold'} with 95% confidence"
 
 
 def _perturbed(results: Results) -> list[str]:
@@ -125,7 +121,7 @@ def _perturbed(results: Results) -> list[str]:
             }
             for arm, own in found["arms"].items()
         ]
-    note = f"These are a set apart from those on the hold-out as it is, and {_confidence(len(differences))}."
+    note = f"These are a set apart from those on the hold-out as it is, and {confidence(len(differences))}."
     if "embedding" in results["perturbations"]:
         radius = next(iter(results["arms"].values()))["config"]["evaluation"]["epsilon"]
         note += f" The attack's radius is {radius:g} of the embeddings' root mean square."

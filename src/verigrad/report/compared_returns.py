@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from verigrad.comparison.returns import FIGURES
 from verigrad.comparison.runs import Results
 from verigrad.evaluation.control_diagnosis import is_unshaken
-from verigrad.report.compared import NOT_EQUAL, Rows, cost_rows, gain_verdict, verdict, who_wins
+from verigrad.report.compared import NOT_EQUAL, Rows, confidence, cost_rows, gain_verdict, verdict, who_wins
 from verigrad.report.control import LABELS, amount, ratio, with_interval
 from verigrad.report.markdown import escape, table
 
@@ -27,7 +27,7 @@ def conclusion(results: Results) -> str:
     }
     if len(set(verdicts.values())) == 1:
         return f"{verdicts['clean']} That holds both clean and under the worst attack."
-    return f"{verdicts['clean']} Under the worst attack: {verdicts['worst']}"
+    return f"With no attack: {verdicts['clean']} Under the worst attack: {verdicts['worst']}"
 
 
 def score_rows(results: Results) -> Rows:
@@ -80,8 +80,7 @@ def paragraphs(results: Results) -> list[str]:
         table(by_seed),
         "## Differences",
         table(difference_rows(results)),
-        f"These cover the choice of episodes and of seeds, and all {len(results['differences'])} hold at once with 95% "
-        f"confidence. {NOT_EQUAL}",
+        f"These cover the choice of episodes and of seeds, and {confidence(len(results['differences']))}. {NOT_EQUAL}",
         "## Training and its cost",
         table(cost_rows(results, _COSTS)),
         "The training return is of sampled actions, over the last quarter of the rounds. Time is that of the rounds, "
