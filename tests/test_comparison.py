@@ -10,7 +10,7 @@ from tiny import ROOT, assert_refused, has_an_e, tiny_settings
 from verigrad import Run
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.launch import Launch, run_directly
-from verigrad.report import compared_returns
+from verigrad.report import compared_returns, comparison_plots
 from verigrad.report.compared import who_wins
 from verigrad.workspace import Workspace
 
@@ -177,3 +177,12 @@ def test_each_arm_of_the_ablation_adds_one_switch_and_the_last_is_dapo():
     ]
     dapo = shipped.resolve("dapo-ablation/grpo", ["algorithm={name: dapo, overlong_filtering: true}"]).algorithm
     assert rules[-1].model_dump(exclude={"name"}) == dapo.model_dump(exclude={"name"})
+
+
+def test_a_plots_percentages_are_where_their_ticks_are(monkeypatch):
+    drawn = {}
+    monkeypatch.setattr(comparison_plots, "_finished", lambda axes, name, title: drawn.setdefault(name, axes))
+    comparison_plots.draw_comparison(json.loads((ROOT / "reports/text-robustness/full_results.json").read_text()))
+    axis = drawn["accuracy_by_time"].yaxis
+    axis.set_ticks([0.475, 0.55])
+    assert [label.get_text() for label in axis.get_ticklabels()] == ["47.5%", "55%"]

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from verigrad.comparison.runs import Results
 from verigrad.evaluation.returns import ATTACKS
@@ -99,7 +98,7 @@ def _perturbed(results: Results) -> ComparisonPlot:
     axes.legend(dots, arms, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     axes.set_yticks(range(len(rows)), list(rows))
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.xaxis.set_major_formatter(_as_percent)
     axes.set_xlabel("the dot is the mean, and each tick a seed")
     return _finished(axes, "perturbations", "Hold-out accuracy, reworded and attacked")
 
@@ -116,7 +115,7 @@ def _curves(results: Results, name: str, column: str, against: str) -> Compariso
 
     axes = _bands(results, interpolated, _LABELS[against], ms=4, markevery=[-1])
     if column == "validation_accuracy":
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.yaxis.set_major_formatter(_as_percent)
     return _finished(axes, name, f"{_LABELS[column]} against {'time' if against == 'seconds' else 'samples'}")
 
 
@@ -133,6 +132,11 @@ def _bands(results: Results, band_of: Callable[[list[Results]], _Band | None], a
     axes.set_xlabel(f"{across}; the line is the seeds' mean, and the band their range")
     axes.grid(axis="y", color="#e5e7eb")
     return axes
+
+
+def _as_percent(share: float, _position: int) -> str:
+    # Ticks may fall between whole percents.
+    return f"{round(100 * share, 6):g}%"
 
 
 def _finished(axes: Any, name: str, title: str) -> ComparisonPlot:
