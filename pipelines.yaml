@@ -310,10 +310,14 @@ comparisons:
       sa-ppo:
         algorithm:
           name: sa-ppo
-          robustness:
+          robustness: &ramp
             epsilon: {schedule: linear, start: 0, end: 0.075, over: 0.75}
             robust_kl_coef: 0.1
             adversarial_ratio: 1
+      sa-ppo-light:
+        algorithm:
+          name: sa-ppo
+          robustness: {<<: *ramp, robust_kl_coef: 0.03}
 
   # GRPO with and without an attack on its embeddings, scored clean, attacked and reworded.
   text-robustness:
