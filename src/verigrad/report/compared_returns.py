@@ -84,5 +84,5 @@ def paragraphs(results: Results) -> list[str]:
         "## Training and its cost",
         table(cost_rows(results, _COSTS)),
         "The training return is of sampled actions, over the last quarter of the rounds. Time is that of the rounds, "
-        "with validation.",
+        "with validation, on whichever machine made each run.",
     ]
