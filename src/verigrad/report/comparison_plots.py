@@ -134,7 +134,7 @@ def _bands(results: Results, band_of: Callable[[list[Results]], _Band | None], a
     return axes
 
 
-def _as_percent(share: float, _position: int) -> str:
+def _as_percent(share: float, _position: float) -> str:
     # Ticks may fall between whole percents.
     return f"{round(100 * share, 6):g}%"
 
