@@ -92,14 +92,25 @@ def test_a_truncated_file_is_named(tmp_path):
         read_table(path, "verdicts")
 
 
-def test_files_of_a_newer_format_are_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("version", "advice"), [(2, "Upgrade"), (10, "Upgrade"), (0, "no verigrad"), ("x", "no verigrad")]
+)
+def test_the_format_version_is_checked_before_anything_else(tmp_path, version, advice):
     table, summary = tmp_path / "table.parquet", tmp_path / "summary.json"
-    pq.write_table(two_rows("verdicts").replace_schema_metadata({"verigrad.format_version": "2"}), table)
-    write_json(summary, {"format_version": 2})
-    with pytest.raises(InputError, match="has format version 2"):
-        read_table(table, "verdicts")
-    with pytest.raises(InputError, match="has format version 2"):
-        read_json(summary)
+    metadata = {"verigrad.format_version": str(version)}
+    pq.write_table(pa.table({"a later column": [1]}).replace_schema_metadata(metadata), table)
+    write_json(summary, {"format_version": version})
+    for read in (lambda: read_table(table, "verdicts"), lambda: read_json(summary)):
+        with pytest.raises(InputError, match=f"has format version '?{version}.* {advice}") as refused:
+            read()
+        # That would count as damage, for which a generation is abandoned.
+        assert not isinstance(refused.value, TableError)
+
+
+def test_a_file_of_an_earlier_format_is_read(tmp_path, monkeypatch):
+    write_json(tmp_path / "summary.json", {"rounds": 1})
+    monkeypatch.setattr("verigrad.store.files.FORMAT_VERSION", 2)
+    assert read_json(tmp_path / "summary.json") == {"rounds": 1}
 
 
 @pytest.mark.parametrize("name", ["rollouts", "verdicts", "batch"])

@@ -5,12 +5,11 @@ Their paths do not depend on the pipeline's name, so any two experiments can be 
 
 import csv
 import io
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from verigrad.loop.curves import read_curves
-from verigrad.store.files import read_json, write_text
+from verigrad.store.files import read_json, write_json, write_text
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import has_validated
 from verigrad.tables.columns import Row
@@ -31,7 +30,7 @@ def write_metrics_and_plots(folder: RunFolder, out: Path) -> None:
         "gain_high": high,
         "rounds_done": summary["rounds"],
     }
-    write_text(out / "metrics.json", json.dumps(metrics, indent=2) + "\n")
+    write_json(out / "metrics.json", metrics)
     _write_csv(out / "training.csv", _TRAINING, curves[1:])
     score = "validation_return" if is_control else "validation_accuracy"
     validated = [row | {"score": row[score]} for row in curves if has_validated(row)]

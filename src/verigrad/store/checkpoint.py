@@ -60,10 +60,12 @@ def newest_checkpoint(folder: Path, courses: Sequence[str]) -> Checkpoint | None
 def _read(path: Path, rounds: int) -> Checkpoint:
     with safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
+        if "format_version" not in metadata:
+            raise ValueError("it has no format version")
+        check_format_version(metadata["format_version"], path)
         flat = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 - not a dictionary
     if metadata.get("checksum") != _checksum(flat):
         raise ValueError("its checksum does not match")
-    check_format_version(metadata.get("format_version"), path)
     tensors: dict[str, dict[str, torch.Tensor]] = {}
     for full_name, value in flat.items():
         part, _, name = full_name.partition("/")

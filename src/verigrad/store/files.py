@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -89,10 +90,15 @@ def write_text(path: Path, text: str) -> None:
 
 
 def check_format_version(found: object, path: Path) -> None:
+    """Call it before any other check, since a newer file may fail them all."""
     if found is None:
         raise InputError(f"{path}: has no format version, so verigrad did not write it.")
-    if str(found) != str(FORMAT_VERSION):
-        raise InputError(f"{path}: has format version {found}, and this verigrad reads {FORMAT_VERSION}. Upgrade it.")
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", str(found)):
+        raise InputError(f"{path}: has format version {found!r:.40}, which no verigrad writes.")
+    if int(str(found)) > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: has format version {found}, and this verigrad reads up to {FORMAT_VERSION}. Upgrade verigrad."
+        )
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

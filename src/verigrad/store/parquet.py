@@ -27,9 +27,8 @@ def read_table(path: Path, name: str) -> pa.Table:
         raise TableError(f"{path}: is missing. Restore it, with `dvc checkout` if the run was recorded.") from error
     except (OSError, pa.ArrowException) as error:
         raise TableError(f"{path}: is not a readable Parquet file: {error}") from error
-    check_table(name, table, path)
-    check_format_version((table.schema.metadata or {}).get(_VERSION, b"").decode() or None, path)
-    return table
+    check_format_version((table.schema.metadata or {}).get(_VERSION, b"").decode(errors="replace") or None, path)
+    return check_table(name, table, path)
 
 
 def key_of(table: pa.Table) -> str:
