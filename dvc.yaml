@@ -25,7 +25,9 @@ stages:
     deps:
       - data/experiments/${experiment}/plan/tasks.json
     outs:
-      - data/experiments/${experiment}/splits
+      # Kept when the stage reruns, so that finished rounds keep the splits that they were trained with.
+      - data/experiments/${experiment}/splits:
+          persist: true
 
   baseline:
     cmd: ${step} baseline

@@ -13,7 +13,6 @@ import torch
 from safetensors.torch import load_file
 from tiny import adapter_bytes, has_an_e, make_job, make_model
 
-from verigrad.cli.step import frozen_plan
 from verigrad.errors import InputError
 from verigrad.report.page import write_report
 from verigrad.stages import Stages
@@ -266,15 +265,6 @@ def test_the_results_decide_whose_folder_it_is_whatever_plan_lies_beside_them(ru
     folder.training.unlink()
     with pytest.raises(InputError, match="other settings"):
         run(seed=1)
-
-
-def test_results_are_not_reused_after_an_edit_to_the_tasks_code(run, monkeypatch):
-    folder = run().folder
-    monkeypatch.setattr("verigrad.code_version._hash_of", lambda *folders: "edited")
-    with pytest.raises(InputError, match=r"task_code was \w+, is edited"):
-        run()
-    with pytest.raises(InputError, match="dvc repro --force"):
-        frozen_plan(folder)
 
 
 def test_a_failed_rescoring_does_not_leave_the_old_scores_standing(run):

@@ -12,11 +12,12 @@ from verigrad.tables.values import Kind
 _LIBRARY = Path(__file__).resolve().parent
 _PACKAGES = ("verigrad", "torch", "transformers", "peft", "pyarrow")
 _FOR_CONTROL = ("verigrad", "torch", "numpy", "pyarrow", "gymnasium", "mujoco")
+_FOR_TRAINING = ("algorithms", "control", "evaluation", "loop", "policy", "sampling", "stages", "memory.py", "ranks.py")
 
 
 def task_code_version() -> str:
     """Changes with any edit to a task family or a verifier, which users make without a new release."""
-    return _hash_of("problems", "verifiers", "rewards", "sources", "formats")
+    return _hash_of("problems", "verifiers", "rewards", "sources", "formats", "hashing.py")
 
 
 def describe_code(kind: Kind = "text") -> dict[str, Any]:
@@ -24,7 +25,7 @@ def describe_code(kind: Kind = "text") -> dict[str, Any]:
     return {
         "packages": {package: _version_of(package) for package in packages},
         "task_code": task_code_version(),
-        "training_code": _hash_of("algorithms", "control", "evaluation", "loop", "policy", "sampling", "stages"),
+        "training_code": _hash_of(*_FOR_TRAINING),
     }
 
 
@@ -34,6 +35,7 @@ def _version_of(package: str) -> str:
 
 
 @functools.cache
-def _hash_of(*folders: str) -> str:
-    files = (path for folder in folders for path in sorted((_LIBRARY / folder).glob("*.py")))
+def _hash_of(*parts: str) -> str:
+    """Each is a folder or a file of the library."""
+    files = (path for part in parts for path in sorted(_LIBRARY.glob(part if "." in part else f"{part}/**/*.py")))
     return digest(*(path.read_text(encoding="utf-8") for path in files))

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from verigrad.config.schema import Pipeline
 from verigrad.continual.history import History
 from verigrad.errors import InputError
+from verigrad.loop.inputs import placing
+from verigrad.loop.other_run import refuse_other_run
 from verigrad.loop.plan import Plan, require_text
 from verigrad.store.dvc_record import record_in_dvc
 from verigrad.store.run_folder import RunFolder
@@ -35,8 +37,9 @@ class Launch:
         self.workspace = workspace
         self.history = History(workspace.line_of(name)) if continual else None
         self.generation: Generation | None = None
-        self.plan = Plan.resolve(workspace.pipelines, name, overrides)
         self._unpinned = workspace.pipelines.resolve(name, overrides)
+        with placing(workspace.pipelines, name, overrides):
+            self.plan = Plan.pinned(name, self._unpinned)
         if isinstance(self.plan.config, Pipeline) and self.plan.inputs["tasks"]:
             from verigrad.sources.mix import task_source
 
@@ -51,7 +54,7 @@ class Launch:
         variant = self.plan.variant if deployed and overrides else None
         self.folder = RunFolder(workspace.folder_for(name, overrides, out, variant))
         self.folder.refuse_if_busy()
-        self.plan.refuse_to_overwrite(self.folder)
+        refuse_other_run(self.plan, self.folder)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

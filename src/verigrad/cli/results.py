@@ -14,7 +14,8 @@ from verigrad.config.overrides import apply_overrides, as_overrides, validate, w
 from verigrad.config.schema import Pipeline
 from verigrad.config.sources import BenchmarkEntry
 from verigrad.errors import InputError, RunError
-from verigrad.loop.plan import Plan, pin_policy, require_text
+from verigrad.loop.inputs import pin_policy
+from verigrad.loop.plan import Plan, require_text
 from verigrad.policy.locate import ADAPTER_CONFIG
 from verigrad.results.adapter import TrainedAdapter, find_trained, is_control_policy
 from verigrad.store.run_folder import LINEAGE, RunFolder

@@ -5,7 +5,6 @@ from contextlib import closing
 from functools import partial
 
 from verigrad.cli.run import stopping_cleanly
-from verigrad.code_version import task_code_version
 from verigrad.errors import InputError
 from verigrad.launch import write_reports
 from verigrad.loop.inputs import unwatched_inputs
@@ -52,8 +51,10 @@ def _run_step(workspace: Workspace, step: str) -> str:
 def frozen_plan(folder: RunFolder) -> Plan:
     """Refuses one that a change outside DVC's sight has put out of date."""
     plan, advice = Plan.read(folder), "Use `dvc repro --force`."
-    if read_json(folder.config).get("task_code") != task_code_version():
-        raise InputError(f"{folder.config}: a task family or verifier has changed since this plan. {advice}")
+    if read_json(folder.plan("train")) != plan.concern("train"):
+        raise InputError(
+            f"{folder.config}: verigrad, a task family or a verifier has changed since this plan. {advice}"
+        )
     try:
         plan.refuse_changed_inputs(folder)
     except InputError as error:

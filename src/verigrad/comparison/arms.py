@@ -9,9 +9,11 @@ from verigrad.config.kinds import AnyPipeline
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
 from verigrad.loop.plan import Plan
+from verigrad.loop.splits import split_for
 from verigrad.rewards.judge import verifiers_by_source
 from verigrad.store.files import read_json, replacing
 from verigrad.store.run_folder import RunFolder
+from verigrad.tables.columns import Row
 from verigrad.workspace import Workspace, shown
 
 # What decides the questions that the arms are scored on, and how.
@@ -47,7 +49,15 @@ class ArmRun:
     @property
     def is_finished(self) -> bool:
         folder = self.folder
-        return folder.report.exists() and folder.summary.exists() and read_json(folder.summary)["status"] == "completed"
+        if not all(path.exists() for path in (folder.report, folder.summary, folder.config)):
+            return False
+        # One that other verifiers judged keeps its rounds, and is scored again.
+        is_current = read_json(folder.config)["task_code"] == self.plan.code["task_code"]
+        return is_current and read_json(folder.summary)["status"] == "completed"
+
+    def split(self, name: str) -> list[Row]:
+        """The one that it has, or will draw."""
+        return list(split_for(self.plan, self.folder, name).to_pylist())
 
 
 class Arms:
@@ -101,6 +111,17 @@ class Arms:
             cause = f"{budget:,} is no multiple of the {config.samples_a_draw:,} that {run.arm} draws at a time"
             refuse(("max_samples",), f"samples: {cause}, which is {_DRAWS[config.kind]}")
 
+    def refuse_other_holdouts(self) -> None:
+        """A stored run keeps its hold-out, and after a change of code a new run may draw another."""
+        stored = [run for run in self.runs if run.folder.finished_rounds()]
+        runs = [*stored, *[run for run in self.runs if not run.folder.finished_rounds()][:1]] if stored else []
+        holdouts = [[task["id"] for task in run.split("holdout")] for run in runs]
+        for run in (run for run, own in zip(runs, holdouts, strict=True) if own != holdouts[-1]):
+            raise InputError(
+                f"{run.folder.path}: has other hold-out tasks than {runs[-1]}, since the code that draws them has "
+                "changed. Move the older runs away, or give the comparison a new name."
+            )
+
     def share_baseline(self, run: ArmRun) -> None:
         """Where another run has scored the same untrained model on the same tasks, this one need not."""
         wanted = run.plan.concern("holdout")
@@ -108,6 +129,8 @@ class Arms:
             # The other run may be writing, or damaged. Scoring again is always safe.
             with contextlib.suppress(InputError, OSError):
                 if read_json(other.folder.plan("holdout")) == wanted and other.folder.baseline.exists():
+                    if any(other.split(name) != run.split(name) for name in ("examples", "holdout")):
+                        continue
                     run.folder.work.mkdir(parents=True, exist_ok=True)
                     scored = other.folder.baseline
                     for path in (other.folder.timing_of(scored), scored, other.folder.benchmarks["baseline"]):

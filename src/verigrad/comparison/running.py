@@ -26,6 +26,7 @@ class Started(Protocol):
 
 def run_arms(arms: Arms, start: Callable[[ArmRun], Started], jobs: int) -> None:
     """One that fails does not hold up the others."""
+    arms.refuse_other_holdouts()
     waiting = [run for run in arms.runs if not run.is_finished]
     logger.info("%d of %d runs are finished already.", len(arms.runs) - len(waiting), len(arms.runs))
     running: list[tuple[ArmRun, Started]] = []

@@ -13,13 +13,15 @@ from verigrad.config.schema import Pipeline
 from verigrad.continual.history import History, name_of
 from verigrad.errors import DivergedError, InputError, RunError
 from verigrad.hashing import derive_seed
-from verigrad.loop.plan import OtherRunError, Plan
-from verigrad.loop.splits import draw_split
+from verigrad.loop.other_run import OtherRunError, refuse_other_run
+from verigrad.loop.plan import Plan
+from verigrad.loop.splits import draw_split, split_for
 from verigrad.policy.locate import pin_adapter
 from verigrad.problems.source import OutOfTasksError
 from verigrad.sources.mix import task_source
 from verigrad.store.files import read_json, write_json
-from verigrad.store.run_folder import LINEAGE
+from verigrad.store.parquet import read_table
+from verigrad.store.run_folder import LINEAGE, RunFolder
 from verigrad.tables.columns import make_table
 from verigrad.tables.schemas import TableError
 
@@ -46,7 +48,7 @@ class Generation:
     def spend_test_tasks(self) -> pa.Table:
         """From now on no other generation is tested on them, or on this one's validation tasks."""
         tasks = self.test_tasks()
-        spent = {*tasks["id"].to_pylist(), *draw_split(self.plan.text, "validation")["id"].to_pylist()}
+        spent = {*tasks["id"].to_pylist(), *split_for(self.plan, self.folder, "validation")["id"].to_pylist()}
         self.history.spend(self.number, spent)
         return tasks
 
@@ -67,10 +69,14 @@ class Generation:
 
     def _chosen_by(self) -> Iterator[str]:
         yield from self.history.spent_before(self.number)
-        yield from draw_split(self.plan.text, "validation")["id"].to_pylist()
+        yield from split_for(self.plan, self.folder, "validation")["id"].to_pylist()
         # The adapter that the whole line started from may have been chosen too, by its run and by another line.
         if self._first_start and (lineage := Path(self._first_start).resolve() / LINEAGE).exists():
-            yield from draw_split(Pipeline.model_validate(read_json(lineage)["config"]), "validation")["id"].to_pylist()
+            if (stored := RunFolder(lineage.parent.parent).split("validation")).exists():
+                yield from read_table(stored, "split")["id"].to_pylist()
+            else:
+                config = Pipeline.model_validate(read_json(lineage)["config"])
+                yield from draw_split(config, "validation")["id"].to_pylist()
             other = History(lineage.parent.parent.parent)
             yield from other.spent_before(other.next_generation())
 
@@ -140,7 +146,7 @@ def next_generation(history: History, name: str, config: Pipeline) -> Iterator[G
 
 def _can_go_on(generation: Generation) -> bool:
     try:
-        generation.plan.refuse_to_overwrite(generation.folder)
+        refuse_other_run(generation.plan, generation.folder)
     except OtherRunError:
         generation.abandon("It was left unfinished, and its settings or the incumbent have changed since.")
         return False

@@ -1,17 +1,21 @@
-"""Hash the files that a pipeline reads, so that a change to one is never silently resumed over."""
+"""Hash the policy and the files that a pipeline reads, so that a change to one is never silently resumed over."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from verigrad.config.algorithms import Dpo, Sft
 from verigrad.config.control import ControlPipeline, Environment
-from verigrad.config.kinds import AnyPipeline
+from verigrad.config.kinds import AnyPipeline, is_control
+from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
 from verigrad.config.yaml_document import KeyPath
 from verigrad.errors import InputError
+from verigrad.policy.locate import pin_adapter, pin_model
 from verigrad.rewards.inputs import pin_verifier
 from verigrad.sources.locate import locate, pin_files
+from verigrad.store.files import read_json
+from verigrad.store.run_folder import LINEAGE
 from verigrad.user_code import file_of, names_function, pin_code
 
 # By the section that names them, and then by name.
@@ -32,6 +36,33 @@ def pinning(*key: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise UnpinnedError(key, str(error)) from error
+
+
+@contextmanager
+def placing(pipelines: PipelinesFile, name: str, overrides: Sequence[str]) -> Iterator[None]:
+    """Says where the key that could not be pinned was written."""
+    try:
+        yield
+    except UnpinnedError as error:
+        raise InputError(f"{pipelines.place_of(name, overrides, error.key)}: {error}") from error
+
+
+def pin_policy(config: Pipeline) -> tuple[Pipeline, str | None]:
+    """With the model's revision, and the starting adapter's hash. An adapter of verigrad's keeps its own model."""
+    model, start, base = config.model, config.lora.start, {}
+    with pinning("lora", "start"):
+        parent = start and pin_adapter(Path(start))
+        if start and (Path(start) / LINEAGE).exists():
+            if is_control(settings := read_json(Path(start) / LINEAGE)["config"]):
+                raise InputError(f"lora.start: {start} is a control policy, and not a language model's adapter.")
+            base = settings["model"]
+    inherited = base["revision"] if base.get("name") == model.name else None
+    with pinning("model", "name"):
+        revision = pin_model(model.name, model.revision or inherited)
+    if base and base["revision"] != revision:
+        cause = f"{start} was trained on {base['name']} at {base['revision']}, not on {model.name} at {revision}."
+        raise UnpinnedError(("lora", "start"), f"lora.start: {cause}")
+    return config.model_copy(update={"model": model.model_copy(update={"revision": revision})}), parent
 
 
 def pin_inputs(config: AnyPipeline) -> Inputs:

@@ -1,7 +1,7 @@
 """What the rounds have stored so far: their tables, and the checkpoint that goes with them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
@@ -10,10 +10,11 @@ from verigrad.evaluation.scores import group_by
 from verigrad.evaluation.validation import validation_figures
 from verigrad.hashing import digest
 from verigrad.loop.runtimes import AnyRuntime
+from verigrad.loop.splits import Prompt, prompts_of, refuse_leak
 from verigrad.loop.state import courses_of, restore_state, save_state
 from verigrad.memory import peak_memory
 from verigrad.stages import Stages
-from verigrad.store.parquet import write_table
+from verigrad.store.parquet import read_table, write_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.safekeeping import keep_round, make_room
 from verigrad.store.stored_rounds import read_rounds
@@ -35,6 +36,9 @@ class Ledger:
         for number, answers in group_by(stored["evaluation"], "round").items():
             self.validation[number] = validation_figures(runtime.config.kind, answers)
             runtime.follow_curriculum(number, answers)
+        self._held_back: set[Prompt] = set()
+        if self.metrics:
+            self._take_up_splits(stored["evaluation"])
         self.best_weights = restore_state(runtime, stages, folder, key, self.metrics, self.best_round)
         self._course = courses_of(key, self.metrics)[-1]
         if self.metrics:
@@ -48,6 +52,15 @@ class Ledger:
                     runtime.config.rounds,
                 )
 
+    def _take_up_splits(self, validated: Sequence[Row]) -> None:
+        validation, holdout = (read_table(self._folder.split(name), "split") for name in ("validation", "holdout"))
+        if {row["task_id"] for row in validated} != set(validation["id"].to_pylist()):
+            logger.warning(
+                "The stored rounds were validated on other tasks, so their scores do not compare with later ones."
+            )
+        if self._runtime.config.kind == "text":
+            self._held_back = prompts_of(validation) | prompts_of(holdout)
+
     @property
     def best_round(self) -> int:
         """The latest of the rounds with the highest validation score."""
@@ -56,6 +69,8 @@ class Ledger:
 
     def store(self, name: str, number: int, table: pa.Table) -> pa.Table:
         write_table(self._folder.round_table(name, number), name, table, self._key)
+        if name == "tasks" and self._held_back:
+            refuse_leak(self._held_back, table, self._folder)
         return table
 
     def store_validation(self, number: int, evaluation: pa.Table) -> None:

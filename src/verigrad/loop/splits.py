@@ -1,5 +1,6 @@
 """The fixed task sets of a run: solved examples, validation and hold-out."""
 
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -7,12 +8,20 @@ import pyarrow as pa
 from verigrad.config.control import ControlPipeline
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
+from verigrad.hashing import digest
+from verigrad.loop.identity import flatten
+from verigrad.loop.other_run import key_of_training
 from verigrad.loop.plan import Plan
 from verigrad.problems.source import TaskSource
 from verigrad.sources.mix import task_source
-from verigrad.store.parquet import write_table
+from verigrad.store.parquet import key_of, read_table, write_table
 from verigrad.store.run_folder import RunFolder
+from verigrad.store.stored_rounds import read_whole_table
 from verigrad.tables.columns import make_table
+from verigrad.tables.schemas import TableError
+
+# A question, and the conversation that it ends.
+Prompt = tuple[str, str | None]
 
 # No run has this seed, so every run shows the same solved examples.
 _EXAMPLES_SEED = -1
@@ -44,12 +53,42 @@ def draw_episodes(config: ControlPipeline, name: Any) -> pa.Table:
     return make_table("split", rows, "control")
 
 
+def split_for(plan: Plan, folder: RunFolder, name: str) -> pa.Table:
+    """A run with finished rounds keeps the one that it has, since other code might draw other tasks."""
+    config, path, goes_on = plan.config, folder.split(name), key_of_training(folder) == plan.key("train")
+    if goes_on and path.exists():
+        # A damaged one is drawn again.
+        with suppress(TableError):
+            if key_of(stored := read_table(path, "split")) == _key_of_split(plan, name):
+                return stored
+    if isinstance(config, ControlPipeline):
+        return draw_episodes(config, name)
+    drawn = draw_split(config, name)
+    if goes_on and name != "examples":
+        refuse_leak(prompts_of(drawn), read_whole_table(folder, "tasks"), folder)
+    return drawn
+
+
 def write_splits(plan: Plan, folder: RunFolder) -> None:
-    config = plan.config
-    splits = {
-        name: draw_split(config, name) if isinstance(config, Pipeline) else draw_episodes(config, name)
-        for name in ("examples", "validation", "holdout")
-    }
+    splits = {name: split_for(plan, folder, name) for name in ("examples", "validation", "holdout")}
     for name, tasks in splits.items():
-        # No key: DVC sees that a split is unchanged only if its bytes are.
-        write_table(folder.split(name), "split", tasks, key="")
+        write_table(folder.split(name), "split", tasks, _key_of_split(plan, name))
+
+
+def _key_of_split(plan: Plan, name: str) -> str:
+    """Only the hold-out's has its size: DVC sees that the others are unchanged only if their bytes are."""
+    chosen = flatten(plan.identity("tasks"))
+    return digest({key: value for key, value in chosen.items() if name == "holdout" or key != "evaluation.size"})
+
+
+def prompts_of(tasks: pa.Table) -> set[Prompt]:
+    return set(zip(tasks["question"].to_pylist(), tasks["messages"].to_pylist(), strict=True))
+
+
+def refuse_leak(held_back: set[Prompt], trained_on: pa.Table, folder: RunFolder) -> None:
+    """One code never puts a question in two splits, but a run's splits and its rounds may come from two."""
+    if leaked := held_back & prompts_of(trained_on):
+        raise InputError(
+            f"{folder.path}: the question {min(question for question, _ in leaked)!r:.80} would be both trained on and "
+            "held back, since the code that draws tasks has changed. Go back to that code, or start in another folder."
+        )

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from verigrad.config.kinds import is_control
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
-from verigrad.loop.plan import pin_policy
+from verigrad.loop.inputs import pin_policy
 from verigrad.loop.splits import draw_split
 from verigrad.policy.locate import weights_file
 from verigrad.store.files import read_json

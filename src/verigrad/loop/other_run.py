@@ -1,0 +1,40 @@
+"""Whether the rounds in a folder are those of a plan."""
+
+from verigrad.errors import InputError
+from verigrad.loop.identity import differences, flatten
+from verigrad.loop.plan import Plan
+from verigrad.store.files import read_json
+from verigrad.store.run_folder import RunFolder
+
+
+class OtherRunError(InputError):
+    """A folder holds rounds that the plan cannot go on from."""
+
+
+def refuse_other_run(plan: Plan, folder: RunFolder) -> None:
+    """Raise unless the folder is free, holds no finished round, or holds this very run."""
+    folder.refuse_foreign_files()
+    advice = "Choose another folder with --out, or delete this one."
+    if key_of_training(folder) not in (None, plan.key("train")):
+        raise OtherRunError(f"{folder.path}: holds a run with other settings ({_changes(plan, folder)}). {advice}")
+    if (finished := folder.finished_rounds()) > (now := plan.config.total_rounds):
+        raise OtherRunError(f"{folder.path}: holds {finished} finished rounds, and rounds is now {now}. {advice}")
+
+
+def key_of_training(folder: RunFolder) -> str | None:
+    """From the results themselves: `dvc repro` may have written a new plan beside old ones."""
+    if folder.training.exists():
+        return str(read_json(folder.training)["key"])
+    if not folder.finished_rounds():
+        return None
+    from verigrad.store.stored_rounds import key_of_rounds
+
+    return key_of_rounds(folder)
+
+
+def _changes(plan: Plan, folder: RunFolder) -> str:
+    wanted = flatten(plan.concern("train"))
+    stored = flatten(read_json(folder.plan("train"))) if folder.plan("train").exists() else wanted
+    # A key that is newer than the run is no change while it has its default.
+    known = (stored.keys() | flatten(plan.identity("train")).keys()) - {"rounds", "task_code"}
+    return differences(stored, {key: wanted[key] for key in wanted if key in known}) or "those of an earlier plan"
