@@ -1,9 +1,4 @@
-"""Prefect flows, and their deployments."""
+"""Prefect flows. Of verigrad they import only `verigrad.flows`, which later releases keep."""
 
-import logging
-
-from verigrad.telemetry import turn_off_telemetry
-
-# A deployment's process starts here, and not in the command line.
-turn_off_telemetry()
-logging.getLogger("verigrad").setLevel(logging.INFO)
+# Before Prefect, whose usage reporting it turns off.
+import verigrad.flows  # noqa: F401

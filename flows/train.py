@@ -1,30 +1,15 @@
 """The training flow."""
 
-from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 from prefect import flow
-from prefect.runtime import deployment, flow_run
 
-from tasks.artifacts import Artifacts
 from tasks.finish import record_run, report_run, try_for_promotion
 from tasks.stages import STAGES
-from verigrad.config.overrides import as_overrides
-from verigrad.launch import Launch
-from verigrad.loop.job import Job
-from verigrad.store.files import read_json
-from verigrad.terminal import show_log
-from verigrad.workspace import Workspace
+from verigrad.flows import run_name, training
 
 
-def _run_name() -> str:
-    """A comparison's arm has its seed in its name."""
-    name, overrides = flow_run.parameters["pipeline"], flow_run.parameters.get("overrides")
-    return " ".join([name, *as_overrides(overrides)]) if "/" in name else str(name)
-
-
-@flow(name="train", flow_run_name=_run_name, persist_result=False)
+@flow(name="train", flow_run_name=run_name, persist_result=False)
 def train(
     pipeline: str,
     overrides: list[str] | dict[str, Any] | None = None,
@@ -39,16 +24,10 @@ def train(
         out: The run folder. By default, one in data/.
         continual: Start from the last promoted adapter, and promote the result if it is better.
     """
-    show_log()
-    settings, folder = as_overrides(overrides), Path(out).expanduser() if out else None
-    with Artifacts(pipeline) as artifacts:
-        launch = Launch(
-            Workspace.enter(), pipeline, settings, folder, continual=continual, deployed=bool(deployment.id)
-        )
-        with launch.locked(), closing(Job(launch.plan, launch.folder, STAGES, artifacts.watch(launch))) as job:
-            job.run()
-            if launch.generation:
-                try_for_promotion(job, launch)
-            report_run(launch)
-            record_run(launch)
-    return {"folder": str(launch.folder.path.resolve()), **read_json(launch.folder.summary)}
+    with training(pipeline, overrides, out, continual=continual) as run:
+        run.train(STAGES)
+        if continual:
+            try_for_promotion(run)
+        report_run(run)
+        record_run(run)
+    return run.result()

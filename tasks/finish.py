@@ -3,22 +3,19 @@
 from prefect import task
 
 from tasks import UNCACHED
-from verigrad.continual.promotion import compare_with_incumbent
-from verigrad.launch import Launch
-from verigrad.loop.job import Job
+from verigrad.flows import Training
 
 
 @task(name="promotion test", **UNCACHED)
-def try_for_promotion(job: Job, launch: Launch) -> bool:
-    assert launch.generation
-    return compare_with_incumbent(job, launch.generation)
+def try_for_promotion(run: Training) -> bool:
+    return run.try_for_promotion()
 
 
 @task(name="write report", **UNCACHED)
-def report_run(launch: Launch) -> None:
-    launch.report()
+def report_run(run: Training) -> None:
+    run.write_report()
 
 
 @task(name="record in DVC", **UNCACHED)
-def record_run(launch: Launch) -> bool:
-    return launch.record()
+def record_run(run: Training) -> bool:
+    return run.record_in_dvc()

@@ -36,6 +36,17 @@ def test_a_part_imports_only_from_the_layers_below_it(part):
     depth = {name: number for number, layer in enumerate(layers()) for name in layer}
     for path in [*LIBRARY.glob(f"{part}.py"), *LIBRARY.glob(f"{part}/**/*.py")]:
         for package, inner, *_ in ([*name.split("."), None] for name in imported_by(path)):
-            assert package not in ("prefect", "flows", "tasks"), f"{path} imports {package}"
+            assert package not in ("flows", "tasks"), f"{path} imports {package}"
+            assert package != "prefect" or part in ("flows", "orchestration"), f"{path} imports Prefect"
             if package == "verigrad" and inner in depth and inner != part:
                 assert depth[inner] > depth[part], f"{path} imports {inner}"
+
+
+def test_what_a_workspace_copies_imports_only_what_the_docs_declare():
+    files = [*ROOT.glob("flows/*.py"), *ROOT.glob("tasks/*.py")]
+    used = {name for path in files for name in imported_by(path) if name.startswith("verigrad")}
+    declared = (ROOT / "docs" / "prefect.md").read_text()
+    assert used
+    for module, _, name in (name.rpartition(".") for name in used - {"verigrad.flows"}):
+        assert module == "verigrad.flows"
+        assert f"| `{name}(" in declared or f"| `{name}`" in declared

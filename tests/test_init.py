@@ -33,6 +33,22 @@ def test_init_replaces_nothing(cli, tmp_path):
     assert files_of(tmp_path) == {"dvc.yaml": b"mine"}
 
 
+def test_init_adds_what_a_workspace_lacks_and_keeps_its_edits(cli, tmp_path):
+    (tmp_path / "pipelines.yaml").write_text("pipelines: {}")
+    (tmp_path / "tasks").mkdir()
+    (tmp_path / "tasks/__init__.py").write_text("# Another package.")
+    assert_refused(cli("init", tmp_path), "__init__.py: exists already")
+    (tmp_path / "tasks/__init__.py").unlink()
+    assert "pipelines.yaml: is kept" in cli("init", tmp_path).stderr
+
+    (tmp_path / "flows/train.py").write_text("# Edited.")
+    before = files_of(tmp_path)
+    (tmp_path / "tasks/stages.py").unlink()
+    assert cli("init", tmp_path).returncode == 0
+    assert files_of(tmp_path) == before
+    assert before["pipelines.yaml"] == b"pipelines: {}"
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_writes_a_workspace_that_runs(tmp_path, model_folder, source):

@@ -74,11 +74,10 @@ def run(
         if not prefect:
             run_directly(launch)
             return str(launch.folder.path)
-        with launch.workspace.flows() as load, load("server").prefect_server() as wait_until_ready:
-            # Importing the flow imports torch, which takes about as long as the server's start.
-            flow = load("train").train
-            wait_until_ready()
-            return str(flow(name, settings, folder and str(folder), continual)["folder"])
+        with launch.workspace.flows():
+            from verigrad.orchestration.starting import start_flow
+
+            return str(start_flow("train", name, settings, folder and str(folder), continual)["folder"])
 
     # Paths in pipelines.yaml start from its folder, as they do under DVC and Prefect.
     with contextlib.chdir(root):

@@ -1,9 +1,8 @@
 """A workspace is a folder with a pipelines.yaml."""
 
-import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -68,14 +67,17 @@ class Workspace:
         return self.root if (self.root / "flows" / "train.py").exists() else TEMPLATE
 
     @contextmanager
-    def flows(self) -> Iterator[Callable[[str], ModuleType]]:
-        """Yields a function that imports from flows/. A notebook's own `flows` or `tasks` is put back after."""
+    def flows(self) -> Iterator[None]:
+        """Makes flows/ importable. Import Prefect only inside it.
+
+        A notebook's own `flows` or `tasks` is put back after.
+        """
         for name, value in _PREFECT_LOGGING.items():
             os.environ.setdefault(name, value)
         others = _forget_flows()
         sys.path.insert(0, root := str(self.flows_root()))
         try:
-            yield lambda module: importlib.import_module(f"flows.{module}")
+            yield
         finally:
             sys.path.remove(root)
             _forget_flows()

@@ -19,8 +19,10 @@ def compare_arms(name: str, jobs: int, *, prefect: bool, workers: bool) -> None:
 
     with stopping_cleanly():
         if prefect:
-            with arms.workspace.flows() as load:
-                load("compare").compare_here(name, jobs, workers=workers)
+            with arms.workspace.flows():
+                from verigrad.orchestration.starting import start_comparison
+
+                start_comparison(name, jobs, workers=workers)
         else:
             run_arms(arms, lambda run: OwnProcess(run, jobs, None), jobs)
             comparison.write_comparison(gather(arms), arms.reports)

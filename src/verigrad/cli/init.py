@@ -28,8 +28,11 @@ def init_workspace(folder: Path) -> None:
         raise RunError("git is not installed, and DVC needs it.")
     try:
         for name, source in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, folder / name)
+            if not (folder / name).exists():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, folder / name)
+            elif _differs(folder / name, source):
+                logger.info("%s: is kept as it is.", folder / name)
         (folder / "data" / "inputs").mkdir(parents=True, exist_ok=True)
         (folder / "data" / "inputs" / ".gitkeep").touch()
     except OSError as error:
@@ -40,7 +43,8 @@ def init_workspace(folder: Path) -> None:
 
     print(folder.resolve())
     go_there = "" if folder.resolve() == Path.cwd() else f"cd {shlex.quote(str(folder))} && "
-    logger.info("The workspace is ready. To try it:\n  %sverigrad run quickstart", go_there)
+    name = "NAME" if _differs(folder / "pipelines.yaml", TEMPLATE / "pipelines.yaml") else "quickstart"
+    logger.info("The workspace is ready. To try it:\n  %sverigrad run %s", go_there, name)
 
 
 def _files_of(path: Path) -> list[Path]:
@@ -48,13 +52,19 @@ def _files_of(path: Path) -> list[Path]:
 
 
 def _refuse_clashes(folder: Path, files: dict[Path, Path]) -> None:
-    """A file that is the template's already is no clash, so a failed `init` can be run again."""
+    """A workspace's files are the user's to edit. Another project's, under the same names, would not work as ours."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file, so it cannot be a workspace.")
+    is_workspace = (folder / "pipelines.yaml").is_file()
+    has_flows = is_workspace and (folder / "flows" / "train.py").is_file()
     for name, source in files.items():
-        target = folder / name
-        if target.exists() and not (target.is_file() and target.read_bytes() == source.read_bytes()):
+        is_own = (target := folder / name).is_file() and (has_flows if name.suffix == ".py" else is_workspace)
+        if target.exists() and not is_own and _differs(target, source):
             raise InputError(f"{target}: exists already, and would be replaced. Move it, or choose another folder.")
+
+
+def _differs(target: Path, source: Path) -> bool:
+    return not target.is_file() or target.read_bytes() != source.read_bytes()
 
 
 def _set_up_git_and_dvc(folder: Path) -> None:

@@ -12,12 +12,16 @@ def serve_deployments(port: int) -> None:
     stop_like_ctrl_c()
     # Nothing else would say here that a run failed or crashed.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "ERROR")
-    with contextlib.suppress(KeyboardInterrupt), workspace.flows() as load:
-        load("serve").serve_workspace(workspace, port)
+    with contextlib.suppress(KeyboardInterrupt), workspace.flows():
+        from verigrad.orchestration.serve import serve_workspace
+
+        serve_workspace(workspace, port)
 
 
 def deploy_to_pool(pool: str, path: str | None) -> None:
     workspace = Workspace.enter()
-    with workspace.flows() as load:
-        for name in load("deployments").deploy_to_pool(workspace, pool, path):
+    with workspace.flows():
+        from verigrad.orchestration import deployments
+
+        for name in deployments.deploy_to_pool(workspace, pool, path):
             print(name)

@@ -14,8 +14,8 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.settings import get_current_settings
 
-from flows.deployments import make_deployments, read_schedules
-from flows.server import prefect_server, server_fault
+from verigrad.orchestration.deployments import make_deployments, read_schedules
+from verigrad.orchestration.server import prefect_server, server_fault
 from verigrad.workspace import Workspace
 
 logger = logging.getLogger("verigrad.flows")

@@ -3,6 +3,7 @@
 import logging
 import os
 from datetime import datetime, timedelta
+from importlib import import_module
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -16,8 +17,8 @@ from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
 
-from flows.server import check_configured_server
 from verigrad.errors import InputError
+from verigrad.orchestration.server import check_configured_server
 from verigrad.telemetry import TELEMETRY_OFF
 from verigrad.workspace import Workspace
 
@@ -54,9 +55,8 @@ def _schedules_of(workspace: Workspace, name: str) -> list[Schedule]:
 def make_deployments(
     workspace: Workspace, schedules: dict[str, list[Schedule]], **options: Any
 ) -> list[RunnerDeployment]:
-    from flows.compare import compare
-    from flows.train import train
-
+    """Call it inside `workspace.flows()`."""
+    train, compare = import_module("flows.train").train, import_module("flows.compare").compare
     options = {"entrypoint_type": EntrypointType.MODULE_PATH, "paused": False, "tags": [_TAG], **options}
     deployments = []
     for name, its_schedules in schedules.items():
@@ -87,7 +87,7 @@ def deploy_to_pool(workspace: Workspace, pool: str, path: str | None) -> list[st
     """`path` is where the pool's workers find the workspace."""
     schedules = read_schedules(workspace)
     if workspace.flows_root() != workspace.root:
-        raise InputError(f"{workspace.root}: has no flows/ for a worker to run. `verigrad init` writes one.")
+        raise InputError(f"{workspace.root}: has no flows/ for a worker to run. `verigrad init` adds it.")
     if not get_current_settings().api.url:
         raise InputError("A work pool needs a Prefect server that stays up. Set PREFECT_API_URL to one.")
     if path is not None and not os.path.isabs(path):  # noqa: PTH117 - the path is another machine's

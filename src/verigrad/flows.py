@@ -1,0 +1,113 @@
+"""All that a workspace's flows/ and tasks/ import. Users keep their copies of those, so this is public."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+# Before Prefect, whose usage reporting it turns off.
+import verigrad.orchestration  # noqa: F401
+
+# isort: split
+import pyarrow as pa
+from prefect.artifacts import create_markdown_artifact, create_table_artifact
+from prefect.runtime import deployment, flow_run
+from prefect.settings import get_current_settings
+
+from verigrad.comparison.arms import Arms
+from verigrad.comparison.results import gather
+from verigrad.comparison.running import OwnProcess, run_arms
+from verigrad.config.overrides import as_overrides
+from verigrad.continual.promotion import compare_with_incumbent
+from verigrad.errors import InputError, suggest
+from verigrad.launch import Launch
+from verigrad.loop import runtimes
+from verigrad.loop.job import Job
+from verigrad.orchestration.artifacts import Artifacts, key_prefix
+from verigrad.orchestration.workers import OnWorker
+from verigrad.report.comparison import as_markdown, conclusion, score_rows, write_comparison
+from verigrad.report.markdown import escape
+from verigrad.stages import Stages
+from verigrad.store.files import read_json
+from verigrad.terminal import show_log
+from verigrad.workspace import Workspace
+
+__all__ = ["Comparison", "Training", "plain_stages", "run_name", "training"]
+
+
+class Training:
+    """A run whose folder is locked. `training` makes it."""
+
+    def __init__(self, launch: Launch, job: Job) -> None:
+        self._launch, self._job = launch, job
+
+    def train(self, stages: Mapping[str, Callable[..., pa.Table]]) -> None:
+        """A stage that is left out runs plainly, so a later release can add one."""
+        names = [field.name for field in fields(Stages)]
+        for name in stages.keys() - names:
+            raise InputError(f"There is no stage '{name}'. {suggest(name, names)}")
+        self._job.stages = replace(self._job.stages, **stages)
+        self._job.run()
+
+    def try_for_promotion(self) -> bool:
+        if self._launch.generation is None:
+            raise InputError(f"{self._launch.plan.name}: is not a continual run, so it has nothing to promote.")
+        return compare_with_incumbent(self._job, self._launch.generation)
+
+    def write_report(self) -> None:
+        self._launch.report()
+
+    def record_in_dvc(self) -> bool:
+        return self._launch.record()
+
+    def result(self) -> dict[str, Any]:
+        folder = self._launch.folder
+        return {"folder": str(folder.path.resolve()), **read_json(folder.summary)}
+
+
+@contextmanager
+def training(
+    pipeline: str,
+    overrides: Sequence[str] | Mapping[str, Any] | None = None,
+    out: str | None = None,
+    *,
+    continual: bool = False,
+) -> Iterator[Training]:
+    show_log()
+    settings, folder = as_overrides(overrides), Path(out).expanduser() if out else None
+    with Artifacts(pipeline) as artifacts:
+        workspace = Workspace.enter()
+        launch = Launch(workspace, pipeline, settings, folder, continual=continual, deployed=bool(deployment.id))
+        stages = runtimes.plain_stages(launch.plan.config)
+        with launch.locked(), closing(Job(launch.plan, launch.folder, stages, artifacts.watch(launch))) as job:
+            yield Training(launch, job)
+
+
+def plain_stages(runtime: Any) -> Stages:
+    """A language model's or a control pipeline's, whichever `runtime` belongs to."""
+    return runtimes.plain_stages(runtime.config)
+
+
+def run_name() -> str:
+    """A comparison's arm has its seed in its name."""
+    name, overrides = flow_run.parameters["pipeline"], flow_run.parameters.get("overrides")
+    return " ".join([name, *as_overrides(overrides)]) if "/" in name else str(name)
+
+
+class Comparison:
+    def __init__(self, name: str) -> None:
+        show_log()
+        self._arms = Arms(Workspace.enter(), name)
+
+    def run(self, jobs: int = 1, *, workers: bool = False) -> None:
+        jobs, server = max(jobs, 1), {"PREFECT_API_URL": str(get_current_settings().api.url)}
+        run_arms(self._arms, OnWorker if workers else lambda run: OwnProcess(run, jobs, server), jobs)
+
+    def report(self) -> dict[str, Any]:
+        results, prefix = gather(self._arms), f"{key_prefix(self._arms.name)}-comparison"
+        plots = write_comparison(results, self._arms.reports)
+        create_table_artifact(score_rows(results), f"{prefix}-table", "Hold-out scores of each arm")
+        page = as_markdown(results, plots, lambda plot: plot.data_url)
+        create_markdown_artifact(page, f"{prefix}-report", escape(conclusion(results)))
+        return results
