@@ -43,8 +43,8 @@ def init_workspace(folder: Path) -> None:
 
     print(folder.resolve())
     go_there = "" if folder.resolve() == Path.cwd() else f"cd {shlex.quote(str(folder))} && "
-    name = "NAME" if _differs(folder / "pipelines.yaml", TEMPLATE / "pipelines.yaml") else "quickstart"
-    logger.info("The workspace is ready. To try it:\n  %sverigrad run %s", go_there, name)
+    pipeline = "NAME" if _differs(folder / "pipelines.yaml", TEMPLATE / "pipelines.yaml") else "quickstart"
+    logger.info("The workspace is ready. To try it:\n  %sverigrad run %s", go_there, pipeline)
 
 
 def _files_of(path: Path) -> list[Path]:
