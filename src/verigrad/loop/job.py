@@ -10,6 +10,7 @@ from verigrad.errors import RunError
 from verigrad.loop import summary
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.lineage import lineage_of
+from verigrad.loop.other_run import refuse_other_run
 from verigrad.loop.plan import Plan
 from verigrad.loop.progress import with_progress
 from verigrad.loop.rounds import run_rounds
@@ -41,7 +42,7 @@ class Job:
         self._adapters = plan.config.saved_policies
 
     def run(self) -> None:
-        self.plan.refuse_to_overwrite(self.folder)
+        refuse_other_run(self.plan, self.folder)
         self.plan.write(self.folder)
         write_splits(self.plan, self.folder)
         # First, so that a run shows whether it learns as soon as it can.

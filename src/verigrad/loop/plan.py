@@ -188,11 +188,6 @@ class Plan:
         for step in _CONCERNS:
             write_json(folder.plan(step), self.concern(step))
 
-    def refuse_to_overwrite(self, folder: RunFolder) -> None:
-        from verigrad.loop.other_run import refuse_other_run
-
-        refuse_other_run(self, folder)
-
 
 def require_text(config: AnyPipeline, name: object) -> Pipeline:
     if isinstance(config, ControlPipeline):

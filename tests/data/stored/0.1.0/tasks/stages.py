@@ -4,6 +4,8 @@ None is retried. Each is a deterministic function of its inputs, so a second try
 and `train` and `update_ema` change the weights. A failed run resumes from its last checkpoint instead.
 """
 
+from collections.abc import Callable
+
 import pyarrow as pa
 from prefect import get_run_logger, task
 
@@ -63,7 +65,7 @@ def check_plateau(runtime: object, history: pa.Table) -> pa.Table:
     return plain_stages(runtime).check_plateau(runtime, history)
 
 
-STAGES = {
+STAGES: dict[str, Callable[..., pa.Table]] = {
     "generate_tasks": generate_tasks,
     "roll_out": roll_out,
     "verify": verify,
