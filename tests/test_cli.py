@@ -41,6 +41,11 @@ def score(tmp_path, capsys):
     return score
 
 
+def test_score_with_auto_takes_the_rows_family_or_else_exact(score):
+    other = json.dumps({"category": "film", "answer": "007", "completion": "007"})
+    assert [row["correct"] for row in score("\n".join([*LINES, other]), "auto")] == [True, False, False, True]
+
+
 def test_score_tells_right_wrong_and_malformed_apart(score):
     verdicts = score("\n".join(LINES))
     assert [(row["reward"], row["correct"], row["status"]) for row in verdicts] == [

@@ -56,6 +56,12 @@ def trl_rank(completions, trainer_state, log_metric, **kwargs):
 def trl_moody(completions, **kwargs):
     return [moody(text) for text in completions]
 
+def trl_longest(completions, **kwargs):
+    time.sleep(0.2 * len(completions))
+    return [float(len(text) == max(map(len, completions))) for text in completions]
+
+information_reward = strict_format_reward = checkFormatting = number
+
 def nameless(x):
     return 1
 """
@@ -113,6 +119,25 @@ def test_functions_written_for_trl_work_unchanged():
 
 def test_good_form_does_not_stand_in_for_a_function_that_does_not_apply():
     assert [judge_of("mine.py:trl_moody", other)("none")[0].status for other in ("exact", "format")] == ["ok", "error"]
+
+
+def test_only_the_whole_word_marks_a_function_as_one_of_format():
+    names = ("information_reward", "strict_format_reward", "checkFormatting")
+    verdicts = [judge_of("mine.py:trl_moody", f"mine.py:{name}")("none")[0] for name in names]
+    assert [verdict.status for verdict in verdicts] == ["ok", "error", "error"]
+
+
+def test_a_group_has_the_time_of_all_its_answers(caplog):
+    assert rewards(judge_of("mine.py:trl_longest", timeout=0.5)("a", "bbbb", "cc", "d")) == [0, 1, 0, 0]
+    assert not caplog.text
+    assert rewards(judge_of("mine.py:trl_text", timeout=3600)(*["12"] * 4096)) == [1] * 4096
+
+
+def test_scoring_a_groups_answers_alone_is_warned_of_once(caplog):
+    judge = judge_of("mine.py:trl_moody")
+    assert [rewards(judge("raise", "fine")) for _ in range(2)] == [[None, 1]] * 2
+    assert caplog.text.count("scored one at a time") == 1
+    assert "ZeroDivisionError" in caplog.text
 
 
 def test_trls_own_rewards_give_what_they_give_in_trl():

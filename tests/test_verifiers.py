@@ -48,8 +48,9 @@ def test_pitfall_20_a_right_answer_in_another_form_or_with_more_text(name, compl
 
 
 @pytest.mark.parametrize("name", ["exact", "math"])
-def test_pitfall_20_a_task_with_two_valid_answers(name):
-    assert [word(name, "2", given, {"also_accepted": "-2"}) for given in ("2", "-2", "4")] == ["right"] * 2 + ["wrong"]
+@pytest.mark.parametrize("others", ["0", 0, "7|0", ["7", "0"], '["7", "0"]', " [7, 0]", "['7', '0']"], ids=repr)
+def test_pitfall_20_a_task_with_two_valid_answers(name, others):
+    assert [word(name, "2", given, {"also_accepted": others}) for given in ("2", "0", "4")] == ["right"] * 2 + ["wrong"]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from verigrad.formats.any_file import read_rows
 from verigrad.problems import FAMILIES
 from verigrad.problems.source import Task
 from verigrad.rewards.built_in import NEED_AN_ANSWER
-from verigrad.rewards.judge import Judge, make_scorer
+from verigrad.rewards.judge import Judge, make_scorer, own_verifier
 from verigrad.sources.columns import RowError, header_score
 from verigrad.sources.understanding import Interpreter, for_table
 from verigrad.verifiers.verdict import Answer
@@ -34,14 +34,14 @@ def print_verdicts(
     if verifier is not None:
         entry_from_options(VerifierEntry, name=verifier)
 
-    @functools.cache
     def judge(name: str) -> Judge:
-        entry = VerifierEntry(name="exact" if name == "auto" else name, options=settings)
+        entry = entry_from_options(VerifierEntry, name=name, options=settings)
         return Judge({name: [(entry, make_scorer(entry, reward, steps=steps))]})
 
     rows, unscored = list(_read(file, mapping | {"completion": completion}, verifier)), 0
+    judges = {name: judge(name) for name in dict.fromkeys(task["source"] for task, _ in rows)}
     for task, answer in rows:
-        (verdict,) = judge(task["source"])(task, [answer])
+        (verdict,) = judges[task["source"]](task, [answer])
         unscored += verdict.reward is None
         print(json.dumps(({"id": task["id"]} if task["id"] else {}) | asdict(verdict)))
     if unscored:
@@ -85,6 +85,8 @@ def _verifier_for(task: Task, name: str | None) -> str:
         # Only a built-in one, since a data file must not choose code to run.
         if name not in BUILT_IN_VERIFIERS:
             raise RowError(f"no verifier is named '{name}'; use --verifier. {suggest(name, BUILT_IN_VERIFIERS)}")
+    if name == "auto":
+        name = own_verifier(task["category"].lower())
     needed = "question" if name in FAMILIES else "answer" if name in NEED_AN_ANSWER else None
     if needed and not task[needed]:
         raise RowError(f"the row has no '{needed}'. Its columns are: {', '.join(task['row'])}.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import selectors
 import signal
@@ -18,8 +19,12 @@ from verigrad.errors import InputError, RunError
 from verigrad.rewards.inputs import pin_verifier
 from verigrad.verifiers.verdict import Answer, Verdict, failed
 
+logger = logging.getLogger(__name__)
+
 # A reward function may load a model of its own.
 START_SECONDS = 600
+# The system cannot wait much longer in one call.
+_MOST_SECONDS = 2_000_000
 
 
 class Guarded:
@@ -28,25 +33,38 @@ class Guarded:
     def __init__(self, entry: VerifierEntry, seconds: float, rounds: int) -> None:
         self._entry, self._seconds, self._rounds = entry, seconds, rounds
         self._pins, self._home, self._turn = pin_verifier(entry), Path.cwd(), threading.Lock()
+        self._has_warned = False
         self._start()
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Verdict | None]:
         with self._turn:
             if self._takes_groups and len(answers) > 1:
                 together = self._judge(task, answers)
-                # Otherwise each is tried alone, so that only those at fault lose their rewards.
-                if all(verdict is None or verdict.reward is not None for verdict in together):
+                if not (faults := [verdict for verdict in together if verdict and verdict.reward is None]):
                     return together
+                # Each is tried alone, so that only those at fault lose their rewards.
+                self._warn_once(faults[0].feedback)
             return [self._judge(task, [answer])[0] for answer in answers]
+
+    def _warn_once(self, cause: str) -> None:
+        if not self._has_warned:
+            logger.warning(
+                "%s failed on a group. The answers of such groups are scored one at a time, "
+                "which is wrong for a reward that compares them. The first cause: %s",
+                self._entry.name,
+                cause,
+            )
+        self._has_warned = True
 
     def _judge(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Verdict | None]:
         if not self._stop.alive:
             self._refuse_edited_code()
             self._start()
+        seconds = min(self._seconds * len(answers), _MOST_SECONDS)
         try:
-            reply = self._ask({"task": dict(task), "answers": answers}, self._seconds)
+            reply = self._ask({"task": dict(task), "answers": answers, "seconds": seconds}, seconds)
         except TimeoutError:
-            feedback = f"{self._entry.name} was stopped after {self._seconds:g} seconds."
+            feedback = f"{self._entry.name} was stopped after {seconds:g} seconds."
             return [Verdict(None, False, "timeout", feedback)] * len(answers)
         except ChildProcessError as error:
             return [failed(f"{self._entry.name}: {error}")] * len(answers)
@@ -69,7 +87,7 @@ class Guarded:
             start_new_session=True,
         )
         self._stop = weakref.finalize(self, _kill, self._process)
-        settings = {"entry": self._entry.model_dump(), "seconds": self._seconds, "rounds": self._rounds}
+        settings = {"entry": self._entry.model_dump(), "rounds": self._rounds}
         try:
             reply = self._ask(settings, START_SECONDS)
         except (TimeoutError, ChildProcessError) as error:

@@ -1,6 +1,7 @@
 """Give each answer one verdict, from its source's verifiers and their weights."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.steps import LOGIC_FAMILIES, step_by_step
 from verigrad.rewards.built_in import QUICK, Scorer, load_built_in, one_by_one
 from verigrad.rewards.guarded import Guarded
+from verigrad.verifiers.rows import plain_name
 from verigrad.verifiers.verdict import Answer, Verdict, failed
 
 Panel = Sequence[tuple[VerifierEntry, Scorer]]
@@ -36,11 +38,16 @@ class Judge:
         return [_combine([entry for entry, _ in panel], verdicts) for verdicts in by_answer]
 
 
+def own_verifier(source: str) -> str:
+    """What `auto` stands for."""
+    return source if source in FAMILIES else "exact"
+
+
 def verifiers_by_source(config: Pipeline) -> dict[str, list[VerifierEntry]]:
     """With `auto` replaced by a family's own verifier, or else by `exact`."""
     chosen = {}
     for source in config.tasks.entries:
-        own = {"name": source.name if source.name in FAMILIES else "exact"}
+        own = {"name": own_verifier(source.name)}
         entries = source.verifiers or config.reward.verifiers
         chosen[source.label] = [entry.model_copy(update=own) if entry.name == "auto" else entry for entry in entries]
     return chosen
@@ -56,6 +63,11 @@ def make_scorer(entry: VerifierEntry, reward: Reward, *, steps: bool = False, ro
     return Guarded(entry, reward.timeout, rounds)
 
 
+def _judges_form(entry: VerifierEntry) -> bool:
+    """By a whole word of its name, which "information" is not."""
+    return bool(re.search(r"(?<![a-z])format(s|ted|ting)?(?![a-z])", plain_name(entry.name.rpartition(":")[2])))
+
+
 def _combine(entries: Sequence[VerifierEntry], verdicts: Sequence[Verdict | None]) -> Verdict:
     """The first verifier that applies says whether the answer is right. If any failed, the reward is missing."""
     parts = [(entry, verdict) for entry, verdict in zip(entries, verdicts, strict=True) if verdict]
@@ -65,7 +77,7 @@ def _combine(entries: Sequence[VerifierEntry], verdicts: Sequence[Verdict | None
             return verdict
         total += entry.weight * verdict.reward
     # Good form alone does not make an answer right.
-    stand_ins = (verdict for entry, verdict in parts if "format" not in entry.name.rpartition(":")[2])
+    stand_ins = (verdict for entry, verdict in parts if not _judges_form(entry))
     if not (main := verdicts[0] or next(stand_ins, None)):
         return failed(f"{entries[0].name} returned None, and no other says whether the answer is right.")
     unreadable = any(verdict.status == "malformed" for _, verdict in parts)

@@ -48,7 +48,7 @@ def main() -> None:
     reply({"takes_groups": takes_groups})
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for request in map(json.loads, requests):
-        faulthandler.dump_traceback_later(settings["seconds"] + _GRACE_SECONDS, file=nowhere, exit=True)
+        faulthandler.dump_traceback_later(request["seconds"] + _GRACE_SECONDS, file=nowhere, exit=True)
         verdicts = scorer(request["task"], [Answer(*answer) for answer in request["answers"]])
         faulthandler.cancel_dump_traceback_later()
         reply([verdict and asdict(verdict) for verdict in verdicts])

@@ -1,7 +1,5 @@
 """Read a row as a task."""
 
-import ast
-import contextlib
 import hashlib
 import json
 import re
@@ -11,6 +9,7 @@ from typing import Any
 
 from verigrad.problems.source import Task
 from verigrad.sources.columns import Layout, RowError, as_text
+from verigrad.verifiers.rows import from_cell
 from verigrad.verifiers.stated import final_box
 
 Messages = list[dict[str, str]]
@@ -102,7 +101,7 @@ def split_answer(value: Any) -> tuple[str, str | None]:
 
 def listed(value: Any) -> list[str]:
     """A list, or one that a table's cell holds as JSON. Anything else is empty."""
-    value = _from_json(value)
+    value = from_cell(value)
     return [as_text(item) for item in value] if isinstance(value, list) else []
 
 
@@ -117,20 +116,10 @@ def _lettered(choices: Any) -> str:
 
 
 def as_messages(value: Any) -> Messages | None:
-    value = _from_json(value)
+    value = from_cell(value)
     if not (value and isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value)):
         return None
     return [{"role": as_text(turn["role"]).lower(), "content": _text_of(turn.get("content"))} for turn in value]
-
-
-def _from_json(value: Any) -> Any:
-    if isinstance(value, str) and value.startswith("["):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value, parse_float=str)
-        # pandas writes a list as Python would. Only literals are read, and nothing is run.
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(value) if value.startswith(("['", '["', "[{'")) else value
-    return value
 
 
 def _text_of(content: Any) -> str:

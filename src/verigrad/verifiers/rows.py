@@ -1,5 +1,7 @@
 """A task together with the row of the user's file that it was read from."""
 
+import ast
+import contextlib
 import functools
 import json
 import re
@@ -11,6 +13,17 @@ from typing import Any
 def plain_name(column: str) -> str:
     """`Correct Answer` and `correctAnswer` are both `correct_answer`."""
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column).casefold()).strip("_")
+
+
+def from_cell(value: Any) -> Any:
+    """The list that a table's cell holds as text, or else the value as it is."""
+    if isinstance(value, str) and value.startswith("["):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value, parse_float=str)
+        # pandas writes a list as Python would. Only literals are read, and nothing is run.
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(value) if value.startswith(("['", '["', "[{'")) else value
+    return value
 
 
 def with_columns(task: Mapping[str, Any]) -> dict[str, Any]:

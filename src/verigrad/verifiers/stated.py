@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from verigrad.verifiers.rows import from_cell
+
 _MARKER = re.compile(
     r"^[ \t*]*(?:####|(?:final )?answer[ *]*:\**|the (?:final |correct )?answer is\b:?)", re.I | re.MULTILINE
 )
@@ -58,9 +60,9 @@ def final_box(text: str) -> str | None:
 
 
 def accepted_answers(task: Mapping[str, Any]) -> list[str]:
-    """The task's `answer`, and those of its `also_accepted`: a list, or text with | between them."""
+    """The task's `answer`, and those of its `also_accepted`: a list, also as JSON, or text with | between them."""
     if task.get("answer") in (None, ""):
         raise ValueError("the task has no 'answer'")
-    others = task.get("also_accepted") or []
-    given = [task["answer"], *(others if isinstance(others, list) else str(others).split("|"))]
-    return [text for answer in given if (text := str(answer).strip())]
+    others = from_cell(cell.strip() if isinstance(cell := task.get("also_accepted", ""), str) else cell)
+    others = others.split("|") if isinstance(others, str) else others if isinstance(others, list) else [others]
+    return [text for answer in (task["answer"], *others) if answer is not None and (text := str(answer).strip())]
