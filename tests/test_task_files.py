@@ -258,6 +258,19 @@ def test_a_data_sets_folder_keeps_its_splits_and_its_text(read):
     assert read("saved") == tasks
 
 
+def test_a_split_column_holds_in_a_folder_too(read):
+    marked = ["train", "validation", "test"] * 20
+    Path("folder").mkdir()
+    Path("folder/rows.csv").write_text(
+        as_csv([["question", "answer", "split"], *zip(range(60), marked, marked, strict=True)])
+    )
+    assert [task["split"] for task in read("folder")] == ["train", "validation", "holdout"] * 20
+
+    Path("folder/rows.csv").rename("folder/train.csv")
+    Path("folder/test.csv").write_text("question,answer,split\nHis number?,007,train\n")
+    assert [task["split"] for task in read("folder") if task["answer"] == "007"] == ["holdout"]
+
+
 def test_a_data_set_by_name_comes_through_the_hubs_own_cache(read, monkeypatch, tmp_path):
     from huggingface_hub import constants
 

@@ -79,11 +79,12 @@ class TaskRows:
         if "difficulty" in parts and level_of(parts["difficulty"]) is None:
             self._note("the difficulty is not easy, medium, hard or a whole number from 1, and is taken as 1.")
         own_split = as_text(parts["split"]) if "split" in parts else ""
-        if (stated := _split_number(split or own_split)) == UNSTATED and own_split:
+        if own_split and _split_number(own_split) == UNSTATED:
             self._note("the split is not train, validation or test, and is ignored.")
         self.keys += (key := content_key(prompt := whole_prompt(question, messages)))
         self.question_keys += content_key(question) if messages else key
-        self.stated.append(stated)
+        # The more guarded of the two, since a folder's files are "train" unless their names say otherwise.
+        self.stated.append(max(_split_number(split or ""), _split_number(own_split)))
         self.questions.append(hash(prompt))
         self.answers.append(hash(answer))
         self.ids.append(hash(as_text(parts.get("id"))))
