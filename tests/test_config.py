@@ -80,6 +80,51 @@ def test_sections_merge_and_lists_are_replaced(resolve):
     assert (pipeline.tasks.levels, pipeline.training.epochs, pipeline.training.learning_rate) == ([5], 3, 1e-4)
 
 
+def below(parent, child=""):
+    return BASE.replace("    tasks:\n      levels: [1, 2]\n", f"    {parent}\n") + f"    {child}\n"
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "old", "new"),
+    [
+        ("tasks", "sources", "{name: a.csv, holdout: held.csv}", "{name: b.csv}"),
+        ("reward", "verifiers", "{name: regex, options: {pattern: x}}", "{name: math}"),
+        ("benchmarks", "sets", "{name: gsm8k, path: copy.csv}", "{name: math500}"),
+    ],
+)
+def test_a_list_of_one_entry_without_brackets_is_replaced_too(resolve, section, key, old, new):
+    parent, child = (f"{section}: {{{key}: {entry}}}" for entry in (old, new))
+    assert resolve(below(parent, child)) == resolve(below(parent), f"{section}.{key}={new}") == resolve(below(child))
+
+
+def test_set_reaches_into_a_list_of_one_entry(resolve):
+    parent = "tasks: {sources: {name: a.csv, verifiers: {name: regex, weight: 3}}}"
+    (source,) = resolve(below(parent), "tasks.sources.weight=2", "tasks.sources.verifiers={name: math}").tasks.sources
+    assert (source.name, source.weight, source.verifiers[0].weight) == ("a.csv", 2, 1)
+
+
+@pytest.mark.parametrize("nothing", ["{}", "null"])
+def test_inherited_phases_can_be_dropped(resolve, nothing):
+    parent = "phases: {a: {rounds: 1}}"
+    assert resolve(below(parent, f"phases: {nothing}")).phases == {}
+    assert resolve(below(parent), f"phases={nothing}").phases == {}
+
+
+def test_turning_robustness_on_again_keeps_its_settings(resolve):
+    content = below("algorithm: {robustness: {epsilon: 0.5}}")
+    assert resolve(content, "algorithm.robustness=true").robustness.epsilon.start == 0.5
+    assert [resolve(content, f"algorithm.robustness={off}").robustness for off in ("false", "null")] == [None, None]
+
+
+def test_dpo_never_replaces_a_beta_of_zero_in_silence(resolve, caplog):
+    assert resolve(below("algorithm: {beta: 0}"), "algorithm.name=dpo").algorithm.beta == 0.1
+    assert not caplog.text
+    resolve(BASE + "    phases: {a: {algorithm: {name: dpo, beta: 0}}}")
+    assert "pipelines.yaml:12: phases.a.algorithm.beta: DPO would learn nothing at 0, so it takes 0.1." in caplog.text
+    with pytest.raises(InputError, match="DPO would learn nothing at 0"):
+        SHIPPED.resolve("dpo", ["algorithm.beta=0"])
+
+
 def test_set_reads_yaml_values_and_the_last_one_wins(resolve):
     overrides = ["seed=1", "seed=2", "training.learning_rate=3e-5", "tasks.families=movement", "ema.enabled=yes"]
     pipeline = resolve(BASE, *overrides, "tasks.levels=[3, 4]", "prompt.system=a=b")
@@ -139,6 +184,13 @@ def test_each_of_dapos_parts_is_a_switch(resolve):
         ("    tasks: {sources: {name: a.csv, columns: {anser: a}}}", "Did you mean 'answer'?"),
         ("    reward: {verifiers: [maths]}", ":12: reward.verifiers.name is 'maths': there is no such verifier"),
         ("    reward: {verifiers: ['os:system']}", "there is no such verifier"),
+        ("    reward: {verifiers: {name: syllogism, options: {a: 1}}}", ":12: reward.verifiers: the syllogism"),
+        ("    reward: {verifiers: {name: auto, options: {a: 1}}}", "'auto' takes no options"),
+        ("    reward: {verifiers: {name: math, pass_mark: 0.5}}", "pass_mark is for a reward function"),
+        (
+            "    max_samples: 999\n    algorithm: {name: dapo}\n    training: {decay_fraction: 1}",
+            ":14: training.decay_fraction: with phases or dynamic sampling, max_samples may end the run",
+        ),
         ("    prompt: {question: Solve it.}", "it should hold {question}"),
         ("    tasks: {steps: true}\n    sampler: {stop: .}", ":12: tasks.steps: a full stop in sampler.stop"),
         ("    curriculum: {enabled: true}\n    evaluation: {validation_size: 7}", "the curriculum needs 8 or more"),

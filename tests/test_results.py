@@ -109,6 +109,7 @@ def test_inspect_prints_nothing_that_a_terminal_would_obey(cli, run, monkeypatch
         (["inspect", "nowhere"], "does not exist"),
         (["replay", RUN, "--round", 0, "--stage", "train"], "has rounds 1 to 4"),
         (["replay", RUN, "--round", 1, "--stage", "evaluate"], "did not validate"),
+        (["evaluate", RUN, "--benchmark", "gsm8k=copy.csv", "--split", "validation"], "has no splits"),
         (["export", RUN, "model"], "is not an empty folder"),
         (["export", RUN, f"{RUN}/merged"], "inside the run folder"),
     ],

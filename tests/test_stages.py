@@ -6,6 +6,7 @@ import torch
 from tiny import fix_next_token_probabilities, has_an_e, one_batch
 
 from verigrad.algorithms.advantages import group_advantages
+from verigrad.algorithms.optimising import take_steps
 from verigrad.algorithms.schedule import learning_rate_factor
 from verigrad.policy.head import kind_of_head
 from verigrad.stages import Stages
@@ -155,6 +156,16 @@ def test_the_ema_moves_once_a_round_by_tau(runtime_with, use_verifier):
 def test_the_learning_rate_rises_holds_and_falls():
     factors = [learning_rate_factor(update, total=8, warmup=2, decay_fraction=0.5) for update in range(8)]
     assert factors == [0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+
+
+def test_the_learning_rate_falls_towards_the_end_of_the_budget(runtime_with):
+    training = {"learning_rate": 1, "warmup_updates": 0, "decay_fraction": 1}
+    config = runtime_with(rounds=100, training=training).config
+    config = config.model_copy(update={"max_samples": 4 * config.samples_a_draw + 1})
+    optimizer = torch.optim.SGD([weight := torch.zeros(1, requires_grad=True)])
+    weight.grad = torch.ones(1)
+    rates = [take_steps(optimizer, [{}], config, done, 1)[0]["learning_rate"] for done in range(4)]
+    assert rates == [1, 0.75, 0.5, 0.25]
 
 
 @pytest.mark.parametrize(

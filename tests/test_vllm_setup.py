@@ -36,6 +36,12 @@ def test_auto_says_what_it_chose(monkeypatch, caplog, has_gpu, device, vllm, cho
     assert f"The sampler is {chosen}" in caplog.text
 
 
+def test_overlap_is_turned_off_with_a_warning_where_auto_is_local(caplog):
+    config = Pipeline.model_validate(tiny_settings("model", model={"device": "cpu"}, sampler={"overlap": True}))
+    assert not locate.with_chosen_sampler(config).sampler.overlap
+    assert "sampler.overlap needs vLLM" in caplog.text
+
+
 def test_an_adapter_in_float32_is_kept_from_vllm_on_a_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(locate, "_has_gpu", lambda: True)
     model, sampler = {"device": "auto", "dtype": "float32"}, {"vllm": {"command": sys.executable}}

@@ -4,7 +4,7 @@ import logging
 import math
 from typing import NamedTuple
 
-from verigrad.config.kinds import AnyPipeline
+from verigrad.config.kinds import AnyPipeline, planned_rounds
 from verigrad.config.robustness import Scheduled
 
 logger = logging.getLogger(__name__)
@@ -48,8 +48,7 @@ def strength_in(config: AnyPipeline, round_in_phase: int) -> Strength:
     """A round is one update, and counts itself, so the last round trains at the final values."""
     rule, draw = config.robustness, config.samples_a_draw
     assert rule
-    planned = min(config.rounds * draw, config.max_samples or config.rounds * draw)
-    length = horizon(rule.max_updates, planned, round_in_phase * draw, draw)
+    length = horizon(rule.max_updates, planned_rounds(config) * draw, round_in_phase * draw, draw)
     epsilon, coefficient, steps = (
         value_after(value, round_in_phase, length) for value in (rule.epsilon, rule.robust_kl_coef, rule.pgd_steps)
     )

@@ -7,7 +7,7 @@ import torch
 
 from verigrad.algorithms.schedule import learning_rate_factor
 from verigrad.algorithms.steps import Stats
-from verigrad.config.kinds import AnyPipeline, follows_run_length
+from verigrad.config.kinds import AnyPipeline, follows_run_length, planned_rounds
 from verigrad.errors import DivergedError
 from verigrad.tables.columns import Row
 
@@ -24,7 +24,7 @@ def take_steps(
         if not norm.isfinite():
             raise DivergedError("the gradient")
         group["lr"] = training.learning_rate * learning_rate_factor(
-            update, config.rounds * per_round, training.warmup_updates, training.decay_fraction
+            update, planned_rounds(config) * per_round, training.warmup_updates, training.decay_fraction
         )
         optimizer.step()
         applied.append({**stats, "grad_norm": norm.item(), "learning_rate": group["lr"]})

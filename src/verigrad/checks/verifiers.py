@@ -134,7 +134,7 @@ def _references(source: str, trials: Sequence[_Trial]) -> Finding:
         f"{source}: reference answers fail.",
         f"{len(failed)} of {len(trials)} do. {failed[0]}",
         "Mend the verifier or those rows. If it wants a form, such as tags, put that in prompt.answer. "
-        "If its top score is under 1, set its pass_mark.",
+        "If it is a function whose top score is under 1, set its pass_mark.",
     )
 
 

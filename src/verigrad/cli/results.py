@@ -27,6 +27,8 @@ _DIFFERENCES_SHOWN = 10
 def print_scores(
     target: str, which: str | None, pipeline: str | None, split: str, benchmarks: list[str], overrides: list[str]
 ) -> None:
+    if benchmarks and split != "holdout":
+        raise InputError(f"--split {split}: a benchmark is one set of tasks, and has no splits. Leave one option out.")
     path = Path(target).expanduser()
     is_folder = os.path.isdir(path)  # noqa: PTH112 - Path.is_dir raises on a name that is too long for a file
     # First, since their paths start from the current folder.

@@ -97,9 +97,6 @@ class Arms:
             # How many rounds the budget buys is not known beforehand.
             if phase.algorithm.draws > 1 and config.phases:
                 refuse(("phases",), f"dynamic sampling in {run.arm} could spend the samples of its later phases")
-            if phase.algorithm.draws > 1 and phase.training.decay_fraction:
-                cause = f"dynamic sampling in {run.arm} would end the run before its learning rate has decayed"
-                refuse(("training", "decay_fraction"), cause)
         if isinstance(config, Pipeline) and config.tasks.seed is not None:
             refuse(("tasks", "seed"), "tasks.seed would give every seed the same training tasks and samples")
         if (

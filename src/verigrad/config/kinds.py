@@ -17,6 +17,11 @@ def class_for(values: Mapping[str, Any]) -> type[Pipeline] | type[ControlPipelin
     return ControlPipeline if is_control(values) else Pipeline
 
 
+def planned_rounds(config: AnyPipeline) -> int:
+    """What every schedule runs towards: `rounds`, unless `max_samples` is spent sooner."""
+    return min(config.rounds, config.max_samples // config.samples_a_draw) if config.max_samples else config.rounds
+
+
 def follows_run_length(config: AnyPipeline) -> bool:
     """Whether an update depends on how many rounds are planned."""
     return bool(config.training.decay_fraction or (config.robustness and config.robustness.follows_run_length))

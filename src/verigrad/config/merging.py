@@ -3,20 +3,29 @@
 from typing import Any
 
 from verigrad.config.algorithms import inherited_by
+from verigrad.config.yaml_document import KeyPath
 
 # Two ways to list a pipeline's tasks, of which the later one holds.
 _REPLACED_BY = {"families": "sources", "sources": "families"}
+# Without brackets, a list of one entry looks like a section.
+_LISTS = {("tasks", "sources"), ("tasks", "sources", "verifiers"), ("reward", "verifiers"), ("benchmarks", "sets")}
+# The user names their keys, so there may be none.
+_MAY_BE_EMPTIED = {("phases",), ("environment", "options")}
 
 
-def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Sections merge key by key. Anything else, a list included, is replaced."""
+def merge(base: dict[str, Any], changes: dict[str, Any], through: KeyPath = (), at: KeyPath = ()) -> dict[str, Any]:
+    """Sections merge key by key. Anything else, a list included, is replaced, unless `--set` reaches `through` it."""
     merged = {key: value for key, value in base.items() if not changes.get(_REPLACED_BY.get(key, ""))}
     for key, value in changes.items():
-        if not isinstance(inherited := base.get(key), dict):
+        inherited, path = base.get(key), (*at, key)
+        if not isinstance(inherited, dict) or (path in _LISTS and through[: len(path)] != path):
             merged[key] = value
+        elif path in _MAY_BE_EMPTIED and value in (None, {}):
+            merged[key] = {}
         elif isinstance(value, dict):
-            merged[key] = merge(inherited_by(value.get("name"), inherited) if key == "algorithm" else inherited, value)
-        # A section whose keys are all commented out changes nothing. This one is null when it is off.
-        elif value is not None or key == "robustness":
+            kept = inherited_by(value.get("name"), inherited) if key == "algorithm" else inherited
+            merged[key] = merge(kept, value, through, path)
+        # Null or false turns this one off, and true keeps it on. Any other is null if its keys are commented out.
+        elif value is not (True if key == "robustness" else None):
             merged[key] = value
     return merged

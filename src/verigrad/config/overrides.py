@@ -1,17 +1,21 @@
 """Apply `--set` to a pipeline's values and validate them, remembering where each came from."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
+from verigrad.config.algorithms import Dpo
 from verigrad.config.explain import explain, place_of
 from verigrad.config.kinds import AnyPipeline, class_for
 from verigrad.config.merging import merge
 from verigrad.config.values import Section
 from verigrad.config.yaml_document import KeyPath, parse_yaml
 from verigrad.errors import InputError, suggest
+
+logger = logging.getLogger(__name__)
 
 Origins = dict[KeyPath, str]
 
@@ -47,7 +51,7 @@ def apply_overrides(
             raise InputError(f"--set {override}: there is no phase '{path[1]}'. {suggest(path[1], map(str, known))}")
         if path == ("rounds",) and _all_state_rounds(values.get("phases")):
             raise InputError(f"--set {override}: every phase states its own rounds. Set phases.NAME.rounds.")
-        values = merge(values, nested)
+        values = merge(values, nested, through=path[:-1])
         place = f"--set {override}"
         outer = {path[:length]: place for length in range(1, len(path))}
         untouched = {keys: origin for keys, origin in origins.items() if keys[: len(path)] != path}
@@ -64,7 +68,22 @@ def validate(values: dict[str, Any], origins: Origins) -> AnyPipeline:
         raise InputError(explain(error, origins, kind)) from error
     for path, cause in pipeline.conflicts().items():
         raise InputError(f"{place_of(path, origins)}: {'.'.join(path)}: {cause}.")
+    _check_dpo_beta(pipeline, values, origins)
     return pipeline
+
+
+def _check_dpo_beta(pipeline: AnyPipeline, values: dict[str, Any], origins: Origins) -> None:
+    """In a file, a 0 may be left from another algorithm's KL penalty, when only the name was edited."""
+    sections: dict[KeyPath, tuple[AnyPipeline, dict[str, Any]]] = {(): (pipeline, values)}
+    for name in pipeline.phases:
+        sections["phases", name] = pipeline.in_phase(name), values["phases"][name] or {}
+    for at, (config, written) in sections.items():
+        if isinstance(config.algorithm, Dpo) and (written.get("algorithm") or {}).get("beta") == 0:
+            place = place_of(path := (*at, "algorithm", "beta"), origins)
+            fault = f"{place}: {'.'.join(path)}: DPO would learn nothing at 0"
+            if place.startswith("--set"):
+                raise InputError(f"{fault}. Give a number above it.")
+            logger.warning("%s, so it takes %g.", fault, config.algorithm.beta)
 
 
 def _all_state_rounds(phases: Any) -> bool:

@@ -59,7 +59,8 @@ class PipelinesFile:
         """`name` is a pipeline's, or COMPARISON/ARM."""
         values, origins = self._gather(name, overrides)
         config = validate(values, origins)
-        if name not in self._pipelines and not config.phases:
+        is_set = origins.get(("rounds",), "").startswith("--set")
+        if name not in self._pipelines and not config.phases and not is_set:
             # An arm's budget decides when it stops.
             return validate(values | {"rounds": (config.max_samples or 0) // config.samples_a_draw}, origins)
         return config

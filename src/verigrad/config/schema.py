@@ -250,6 +250,10 @@ class Pipeline(Section):
             if phase.robustness and phase.robustness.follows_run_length and self._may_end_at_any_round:
                 cause = "max_samples may end the run before its schedules. Give algorithm.robustness.max_updates"
                 own["algorithm", "robustness"] = cause
+            if phase.training.decay_fraction and self._may_end_at_any_round:
+                own["training", "decay_fraction"] = (
+                    "with phases or dynamic sampling, max_samples may end the run before its learning rate has decayed"
+                )
             if name:
                 own |= self.phases[name].tasks.conflicts(self.tasks, curriculum=self.curriculum.enabled)
             chooses = (phase.tasks.entries, phase.tasks.levels) != (entries, self.tasks.levels)

@@ -45,6 +45,16 @@ class VerifierEntry(Section):
     pass_mark: Number = 1.0
     options: dict[str, JsonValue] = {}
 
+    @model_validator(mode="after")
+    def _takes_what_it_is_given(self) -> Self:
+        if self.options and self.name == "auto":
+            raise ValueError("'auto' takes no options. Name the verifier that they are for, such as exact")
+        if self.options and self.name in FAMILIES:
+            raise ValueError(f"the {self.name} verifier takes no options")
+        if self.pass_mark != 1 and self.name in BUILT_IN_VERIFIERS:
+            raise ValueError(f"pass_mark is for a reward function, and '{self.name}' says itself what is right")
+        return self
+
 
 Verifiers = Annotated[list[Annotated[VerifierEntry, BeforeValidator(_name_alone)]], *OneOrMore]
 

@@ -50,7 +50,8 @@ class TrainedAdapter:
         lineage, run = read_json(path / LINEAGE), RunFolder(path.parent)
         if is_control_policy(path):
             raise InputError(
-                f"{path}: is a control policy, and is whole as it is. docs/control.md shows how to use it."
+                f"{path}: is a control policy, and is whole as it is. "
+                "docs/control.md, in a checkout of verigrad, shows how to use it."
             )
         try:
             settings = lineage["config"] | {"lora": lineage["config"]["lora"] | {"start": str(path)}}

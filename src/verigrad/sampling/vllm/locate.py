@@ -24,7 +24,10 @@ def require_vllm(command: str | None) -> str:
         return found
     if command:
         raise InputError(f"sampler.vllm.command: '{command}' is not a program.")
-    raise InputError("sampler.name: vLLM is not installed. Run `make vllm`, or give sampler.vllm.urls.")
+    raise InputError(
+        "sampler.name: vLLM is not installed. Run `make vllm` in a checkout of verigrad, or install it in an "
+        "environment of its own and give sampler.vllm.command, or give sampler.vllm.urls."
+    )
 
 
 def with_chosen_sampler(config: "Pipeline") -> "Pipeline":
@@ -32,7 +35,10 @@ def with_chosen_sampler(config: "Pipeline") -> "Pipeline":
         return config
     name, reason = _choose(config)
     logger.info("The sampler is %s, since %s.", name, reason)
-    return config.model_copy(update={"sampler": config.sampler.model_copy(update={"name": name})})
+    overlap = config.sampler.overlap and name == "vllm"
+    if overlap != config.sampler.overlap:
+        logger.warning("sampler.overlap needs vLLM, and is off, since %s.", reason)
+    return config.model_copy(update={"sampler": config.sampler.model_copy(update={"name": name, "overlap": overlap})})
 
 
 def _choose(config: "Pipeline") -> tuple[str, str]:
@@ -41,7 +47,7 @@ def _choose(config: "Pipeline") -> tuple[str, str]:
     if config.model.device == "cpu" or not _has_gpu():
         return "local", "no GPU is in use"
     if not find_vllm(config.sampler.vllm.command):
-        return "local", "vLLM is not installed (`make vllm`)"
+        return "local", "vLLM is not installed (`make vllm`, in a checkout of verigrad)"
     if config.lora.enabled and _is_float32_on_gpu(config.model.dtype):
         return "local", "vLLM takes no adapter in float32 on a GPU"
     return "vllm", "it is installed and there is a GPU"
