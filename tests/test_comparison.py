@@ -76,10 +76,26 @@ def test_a_comparison_runs_each_arm_once_on_one_budget_and_reports_it(declare, s
     assert len(plots) == 6
     assert all(f"({plot.name})" in report and plot.read_bytes().startswith(b"\x89PNG") for plot in plots)
 
+    assert "The runs differ" not in report
+    assert results["packages"] == runs["sft"][0]["code"]["packages"]
+    stored = Path(runs["dapo"][1]["folder"], "config.json")
+    older = {"packages": results["packages"] | {"torch": "1.0"}, "training_code": "abc"}
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | older))
+
     started.clear()
     declare(arms=ARMS | {"sft": {"algorithm": {"name": "sft"}, "training": {"learning_rate": 0.02}}})
     assert cli("compare", "all", "--no-prefect").returncode == 0
     assert [name for name, _ in started] == ["all/sft, seed 0", "all/sft, seed 1"]
+    report = Path("reports/all/COMPARISON_REPORT.md").read_text()
+    assert "; 1.0 in dapo, seed 1." in report
+    assert report.count("The runs differ in") == 2
+    assert "torch" not in json.loads(Path("reports/all/full_results.json").read_text())["packages"]
+
+
+def test_set_ends_an_arm_before_its_budget(declare):
+    declare(samples=160)
+    pipelines = PipelinesFile(Path("pipelines.yaml"))
+    assert [pipelines.resolve("all/grpo", given).rounds for given in ([], ["rounds=2"])] == [10, 2]
 
 
 def test_arms_are_compared_under_each_perturbation(declare, started, cli):
@@ -121,7 +137,7 @@ def test_arms_are_compared_under_each_perturbation(declare, started, cli):
         ({"shared": {"tasks": {"seed": 1}}}, "every seed the same training tasks"),
         ({"arms": {"a": None, "b": {"reward": {"verifiers": "exact"}}}}, "reward.verifiers differs"),
         ({"shared": {"evaluation": {"seed": None}}}, "every seed must answer the same tasks"),
-        ({"shared": {"training": {"decay_fraction": 0.5}}}, "in dapo would end the run before"),
+        ({"shared": {"training": {"decay_fraction": 0.5}}}, "may end the run before its learning rate"),
         ({"shared": {"phases": {"x": {"rounds": 2}}}}, "in dapo could spend the samples of its later phases"),
         ({"arms": {"a": None, "b": {"algorithm": {"robustness": True}}}}, "evaluation.perturbations differs"),
         ({"training": {}}, "go under 'shared' or an arm"),

@@ -17,6 +17,7 @@ Results = dict[str, Any]
 def of_any_run(run: ArmRun, at_the_end: Mapping[str, str], totals: Sequence[str], curves: Sequence[str]) -> Results:
     """The three name columns of the metrics."""
     summary, (start, *metrics) = read_json(run.folder.summary), read_curves(run.folder)
+    stored = read_json(run.folder.config)
     timings = read_whole_table(run.folder, "timings")
     seconds = [0.0, *itertools.accumulate(timings["seconds"].to_pylist())]
     # One round's mean depends much on its tasks.
@@ -25,6 +26,7 @@ def of_any_run(run: ArmRun, at_the_end: Mapping[str, str], totals: Sequence[str]
     return {
         "seed": run.seed,
         "folder": run.folder.path.as_posix(),
+        "code": {name: stored[name] for name in run.plan.code if name in stored},
         **{name: summary[name] for name in ("rounds", "stop_reason", "message")},
         **{name: mean_of(late, column) for name, column in at_the_end.items()},
         "seconds": seconds[-1],

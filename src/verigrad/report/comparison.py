@@ -46,11 +46,29 @@ def difference_rows(results: Results) -> Rows:
 
 def remarks(results: Results) -> Iterator[str]:
     yield from _wording(results).own_remarks(results)
+    yield from _differences_in_code(results)
     for name, arm in results["arms"].items():
         for run in arm["runs"]:
             if run["budget_used"] < results["samples"]:
                 yield f"{name}, seed {run['seed']}, used only {run['budget_used']:,} samples. {run['message']}"
             yield from (f"{name}, seed {run['seed']}: {alarm}" for alarm in run["alarms"])
+
+
+def _differences_in_code(results: Results) -> Iterator[str]:
+    """Finished runs are kept, so they may be from before an edit or an upgrade."""
+    runs_with: dict[str, dict[str, list[str]]] = {}
+    for name, arm in results["arms"].items():
+        for run in arm["runs"]:
+            hashes = {part.replace("_", " "): value for part, value in run["code"].items() if part != "packages"}
+            for part, version in (run["code"]["packages"] | hashes).items():
+                runs_with.setdefault(part, {}).setdefault(version, []).append(f"{name}, seed {run['seed']}")
+    for part, versions in runs_with.items():
+        if len(versions) > 1:
+            each = (
+                f"{version} in {first}" + (f" and {len(others)} more" if others else "")
+                for version, (first, *others) in versions.items()
+            )
+            yield f"The runs differ in {part}: {'; '.join(each)}. Delete a run's folder to run it again."
 
 
 def as_markdown(results: Results, plots: Sequence[ComparisonPlot], link: Callable[[ComparisonPlot], str]) -> str:
