@@ -21,7 +21,7 @@ from tiny import (
     write_pipelines,
 )
 
-from verigrad.algorithms.attack_schedule import Strength, strength_in
+from verigrad.algorithms.attack_schedule import Strength
 from verigrad.algorithms.embedding_attack import EmbeddingAttack, Pgd
 from verigrad.config.schema import Pipeline
 from verigrad.evaluation.rewording import REWORDINGS
@@ -95,11 +95,11 @@ def test_only_the_question_and_what_follows_it_are_attacked(runtime_with):
         assert attacked.strip() == f"{task['question']}</s>assistant:"
 
 
-def test_a_minibatch_that_is_too_small_to_attack_is_warned_of(runtime_with, caplog):
-    runtime = runtime_with(algorithm={"robustness": True})
-    gradient = with_robust_kl(lambda rows, tokens: {}, runtime, strength_in(runtime.config, 1), 0)
-    assert gradient([{"group": 0, "in_loss": True}], 1000)["sa_ppo/adversarial_ratio"] == 0
-    assert "adversarial_ratio attacks none of a minibatch's 1 groups" in caplog.text
+@pytest.mark.parametrize(("ratio", "warnings"), [(0.1, 1), (0, 0), (1, 0)])
+def test_a_round_that_is_too_small_to_attack_is_warned_of_once(run, caplog, ratio, warnings):
+    rule = {"robustness": {"adversarial_ratio": ratio}, "group_size": 8}
+    run(rounds=1, algorithm=rule, training={"epochs": 2}, evaluation={"perturbations": []})
+    assert sum("adversarial_ratio" in record.message for record in caplog.records) == warnings
 
 
 @pytest.mark.parametrize("name", ["grpo", "dapo", "ppo"])

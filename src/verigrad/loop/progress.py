@@ -49,8 +49,6 @@ def _warn_of_losses(row: Row) -> None:
     if row["verifier_errors"]:
         raised, late = row["verifier_errors"] - row["verifier_timeouts"], row["verifier_timeouts"]
         logger.warning("The verifier failed on %d answers and timed out on %d. They are left out.", raised, late)
-    if row["sa_ppo/adversarial_ratio"] == 0:
-        logger.warning("Round %d attacked no prompt: its minibatches had too few for adversarial_ratio.", row["round"])
     if not row["updates"]:
         logger.warning("Round %d made no update: %s.", row["round"], _why_no_update(row))
 

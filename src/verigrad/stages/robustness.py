@@ -1,6 +1,5 @@
 """`algorithm.robustness`: attack some of a minibatch's prompts, and add their robust KL to its gradient."""
 
-import logging
 from collections.abc import Sequence
 from random import Random
 
@@ -13,8 +12,6 @@ from verigrad.policy.scoring import Exchange
 from verigrad.stages.gradients import Gradient
 from verigrad.stages.runtime import Runtime
 from verigrad.tables.columns import Row
-
-logger = logging.getLogger(__name__)
 
 
 def with_robust_kl(gradient: Gradient, runtime: Runtime, strength: Strength, seed: int) -> Gradient:
@@ -35,9 +32,6 @@ def _accumulate(runtime: Runtime, step: Sequence[Row], strength: Strength, seed:
     assert rule
     groups = list(group_by((row for row in step if row["in_loss"]), "group").values())
     attacked = Random(seed).sample(groups, rule.attacked_of(len(groups)))
-    if rule.adversarial_ratio and not attacked:
-        # The settings were checked against a full batch, which the filter may not leave.
-        logger.warning("algorithm.robustness.adversarial_ratio attacks none of a minibatch's %d groups.", len(groups))
     divergence = 0.0
     if attacked and strength.epsilon:
         rows = [Exchange(row["prompt_ids"], row["completion_ids"]) for group in attacked for row in group]
