@@ -1,5 +1,6 @@
 """Stage 5: update the policy on a round's batch."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 from random import Random
@@ -18,6 +19,8 @@ from verigrad.stages.robustness import with_robust_kl
 from verigrad.stages.runtime import Runtime
 from verigrad.tables.columns import Row, make_table
 
+logger = logging.getLogger(__name__)
+
 
 def train(runtime: Runtime, round_number: int, batch: pa.Table) -> pa.Table:
     """One row of means over the round's updates. A step with nothing to learn from is skipped."""
@@ -31,7 +34,11 @@ def train(runtime: Runtime, round_number: int, batch: pa.Table) -> pa.Table:
     per_round = training.epochs * min(training.minibatches, training.prompts_per_round)
     applied = take_steps(runtime.optimizer, step_gradients(runtime, round_number, rows), config, done, per_round)
     runtime.policy_version += len(applied)
-    return make_table("update", [summarise(applied, config) | figures])
+    means = summarise(applied, config)
+    if config.robustness and config.robustness.adversarial_ratio and means.get("sa_ppo/adversarial_ratio") == 0:
+        # The settings were checked against a full batch, which the filter may not leave.
+        logger.warning("Round %d attacked no prompt: its minibatches had too few for adversarial_ratio.", round_number)
+    return make_table("update", [means | figures])
 
 
 def step_gradients(runtime: Runtime, round_number: int, batch: Sequence[Row]) -> Iterator[Stats | None]:
