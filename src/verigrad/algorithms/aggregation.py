@@ -5,11 +5,12 @@ to the same total however the step is cut.
 """
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
-Mode = Literal["token_mean", "sequence_mean", "constant_length"]
+from verigrad.config.algorithms import AggregationMode
+
+Mode = AggregationMode
 
 
 @dataclass(frozen=True)

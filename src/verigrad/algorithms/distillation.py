@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from verigrad.algorithms.losses import ratio_of
+from verigrad.algorithms.losses import ratio_of, truncated_weight
 from verigrad.policy.scoring import pick
 
 
@@ -50,9 +50,7 @@ def distillation_loss(
     if divergence.is_clip is not None:
         per_token = per_token * ratio_of(logprobs, old_logprobs).clamp(max=divergence.is_clip).detach()
     if divergence.tis_cap is not None:
-        if sampler_logprobs is None:
-            raise ValueError("tis_cap needs sampler_logprobs")
-        per_token = per_token * ratio_of(old_logprobs, sampler_logprobs).clamp(max=divergence.tis_cap)
+        per_token = per_token * truncated_weight(old_logprobs, sampler_logprobs, divergence.tis_cap)
     return per_token
 
 

@@ -35,10 +35,14 @@ def policy_loss(
     if dual_clip is not None:
         per_token = torch.where(advantages < 0, torch.minimum(per_token, -advantages * dual_clip), per_token)
     if tis_cap is not None:
-        if sampler_logprobs is None:
-            raise ValueError("tis_cap needs sampler_logprobs")
-        per_token = per_token * ratio_of(old_logprobs, sampler_logprobs).clamp(max=tis_cap).detach()
+        per_token = per_token * truncated_weight(old_logprobs, sampler_logprobs, tis_cap)
     return ClippedLoss(per_token, limited > free)
+
+
+def truncated_weight(old_logprobs: torch.Tensor, sampler_logprobs: torch.Tensor | None, cap: float) -> torch.Tensor:
+    if sampler_logprobs is None:
+        raise ValueError("tis_cap needs sampler_logprobs")
+    return ratio_of(old_logprobs, sampler_logprobs).clamp(max=cap).detach()
 
 
 def kl_k3(logprobs: torch.Tensor, reference_logprobs: torch.Tensor) -> torch.Tensor:

@@ -22,6 +22,8 @@ _SECONDS = 20
 _MOST_GROUPS = 64
 # So that long answers do not overrun the time by much.
 _TOKENS_A_CALL = 2048
+# The share of given answers that may be unfit to train on.
+_MANY_UNFIT = 0.05
 
 
 class Probe(NamedTuple):
@@ -92,14 +94,13 @@ def _given_answers(runtime: Runtime, rows: list[Row]) -> Iterator[Finding]:
         yield Finding("cut_off", "The given answers are cut off.", evidence, "Raise sampler.max_new_tokens.")
     else:
         yield Finding("cut_off", "The given answers fit.", evidence, alarm=False)
-    if len(early := [row for row in rows if stops_early(row["completion"], runtime.limits.stop)]) > MANY_UNSCORED * len(
-        rows
-    ):
+    early = [row for row in rows if stops_early(row["completion"], runtime.limits.stop)]
+    if len(early) > _MANY_UNFIT * len(rows):
         evidence = f"It would end {len(early)} of {len(rows)} too soon, such as {early[0]['completion'][:80]!r}."
         advice = "Change sampler.stop. An empty list turns it off."
         yield Finding("stopped", "The model could never finish the given answers, for sampler.stop.", evidence, advice)
     failing = [row for row in rows if not row["correct"] and row["stop_reason"] != "length"]
-    if uses_references(runtime) and len(failing) > MANY_UNSCORED * len(rows):
+    if uses_references(runtime) and len(failing) > _MANY_UNFIT * len(rows):
         evidence = (
             f"It fails {len(failing)} of {len(rows)}. {failing[0]['completion'][:80]!r} gets: {failing[0]['feedback']}"
         )

@@ -10,7 +10,7 @@ from verigrad.cli.entries import entry_from_options, pairs
 from verigrad.config.sources import SourceEntry
 from verigrad.errors import InputError
 from verigrad.problems.family import LEVELS
-from verigrad.problems.source import Split, Task, TaskSource
+from verigrad.problems.source import SPLITS, Split, Task, TaskSource
 from verigrad.sources.generator import generated_source
 from verigrad.verifiers.rows import plain_name
 
@@ -53,7 +53,6 @@ def _of_file(entry: SourceEntry) -> Iterator[Task]:
     """Every row, in the file's order. One that is left out has no split."""
     from verigrad.sources.mix import task_files
     from verigrad.sources.task_file import LEFT_OUT
-    from verigrad.sources.task_rows import SPLITS
 
     file = task_files([entry])[entry.label]
     logger.info("%s rows: %s.", f"{len(file.rows):,}", ", ".join(f"{n:,} {name}" for name, n in file.sizes().items()))

@@ -1,4 +1,4 @@
-"""Every key of a pipeline, with its default and its range. docs/configuration.md says what each means."""
+"""A language model's pipeline: its sections, and which values conflict. docs/configuration.md explains each key."""
 
 import math
 import re

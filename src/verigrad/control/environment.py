@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -14,16 +14,15 @@ from gymnasium import spaces
 from verigrad.config.control import Environment
 from verigrad.errors import InputError, nearest
 from verigrad.hashing import derive_seed
+from verigrad.problems.source import SPLITS, Split
 from verigrad.user_code import describe_failure, load_function, names_function
 
 MAX_VALUES = 10_000
-Split = Literal["train", "validation", "holdout"]
-_SPLITS = ("train", "validation", "holdout")
 
 
 def episode_seed(split: Split, *parts: object) -> int:
     """Its last bits name the split, so no two splits share one. Some environments take no more than 32 bits."""
-    return derive_seed(split, *parts) % 2**30 * 4 + _SPLITS.index(split)
+    return derive_seed(split, *parts) % 2**30 * 4 + SPLITS.index(split)
 
 
 class Actions:

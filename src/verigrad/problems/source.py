@@ -8,11 +8,13 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 from verigrad.errors import InputError
 
+# From the least guarded to the most.
 Split = Literal["train", "validation", "holdout"]
+SPLITS: tuple[Split, ...] = get_args(Split)
 # A row of the `split` table.
 Task = dict[str, Any]
 # The level of a source's task, by the source's name and how many turns it has had.

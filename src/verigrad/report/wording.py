@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from verigrad.continual.history import Event, name_of
+from verigrad.evaluation.diagnosis import MANY_CUT_OFF
 from verigrad.evaluation.gain import clear_direction
 from verigrad.report import control
 
 Summary = dict[str, Any]
 
 _NEAR_ZERO = 0.05
-_MANY_CUT_OFF = 0.2
 PERTURBATIONS = {
     "embedding": "Embeddings attacked",
     "typos": "Typing errors",
@@ -124,7 +124,7 @@ def benchmark_remarks(title: str, scores: Summary, trained_on: int = 0) -> list[
     remarks = []
     if (scores["accuracy"] or 0) < _NEAR_ZERO:
         remarks.append(f"A score near zero on {title} is the truth for a small model, and not a fault in the scoring.")
-    if (scores["cut_off"] or 0) > _MANY_CUT_OFF:
+    if (scores["cut_off"] or 0) > MANY_CUT_OFF:
         remarks.append(f"{scores['cut_off']:.0%} of {title} answers were cut off at benchmarks.max_new_tokens.")
     if trained_on:
         remarks.append(f"{trained_on:,} of the {title} questions are training rows, so that score is no fair test.")

@@ -1,1 +1,1 @@
-"""What can be done with a stored run: read its rollouts, score it, replay a stage and export it."""
+"""What can be done with a stored run: score it, replay a stage and export it."""

@@ -7,8 +7,8 @@ import numpy as np
 
 from verigrad.errors import InputError
 from verigrad.hashing import derive_seed, digest
-from verigrad.problems.source import Slot, Split, Task, split_of
-from verigrad.sources.task_rows import SPLITS, UNSTATED, TaskRows
+from verigrad.problems.source import SPLITS, Slot, Split, Task, split_of
+from verigrad.sources.task_rows import UNSTATED, TaskRows
 from verigrad.sources.understanding import for_table, whole_prompt
 
 LEFT_OUT = -1

@@ -15,8 +15,6 @@ from verigrad.sources.columns import RowError, as_text, header_score
 from verigrad.sources.locate import DataFile
 from verigrad.sources.understanding import Interpreter, content_key, level_of, whole_prompt
 
-# From the least guarded to the most.
-SPLITS = ("train", "validation", "holdout")
 UNSTATED = -1
 _SPLIT_NAMES = [re.compile(names) for names in ("train", "val|dev", "test|hold|eval")]
 _NO_ANSWER = "the row has no answer."

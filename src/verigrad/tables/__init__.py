@@ -1,1 +1,1 @@
-"""The tables that pass between stages: their columns, their checks, and their Parquet files."""
+"""The tables that pass between stages: their columns and their checks."""
