@@ -13,10 +13,12 @@ from tiny import ROOT, fix_next_token_probabilities, make_model, policy_for, rel
 from transformers import DynamicCache
 
 from verigrad.policy import linear
+from verigrad.policy.block_attention import attend_in_blocks
 from verigrad.policy.fused_head import fused_logprobs
 from verigrad.policy.head import CHUNK_VALUES
 from verigrad.policy.kv_cache import growing_cache
 from verigrad.policy.load import make_policy
+from verigrad.policy.prefix_tree import PrefixTree
 from verigrad.sampling.choose import choose_tokens
 from verigrad.sampling.interface import Request
 
@@ -64,6 +66,27 @@ def test_a_module_that_computes_something_else_is_left_alone(tokenizer):
     changed.register_forward_hook(lambda _, __, output: output * 2)
     policy_for(model, tokenizer)
     assert ["forward" in vars(each) for each in (model.model.layers[0].mlp, changed, usual)] == [False, False, True]
+
+
+def test_answers_that_share_few_keys_attend_in_small_blocks_with_the_same_result_and_gradient():
+    tree = PrefixTree()
+    ends = [tree.add([prompt] * 40)[-1] for prompt in range(5) for _ in range(7)]
+    for _ in range(60):
+        ends = [tree.append(end, 0) for end in ends]
+    inputs = tree.model_inputs(ends[0], len(tree), [], torch.float32, torch.device("cpu"))
+    blocks = inputs["tree_mask"].blocks(None, copies=2)
+    assert [block.queries for block in blocks] == [8, 8, 8, 8, 3]
+
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, 4, 35, 8), (1, 2, len(tree), 8), (1, 2, len(tree), 8)]
+    states = [torch.randn(shape, generator=generator, requires_grad=True) for shape in shapes]
+    found = attend_in_blocks(*states, blocks, None)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    expected = attend(*states, attn_mask=inputs["attention_mask"], enable_gqa=True).transpose(1, 2)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), states) for each in (found, expected)))
+    with torch.no_grad():
+        torch.testing.assert_close(attend_in_blocks(*states, blocks, None), expected)
 
 
 def test_a_dropped_model_is_freed_without_the_garbage_collector(tokenizer):

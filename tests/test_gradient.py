@@ -234,6 +234,14 @@ def test_a_prompt_longer_than_the_budget_is_not_computed_again_for_every_answer(
     assert list(map(len, micro_batches(rows, 1, shared_prefixes=True))) == [1] * 16
 
 
+@pytest.mark.parametrize(("shared", "sizes"), [(0, [2, 2, 2]), (2, [2, 2, 2]), (30, [6])])
+def test_a_piece_grows_past_enough_only_to_share_work(shared, sizes):
+    prompts = [[1] * shared + [own] * (60 - shared) for own in (2, 3, 4)]
+    rows = [Exchange(prompt, [token] * 6) for prompt in prompts for token in (7, 8)]
+    assert list(map(len, micro_batches(rows, 1024, shared_prefixes=True, enough=100))) == sizes
+    assert list(map(len, micro_batches(rows, 1024, shared_prefixes=True))) == [6]
+
+
 def test_a_long_prompt_is_computed_once_in_a_piece_and_a_very_long_one_needs_no_tree(policy):
     shapes = []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, given, __: shapes.append(given[0].shape))

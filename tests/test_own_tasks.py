@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from tiny import adapter_bytes, assert_refused, make_job, tiny_settings, write_pipelines
 
+from verigrad.errors import InputError
 from verigrad.store.stored_rounds import read_whole_table
 
 REWARDS = """
@@ -71,6 +72,15 @@ def test_a_training_row_that_is_too_long_is_skipped(model_folder, caplog):
     job.run()
     assert sorted(read_whole_table(job.folder, "tasks")["question"].to_pylist()) == list("0124567")
     assert "is too long for the model" in caplog.text
+
+
+def test_a_holdout_row_that_is_too_long_is_refused_before_any_round(model_folder):
+    rows = (f"{'x' * 5000 if n == 9 else n},1,{'train' if n < 8 else 'test' if n < 10 else 'dev'}\n" for n in range(12))
+    Path("long.csv").write_text("".join(["question,answer,split\n", *rows]))
+    job = make_job(model_folder, "run", tasks={"sources": "long.csv"}, rounds=1)
+    with pytest.raises(InputError, match="do not fit the model's"):
+        job.run()
+    assert not job.folder.finished_rounds()
 
 
 def test_a_line_of_generations_goes_on_as_its_file_grows(cli):

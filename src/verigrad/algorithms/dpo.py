@@ -56,6 +56,6 @@ def accumulate_dpo_gradient(
         for name, values in figures.items():
             stats[name] += values.sum().item() / len(pairs)
 
-    for piece in own_micro_batches(pairs, micro_batch_tokens, shared_prefixes=policy.fast):
+    for piece in own_micro_batches(policy, pairs, micro_batch_tokens):
         add_piece([side for index in piece for side in pairs[index]])
     return dict(stats)

@@ -4,13 +4,24 @@ import itertools
 from collections.abc import Sequence
 
 from verigrad import ranks
+from verigrad.policy.policy import Policy
 from verigrad.policy.prefix_tree import shared_length
 from verigrad.policy.scoring import LONG_TOKENS, Exchange
 
 Rows = Sequence[Exchange | tuple[Exchange, Exchange]]
 
+# On a CPU, pieces several times this size train only about a sixth faster, and their activations grow in step.
+_ENOUGH_FOR_A_CPU = 192
+# Past that, a prompt still joins a piece that has computed this share of its tokens.
+_WORTH_SHARING = 0.1
 
-def own_micro_batches(rows: Rows, budget: int, *, shared_prefixes: bool) -> list[list[int]]:
+
+def micro_batches_for(policy: Policy, rows: Rows, budget: int) -> list[list[int]]:
+    enough = _ENOUGH_FOR_A_CPU if policy.model.device.type == "cpu" else None
+    return micro_batches(rows, budget, shared_prefixes=policy.fast, enough=enough)
+
+
+def own_micro_batches(policy: Policy, rows: Rows, budget: int) -> list[list[int]]:
     """Those of this rank. A prompt's rows go to one rank, whatever the budget."""
     groups: dict[tuple[int, ...], list[int]] = {}
     for number, row in enumerate(rows):
@@ -21,7 +32,7 @@ def own_micro_batches(rows: Rows, budget: int, *, shared_prefixes: bool) -> list
     ]
     members = list(groups.values())
     own = sorted(number for group in ranks.share(costs) for number in members[group])
-    pieces = micro_batches([rows[number] for number in own], budget, shared_prefixes=shared_prefixes)
+    pieces = micro_batches_for(policy, [rows[number] for number in own], budget)
     return [[own[index] for index in piece] for piece in pieces]
 
 
@@ -29,12 +40,12 @@ def _sides(row: Exchange | tuple[Exchange, Exchange]) -> Sequence[Exchange]:
     return [row] if isinstance(row, Exchange) else row
 
 
-def micro_batches(rows: Rows, budget: int, *, shared_prefixes: bool) -> list[list[int]]:
+def micro_batches(rows: Rows, budget: int, *, shared_prefixes: bool, enough: int | None = None) -> list[list[int]]:
     """Row numbers, in pieces of at most `budget` computed tokens, or of one row if that is longer.
 
     A prompt's rows are split only if they exceed the budget by themselves. A pair is one row, and is never split.
     Where prefixes are shared, a long prompt's answers still have half of the budget, since each piece computes the
-    prompt again. That stops where a tree's mask would be too large.
+    prompt again. That stops where a tree's mask would be too large. A piece grows past `enough` only to save work.
     """
     sides = list(map(_sides, rows))
     prompts = [tuple(row[0].prompt_ids) for row in sides]
@@ -47,13 +58,19 @@ def micro_batches(rows: Rows, budget: int, *, shared_prefixes: bool) -> list[lis
         # In sorted order, a sequence shares most with the one before it.
         return sum(map(len, ordered)) - sum(itertools.starmap(shared_length, itertools.pairwise(ordered)))
 
+    def takes(piece: list[int], unit: list[int], limit: int) -> bool:
+        if (together := cost(piece + unit)) > limit:
+            return False
+        is_small = enough is None or together <= enough
+        return is_small or together - cost(piece) <= (1 - _WORTH_SHARING) * cost(unit)
+
     order = sorted(range(len(rows)), key=lambda row: (prompts[row], sequences[row]))
     pieces: list[list[int]] = []
     for prompt, members in itertools.groupby(order, key=prompts.__getitem__):
         group = list(members)
         limit = max(budget, min(len(prompt) + budget // 2, LONG_TOKENS)) if shared_prefixes else budget
         for unit in [group] if cost(group) <= limit else [[row] for row in group]:
-            if pieces and cost(pieces[-1] + unit) <= limit:
+            if pieces and takes(pieces[-1], unit, limit):
                 pieces[-1] += unit
             else:
                 pieces.append(unit)

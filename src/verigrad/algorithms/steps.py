@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from verigrad import ranks
 from verigrad.algorithms.aggregation import Aggregation, Mode
-from verigrad.algorithms.micro_batches import micro_batches, own_micro_batches
+from verigrad.algorithms.micro_batches import micro_batches_for, own_micro_batches
 from verigrad.policy.policy import Policy
 from verigrad.policy.scoring import Exchange, completion_mask
 
@@ -29,13 +29,13 @@ class Experience(NamedTuple):
 
 def pieces_of(policy: Policy, exchanges: Sequence[Exchange], budget: int) -> Iterator[tuple[list[int], list[Exchange]]]:
     """Each micro-batch's row numbers and rows."""
-    for piece in micro_batches(exchanges, budget, shared_prefixes=policy.fast):
+    for piece in micro_batches_for(policy, exchanges, budget):
         yield piece, [exchanges[index] for index in piece]
 
 
 def own_pieces(policy: Policy, rows: Sequence[Exchange], budget: int) -> Iterator[tuple[list[int], list[Exchange]]]:
     """The same, for this rank's share of the rows."""
-    for piece in own_micro_batches(rows, budget, shared_prefixes=policy.fast):
+    for piece in own_micro_batches(policy, rows, budget):
         yield piece, [rows[index] for index in piece]
 
 

@@ -54,7 +54,7 @@ class Sampler(Section):
     max_new_tokens: Count = 32
     min_new_tokens: CountOrZero = 0
     stop: Annotated[list[Text], *Listed] = []
-    batch_tokens: Count = 2048
+    batch_tokens: Count = 8192
     tis_cap: Annotated[Number, Field(ge=1)] = 2.0
     overlap: bool = False
     vllm: Vllm = Vllm()

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from scipy.stats import t
+import scipy
 
 from verigrad.evaluation.scores import group_by, share_with_interval
 from verigrad.tables.columns import Row
@@ -56,5 +56,5 @@ def _interval(values: Sequence[float]) -> list[float] | None:
     """Student's, at 95%."""
     if len(values) < 2:
         return None
-    margin = float(t.ppf(0.975, len(values) - 1) * np.std(values, ddof=1) / np.sqrt(len(values)))
+    margin = float(scipy.stats.t.ppf(0.975, len(values) - 1) * np.std(values, ddof=1) / np.sqrt(len(values)))
     return [fmean(values) - margin, fmean(values) + margin]

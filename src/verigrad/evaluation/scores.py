@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from scipy.stats import binomtest
+import scipy
 
 from verigrad.evaluation.at_k import cons_at_k, pass_at_k
 from verigrad.tables.columns import Row
@@ -35,7 +35,8 @@ def accuracy(rows: Sequence[Row]) -> dict[str, Any]:
 def share_with_interval(marks: Sequence[bool]) -> dict[str, Any]:
     if not marks:
         return {"accuracy": None, "n": 0, "interval": None}
-    test = binomtest(sum(marks), len(marks))
+    # Through the package, which imports its statistics only now: a round has no need of them.
+    test = scipy.stats.binomtest(sum(marks), len(marks))
     low, high = test.proportion_ci(method="wilson")
     return {"accuracy": float(test.statistic), "n": len(marks), "interval": [float(low), float(high)]}
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from verigrad.evaluation.returns import score_episodes
-from verigrad.evaluation.scores import accuracy
+from verigrad.evaluation.scores import greedy_rows, mean_or_none
 from verigrad.tables.columns import Row
 from verigrad.tables.values import Kind
 
 
 def validation_figures(kind: Kind, rows: Sequence[Row]) -> Row:
     if kind == "text":
-        return {"validation_accuracy": accuracy(rows)["accuracy"]}
+        return {"validation_accuracy": mean_or_none(row["correct"] for row in greedy_rows(rows))}
     scores = score_episodes(rows)
     return {
         "validation_return": scores["returns"]["clean"],

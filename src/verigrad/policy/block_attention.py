@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-BLOCK_QUERIES = 96
-
 
 class Block(NamedTuple):
+    queries: int
     # Positions of the keys, or None for all of them.
     keys: torch.Tensor | None
     # [H / K x queries, keys], to be added to the scores.
@@ -30,14 +29,15 @@ def attend_in_blocks(
     attend = torch.nn.functional.scaled_dot_product_attention
     outputs = [
         attend(queries, block.among(key), block.among(value), attn_mask=block.mask, scale=scale)
-        for queries, block in zip(_folded(query, key.shape[1]), blocks, strict=True)
+        for queries, block in zip(_folded(query, key.shape[1], blocks), blocks, strict=True)
     ]
     return _joined(outputs, query.shape[1])
 
 
-def _folded(states: torch.Tensor, key_heads: int) -> list[torch.Tensor]:
+def _folded(states: torch.Tensor, key_heads: int, blocks: Sequence[Block]) -> list[torch.Tensor]:
     """Heads that share their keys become more queries of one head, so the keys are not copied for each."""
-    return [part.reshape(1, key_heads, -1, part.shape[-1]) for part in states.split(BLOCK_QUERIES, dim=2)]
+    parts = states.split([block.queries for block in blocks], dim=2)
+    return [part.reshape(1, key_heads, -1, part.shape[-1]) for part in parts]
 
 
 def _joined(parts: Sequence[torch.Tensor], heads: int) -> torch.Tensor:
@@ -61,7 +61,7 @@ class _OnCpu(torch.autograd.Function):
         attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         found = [
             attend(queries, block.among(key), block.among(value), attn_mask=block.mask, scale=scale)
-            for queries, block in zip(_folded(query, key.shape[1]), blocks, strict=True)
+            for queries, block in zip(_folded(query, key.shape[1], blocks), blocks, strict=True)
         ]
         output = _joined([part for part, _ in found], query.shape[1])
         context.save_for_backward(query, key, value, output, *(log_mass for _, log_mass in found))
@@ -72,7 +72,8 @@ class _OnCpu(torch.autograd.Function):
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, output, *log_masses = context.saved_tensors
         of_queries, of_key, of_value = [], torch.zeros_like(key), torch.zeros_like(value)
-        parts = (_folded(each, key.shape[1]) for each in (gradient.transpose(1, 2), query, output.transpose(1, 2)))
+        by_head = gradient.transpose(1, 2), query, output.transpose(1, 2)
+        parts = (_folded(each, key.shape[1], context.blocks) for each in by_head)
         for block, log_mass, gradients, queries, outputs in zip(context.blocks, log_masses, *parts, strict=True):
             given = gradients, queries, block.among(key), block.among(value), outputs, log_mass
             own, *shared = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(

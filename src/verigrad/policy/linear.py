@@ -1,5 +1,6 @@
 """Products with frozen float32 weights on a CPU, in the form that is quickest there."""
 
+import os
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,11 @@ from verigrad.policy.layers import replace_forward
 _LEAST_WEIGHTS = 2**16
 # Both libraries repack the right operand on every call, so with few rows it pays to put the weights on the left.
 _FEW_ROWS = 48
+
+# oneDNN and torch's wrapper each keep the compiled code of 1,024 shapes, and nearly every pass has a new number of
+# rows. That grows by hundreds of megabytes, while the layers of a pass share about a dozen.
+for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_name, "24")
 
 
 @cache

@@ -12,11 +12,15 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from verigrad.policy.block_attention import BLOCK_QUERIES, Block, attend_in_blocks
+from verigrad.policy.block_attention import Block, attend_in_blocks
 
 _NAME = "verigrad_tree"
 # Gathering keys is a copy, which pays only if it leaves out enough of them.
 _WORTH_GATHERING = 0.8
+# Queries in a block. A GPU always takes the first, since starting a kernel costs it more than wasted work does.
+_SIZES = (96, 48, 24, 16, 8)
+# Beside the work of one query on one key: to gather a key, and to start a block.
+_KEY_COST, _BLOCK_COST = 8, 3000
 
 
 class TreeMask:
@@ -35,7 +39,7 @@ class TreeMask:
                 positions = torch.tensor(self._positions, device=mask.device)
                 too_far = positions <= positions[-len(mask) :, None] - window
                 mask = mask.masked_fill(too_far, torch.finfo(mask.dtype).min)
-            self._blocks[window, copies] = [Block(keys, rows.repeat(copies, 1)) for keys, rows in _cut(mask)]
+            self._blocks[window, copies] = [_block(rows, copies) for rows in mask.split(_block_size(mask))]
         return self._blocks[window, copies]
 
 
@@ -45,12 +49,24 @@ def windows_of(config: Any) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds] if kinds else [window]
 
 
-def _cut(mask: torch.Tensor) -> list[Block]:
-    blocks = []
-    for rows in mask.split(BLOCK_QUERIES):
-        keys = (rows == 0).any(0).nonzero()[:, 0]
-        blocks.append(Block(keys, rows[:, keys]) if len(keys) < _WORTH_GATHERING * mask.shape[1] else Block(None, rows))
-    return blocks
+def _block_size(mask: torch.Tensor) -> int:
+    """Small where neighbours share few keys, as answers do while they are decoded."""
+    if not mask.is_cpu:
+        return _SIZES[0]
+    visible = (mask == 0).numpy()
+
+    def cost(size: int) -> int:
+        blocks = (visible[first : first + size] for first in range(0, len(visible), size))
+        return sum(_BLOCK_COST + min(rows.size, rows.any(0).sum() * (len(rows) + _KEY_COST)) for rows in blocks)
+
+    return min(_SIZES, key=cost)
+
+
+def _block(rows: torch.Tensor, copies: int) -> Block:
+    keys = (rows == 0).any(0).nonzero()[:, 0]
+    if len(keys) < _WORTH_GATHERING * rows.shape[1]:
+        return Block(len(rows), keys, rows[:, keys].repeat(copies, 1))
+    return Block(len(rows), None, rows.repeat(copies, 1))
 
 
 def _attend(
