@@ -142,7 +142,7 @@ def evaluate(
     overrides: Overrides = None,
 ) -> None:
     """Score a run or a model, and print JSON."""
-    from verigrad.cli.results import print_scores
+    from verigrad.cli.evaluate import print_scores
 
     print_scores(target, adapter, pipeline, split.value, benchmarks or [], overrides or [])
 
@@ -169,7 +169,7 @@ def replay(
     stage: Annotated[StageName, typer.Option()],
 ) -> None:
     """Run one stage of one round again, and compare it with what was stored."""
-    from verigrad.cli.results import print_replay
+    from verigrad.cli.replay import print_replay
 
     print_replay(run, number, stage.value)
 
@@ -181,7 +181,7 @@ def export(
     adapter: WhichAdapter = None,
 ) -> None:
     """Write a merged model that transformers loads, with a model card."""
-    from verigrad.cli.results import export_model
+    from verigrad.cli.export import export_model
 
     export_model(run, out, adapter)
 

@@ -1,27 +1,23 @@
-"""`verigrad evaluate`, `replay` and `export`, which load a stored run's model again."""
+"""`verigrad evaluate`."""
 
-import contextlib
 import json
 import os
 import re
-import reprlib
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from verigrad.cli.entries import entry_from_options
+from verigrad.cli.stored import enter_workspace_of
 from verigrad.config.overrides import apply_overrides, as_overrides, validate, with_overrides
 from verigrad.config.schema import Pipeline
 from verigrad.config.sources import BenchmarkEntry
-from verigrad.errors import InputError, RunError
+from verigrad.errors import InputError
 from verigrad.loop.inputs import pin_policy
 from verigrad.loop.plan import Plan, require_text
 from verigrad.policy.locate import ADAPTER_CONFIG
 from verigrad.results.adapter import TrainedAdapter, find_trained, is_control_policy
 from verigrad.store.run_folder import LINEAGE, RunFolder
-from verigrad.workspace import Workspace, find_root
-
-_DIFFERENCES_SHOWN = 10
+from verigrad.workspace import Workspace
 
 
 def print_scores(
@@ -62,7 +58,7 @@ def print_scores(
 def _print_returns(policy: Path, split: str, overrides: list[str], *, has_tasks: bool) -> None:
     if has_tasks:
         raise InputError(f"{policy}: is a control policy, so --pipeline and --benchmark do not apply. Use --set.")
-    _enter_workspace_of(policy)
+    enter_workspace_of(policy)
 
     from verigrad.results.control import score_policy
 
@@ -79,7 +75,7 @@ def _of_adapter(adapter: TrainedAdapter, pipeline: str | None, overrides: list[s
     if pipeline:
         own = adapter.config.model_dump(include={"model": {"name", "revision"}, "lora": True})
         return _of_pipeline(pipeline, [*as_overrides(own), *overrides])
-    _enter_workspace_of(adapter.path)
+    enter_workspace_of(adapter.path)
     config = with_overrides(adapter.config, str(adapter.path / LINEAGE), overrides)
     return adapter.lineage["pipeline"], adapter.pinned(require_text(config, adapter.path))
 
@@ -91,39 +87,3 @@ def _of_pipeline(name: str | None, overrides: list[str]) -> tuple[str, Pipeline]
     if pipelines.has_environment(name):
         require_text(pipelines.resolve(name), f"--pipeline {name}")
     return name, Plan.resolve(pipelines, name, overrides).text
-
-
-def print_replay(run: Path, number: int, stage: str) -> None:
-    folder = RunFolder(RunFolder.existing(run.expanduser()).path.resolve())
-    folder.refuse_unfinished_round(number)
-    _enter_workspace_of(folder.path)
-
-    from verigrad.results.replay import Replay, differences
-
-    stored, replayed = getattr(Replay(folder, number), stage)()
-    found = list(differences(stored, replayed))
-    if not found:
-        print(f"The {stage} stage of round {number} gives exactly what was stored. Rows compared: {len(stored)}.")
-        return
-    for row, column, old, new in found[:_DIFFERENCES_SHOWN]:
-        print(f"{row}: {column} was {reprlib.repr(old)}, is {reprlib.repr(new)}")
-    counts = ", ".join(f"{column} in {count}" for column, count in Counter(change.column for change in found).items())
-    raise RunError(f"The {stage} stage of round {number} differs from the {len(stored)} stored rows: {counts}.")
-
-
-def export_model(run: Path, out: Path, which: str | None) -> None:
-    adapter, out = TrainedAdapter.find(run.expanduser(), which), out.expanduser().resolve()
-    _enter_workspace_of(adapter.path)
-
-    from verigrad.results.export import export_merged
-
-    export_merged(adapter, out)
-    print(out)
-
-
-def _enter_workspace_of(path: Path) -> None:
-    """A run's relative paths start from its workspace: the one around it, or else the current one."""
-    for start in (path, Path.cwd()):
-        with contextlib.suppress(InputError):
-            os.chdir(find_root(start))
-            return
