@@ -1,8 +1,8 @@
 """Seconds from the command to a validation accuracy on the quick start's tasks, beside TRL. Prints JSON Lines.
 
-Ours is `verigrad run quickstart` in a new workspace, with Prefect's start, the hold-out's baseline and a validation
-each round on its clock. TRL gets the same model, adapter, prompts and verifiers, at each learning rate. Its clock stops
-while our code validates it. `seconds` is null for a run that ended short of the accuracy.
+Ours is `verigrad run quickstart` in a new workspace, with Prefect's start and a validation each round on its clock.
+TRL gets the same model, adapter, prompts and verifiers, at each learning rate. Its clock stops while our code validates
+it. `seconds` is null for a run that ended short of the accuracy.
 """
 
 import argparse

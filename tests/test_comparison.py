@@ -78,9 +78,9 @@ def test_a_comparison_runs_each_arm_once_on_one_budget_and_reports_it(declare, s
 
     assert "The runs differ" not in report
     assert results["packages"] == runs["sft"][0]["code"]["packages"]
-    stored = Path(runs["dapo"][1]["folder"], "config.json")
+    stored = Path(runs["dapo"][1]["folder"], "adapter", "lineage.json")
     older = {"packages": results["packages"] | {"torch": "1.0"}, "training_code": "abc"}
-    stored.write_text(json.dumps(json.loads(stored.read_text()) | older))
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"code": runs["dapo"][1]["code"] | older}))
 
     started.clear()
     declare(arms=ARMS | {"sft": {"algorithm": {"name": "sft"}, "training": {"learning_rate": 0.02}}})

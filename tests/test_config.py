@@ -108,6 +108,7 @@ def test_inherited_phases_can_be_dropped(resolve, nothing):
     parent = "phases: {a: {rounds: 1}}"
     assert resolve(below(parent, f"phases: {nothing}")).phases == {}
     assert resolve(below(parent), f"phases={nothing}").phases == {}
+    assert resolve(BASE, f"phases={nothing}").phases == {}
 
 
 def test_turning_robustness_on_again_keeps_its_settings(resolve):

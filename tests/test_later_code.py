@@ -16,7 +16,10 @@ from verigrad.loop.other_run import refuse_other_run
 from verigrad.loop.plan import Plan
 from verigrad.loop.splits import write_splits
 from verigrad.problems.source import TaskSource
+from verigrad.results.adapter import TrainedAdapter
+from verigrad.results.scoring import score_on_split
 from verigrad.store.parquet import read_table
+from verigrad.store.stored_rounds import read_whole_table
 from verigrad.workspace import Workspace
 
 PHASES = {"a": {"rounds": 1}, "b": {"rounds": 1, "algorithm": {"name": "dapo"}}}
@@ -97,6 +100,31 @@ def test_a_new_key_changes_nothing_until_it_is_set(run, plan_of):
         refuse_other_run(plan_of(LaterPipeline, seed=1), folder)
 
 
+def test_a_section_that_is_turned_on_with_its_defaults_is_named(run, plan_of):
+    with pytest.raises(InputError, match=r"algorithm\.robustness\.\w+ was None"):
+        refuse_other_run(plan_of(algorithm={"robustness": True}), run().folder)
+
+
+def test_later_code_evaluates_a_run_on_its_own_tasks_unless_others_are_asked_for(run, upgrade, monkeypatch):
+    folder = run(rounds=1).folder
+    upgrade()
+    monkeypatch.setattr("verigrad.results.scoring._score", lambda runtime, tasks, label: {"ids": tasks["id"]})
+    adapter, held = TrainedAdapter.find(folder.path, None), read_table(folder.split("holdout"), "split")["id"]
+    assert score_on_split(adapter.config, "holdout", adapter)["ids"] == held
+    assert score_on_split(adapter.config.model_copy(update={"seed": 1}), "holdout", adapter)["ids"] != held
+
+
+def test_later_code_leaves_the_runs_own_holdout_out_of_given_pairs(run, upgrade, tmp_path):
+    held = read_table(run("first", rounds=1).folder.split("holdout"), "split")["question"][0].as_py()
+    pairs = [{"prompt": prompt, "chosen": "a", "rejected": "b"} for prompt in (held, "Another?")]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    rule = {"name": "dpo", "pairs": str(tmp_path / "pairs.jsonl")}
+    run(rounds=1, algorithm=rule)
+    upgrade()
+    trained_on = read_whole_table(run(rounds=2, algorithm=rule).folder, "tasks")
+    assert set(trained_on["question"].to_pylist()) == {"Another?"}
+
+
 def test_a_default_may_be_stated_and_any_other_value_makes_another_run(plan_of):
     stated = plan_of(seed=0, lora={"rank": 8}, reward={"verifiers": [{"name": "auto", "weight": 1}]})
     assert stated.variant == plan_of().variant
@@ -130,6 +158,8 @@ def test_a_comparison_keeps_its_folders_and_refuses_two_holdouts(run, upgrade, m
     upgrade()
     later = Arms(Workspace(tmp_path), "two")
     assert later.runs[0].folder.path == first.folder.path
+    assert not later.runs[0].is_finished
+    later.runs[0].plan.write(first.folder)
     assert not later.runs[0].is_finished
     with pytest.raises(InputError, match="has other hold-out tasks"):
         later.refuse_other_holdouts()

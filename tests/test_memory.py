@@ -4,9 +4,12 @@ import pytest
 import torch
 from on_two_ranks import ALGORITHMS, gradient_of, runtime_for
 from test_gradient import DAPO, gradient, make_step
-from tiny import VOCABULARY, has_an_e, make_model, one_batch, policy_for, relative_gap
+from tiny import VOCABULARY, has_an_e, make_model, one_batch, policy_for, relative_gap, tiny_settings
 
 from verigrad.algorithms.steps import Experience
+from verigrad.checks.cost import unfilled_cache
+from verigrad.checks.sampling import TOKENS_A_CALL
+from verigrad.config.schema import Pipeline
 from verigrad.errors import RunError
 from verigrad.memory import TokenBudget
 from verigrad.policy.head import CHUNK_VALUES
@@ -15,6 +18,7 @@ from verigrad.policy.load import choose_dtype
 from verigrad.policy.scoring import Exchange
 from verigrad.sampling.interface import Limits, Request
 from verigrad.sampling.local import LocalSampler
+from verigrad.stages.runtime import Runtime
 
 
 @pytest.fixture(params=ALGORITHMS)
@@ -141,3 +145,9 @@ def test_checkpointing_keeps_a_fraction_of_the_activations(tokenizer):
 def test_precision_is_chosen_for_the_machine(monkeypatch, device, has_bfloat16, adapter, chosen):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
     assert choose_dtype("auto", device, adapter=adapter) == chosen
+
+
+def test_check_counts_the_cache_that_its_short_probe_leaves_unfilled(model_folder):
+    runtime = Runtime(Pipeline(**tiny_settings(model_folder, sampler={"batch_tokens": TOKENS_A_CALL + 7})), [])
+    cache = runtime.policy.model(torch.arange(7)[None], use_cache=True).cache
+    assert unfilled_cache(runtime) == sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)

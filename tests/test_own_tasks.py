@@ -83,6 +83,14 @@ def test_a_holdout_row_that_is_too_long_is_refused_before_any_round(model_folder
     assert not job.folder.finished_rounds()
 
 
+def test_a_benchmark_row_that_is_too_long_is_refused_before_any_round(model_folder):
+    Path("long.csv").write_text(f"question,answer\n{'x' * 5000},1\n")
+    job = make_job(model_folder, "run", benchmarks={"sets": [{"name": "gsm8k", "path": "long.csv"}]}, rounds=1)
+    with pytest.raises(InputError, match=r"gsm8k.*do not fit the model's"):
+        job.run()
+    assert not job.folder.finished_rounds()
+
+
 def test_a_line_of_generations_goes_on_as_its_file_grows(cli):
     command = ("run", "own", "--no-prefect", "--continual", "--set=rounds=1", "--set=promotion.size=20")
     assert_refused(cli(*command), "promotion.size: too few unused tasks")

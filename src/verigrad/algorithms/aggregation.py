@@ -8,18 +8,16 @@ from dataclasses import dataclass
 
 import torch
 
-from verigrad.config.algorithms import AggregationMode
-
-Mode = AggregationMode
+from verigrad.tables.values import AggregationMode
 
 
 @dataclass(frozen=True)
 class Aggregation:
-    mode: Mode
+    mode: AggregationMode
     denominator: int
 
     @classmethod
-    def for_step(cls, mode: Mode, mask: torch.Tensor, max_length: int | None = None) -> "Aggregation":
+    def for_step(cls, mode: AggregationMode, mask: torch.Tensor, max_length: int | None = None) -> "Aggregation":
         """`mask` covers every row of the step, the empty ones too."""
         if mode == "constant_length":
             if max_length is None:

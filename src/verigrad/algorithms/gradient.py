@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 import torch
 
-from verigrad.algorithms.aggregation import Mode
 from verigrad.algorithms.losses import kl_k3, policy_loss
 from verigrad.algorithms.steps import Experience, Stats, aggregation_over, each_own_piece, mask_of, padded
 from verigrad.policy.policy import Policy, Weights
 from verigrad.policy.scoring import Exchange, Scores
+from verigrad.tables.values import AggregationMode
 
 
 @dataclass(frozen=True)
 class Objective:
     temperature: float
     max_length: int
-    aggregation: Mode
+    aggregation: AggregationMode
     eps_low: float
     eps_high: float
     dual_clip: float | None = None

@@ -6,18 +6,18 @@ from functools import partial
 
 import torch
 
-from verigrad.algorithms.aggregation import Mode
 from verigrad.algorithms.distillation import Divergence, Side, distillation_loss
 from verigrad.algorithms.gradient import Objective, PolicyTerms
 from verigrad.algorithms.steps import Experience, Stats, aggregation_over, each_own_piece, pieces_of
 from verigrad.policy.policy import Policy, Weights
 from verigrad.policy.scoring import Chunk, Exchange, Predictions, tempered
+from verigrad.tables.values import AggregationMode
 
 
 @dataclass(frozen=True)
 class Distillation:
     divergence: Divergence
-    aggregation: Mode
+    aggregation: AggregationMode
     # The rest of the loss is GRPO's.
     weight: float
     teacher: Weights

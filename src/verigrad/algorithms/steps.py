@@ -7,10 +7,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from verigrad import ranks
-from verigrad.algorithms.aggregation import Aggregation, Mode
+from verigrad.algorithms.aggregation import Aggregation
 from verigrad.algorithms.micro_batches import micro_batches_for, own_micro_batches
 from verigrad.policy.policy import Policy
 from verigrad.policy.scoring import Exchange, completion_mask
+from verigrad.tables.values import AggregationMode
 
 # Columns of the `update` table.
 Stats = dict[str, float]
@@ -65,6 +66,6 @@ def padded(rows: Sequence[Sequence[float] | torch.Tensor], like: torch.Tensor) -
     return pad_sequence([torch.as_tensor(row).to(like) for row in rows], batch_first=True)
 
 
-def aggregation_over(mode: Mode, lengths: Sequence[int], max_length: int | None = None) -> Aggregation:
+def aggregation_over(mode: AggregationMode, lengths: Sequence[int], max_length: int | None = None) -> Aggregation:
     """`lengths` has every row of the step, with zero for one that is masked."""
     return Aggregation.for_step(mode, completion_mask(lengths), max_length)

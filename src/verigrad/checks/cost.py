@@ -8,7 +8,7 @@ from statistics import fmean
 
 import torch
 
-from verigrad.checks.sampling import Probe
+from verigrad.checks.sampling import TOKENS_A_CALL, Probe
 from verigrad.config.algorithms import Dapo, Dpo, Grpo
 from verigrad.config.robustness import Robustness
 from verigrad.finding import Finding
@@ -26,7 +26,7 @@ _A_DAY = 86400
 
 def check_cost(runtime: Runtime, found: Probe) -> Iterator[Finding]:
     """Trains on a little, so the runtime is of no use after."""
-    seconds = _Estimate(runtime, found)
+    seconds, in_sampling = _Estimate(runtime, found), _memory(runtime)[0] + unfilled_cache(runtime)
     config, a_round = runtime.pipeline, seconds.a_round()
     validations = 1 + -(-config.total_rounds // config.evaluation.every)
     scoring = validations * seconds.scoring("validation", 0)
@@ -45,12 +45,13 @@ def check_cost(runtime: Runtime, found: Probe) -> Iterator[Finding]:
         "To shorten it, lower rounds, sampler.max_new_tokens or evaluation.size." if total > _A_DAY else "",
         alarm=False,
     )
-    peak, room = _memory(runtime)
+    in_training, room = _memory(runtime)
+    peak = max(in_sampling, in_training)
     is_tight = peak > _NEARLY_FULL * room
     yield Finding(
         "memory",
         f"The run will need about {peak / 2**30:.1f} GiB.",
-        f"That was the peak in sampling and a training step, and the {runtime.policy.model.device.type.upper()} has "
+        f"That is for a full batch of answers or a training step, and the {runtime.device.type.upper()} has "
         f"{room / 2**30:.0f} GiB. Prefect adds about 0.3 GiB.",
         "Lower training.micro_batch_tokens and sampler.batch_tokens, or use a smaller model." if is_tight else "",
         alarm=is_tight,
@@ -124,6 +125,18 @@ class _Estimate:
         ordered = sorted(sequences)
         shared = sum(itertools.starmap(shared_length, itertools.pairwise(ordered))) if self._runtime.policy.fast else 0
         return sum(map(len, ordered)) - shared
+
+
+def unfilled_cache(runtime: Runtime) -> int:
+    """Bytes of keys and values that a full batch of the local sampler holds, beyond those of the probe's calls."""
+    sampler, model = runtime.config.sampler, runtime.policy.model
+    if sampler.name != "local" or runtime.config.algorithm.is_given_answers:
+        return 0
+    shape = model.config.get_text_config()
+    heads = getattr(shape, "num_attention_heads", 0)
+    width = getattr(shape, "head_dim", None) or shape.hidden_size // max(heads, 1)
+    a_token = 2 * shape.num_hidden_layers * (getattr(shape, "num_key_value_heads", None) or heads) * width
+    return int(max(0, sampler.batch_tokens - TOKENS_A_CALL) * a_token * model.dtype.itemsize)
 
 
 def _memory(runtime: Runtime) -> tuple[int, int]:

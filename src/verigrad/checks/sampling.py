@@ -21,7 +21,7 @@ from verigrad.tables.columns import Row
 _SECONDS = 20
 _MOST_GROUPS = 64
 # So that long answers do not overrun the time by much.
-_TOKENS_A_CALL = 2048
+TOKENS_A_CALL = 2048
 # The share of given answers that may be unfit to train on.
 _MANY_UNFIT = 0.05
 
@@ -45,7 +45,7 @@ class Probe(NamedTuple):
 
 def probe(runtime: Runtime) -> Probe:
     config, stages = runtime.config, Stages()
-    size = max(1, _TOKENS_A_CALL // (config.algorithm.group_size * config.sampler.max_new_tokens))
+    size = max(1, TOKENS_A_CALL // (config.algorithm.group_size * config.sampler.max_new_tokens))
 
     drawn: dict[str, Row] = {}
 

@@ -25,7 +25,7 @@ def print_scores(
 ) -> None:
     if benchmarks and split != "holdout":
         raise InputError(f"--split {split}: a benchmark is one set of tasks, and has no splits. Leave one option out.")
-    path = Path(target).expanduser()
+    path, own = Path(target).expanduser(), None
     is_folder = os.path.isdir(path)  # noqa: PTH112 - Path.is_dir raises on a name that is too long for a file
     # First, since their paths start from the current folder.
     sets = [_benchmark_entry(given) for given in benchmarks]
@@ -34,7 +34,9 @@ def print_scores(
         if is_control_policy(trained := find_trained(path, which)):
             _print_returns(trained, split, overrides, has_tasks=bool(pipeline or sets))
             return
-        pipeline, config = _of_adapter(TrainedAdapter.find(path, which), pipeline, overrides)
+        adapter = TrainedAdapter.find(path, which)
+        own = None if pipeline else adapter
+        pipeline, config = _of_adapter(adapter, pipeline, overrides)
     elif which:
         raise InputError(f"--adapter: {target} is not a run folder.")
     else:
@@ -51,7 +53,7 @@ def print_scores(
     from verigrad.results.scoring import score_on_benchmarks, score_on_split
 
     scored = {"model": config.model.name, "revision": config.model.revision, "adapter": config.lora.start}
-    scores = score_on_benchmarks(config) if sets else score_on_split(config, split)
+    scores = score_on_benchmarks(config) if sets else score_on_split(config, split, own)
     print(json.dumps({**scored, "pipeline": pipeline, **scores}, indent=2))
 
 

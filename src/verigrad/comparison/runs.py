@@ -8,6 +8,7 @@ from verigrad.comparison.arms import ArmRun
 from verigrad.evaluation.scores import mean_or_none
 from verigrad.loop.curves import read_curves
 from verigrad.store.files import read_json
+from verigrad.store.run_folder import LINEAGE
 from verigrad.store.stored_rounds import read_whole_table
 from verigrad.tables.columns import Row
 
@@ -17,7 +18,6 @@ Results = dict[str, Any]
 def of_any_run(run: ArmRun, at_the_end: Mapping[str, str], totals: Sequence[str], curves: Sequence[str]) -> Results:
     """The three name columns of the metrics."""
     summary, (start, *metrics) = read_json(run.folder.summary), read_curves(run.folder)
-    stored = read_json(run.folder.config)
     timings = read_whole_table(run.folder, "timings")
     seconds = [0.0, *itertools.accumulate(timings["seconds"].to_pylist())]
     # One round's mean depends much on its tasks.
@@ -26,7 +26,8 @@ def of_any_run(run: ArmRun, at_the_end: Mapping[str, str], totals: Sequence[str]
     return {
         "seed": run.seed,
         "folder": run.folder.path.as_posix(),
-        "code": {name: stored[name] for name in run.plan.code if name in stored},
+        # Not config.json's, which is the code that last scored the run.
+        "code": read_json(run.folder.adapters["final"] / LINEAGE)["code"],
         **{name: summary[name] for name in ("rounds", "stop_reason", "message")},
         **{name: mean_of(late, column) for name, column in at_the_end.items()},
         "seconds": seconds[-1],

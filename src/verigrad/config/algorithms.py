@@ -6,8 +6,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from verigrad.config.robustness import OptionalRobustness
 from verigrad.config.values import Count, Fraction, Integer, NotNegative, Number, Positive, Section, Text, holding
+from verigrad.tables.values import AggregationMode
 
-AggregationMode = Literal["sequence_mean", "token_mean", "constant_length"]
 _MOST_IN_A_GROUP = 4096
 
 

@@ -18,10 +18,10 @@ def merge(base: dict[str, Any], changes: dict[str, Any], through: KeyPath = (), 
     merged = {key: value for key, value in base.items() if not changes.get(_REPLACED_BY.get(key, ""))}
     for key, value in changes.items():
         inherited, path = base.get(key), (*at, key)
-        if not isinstance(inherited, dict) or (path in _LISTS and through[: len(path)] != path):
-            merged[key] = value
-        elif path in _MAY_BE_EMPTIED and value in (None, {}):
+        if path in _MAY_BE_EMPTIED and value in (None, {}):
             merged[key] = {}
+        elif not isinstance(inherited, dict) or (path in _LISTS and through[: len(path)] != path):
+            merged[key] = value
         elif isinstance(value, dict):
             kept = inherited_by(value.get("name"), inherited) if key == "algorithm" else inherited
             merged[key] = merge(kept, value, through, path)

@@ -37,4 +37,6 @@ def _changes(plan: Plan, folder: RunFolder) -> str:
     stored = flatten(read_json(folder.plan("train"))) if folder.plan("train").exists() else wanted
     # A key that is newer than the run is no change while it has its default.
     known = (stored.keys() | flatten(plan.identity("train")).keys()) - {"rounds", "task_code"}
-    return differences(stored, {key: wanted[key] for key in wanted if key in known}) or "those of an earlier plan"
+    sections = tuple(f"{key}." for key in known)
+    changeable = {key: value for key, value in wanted.items() if key in known or key.startswith(sections)}
+    return differences(stored, changeable) or "those of an earlier plan"

@@ -180,6 +180,8 @@ class Plan:
         has_rounds = folder.finished_rounds() and folder.config.exists()
         if has_rounds and (changes := differences(read_json(folder.config), self.code)):
             logger.warning("The code has changed since the stored rounds were trained (%s).", changes)
+            # Or the run would pass for one that this code had finished.
+            folder.report.unlink(missing_ok=True)
         config = self.config.model_dump(mode="json", exclude={"schedule"})
         write_json(
             folder.config,

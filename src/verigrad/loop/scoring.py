@@ -34,10 +34,15 @@ class Scoring:
         self._adapters = plan.config.saved_policies
 
     def refuse_long_prompts(self) -> None:
-        """Before training, since the cure is a setting that training depends on."""
-        if isinstance(runtime := self._runtime(), Runtime):
-            for task in self._holdout().to_pylist():
-                runtime.prompt_ids(task)
+        """And a benchmark that cannot be read. Call it before training, whose rounds the cure might cost."""
+        if not isinstance(runtime := self._runtime(), Runtime):
+            return
+        asked, config = [(runtime, self._holdout())], runtime.pipeline
+        if config.benchmarks.sets:
+            asked.append((runtime.asking(as_benchmarks_are_asked(config)), benchmark_tasks(config)))
+        for asking, tasks in asked:
+            for task in tasks.to_pylist():
+                asking.prompt_ids(task)
 
     def baseline(self) -> None:
         key = self.plan.key("holdout")

@@ -70,6 +70,13 @@ class TrainedAdapter:
         except InputError as error:
             raise InputError(f"{self.path / LINEAGE}: {str(error).removeprefix('lora.start: ')}") from error
 
+    def has_tasks_of(self, config: Pipeline) -> bool:
+        def drawn_by(each: Pipeline) -> tuple[object, ...]:
+            sizes = each.evaluation.size, each.evaluation.validation_size, each.prompt.examples
+            return each.tasks, each.evaluation_seed, sizes
+
+        return drawn_by(config) == drawn_by(self.config)
+
     def split(self, name: str) -> pa.Table:
         """The run's own, which needs none of its task files, or else drawn again."""
         stored = self.run and self.run.split(name)

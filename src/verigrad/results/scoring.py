@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -12,6 +13,7 @@ from verigrad.evaluation.perturbations import by_perturbation
 from verigrad.evaluation.scores import accuracy, score_split
 from verigrad.loop.splits import draw_split
 from verigrad.report.wording import benchmark_remarks
+from verigrad.results.adapter import TrainedAdapter
 from verigrad.sources.benchmarks import BENCHMARKS, as_benchmarks_are_asked, benchmark_tasks
 from verigrad.stages import Stages
 from verigrad.stages.perturbed import evaluate_perturbed
@@ -21,9 +23,10 @@ from verigrad.tables.schemas import check_table
 logger = logging.getLogger(__name__)
 
 
-def score_on_split(config: Pipeline, split: str) -> dict[str, Any]:
-    """The policy is the one that the pipeline would start from."""
-    tasks, runtime = draw_split(config, split), Runtime(config, draw_split(config, "examples").to_pylist())
+def score_on_split(config: Pipeline, split: str, adapter: TrainedAdapter | None = None) -> dict[str, Any]:
+    """The policy is the one that the pipeline would start from. An adapter's run gives the tasks, if it has them."""
+    split_of = adapter.split if adapter and adapter.has_tasks_of(config) else partial(draw_split, config)
+    tasks, runtime = split_of(split), Runtime(config, split_of("examples").to_pylist())
     scores = {"split": split, **_score(runtime, tasks, split)}
     if config.perturbations:
         answers = evaluate_perturbed(runtime, tasks, lambda by, own: Stages().evaluate(by, 0, own, "scored", 0))

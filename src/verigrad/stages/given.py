@@ -14,6 +14,7 @@ from verigrad.sources.given import accepted_rollouts, read_pairs
 from verigrad.sources.mix import task_files, task_source
 from verigrad.sources.understanding import content_key
 from verigrad.stages.runtime import Runtime
+from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -62,10 +63,9 @@ def _read(runtime: Runtime) -> tuple[str, Sequence[Task]]:
 
 def _without_held_back(runtime: Runtime, name: str, tasks: Sequence[Task]) -> list[Task]:
     """Another file or run knows nothing of this run's splits."""
-    config, source = runtime.pipeline, task_source(runtime.pipeline)
+    config = runtime.pipeline
     sizes: dict[Split, int] = {"validation": config.evaluation.validation_size, "holdout": config.evaluation.size}
-    held = (task for split, size in sizes.items() for task in source.take(split, config.evaluation_seed, size))
-    keys = {content_key(task["question"]) for task in held}
+    keys = {content_key(task["question"]) for split, size in sizes.items() for task in _held(runtime, split, size)}
     # A promotion test draws on the rest of a file's held-back rows.
     for file in task_files(config.tasks.entries).values():
         keys |= {key.to_bytes(8) for key in file.question_keys[file.splits > 0].tolist()}
@@ -80,3 +80,10 @@ def _without_held_back(runtime: Runtime, name: str, tasks: Sequence[Task]) -> li
         learner = f"the phase {runtime.phase.name}" if runtime.phase.name else "this run"
         raise InputError(f"{name}: has no accepted answer or pair on the tasks that {learner} may train on.")
     return kept
+
+
+def _held(runtime: Runtime, split: Split, size: int) -> Sequence[Task]:
+    """The run's own, if it has a folder: after an upgrade, they may not be those that would be drawn now."""
+    if runtime.folder and (stored := runtime.folder.split(split)).exists():
+        return list(read_table(stored, "split").to_pylist())
+    return task_source(runtime.pipeline).take(split, runtime.pipeline.evaluation_seed, size)

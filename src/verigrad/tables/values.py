@@ -1,8 +1,9 @@
-"""The words that a table's enumerated columns may hold."""
+"""Enumerations that several layers share. It imports no package, so any part may use it."""
 
 from typing import Literal
 
 # What a pipeline trains: a language model, or a policy in an environment. Each has its own tables.
 Kind = Literal["text", "control"]
 StopReason = Literal["end_token", "stop_text", "length"]
+AggregationMode = Literal["sequence_mean", "token_mean", "constant_length"]
 Status = Literal["ok", "malformed", "error", "timeout"]
