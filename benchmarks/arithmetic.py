@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from verigrad.policy.compiled import CompiledSteps
 from verigrad.policy.linear import product
 
 
@@ -21,6 +22,15 @@ class OperationCounter:
     def __init__(self, model: Any) -> None:
         self.total, self._weights = 0, weight_counts(model)
         model.register_forward_pre_hook(self._count, with_kwargs=True)
+        # Compiled steps do not go through the model.
+        run = CompiledSteps.run
+
+        def counted(*arguments: Any) -> torch.Tensor:
+            logits = run(*arguments)
+            self.total += 2 * len(logits) * sum(self._weights)
+            return logits
+
+        CompiledSteps.run = counted  # type: ignore[method-assign,assignment]
 
     def _count(self, _: Any, __: Any, inputs: dict[str, Any]) -> None:
         tokens = inputs["input_ids"].numel()

@@ -37,5 +37,6 @@ def _version_of(package: str) -> str:
 @functools.cache
 def _hash_of(*parts: str) -> str:
     """Each is a folder or a file of the library."""
-    files = (path for part in parts for path in sorted(_LIBRARY.glob(part if "." in part else f"{part}/**/*.py")))
+    found = (path for part in parts for path in sorted(_LIBRARY.glob(part if "." in part else f"{part}/**/*")))
+    files = (path for path in found if path.suffix in (".py", ".c"))
     return digest(*(path.read_text(encoding="utf-8") for path in files))

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from verigrad.policy.kv_cache import growing_cache
+from verigrad.policy.compiled import CompiledSteps
+from verigrad.policy.kv_cache import growing_cache, stores_with_room
 from verigrad.policy.prefix_tree import PrefixTree
 
 # Prompts go through in pieces, so that early tokens do not pay for attention over later ones.
@@ -30,8 +31,9 @@ class Decoder(Protocol):
 class TreeDecoder:
     """All rows live in one prefix tree, whose nodes are the entries of one key-value cache."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, compiled: bool = False) -> None:
         self._model = model
+        self._compiled = CompiledSteps(model) if compiled else None
         self._tree = PrefixTree()
         self._cache = growing_cache()
         self._node_of_row: dict[int, int] = {}
@@ -46,7 +48,10 @@ class TreeDecoder:
         # Always new nodes: an equal one from another prompt has been run already, without its logits.
         nodes = {step: self._tree.append(*step) for step in dict.fromkeys(steps.values())}
         self._node_of_row = {row: nodes[step] for row, step in steps.items()}
-        return self._run_from(start)
+        if not self._compiled:
+            return self._run_from(start)
+        logits = self._compiled.run(self._tree, start, stores_with_room(self._cache, len(nodes)))
+        return NextLogits(logits, {row: node - start for row, node in self._node_of_row.items()})
 
     def _run_from(self, first: int) -> NextLogits:
         ends = sorted(set(self._node_of_row.values()))

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from verigrad.policy.compiled import library
 from verigrad.policy.decoding import TreeDecoder
 from verigrad.policy.scoring import Exchange, predict
 from verigrad.policy.tree_attention import use_tree_attention, windows_of
 
+_FLOAT32_TOLERANCE = 1e-3
 _PROBE = [Exchange([5, 6, 7, 8], [9, 10, 11]), Exchange([5, 6, 12], [13, 14]), Exchange([5, 6, 12], [15, 9, 8])]
 
 
@@ -27,18 +29,26 @@ def try_fast_path(model: Any) -> str | None:
     return obstacle
 
 
+@torch.no_grad()
+def try_compiled_steps(model: Any) -> str | None:
+    """Why a compilable model on the fast path cannot decode in C, if it cannot."""
+    if library() is None:
+        return "there is no C compiler with OpenMP, such as gcc, under the name `cc`"
+    gap = _decoding_gap(TreeDecoder(model, compiled=True), predict(model, _PROBE, fast=True).scores(1.0).logprobs)
+    return None if gap <= _FLOAT32_TOLERANCE else f"compiled steps change this model's log-probabilities by {gap:.2g}"
+
+
 def _probe(model: Any, expected: torch.Tensor) -> str | None:
     try:
         scoring_gap = (predict(model, _PROBE, fast=True).scores(1.0).logprobs - expected).abs().max().item()
-        gap = max(scoring_gap, _decoding_gap(model, expected))
+        gap = max(scoring_gap, _decoding_gap(TreeDecoder(model), expected))
     except Exception as error:
         return f"it does not take a tree-shaped attention mask ({type(error).__name__})"
-    tolerance = 1e-3 if torch.finfo(model.dtype).bits >= 32 else 0.5
+    tolerance = _FLOAT32_TOLERANCE if torch.finfo(model.dtype).bits >= 32 else 0.5
     return None if gap <= tolerance else f"a prefix tree changes its log-probabilities by {gap:.2g}"
 
 
-def _decoding_gap(model: Any, expected: torch.Tensor) -> float:
-    decoder = TreeDecoder(model)
+def _decoding_gap(decoder: TreeDecoder, expected: torch.Tensor) -> float:
     decoder.start([row.prompt_ids for row in _PROBE])
     logits, index_of_row = decoder.advance({index: row.completion_ids[0] for index, row in enumerate(_PROBE)})
     logprobs = logits.float().log_softmax(-1)

@@ -13,6 +13,11 @@ def growing_cache() -> Cache:
     return Cache(layer_class_to_replicate=_GrowingLayer)
 
 
+def stores_with_room(cache: Any, tokens: int) -> list[list[torch.Tensor]]:
+    """Each layer's keys and values, lengthened by entries that the caller is to write."""
+    return [layer.lengthen(tokens) for layer in cache.layers]
+
+
 class _GrowingLayer(DynamicLayer):
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         super().lazy_initialization(key_states, value_states)
@@ -25,13 +30,17 @@ class _GrowingLayer(DynamicLayer):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         start = self.get_seq_length()
-        stop = start + key_states.shape[-2]
+        keys, values = (store[..., : self.get_seq_length(), :] for store in self.lengthen(key_states.shape[-2]))
+        keys[..., start:, :], values[..., start:, :] = key_states, value_states
+        return keys, values
+
+    def lengthen(self, tokens: int) -> list[torch.Tensor]:
+        start = self.get_seq_length()
+        stop = start + tokens
         if stop > self._stores[0].shape[-2]:
             self._stores = [_enlarged(store[..., :start, :], int(stop * _GROWTH)) for store in self._stores]
-        for store, states in zip(self._stores, (key_states, value_states), strict=True):
-            store[..., start:stop, :] = states
-        self.keys, self.values = keys, values = [store[..., :stop, :] for store in self._stores]
-        return keys, values
+        self.keys, self.values = (store[..., :stop, :] for store in self._stores)
+        return self._stores
 
 
 def _enlarged(filled: torch.Tensor, tokens: int) -> torch.Tensor:

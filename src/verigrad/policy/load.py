@@ -11,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from verigrad.errors import InputError, suggest
 from verigrad.policy import four_bits
-from verigrad.policy.fast_path import try_fast_path
+from verigrad.policy.compiled import is_compilable
+from verigrad.policy.fast_path import try_compiled_steps, try_fast_path
 from verigrad.policy.layers import checkpoint_activations
 from verigrad.policy.lean_modules import use_lean_adapters, use_lean_gates, use_lean_norms
 from verigrad.policy.linear import use_quick_products
@@ -93,7 +94,11 @@ def make_policy(
     model = _with_adapter(base, rank, alpha, targets, seed, revision) if adapter else base.requires_grad_()
     if fast:
         use_lean_adapters(model)
-    return Policy(model, tokenizer, fast=fast, lockstep=shard(base, shard_on) if shard_on else None)
+    compiled = fast and not shard_on and is_compilable(model)
+    if compiled and (obstacle := try_compiled_steps(model.eval())):
+        logger.warning("Sampling is slower than it could be, because %s.", obstacle)
+        compiled = False
+    return Policy(model, tokenizer, fast=fast, compiled=compiled, lockstep=shard(base, shard_on) if shard_on else None)
 
 
 def _with_adapter(

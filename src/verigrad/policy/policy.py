@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 
+from verigrad.policy.decoding import Decoder, PlainDecoder, TreeDecoder
 from verigrad.policy.head import kind_of_head
 from verigrad.policy.scoring import Exchange, Predictions, Scores, predict
 from verigrad.policy.sharding import Lockstep
@@ -22,11 +23,13 @@ Weights = dict[str, torch.Tensor]
 
 
 class Policy:
-    def __init__(self, model: Any, tokenizer: Any, *, fast: bool, lockstep: Lockstep | None = None) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, *, fast: bool, compiled: bool = False, lockstep: Lockstep | None = None
+    ) -> None:
         # Training stays in evaluation mode too: dropout would make one completion score two ways.
         self.model = model.eval()
         self.tokenizer = tokenizer
-        self.fast = fast
+        self.fast, self.compiled = fast, compiled
         self._lockstep = lockstep
         self.head_kind = kind_of_head(self.model)
         self.parameters: dict[str, torch.nn.Parameter] = {
@@ -63,6 +66,10 @@ class Policy:
 
     def predict(self, rows: Sequence[Exchange]) -> Predictions:
         return predict(self.model, rows, fast=self.fast, head_kind=self.head_kind)
+
+    def decoder(self) -> Decoder:
+        """A new one, for one batch."""
+        return TreeDecoder(self.model, compiled=self.compiled) if self.fast else PlainDecoder(self.model)
 
     def weights(self) -> Weights:
         """A float32 copy of the trained weights."""

@@ -12,7 +12,6 @@ from verigrad import ranks
 from verigrad.errors import DivergedError
 from verigrad.hashing import derive_seed
 from verigrad.memory import TokenBudget
-from verigrad.policy.decoding import Decoder, PlainDecoder, TreeDecoder
 from verigrad.policy.policy import Policy
 from verigrad.policy.prefix_tree import shared_length
 from verigrad.sampling.choose import choose_tokens
@@ -93,8 +92,7 @@ class LocalSampler:
             yield batch
 
     def _decode(self, rows: list[_Row], limits: Limits) -> None:
-        decoder: Decoder = (TreeDecoder if self._policy.fast else PlainDecoder)(self._policy.model)
-        ending = Ending(self._policy, limits)
+        decoder, ending = self._policy.decoder(), Ending(self._policy, limits)
         logits, index_of_row = decoder.start([row.prompt_ids for row in rows])
         for length in range(1, limits.max_new_tokens + 1):
             if not logits.amax(-1).isfinite().all():

@@ -1,0 +1,221 @@
+// One step of decoding for a Llama-like model in float32, which `compiled.py` builds and calls.
+//
+// Activations are [feature][row], so a vector's lanes are rows and the weights are read once, as they are stored.
+// No sum crosses rows or threads: a row's result depends neither on its neighbours nor on the number of threads.
+// Every thread runs every function here, and `omp for` shares out the work and waits for all of it.
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+// A product's sums, for BLOCK outputs and up to SPAN vectors of rows, must fit the registers.
+#if defined(__AVX512F__)
+enum { LANES = 16, BLOCK = 8, SPAN = 3 };
+#elif defined(__AVX__)
+enum { LANES = 8, BLOCK = 6, SPAN = 2 };
+#else
+enum { LANES = 4, BLOCK = 6, SPAN = 2 };
+#endif
+
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int Integers __attribute__((vector_size(4 * LANES)));
+typedef float Quad __attribute__((vector_size(16)));
+
+// `compiled.py` has the same structures. What a model lacks is null.
+typedef struct { const float *weight, *bias; long inputs, outputs; float scale; } Matrix;
+typedef struct { Matrix base, down, up; } Linear;
+typedef struct { const float *weight; float epsilon; } Norm;
+typedef struct {
+    Norm before_attention, of_query, of_key, before_mlp;
+    Linear query, key, value, output, gate, up, down;
+    // [head of keys][capacity][head_width], with an entry for each node of the tree.
+    float *keys, *values;
+    long capacity;
+} Layer;
+typedef struct { const Layer *layers; long depth, head_width, widest; float scale; Norm norm; Linear head; } Model;
+// The rows are the nodes from `first` on. `tiles` vectors hold one feature of all of them.
+typedef struct { const long *parents; long first, count, tiles; const Vector *cosines, *sines; } Rows;
+
+static inline Vector choose(Integers mask, float chosen, Vector otherwise) {
+    return (Vector)((mask & (Integers)((Vector){0} + chosen)) | (~mask & (Integers)otherwise));
+}
+
+// As 2^n e^r, with r within half of ln 2. The limits keep clear of subnormal numbers, which are slow. NaN stays NaN.
+static inline Vector exponential(Vector x) {
+    x = choose(x < -60.0f, -60.0f, choose(x > 60.0f, 60.0f, x));
+    Integers n = __builtin_convertvector(x * 1.44269504f + 128.5f, Integers) - 128;
+    Vector whole = __builtin_convertvector(n, Vector), series = (Vector){0} + 1.0f;
+    Vector r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    for (int term = 7; term > 0; term--) series = 1.0f + series * (r * (1.0f / term));
+    return series * (Vector)((n + 127) << 23);
+}
+
+static inline float sum_of_lanes(Vector x) {
+    union { Vector all; Quad quads[LANES / 4]; } parts = {x};
+    Quad sum = parts.quads[0];
+    for (int i = 1; i < LANES / 4; i++) sum += parts.quads[i];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+// Inlined with a constant `span`, so that its loops unroll.
+static inline __attribute__((always_inline)) void multiply_block(
+    const Matrix *matrix, long first, const Vector *x, Vector *y, long tiles, int span, int adds) {
+    const long inputs = matrix->inputs, last = matrix->outputs - 1;
+    const float *weights[BLOCK], *next = matrix->weight + (first + BLOCK) * inputs;
+    Vector sums[BLOCK][SPAN] = {0};
+    for (int i = 0; i < BLOCK; i++) weights[i] = matrix->weight + (first + i < last ? first + i : last) * inputs;
+    for (long k = 0; k < inputs; k++) {
+        // The next block comes in from memory while this one is multiplied.
+        __builtin_prefetch(next + k * BLOCK, 0, 2);
+        for (int i = 0; i < BLOCK; i++)
+            for (int t = 0; t < span; t++) sums[i][t] += weights[i][k] * x[k * tiles + t];
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < BLOCK; i++)
+        for (int t = 0; t < span; t++) {
+            if (first + i > last) continue;
+            Vector *to = y + (first + i) * tiles + t;
+            const float bias = matrix->bias ? matrix->bias[first + i] : 0;
+            *to = sums[i][t] * matrix->scale + bias + (adds ? *to : (Vector){0});
+        }
+}
+
+static void multiply(const Matrix *matrix, const Vector *x, Vector *y, long tiles, int adds) {
+#pragma omp for schedule(static)
+    for (long first = 0; first < matrix->outputs; first += BLOCK)
+        for (long t = 0; t < tiles; t += SPAN) {
+            if (tiles - t >= SPAN) multiply_block(matrix, first, x + t, y + t, tiles, SPAN, adds);
+            else if (tiles - t == 2) multiply_block(matrix, first, x + t, y + t, tiles, 2, adds);
+            else multiply_block(matrix, first, x + t, y + t, tiles, 1, adds);
+        }
+}
+
+static void project(const Linear *linear, const Vector *x, Vector *y, Vector *narrow, long tiles, int adds) {
+    multiply(&linear->base, x, y, tiles, adds);
+    if (!linear->down.weight) return;
+    multiply(&linear->down, x, narrow, tiles, 0);
+    multiply(&linear->up, narrow, y, tiles, 1);
+}
+
+// Each of `parts` stretches of `width` features by its own size.
+static void normalise(const Norm *norm, const Vector *x, Vector *y, long parts, long width, long tiles) {
+    if (!norm->weight) return;
+#pragma omp for collapse(2) schedule(static)
+    for (long part = 0; part < parts; part++)
+        for (long t = 0; t < tiles; t++) {
+            const long start = part * width * tiles + t;
+            Vector squares = {0}, inverse;
+            for (long k = 0; k < width; k++) squares += x[start + k * tiles] * x[start + k * tiles];
+            for (int lane = 0; lane < LANES; lane++) inverse[lane] = 1 / sqrtf(squares[lane] / width + norm->epsilon);
+            for (long k = 0; k < width; k++) y[start + k * tiles] = x[start + k * tiles] * inverse * norm->weight[k];
+        }
+}
+
+static void rotate(Vector *x, long heads, long width, const Rows *rows) {
+    const long half = width / 2 * rows->tiles;
+#pragma omp for schedule(static)
+    for (long head = 0; head < heads; head++)
+        for (long i = 0; i < half; i++) {
+            Vector *pair = x + 2 * half * head + i, low = pair[0], high = pair[half];
+            pair[0] = low * rows->cosines[i] - high * rows->sines[i];
+            pair[half] = high * rows->cosines[half + i] + low * rows->sines[half + i];
+        }
+}
+
+// One row's `group` heads, which share their keys, over its node and that node's ancestors. The query is overwritten.
+static void attend_row(const Model *model, const Rows *rows, long node, long group, float *query, const float *keys,
+                       const float *values) {
+    const long width = model->head_width, size = width / LANES, stride = rows->tiles * LANES;
+    Vector queries[group][size], sums[group][size], masses[group];
+    float highest[group];
+    memset(sums, 0, sizeof sums);
+    for (long head = 0; head < group; head++) {
+        masses[head] = (Vector){0}, highest[head] = -INFINITY;
+        for (long k = 0; k < width; k++)
+            ((float *)queries[head])[k] = query[(head * width + k) * stride] * model->scale;
+    }
+    while (node >= 0) {
+        // The next LANES nodes. Past the root the last is repeated, with no weight.
+        long places[LANES];
+        Vector is_real;
+        for (int j = 0; j < LANES; j++) {
+            is_real[j] = node >= 0, places[j] = node >= 0 ? node * width : places[j - 1];
+            if (node >= 0) node = rows->parents[node];
+        }
+        for (long head = 0; head < group; head++) {
+            Vector products[LANES] = {0}, scores;
+            for (long k = 0; k < size; k++)
+                for (int j = 0; j < LANES; j++)
+                    products[j] += queries[head][k] * ((const Vector *)(keys + places[j]))[k];
+            float top = highest[head];
+            for (int j = 0; j < LANES; j++) {
+                scores[j] = sum_of_lanes(products[j]);
+                top = scores[j] > top ? scores[j] : top;
+            }
+            const float fade = top > highest[head] ? expf(fmaxf(highest[head] - top, -60.0f)) : 1.0f;
+            const Vector shares = exponential(scores - top) * is_real;
+            masses[head] = masses[head] * fade + shares, highest[head] = top;
+            for (long k = 0; k < size; k++) {
+                Vector sum = sums[head][k] * fade;
+                for (int j = 0; j < LANES; j++) sum += shares[j] * ((const Vector *)(values + places[j]))[k];
+                sums[head][k] = sum;
+            }
+        }
+    }
+    for (long head = 0; head < group; head++) {
+        const float inverse = 1 / sum_of_lanes(masses[head]);
+        for (long k = 0; k < width; k++) query[(head * width + k) * stride] = ((float *)sums[head])[k] * inverse;
+    }
+}
+
+static void attend(const Model *model, const Layer *layer, const Rows *rows, Vector *query, Vector *key,
+                   Vector *value) {
+    const long width = model->head_width, tiles = rows->tiles, stride = tiles * LANES;
+    const long heads = layer->query.base.outputs / width, key_heads = layer->key.base.outputs / width;
+    normalise(&layer->of_query, query, query, heads, width, tiles);
+    normalise(&layer->of_key, key, key, key_heads, width, tiles);
+    rotate(query, heads, width, rows);
+    rotate(key, key_heads, width, rows);
+    // No row is another's ancestor, so each needs only its own new entry.
+#pragma omp for collapse(2) schedule(static)
+    for (long head = 0; head < key_heads; head++)
+        for (long row = 0; row < rows->count; row++) {
+            const long node = rows->first + row, start = head * layer->capacity * width, group = heads / key_heads;
+            float *keys = layer->keys + start, *values = layer->values + start;
+            for (long k = 0; k < width; k++) {
+                keys[node * width + k] = ((float *)key)[(head * width + k) * stride + row];
+                values[node * width + k] = ((float *)value)[(head * width + k) * stride + row];
+            }
+            attend_row(model, rows, node, group, (float *)query + head * group * width * stride + row, keys, values);
+        }
+}
+
+long lanes(void) { return LANES; }
+
+// `states` holds the embeddings, and is overwritten. `scratch` has room for five of the model's widest activation.
+void decode_step(const Model *model, const Rows *rows, Vector *states, Vector *scratch, Vector *logits, long threads) {
+    const long tiles = rows->tiles, width = model->head.base.inputs, room = model->widest * tiles;
+    Vector *normed = scratch, *narrow = scratch + room, *query = narrow + room;
+    Vector *key = query + room, *value = key + room, *gate = query, *up = key;
+#pragma omp parallel num_threads(threads)
+    {
+        for (const Layer *layer = model->layers; layer < model->layers + model->depth; layer++) {
+            normalise(&layer->before_attention, states, normed, 1, width, tiles);
+            project(&layer->query, normed, query, narrow, tiles, 0);
+            project(&layer->key, normed, key, narrow, tiles, 0);
+            project(&layer->value, normed, value, narrow, tiles, 0);
+            attend(model, layer, rows, query, key, value);
+            project(&layer->output, query, states, narrow, tiles, 1);
+
+            normalise(&layer->before_mlp, states, normed, 1, width, tiles);
+            project(&layer->gate, normed, gate, narrow, tiles, 0);
+            project(&layer->up, normed, up, narrow, tiles, 0);
+#pragma omp for schedule(static)
+            for (long i = 0; i < layer->gate.base.outputs * tiles; i++)
+                up[i] *= gate[i] / (1.0f + exponential(-gate[i]));
+            project(&layer->down, up, states, narrow, tiles, 1);
+        }
+        normalise(&model->norm, states, normed, 1, width, tiles);
+        project(&model->head, normed, logits, narrow, tiles, 0);
+    }
+}
