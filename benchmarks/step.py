@@ -143,7 +143,7 @@ def main() -> None:
     peak = peak_operations_a_second()
     share = timings.operations / sum(timings.seconds_by_stage.values()) / peak
     result |= {
-        "fast_path": runtime.policy.fast,
+        **runtime.describe(),
         "seconds_by_stage": timings.seconds_by_stage,
         "peak_gflops": round(peak / 1e9),
         "share_of_peak": round(share, 2) if runtime.policy.fast else None,

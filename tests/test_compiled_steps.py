@@ -2,6 +2,7 @@
 
 import platform
 import random
+import shutil
 
 import pytest
 import torch
@@ -24,6 +25,10 @@ from verigrad.policy.load import make_policy
 from verigrad.policy.shifting import Shiftable
 from verigrad.sampling.interface import Limits, Request
 from verigrad.sampling.local import LocalSampler
+
+pytestmark = pytest.mark.skipif(
+    platform.system() != "Linux" or not shutil.which("cc"), reason="It takes a C compiler with OpenMP."
+)
 
 # No size but a head's is a multiple of a block, and the heads together are not as wide as the model.
 UNEVEN = WIDE | {"hidden_size": 260, "intermediate_size": 283, "head_dim": 48, "vocab_size": VOCABULARY + 1}
@@ -161,21 +166,49 @@ def test_a_model_that_computes_something_else_fails_the_probe(tokenizer, caplog)
     assert "compiled steps change this model's log-probabilities" in caplog.text
 
 
-@pytest.mark.parametrize("fault", ["no compiler", "it fails"])
-def test_without_a_compiler_torch_decodes(tokenizer, monkeypatch, tmp_path, caplog, rebuilt, fault):
-    if fault == "no compiler":
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_reward_function_may_change_torchs_default_type(tokenizer, dtype):
+    policy, plain = (policy_for(wide_model(), tokenizer, fast=fast) for fast in (True, False))
+    torch.set_default_dtype(dtype)
+    try:
+        assert largest_gap(policy, plain, rows_of(5)) < 1e-5
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("cause", ["no C compiler", "-fno-such-option", "timed out"])
+def test_without_a_compiler_torch_decodes(tokenizer, monkeypatch, tmp_path, caplog, rebuilt, cause):
+    if cause == "no C compiler":
         monkeypatch.setenv("PATH", str(tmp_path))
+    elif cause == "timed out":
+        monkeypatch.setattr(compiled, "_SECONDS_TO_COMPILE", 0)
     else:
-        monkeypatch.setattr(compiled, "_FLAGS", ("-fno-such-option",))
+        monkeypatch.setattr(compiled, "_FLAGS", (cause,))
     policy = policy_for(wide_model(), tokenizer)
-    assert "no C compiler" in caplog.text
+    assert cause in caplog.text
     ((text, logits),) = decode(policy, [[5, 6]], steps=1)
     assert relative_gap(logits, policy.model(torch.tensor([text])).logits[0, -1]) < 1e-5
 
 
-def test_a_run_resumes_to_the_same_bytes(tokenizer, tmp_path, monkeypatch):
-    make_model(**WIDE, head_dim=16).save_pretrained(model := tmp_path / "model")
-    tokenizer.save_pretrained(model)
+@pytest.fixture
+def model(tokenizer, tmp_path):
+    make_model(**WIDE, head_dim=16).save_pretrained(folder := tmp_path / "model")
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_a_resume_with_other_rounding_says_so(model, tmp_path, monkeypatch, caplog, rebuilt):
+    with pytest.raises(Killed):
+        make_job(model, tmp_path / "run", counting_rollouts([], kill_after=1), **BY_LENGTH).run()
+    version, threads = compiled.compiler_version(), torch.get_num_threads()
+    compiled.library.cache_clear()
+    monkeypatch.setattr(compiled, "_FLAGS", ("-fno-such-option",))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads + 1)
+    make_job(model, tmp_path / "run", **BY_LENGTH).run()
+    assert f"compiler was {version}, is None; threads was {threads}, is {threads + 1}" in caplog.text
+
+
+def test_a_run_resumes_to_the_same_bytes(model, tmp_path, monkeypatch, caplog):
     steps, run = [], compiled.CompiledSteps.run
     monkeypatch.setattr(compiled.CompiledSteps, "run", lambda *given: steps.append(1) or run(*given))
     make_job(model, tmp_path / "whole", **BY_LENGTH).run()
@@ -183,4 +216,5 @@ def test_a_run_resumes_to_the_same_bytes(tokenizer, tmp_path, monkeypatch):
         make_job(model, tmp_path / "broken", counting_rollouts([], kill_after=1), **BY_LENGTH).run()
     make_job(model, tmp_path / "broken", **BY_LENGTH).run()
     assert len(steps) > 20
+    assert "rounding" not in caplog.text
     assert files_of(tmp_path / "broken") == files_of(tmp_path / "whole")

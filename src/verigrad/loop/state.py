@@ -8,7 +8,9 @@ from typing import Any
 import pyarrow as pa
 import torch
 
+from verigrad import ranks
 from verigrad.hashing import digest
+from verigrad.loop.identity import differences
 from verigrad.loop.runtimes import AnyRuntime
 from verigrad.loop.stopping import phase_of
 from verigrad.policy.policy import Weights
@@ -37,7 +39,11 @@ def save_state(runtime: AnyRuntime, folder: RunFolder, rounds: int, course: str,
     state = runtime.optimizer.state
     for part in _ADAM_STATE:
         tensors[part] = {name: state[p][part] for name, p in runtime.trained.items() if p in state}
-    write_checkpoint(folder.checkpoints, Checkpoint(rounds, course, tensors))
+    write_checkpoint(folder.checkpoints, Checkpoint(rounds, course, tensors, _setup_of(runtime)))
+
+
+def _setup_of(runtime: AnyRuntime) -> dict[str, Any]:
+    return runtime.describe() | {"threads": torch.get_num_threads(), "ranks": ranks.count()}
 
 
 def restore_state(
@@ -50,6 +56,9 @@ def restore_state(
     best, reached = runtime.policy.weights(), 0
     if checkpoint := newest_checkpoint(folder.checkpoints, courses_of(key, metrics)):
         best, reached = checkpoint.tensors["best"], checkpoint.rounds
+        setup = _setup_of(runtime)
+        if changes := differences(setup | checkpoint.setup, setup):
+            logger.warning("The rounding will not be that of the stored rounds (%s).", changes)
         runtime.enter(phase_of(runtime.pipeline, metrics[:reached]))
         _load(runtime, checkpoint)
         runtime.policy_version = sum(row["updates"] for row in metrics[:reached])

@@ -4,11 +4,12 @@ With a few rows, torch's products wait on memory and its many small operations o
 """
 
 import ctypes
+import shutil
 import subprocess
 import tempfile
 from array import array
 from collections.abc import Sequence
-from ctypes import POINTER, Structure, byref, c_float, c_long, c_void_p
+from ctypes import POINTER, Structure, byref, c_char_p, c_float, c_long, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ _ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 # A smaller model does not earn back the second that compiling takes.
 _LEAST_MLP_WEIGHTS = 2**16
 _MOST_LANES = 16
+_SECONDS_TO_COMPILE = 120
 # In one pass. The activations of more would not stay in a core's cache.
 _ROWS = 48
 _ATTENTION = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "o_proj"}
@@ -54,20 +56,34 @@ _Model = _structure(
 _Rows = _structure((c_void_p, "parents"), (c_long, "first count tiles"), (c_void_p, "cosines sines"))
 
 
+class CompileError(Exception):
+    pass
+
+
 @cache
-def library() -> ctypes.CDLL | None:
+def library() -> ctypes.CDLL:
     """Never stored, so it cannot be stale or have been built for another processor."""
+    if not shutil.which("cc"):
+        raise CompileError("there is no C compiler, such as gcc, under the name `cc`")
     try:
         with tempfile.TemporaryDirectory() as folder:
             source, built = Path(__file__).with_name("decode_step.c"), f"{folder}/decode_step.so"
             command = ["cc", *_FLAGS, "-shared", "-fPIC", str(source), "-o", built, "-lm"]
-            subprocess.run(command, check=True, capture_output=True)
+            subprocess.run(command, check=True, capture_output=True, input=b"", timeout=_SECONDS_TO_COMPILE)
             found = ctypes.CDLL(built)
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    found.lanes.restype, found.decode_step.restype = c_long, None
+    except subprocess.CalledProcessError as error:
+        said = error.stderr.decode(errors="replace").splitlines()
+        cause = next((line for line in said if "error" in line), f"exit status {error.returncode}")
+        raise CompileError(f"`cc` could not compile the decoder ({cause})") from error
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise CompileError(f"the decoder could not be compiled and loaded ({error})") from error
+    found.lanes.restype, found.compiler.restype, found.decode_step.restype = c_long, c_char_p, None
     found.decode_step.argtypes = [*[c_void_p] * 5, c_long]
     return found
+
+
+def compiler_version() -> str:
+    return str(library().compiler().decode())
 
 
 def is_compilable(model: Any) -> bool:
@@ -89,7 +105,7 @@ class CompiledSteps:
     """Bound to the weights that the model has now, which may be stand-ins."""
 
     def __init__(self, model: Any) -> None:
-        self._library: Any = library()
+        self._library = library()
         self._backbone, self._held = model.get_decoder(), list[torch.Tensor]()
         layers, attention = self._backbone.layers, self._backbone.layers[0].self_attn
         self._layers = (_Layer * len(layers))(*map(self._layer, layers))
@@ -106,7 +122,7 @@ class CompiledSteps:
         for layer, (keys, values) in zip(self._layers, stores, strict=True):
             layer.keys, layer.values, layer.capacity = keys.data_ptr(), values.data_ptr(), keys.shape[-2]
         parents = array("l", tree.parents)
-        logits = torch.empty(len(tree) - first, self._model.head.base.outputs)
+        logits = stores[0][0].new_empty(len(tree) - first, self._model.head.base.outputs)
         for number, part in enumerate(logits.split(_ROWS)):
             self._run_into(part, tree, parents.buffer_info()[0], first + number * _ROWS)
         return logits
@@ -120,7 +136,7 @@ class CompiledSteps:
             torch.nn.functional.pad(each.reshape(count, -1).T, (0, tiles * lanes - count)).contiguous()
             for each in (embeddings, *angles)
         )
-        scratch, found = (torch.empty(size, tiles * lanes) for size in (5 * self._model.widest, logits.shape[1]))
+        scratch, found = (logits.new_empty(size, tiles * lanes) for size in (5 * self._model.widest, logits.shape[1]))
         rows = _Rows(parents, first, count, tiles, cosines.data_ptr(), sines.data_ptr())
         buffers = states.data_ptr(), scratch.data_ptr(), found.data_ptr()
         self._library.decode_step(byref(self._model), byref(rows), *buffers, torch.get_num_threads())
@@ -137,8 +153,6 @@ class CompiledSteps:
     def _linear(self, layer: Any) -> Any:
         if type(layer) is not lora.Linear:
             return _Linear(self._matrix(layer))
-        if layer.disable_adapters or layer.merged:
-            return _Linear(self._matrix(layer.base_layer))
         down, up = self._matrix(layer.lora_A["default"]), self._matrix(layer.lora_B["default"])
         up.scale = layer.scaling["default"]
         return _Linear(self._matrix(layer.base_layer), down, up)

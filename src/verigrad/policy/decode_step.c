@@ -43,7 +43,7 @@ static inline Vector choose(Integers mask, float chosen, Vector otherwise) {
 // As 2^n e^r, with r within half of ln 2. The limits keep clear of subnormal numbers, which are slow. NaN stays NaN.
 static inline Vector exponential(Vector x) {
     x = choose(x < -60.0f, -60.0f, choose(x > 60.0f, 60.0f, x));
-    Integers n = __builtin_convertvector(x * 1.44269504f + 128.5f, Integers) - 128;
+    Integers n = __builtin_convertvector(choose(x != x, 0.0f, x) * 1.44269504f + 128.5f, Integers) - 128;
     Vector whole = __builtin_convertvector(n, Vector), series = (Vector){0} + 1.0f;
     Vector r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
     for (int term = 7; term > 0; term--) series = 1.0f + series * (r * (1.0f / term));
@@ -191,6 +191,7 @@ static void attend(const Model *model, const Layer *layer, const Rows *rows, Vec
 }
 
 long lanes(void) { return LANES; }
+const char *compiler(void) { return __VERSION__; }
 
 // `states` holds the embeddings, and is overwritten. `scratch` has room for five of the model's widest activation.
 void decode_step(const Model *model, const Rows *rows, Vector *states, Vector *scratch, Vector *logits, long threads) {

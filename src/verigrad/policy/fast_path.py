@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from verigrad.policy.compiled import library
+from verigrad.policy.compiled import CompileError
 from verigrad.policy.decoding import TreeDecoder
 from verigrad.policy.scoring import Exchange, predict
 from verigrad.policy.tree_attention import use_tree_attention, windows_of
@@ -32,9 +32,11 @@ def try_fast_path(model: Any) -> str | None:
 @torch.no_grad()
 def try_compiled_steps(model: Any) -> str | None:
     """Why a compilable model on the fast path cannot decode in C, if it cannot."""
-    if library() is None:
-        return "there is no C compiler with OpenMP, such as gcc, under the name `cc`"
-    gap = _decoding_gap(TreeDecoder(model, compiled=True), predict(model, _PROBE, fast=True).scores(1.0).logprobs)
+    try:
+        decoder = TreeDecoder(model, compiled=True)
+    except CompileError as error:
+        return str(error)
+    gap = _decoding_gap(decoder, predict(model, _PROBE, fast=True).scores(1.0).logprobs)
     return None if gap <= _FLOAT32_TOLERANCE else f"compiled steps change this model's log-probabilities by {gap:.2g}"
 
 

@@ -16,6 +16,7 @@ from verigrad.config.algorithms import Ppo, Sft
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
 from verigrad.memory import TokenBudget
+from verigrad.policy.compiled import compiler_version
 from verigrad.policy.policy import Weights
 from verigrad.policy.prefix_tree import shared_length
 from verigrad.policy.prompts import encode_prompt
@@ -113,7 +114,8 @@ class Runtime:
 
     def describe(self) -> Row:
         dtype = str(self.policy.model.dtype).removeprefix("torch.")
-        return {"fast_path": self.policy.fast, "device": self.device.type, "dtype": dtype}
+        compiler = compiler_version() if self.policy.compiled else None
+        return {"fast_path": self.policy.fast, "compiler": compiler, "device": self.device.type, "dtype": dtype}
 
     def close(self) -> None:
         """Stop any server that the sampler has started."""

@@ -1,10 +1,12 @@
 """A run's state after a round, as one safetensors file. Nothing is pickled."""
 
+import json
 import logging
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -25,6 +27,8 @@ class Checkpoint:
     course: str
     # Such as "policy", "best" and "exp_avg", each with one tensor for every parameter.
     tensors: dict[str, dict[str, torch.Tensor]]
+    # What decides the rounding, besides the code and the processor.
+    setup: dict[str, Any] = field(default_factory=dict)
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
@@ -34,6 +38,7 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
         "format_version": str(FORMAT_VERSION),
         "course": checkpoint.course,
         "checksum": _checksum(flat),
+        "setup": json.dumps(checkpoint.setup),
     }
     with replacing(folder / f"{checkpoint.rounds:07d}.safetensors") as temporary:
         temporary.write_bytes(save(flat, metadata))
@@ -70,7 +75,7 @@ def _read(path: Path, rounds: int) -> Checkpoint:
     for full_name, value in flat.items():
         part, _, name = full_name.partition("/")
         tensors.setdefault(part, {})[name] = value
-    return Checkpoint(rounds, metadata.get("course", ""), tensors)
+    return Checkpoint(rounds, metadata.get("course", ""), tensors, dict(json.loads(metadata.get("setup", "{}"))))
 
 
 def _checksum(tensors: dict[str, torch.Tensor]) -> str:
