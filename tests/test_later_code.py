@@ -101,7 +101,7 @@ def test_a_new_key_changes_nothing_until_it_is_set(run, plan_of):
 
 
 def test_a_section_that_is_turned_on_with_its_defaults_is_named(run, plan_of):
-    with pytest.raises(InputError, match=r"algorithm\.robustness\.\w+ was None"):
+    with pytest.raises(InputError, match=r"algorithm\.robustness\.epsilon\.start was None, is 0\.075"):
         refuse_other_run(plan_of(algorithm={"robustness": True}), run().folder)
 
 
