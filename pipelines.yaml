@@ -5,7 +5,7 @@ format_version: 1
 experiment: quickstart
 
 pipelines:
-  # GRPO on the three easier levels: about ten minutes on two CPU cores.
+  # GRPO on the three easier levels: about six minutes on two CPU cores.
   quickstart:
     seed: 0
     rounds: 20
