@@ -5,7 +5,6 @@
 // Every thread runs every function here, and `omp for` shares out the work and waits for all of it.
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 // A product's sums, for BLOCK outputs and up to SPAN vectors of rows, must fit the registers.

@@ -30,9 +30,11 @@ class _GrowingLayer(DynamicLayer):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         start = self.get_seq_length()
-        keys, values = (store[..., : self.get_seq_length(), :] for store in self.lengthen(key_states.shape[-2]))
-        keys[..., start:, :], values[..., start:, :] = key_states, value_states
-        return keys, values
+        self.lengthen(key_states.shape[-2])
+        assert self.keys is not None
+        assert self.values is not None
+        self.keys[..., start:, :], self.values[..., start:, :] = key_states, value_states
+        return self.keys, self.values
 
     def lengthen(self, tokens: int) -> list[torch.Tensor]:
         start = self.get_seq_length()
