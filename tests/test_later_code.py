@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from tiny import Killed, counting_rollouts, files_of, make_job, tiny_settings
 
+from verigrad import code_version
 from verigrad.cli.step import frozen_plan
 from verigrad.comparison.arms import Arms
 from verigrad.config.schema import Pipeline, Training
@@ -49,6 +50,24 @@ def upgrade(monkeypatch):
 @pytest.fixture
 def plan_of(model_folder):
     return lambda kind=Pipeline, **changes: Plan.pinned("tiny", kind(**tiny_settings(model_folder, **changes)))
+
+
+@pytest.mark.parametrize(
+    ("edited", "changed"),
+    [
+        ("policy/decode_step.c", ["training_code"]),
+        ("policy/kv_cache.py", ["training_code"]),
+        ("problems/family.py", ["task_code"]),
+        ("terminal.py", []),
+    ],
+)
+def test_an_edit_changes_the_version_of_the_code_that_it_concerns(edited, changed, tmp_path, monkeypatch):
+    before = code_version.describe_code()
+    library = shutil.copytree(code_version._LIBRARY, tmp_path / "verigrad")
+    monkeypatch.setattr(code_version, "_LIBRARY", library)
+    monkeypatch.setattr(code_version, "_hash_of", code_version._hash_of.__wrapped__)
+    (library / edited).write_text((library / edited).read_text() + "\n")
+    assert [part for part, now in code_version.describe_code().items() if now != before[part]] == changed
 
 
 def test_later_code_extends_a_run_on_its_own_splits_and_scores_it_again(run, upgrade, plan_of, caplog):
