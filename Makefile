@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 VLLM := .venv-vllm/.installed
 # The GPU targets install nothing. They need only torch, transformers, peft and pyarrow.
-BARE_PYTHON := PYTHONPATH=src $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+BARE_PYTHON := PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
 .PHONY: install vllm run test test-slow test-vllm test-gpu test-long lint bench bench-gpu
 
