@@ -18,8 +18,8 @@ import torch
 import workloads
 from arithmetic import OperationCounter, peak_operations_a_second
 
+from verigrad.config.reward import VerifierEntry
 from verigrad.config.schema import Pipeline
-from verigrad.config.sources import VerifierEntry
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.rounds import run_rounds
 from verigrad.problems.family import Family, Problem

@@ -9,9 +9,10 @@ import verigrad
 from verigrad.config.algorithms import Dapo, Dpo, Grpo, Ppo, Sdpo, Sft
 from verigrad.config.control import ControlPipeline, ControlPpo
 from verigrad.config.merging import merge
+from verigrad.config.reward import VerifierEntry
 from verigrad.config.robustness import Robustness
 from verigrad.config.schema import Pipeline
-from verigrad.config.sources import SourceEntry, VerifierEntry
+from verigrad.config.sources import SourceEntry
 from verigrad.loop.identity import flatten
 
 STORED = ROOT / "tests" / "data" / "stored"

@@ -208,8 +208,13 @@ def tasks(
 @app.command()
 def score(
     file: Annotated[Path, typer.Argument(help="Task rows that also have 'completion', or - to pipe in.")],
-    verifier: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Such as math or file.py:function. By default, the category.")
+    verifiers: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--verifier",
+            metavar="NAME",
+            help="Such as math or file.py:function. May be repeated.",
+        ),
     ] = None,
     columns: Columns = None,
     options: Annotated[
@@ -221,7 +226,7 @@ def score(
     """Print one verdict for each row, as JSON Lines."""
     from verigrad.cli.score import print_verdicts
 
-    print_verdicts(file, verifier, columns or [], options or [], timeout, steps=steps)
+    print_verdicts(file, verifiers or [], columns or [], options or [], timeout, steps=steps)
 
 
 @app.command()

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from verigrad.cli.entries import entry_from_options, pairs
-from verigrad.config.sources import BUILT_IN_VERIFIERS, Reward, SourceEntry, VerifierEntry
+from verigrad.config.reward import BUILT_IN_VERIFIERS, Reward, VerifierEntry
+from verigrad.config.sources import SourceEntry
 from verigrad.errors import InputError, suggest
 from verigrad.formats.any_file import read_rows
 from verigrad.problems import FAMILIES
@@ -24,9 +25,10 @@ from verigrad.verifiers.verdict import Answer
 
 
 def print_verdicts(
-    file: Path, verifier: str | None, columns: list[str], options: list[str], timeout: float, *, steps: bool
+    file: Path, verifiers: list[str], columns: list[str], options: list[str], timeout: float, *, steps: bool
 ) -> None:
     """The whole file is checked first, so a bad row gives no partial output."""
+    verifier = verifiers[-1] if verifiers else None
     mapping, reward = pairs("--column", columns), entry_from_options(Reward, timeout=timeout)
     completion = mapping.pop("completion", "completion")
     entry_from_options(SourceEntry, name="rows", columns=mapping)

@@ -9,10 +9,11 @@ from pydantic import AfterValidator, Field, model_validator
 
 from verigrad.config.algorithms import Algorithm, Grpo, PolicyGradient, Sdpo, Sft
 from verigrad.config.merging import merge
+from verigrad.config.reward import Reward
 from verigrad.config.robustness import Robustness
 from verigrad.config.sampler import Sampler
 from verigrad.config.schedule import Schedule
-from verigrad.config.sources import Benchmarks, Curriculum, PhaseTasks, Reward, Tasks
+from verigrad.config.sources import Benchmarks, Curriculum, PhaseTasks, Tasks
 from verigrad.config.values import (
     Budget,
     Count,

@@ -1,20 +1,18 @@
-"""The sections that say where tasks come from and how answers are rewarded."""
+"""The sections that say where tasks come from."""
 
 import re
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from verigrad.config.values import Count, Fraction, Integer, Listed, Number, OneOrMore, Section, Seed, Text
+from verigrad.config.reward import Verifiers
+from verigrad.config.values import Count, Integer, Listed, Number, OneOrMore, Section, Seed, Text, name_alone
 from verigrad.errors import suggest
 from verigrad.problems import FAMILIES
 from verigrad.problems.family import LEVELS
 from verigrad.user_code import names_function
-from verigrad.verifiers import BUILT_IN
 
 Role = Literal["id", "question", "answer", "reasoning_steps", "difficulty", "category", "split", "choices"]
-BUILT_IN_VERIFIERS = ("auto", *BUILT_IN, *FAMILIES)
-TRL_REWARD = re.compile(r"trl\.rewards[.:](\w+)")
 
 
 def _known_family(name: str) -> str:
@@ -23,40 +21,10 @@ def _known_family(name: str) -> str:
     return name
 
 
-def _known_verifier(name: str) -> str:
-    if not (name in BUILT_IN_VERIFIERS or names_function(name) or TRL_REWARD.fullmatch(name)):
-        raise ValueError(f"there is no such verifier. {suggest(name, BUILT_IN_VERIFIERS)} Or give file.py:function")
-    return name
-
-
 def _known_roles(columns: dict[str, str]) -> dict[str, str]:
     for role in columns.keys() - set(get_args(Role)):
         raise ValueError(f"'{role}' is no part of a task. {suggest(role, get_args(Role))}")
     return columns
-
-
-def _name_alone(value: Any) -> Any:
-    return {"name": value} if isinstance(value, str) else value
-
-
-class VerifierEntry(Section):
-    name: Annotated[Text, AfterValidator(_known_verifier)]
-    weight: Number = 1.0
-    pass_mark: Number = 1.0
-    options: dict[str, JsonValue] = {}
-
-    @model_validator(mode="after")
-    def _takes_what_it_is_given(self) -> Self:
-        if self.options and self.name == "auto":
-            raise ValueError("'auto' takes no options. Name the verifier that they are for, such as exact")
-        if self.options and self.name in FAMILIES:
-            raise ValueError(f"the {self.name} verifier takes no options")
-        if self.pass_mark != 1 and self.name in BUILT_IN_VERIFIERS:
-            raise ValueError(f"pass_mark is for a reward function, and '{self.name}' says itself what is right")
-        return self
-
-
-Verifiers = Annotated[list[Annotated[VerifierEntry, BeforeValidator(_name_alone)]], *OneOrMore]
 
 
 class SourceEntry(Section):
@@ -94,7 +62,7 @@ Names = Annotated[list[Text], Field(min_length=1), *Listed]
 
 class Tasks(Section):
     families: Annotated[list[Annotated[str, AfterValidator(_known_family)]], Field(min_length=1), *Listed] | None = None
-    sources: Annotated[list[Annotated[SourceEntry, BeforeValidator(_name_alone)]], *OneOrMore] | None = None
+    sources: Annotated[list[Annotated[SourceEntry, BeforeValidator(name_alone)]], *OneOrMore] | None = None
     levels: Levels = list(LEVELS)
     steps: bool = False
     seed: Seed | None = None
@@ -134,12 +102,6 @@ class PhaseTasks(Section):
         return {("tasks", "levels"): "the curriculum chooses the levels"} if self.levels and curriculum else {}
 
 
-class Reward(Section):
-    verifiers: Verifiers = [VerifierEntry(name="auto")]
-    timeout: Annotated[Number, Field(gt=0, le=3600)] = 10.0
-    partial_credit: Fraction = 1.0
-
-
 class Curriculum(Section):
     enabled: bool = False
     mastery: Annotated[Number, Field(gt=0, le=1)] = 0.7
@@ -155,7 +117,7 @@ class BenchmarkEntry(Section):
 
 
 class Benchmarks(Section):
-    sets: Annotated[list[Annotated[BenchmarkEntry, BeforeValidator(_name_alone)]], *Listed] = []
+    sets: Annotated[list[Annotated[BenchmarkEntry, BeforeValidator(name_alone)]], *Listed] = []
     size: Count | None = None
     max_new_tokens: Count = 512
 

@@ -62,3 +62,7 @@ OneOrMore = (Field(min_length=1), BeforeValidator(_as_list))
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def name_alone(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from verigrad.config.sources import VerifierEntry
+from verigrad.config.reward import VerifierEntry
 from verigrad.errors import InputError, RunError
 from verigrad.rewards.inputs import pin_verifier
 from verigrad.verifiers.verdict import Answer, Verdict, failed

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from verigrad.config.sources import VerifierEntry
+from verigrad.config.reward import VerifierEntry
 from verigrad.errors import InputError
 from verigrad.hashing import hash_file
 from verigrad.user_code import file_of, names_function, pin_code

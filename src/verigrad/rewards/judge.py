@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from verigrad.config.reward import Reward, VerifierEntry
 from verigrad.config.schema import Pipeline
-from verigrad.config.sources import Reward, VerifierEntry
 from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.steps import LOGIC_FAMILIES, step_by_step
 from verigrad.rewards.built_in import QUICK, Scorer, load_built_in, one_by_one

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from verigrad.config.reward import Reward, VerifierEntry
 from verigrad.config.sampler import Sampler
 from verigrad.config.schema import Pipeline, Prompt
-from verigrad.config.sources import BenchmarkEntry, Reward, SourceEntry, Tasks, VerifierEntry
+from verigrad.config.sources import BenchmarkEntry, SourceEntry, Tasks
 from verigrad.errors import InputError
 from verigrad.sources.locate import DataFile, locate
 from verigrad.sources.mix import task_files

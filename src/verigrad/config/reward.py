@@ -1,0 +1,47 @@
+"""The section that says how answers are rewarded."""
+
+import re
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+
+from verigrad.config.values import Fraction, Number, OneOrMore, Section, Text, name_alone
+from verigrad.errors import suggest
+from verigrad.problems import FAMILIES
+from verigrad.user_code import names_function
+from verigrad.verifiers import BUILT_IN
+
+BUILT_IN_VERIFIERS = ("auto", *BUILT_IN, *FAMILIES)
+TRL_REWARD = re.compile(r"trl\.rewards[.:](\w+)")
+
+
+def _known_verifier(name: str) -> str:
+    if not (name in BUILT_IN_VERIFIERS or names_function(name) or TRL_REWARD.fullmatch(name)):
+        raise ValueError(f"there is no such verifier. {suggest(name, BUILT_IN_VERIFIERS)} Or give file.py:function")
+    return name
+
+
+class VerifierEntry(Section):
+    name: Annotated[Text, AfterValidator(_known_verifier)]
+    weight: Number = 1.0
+    pass_mark: Number = 1.0
+    options: dict[str, JsonValue] = {}
+
+    @model_validator(mode="after")
+    def _takes_what_it_is_given(self) -> Self:
+        if self.options and self.name == "auto":
+            raise ValueError("'auto' takes no options. Name the verifier that they are for, such as exact")
+        if self.options and self.name in FAMILIES:
+            raise ValueError(f"the {self.name} verifier takes no options")
+        if self.pass_mark != 1 and self.name in BUILT_IN_VERIFIERS:
+            raise ValueError(f"pass_mark is for a reward function, and '{self.name}' says itself what is right")
+        return self
+
+
+Verifiers = Annotated[list[Annotated[VerifierEntry, BeforeValidator(name_alone)]], *OneOrMore]
+
+
+class Reward(Section):
+    verifiers: Verifiers = [VerifierEntry(name="auto")]
+    timeout: Annotated[Number, Field(gt=0, le=3600)] = 10.0
+    partial_credit: Fraction = 1.0
