@@ -19,6 +19,7 @@ from verigrad.errors import InputError
 from verigrad.formats import json_rows
 from verigrad.loop.splits import draw_split
 from verigrad.sources.mix import task_source
+from verigrad.sources.understanding import Interpreter
 
 HEADER = ["id", "question", "correct_answer", "reasoning_steps", "difficulty", "category", "hint"]
 CELLS = [
@@ -357,7 +358,7 @@ def test_training_sees_every_row_once_before_any_twice():
 
 def test_a_file_that_cannot_serve_is_refused():
     Path("a.csv").write_text(numbered(30) + "No answer?,\n")
-    with pytest.raises(InputError, match=r"a\.csv:32: the row has no answer, which the exact verifier needs"):
+    with pytest.raises(InputError, match=r"a\.csv:32: the row has no answer, which the auto verifier needs"):
         task_source(pipeline("a.csv"))
     Path("b.csv").write_text(numbered(2))
     with pytest.raises(InputError, match=r"b\.csv: no row is in the holdout split"):
@@ -406,3 +407,9 @@ def test_a_generator_never_makes_a_question_that_a_file_holds_back():
 def test_a_faulty_generator_is_named(show, function, words):
     Path("mine.py").write_text(GENERATORS)
     assert_refused(show(f"mine.py:{function}"), words)
+
+
+def test_the_answers_cell_is_given_as_it_was_written():
+    interpreter = Interpreter({}, "general")
+    assert interpreter.answer_as_written({"question": "Q", "answer": "2 + 2\n#### 4"}) == "2 + 2\n#### 4"
+    assert interpreter.answer_as_written({"question": "Q"}) is None

@@ -9,8 +9,6 @@ from verigrad.config.schema import Pipeline
 from verigrad.config.sources import SourceEntry
 from verigrad.errors import InputError
 from verigrad.problems.source import Slot, Source, Split, Task, TaskSource
-from verigrad.rewards.built_in import NEED_AN_ANSWER
-from verigrad.rewards.judge import verifiers_by_source
 from verigrad.sources.columns import how_to_map
 from verigrad.sources.generator import generated_source
 from verigrad.sources.locate import DataFile, locate, pin_files
@@ -20,14 +18,17 @@ from verigrad.sources.understanding import content_key
 
 logger = logging.getLogger(__name__)
 
+_NEED_AN_ANSWER = ("auto", "exact", "choice", "math")
+
 
 def task_source(config: Pipeline) -> TaskSource:
-    entries, verifiers = config.tasks.entries, verifiers_by_source(config)
+    entries = config.tasks.entries
     files = task_files(entries)
     sources: list[Source] = []
     for entry in entries:
         if entry.label in files:
-            _refuse_unfit(files[entry.label], [verifier.name for verifier in verifiers[entry.label]])
+            verifiers = entry.verifiers or config.reward.verifiers
+            _refuse_unfit(files[entry.label], [verifier.name for verifier in verifiers])
             sources.append(files[entry.label])
         else:
             source = generated_source(entry, steps=config.tasks.steps)
@@ -75,7 +76,7 @@ def _files_of(entry: SourceEntry) -> list[DataFile]:
 def _refuse_unfit(file: TaskFile, verifiers: Sequence[str]) -> None:
     if not file.sizes()["train"]:
         raise InputError(f"{file.name}: none of its {len(file.rows):,} rows is in the training split. Add rows.")
-    if (place := file.rows.without_answer()) and (needy := [name for name in verifiers if name in NEED_AN_ANSWER]):
+    if (place := file.rows.without_answer()) and (needy := [name for name in verifiers if name in _NEED_AN_ANSWER]):
         raise InputError(
             f"{place}: the row has no answer, which the {needy[0]} verifier needs. Fill it in. "
             f"If its column has an unusual name: {how_to_map('answer', 'NAME')}"

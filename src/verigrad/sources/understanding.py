@@ -50,6 +50,10 @@ class Interpreter:
         answer, working = split_answer(parts.get("answer", reply))
         return question, messages, answer, working
 
+    def answer_as_written(self, row: Mapping[str, Any]) -> Any:
+        """The answer's cell, untouched, or None if the row has none."""
+        return self.layout(row).parts(row).get("answer")
+
     def read(self, row: Mapping[str, Any]) -> Task:
         """`id` is empty if the row has none."""
         layout = self.layout(row)
