@@ -45,6 +45,15 @@ def _letter_of(text: str, options: dict[str, str]) -> str | None:
     return None if others & set(options or string.ascii_uppercase) else letter
 
 
+def is_multiple_choice(task: Mapping[str, Any]) -> bool:
+    """Whether the task's answer is one of the options that its question lists, or a letter in brackets."""
+    options = _options(task.get("question") or "")
+    answers = accepted_answers(task)
+    if not options:
+        return all(re.fullmatch(r"\([A-Z]\)", answer) for answer in answers)
+    return all(_letter_of(answer, options) in options for answer in answers)
+
+
 def verify(task: Mapping[str, Any], completion: str) -> Verdict:
     options = _options(task.get("question") or "")
     accepted = [_letter_of(answer, options) for answer in accepted_answers(task)]
