@@ -118,3 +118,13 @@ def test_saved_weights_are_as_readable_as_any_other_file(tokenizer, tmp_path, ad
     )
     (tmp_path / "other").touch()
     assert {path.stat().st_mode for path in tmp_path.iterdir()} == {(tmp_path / "other").stat().st_mode}
+
+
+def test_loading_a_model_asks_the_hub_for_no_kernels(model_folder):
+    assert not load_base(str(model_folder), None, "float32", "cpu")[0].use_kernels
+
+
+def test_attention_stays_off_the_backend_that_plans_each_shape(tokenizer):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    policy_for(make_model(), tokenizer)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()

@@ -42,7 +42,8 @@ def load_base(name: str, revision: str | None, dtype: str, device: str, *, nf4: 
     """A model and its tokenizer. Only safetensors are read, and no code that comes with a model is run."""
     transformers.logging.disable_progress_bar()
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
-    options = four_bits.loading_options(dtype, device) if nf4 else {}
+    # transformers would otherwise fetch kernels from the Hub and run them, once the model is on a GPU.
+    options = {"use_kernels": False, **(four_bits.loading_options(dtype, device) if nf4 else {})}
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
@@ -82,6 +83,8 @@ def make_policy(
     shard_on: str | None = None,
 ) -> Policy:
     """`shard_on` is the device over whose ranks the base is to be spread."""
+    # cuDNN's attention builds a plan for each new shape, and here nearly every pass has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if fast and (obstacle := try_fast_path(base.eval())):
         logger.warning("This model takes the plain path, which is slower, because %s.", obstacle)
         fast = False
