@@ -48,7 +48,7 @@ def plain(policy: Policy, prompts: list[list[int]], args: argparse.Namespace) ->
     model, new = policy.model, args.new_tokens
     ids = torch.tensor(prompts, device=model.device).repeat_interleave(args.group_size, 0)
     texts = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, top_k=0, max_new_tokens=new)
-    assert texts.shape[1] == args.prompt_tokens + new
+    assert texts.shape[1] == ids.shape[1] + new
     advantages = torch.tensor([[advantage_of(position)] for position in range(args.group_size)], device=model.device)
 
     def train() -> None:
@@ -71,8 +71,10 @@ def measure(side: Side, args: argparse.Namespace, device: str, dtype: str) -> di
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    for _ in range(1 + args.steps):
-        prompts = [rng.choices(range(SIZES[args.size][-1]), k=args.prompt_tokens) for _ in range(args.prompts)]
+    for step in range(1 + args.steps):
+        # No two rounds of a real run have the same shapes, so no step may gain from an earlier one's.
+        length = args.prompt_tokens + step
+        prompts = [rng.choices(range(SIZES[args.size][-1]), k=length) for _ in range(args.prompts)]
         started, train, sampled = now(), side(policy, prompts, args), now()
         optimizer.zero_grad()
         train()

@@ -17,8 +17,10 @@ from verigrad.policy.block_attention import Block, attend_in_blocks
 _NAME = "verigrad_tree"
 # Gathering keys is a copy, which pays only if it leaves out enough of them.
 _WORTH_GATHERING = 0.8
-# Queries in a block. A GPU always takes the first, since starting a kernel costs it more than wasted work does.
+# Queries in a block.
 _SIZES = (96, 48, 24, 16, 8)
+# Starting a kernel costs a GPU more than wasted work does.
+_GPU_SIZE = 4096
 # Beside the work of one query on one key: to gather a key, and to start a block.
 _KEY_COST, _BLOCK_COST = 8, 3000
 
@@ -52,7 +54,7 @@ def windows_of(config: Any) -> list[int | None]:
 def _block_size(mask: torch.Tensor) -> int:
     """Small where neighbours share few keys, as answers do while they are decoded."""
     if not mask.is_cpu:
-        return _SIZES[0]
+        return _GPU_SIZE
     visible = (mask == 0).numpy()
 
     def cost(size: int) -> int:
