@@ -169,7 +169,7 @@ def test_parquet_values_read_as_they_were_written(read):
         ("a.csv", "frage,antwort\nproblem,x\ny,z\n", "a.csv:2: is taken as the header"),
         ("a.csv", "question,answer,split\nx,y,test\n", "every row is marked for holdout"),
         ("a.csv", "question,answer,difficulty\nx,y,meduim\n", "a.csv:2: the difficulty is not"),
-        ("a.csv", "question,answer\nCaf\u00e9?,y\n".encode("cp1252"), "read as Windows-1252"),
+        ("a.csv", "question,answer\nCaf\u00e9?,y\n".encode("cp1252"), "is read as cp1252"),
     ],
     ids=range(5),
 )
@@ -222,7 +222,7 @@ def test_a_mapping_may_name_a_column_reach_inside_one_or_join_several(read):
         ("a.csv", 'question,answer\n"x,1\ny,2\n', "a.csv:2: a quoted cell is not closed"),
         ("a.csv", "question,answer\nx,1\n,2\n", "a.csv:3: the question is empty"),
         ("a.csv", "question,choices\nx,['a' 'b']\n", "a.csv:2: the choices should be a list"),
-        ("a.csv", "\x1b[2J,b\nx,y\n", "The columns are: \\x1b[2J, b"),
+        ("a.csv", "\x1b[2J,b\n" + "x,y\n" * 99, "The columns are: \\x1b[2J, b"),
         ("a.csv", "question,answer\n", "a.csv: has no rows"),
         ("a.csv", b"\x1f\x8b\x08", "a.csv: is compressed"),
         ("a.csv", b"ab\x00\x01", "a.csv: is not text"),

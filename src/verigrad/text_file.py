@@ -1,13 +1,22 @@
 """Read a text file however an editor or a shell has saved it."""
 
-import codecs
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
+
+import chardet
 
 from verigrad.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+# What editors and spreadsheets save. Among all that it knows, chardet takes a short file for one from DOS.
+_ENCODINGS = (
+    "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 "
+    "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp874 koi8-r gb18030 big5 cp932 euc-jp cp949"
+).split()
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -20,27 +29,25 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from error
 
 
-def open_text(path: Path, name: str) -> TextIO:
-    """UTF-8 or UTF-16, with or without a byte-order mark, or else Windows-1252. Lines end in a newline."""
-    with path.open("rb") as file:
-        head = file.read(2)
-    if head in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        encodings = ["utf-16"]
-    elif 0 in head:
-        encodings = ["utf-16-be" if head[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        if _is_text(path, encoding):
-            if encoding == "cp1252":
-                logger.warning("%s: is not UTF-8, so it is read as Windows-1252. Check its accented letters.", name)
-            return path.open(encoding=encoding)
-    raise InputError(f"{name}: is not text. Save it as UTF-8.")
-
-
-def _is_text(path: Path, encoding: str) -> bool:
+@contextmanager
+def open_text(path: Path, name: str, encoding: str | None = None) -> Iterator[TextIO]:
+    """Open a file in the stated encoding, or else in the one that chardet finds. Lines end in a newline."""
+    encoding = encoding or _detect(path.read_bytes(), name)
     try:
         with path.open(encoding=encoding) as file:
-            return not any("\0" in piece for piece in iter(lambda: file.read(2**20), ""))
-    except UnicodeError:
-        return False
+            yield file
+    except UnicodeError as error:
+        raise InputError(f"{name}: is not text in {encoding}. Save it as UTF-8, or correct `encoding`.") from error
+
+
+def _detect(data: bytes, name: str) -> str:
+    # All of it, since the only accent may be on the last line.
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    encoding = found["encoding"]
+    if encoding is None:
+        raise InputError(f"{name}: is not text. Save it as UTF-8.")
+    if not encoding.startswith(("ascii", "utf")):
+        logger.warning(
+            "%s: is not UTF-8, and is read as %s. If its letters look wrong, save it as UTF-8.", name, encoding
+        )
+    return encoding

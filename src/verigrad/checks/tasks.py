@@ -7,19 +7,25 @@ from verigrad.config.schema import Pipeline
 from verigrad.finding import Finding
 from verigrad.loop.splits import draw_split
 from verigrad.sources.benchmarks import benchmark_tasks, count_trained_on
-from verigrad.sources.mix import task_files
+from verigrad.sources.coverage import coverage_findings
+from verigrad.sources.left_out import left_out_note
+from verigrad.sources.mix import files_of
 
 _FEW_HOLDOUT_TASKS = 50
 
 
 def check_tasks(config: Pipeline) -> Iterator[Finding]:
-    for name, file in task_files(config.tasks.entries).items():
+    files = files_of(config)
+    # Drawing refuses a file that cannot serve, before anything is said in its favour.
+    size = len(draw_split(config, "holdout"))
+    for name, file in files.items():
         sizes = ", ".join(f"{count:,} {split}" for split, count in file.sizes().items())
         advice = "Mend those rows, if they are not meant so." if file.notes else ""
-        evidence = " ".join([f"Its {len(file.rows):,} rows give {sizes}.", *file.notes])
+        columns = [left_out_note(file.rows)] if file.rows.left_out else []
+        evidence = " ".join([f"Its {len(file.rows):,} rows give {sizes}.", *columns, *file.notes])
         yield Finding("tasks", f"{name} is read.", evidence, advice, alarm=False)
+    yield from coverage_findings(list(files.values()))
 
-    size = len(draw_split(config, "holdout"))
     evidence = f"It has {size:,} tasks, so an accuracy is known to about {math.ceil(98 / size**0.5)} points either way."
     if size < _FEW_HOLDOUT_TASKS:
         advice = "Raise evaluation.size." if size == config.evaluation.size else "Add rows, or a `holdout:` file."

@@ -197,12 +197,25 @@ def tasks(
     seed: Annotated[int, typer.Option(min=0, metavar="N")] = 0,
     columns: Columns = None,
     subset: Annotated[str | None, typer.Option(metavar="NAME", help="A sheet, or a data set's configuration.")] = None,
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="A text file's. By default, detected.")] = None,
     steps: Steps = False,
 ) -> None:
     """Print tasks as JSON Lines, as they are understood."""
     from verigrad.cli.tasks import print_tasks
 
-    print_tasks(source, count, difficulty, split and split.value, seed, columns or [], subset, steps=steps)
+    print_tasks(source, count, difficulty, split and split.value, seed, columns or [], subset, encoding, steps=steps)
+
+
+@app.command()
+def prompt(
+    name: PipelineName,
+    count: Annotated[int, typer.Option(min=1, max=10**6, metavar="N", help="How many to print.")] = 3,
+    overrides: Overrides = None,
+) -> None:
+    """Print the first training prompts, exactly as the model gets them."""
+    from verigrad.cli.prompt import print_prompts
+
+    print_prompts(name, count, overrides or [])
 
 
 @app.command()

@@ -28,10 +28,12 @@ def print_tasks(
     seed: int,
     columns: list[str],
     subset: str | None,
+    encoding: str | None,
     *,
     steps: bool,
 ) -> None:
-    entry = entry_from_options(SourceEntry, name=name, columns=pairs("--column", columns), subset=subset)
+    mapping = pairs("--column", columns)
+    entry = entry_from_options(SourceEntry, name=name, columns=mapping, subset=subset, encoding=encoding)
     if entry.is_generated:
         tasks = _generated(entry, difficulty, cast(Split, split or "train"), seed, steps=steps)
         count = _GENERATED if count is None else count
@@ -51,10 +53,15 @@ def _generated(entry: SourceEntry, difficulty: int | None, split: Split, seed: i
 
 def _of_file(entry: SourceEntry) -> Iterator[Task]:
     """Every row, in the file's order. One that is left out has no split."""
+    from verigrad.sources.coverage import coverage_findings
+    from verigrad.sources.left_out import refuse_lost_columns
     from verigrad.sources.mix import task_files
     from verigrad.sources.task_file import LEFT_OUT
 
     file = task_files([entry])[entry.label]
+    refuse_lost_columns(file.rows)
+    for finding in coverage_findings([file]):
+        logger.warning("%s %s", finding.headline, finding.evidence)
     logger.info("%s rows: %s.", f"{len(file.rows):,}", ", ".join(f"{n:,} {name}" for name, n in file.sizes().items()))
     for index, number in enumerate(file.splits.tolist()):
         task = file.task(index)

@@ -1,14 +1,13 @@
 """A language model's pipeline: its sections, and which values conflict. docs/configuration.md explains each key."""
 
 import math
-import re
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, Field, model_validator
 
 from verigrad.config.algorithms import Algorithm, Grpo, PolicyGradient, Sdpo, Sft
 from verigrad.config.merging import merge
+from verigrad.config.prompt import Prompt
 from verigrad.config.reward import Reward
 from verigrad.config.robustness import Robustness
 from verigrad.config.sampler import Sampler
@@ -28,7 +27,6 @@ from verigrad.config.values import (
     Seed,
     Text,
     check_name,
-    holding,
 )
 from verigrad.tables.values import Kind
 
@@ -53,21 +51,6 @@ class Lora(Section):
     alpha: Count = 16
     targets: Annotated[list[Text], Field(min_length=1), *Listed] | None = None
     start: Text | None = None
-
-
-class Prompt(Section):
-    examples: Annotated[Integer, Field(ge=0, le=100)] = 3
-    system: Text | None = None
-    chat: bool = True
-    question: Annotated[str, AfterValidator(holding("{question}"))] = "{question}"
-    answer: Annotated[str, AfterValidator(holding("{answer}", optional=["{reasoning_steps}"]))] = "{answer}"
-
-    def asked(self, task: Mapping[str, Any]) -> str:
-        return self.question.replace("{question}", task["question"])
-
-    def answered(self, task: Mapping[str, Any]) -> str:
-        """A task's own answer, as a solved example shows it."""
-        return re.sub(r"\{(answer|reasoning_steps)\}", lambda slot: task.get(slot[1]) or "", self.answer).strip()
 
 
 class Optimiser(Section):

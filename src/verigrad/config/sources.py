@@ -12,7 +12,24 @@ from verigrad.problems import FAMILIES
 from verigrad.problems.family import LEVELS
 from verigrad.user_code import names_function
 
-Role = Literal["id", "question", "answer", "reasoning_steps", "difficulty", "category", "split", "choices"]
+Role = Literal[
+    "id",
+    "system",
+    "context",
+    "question",
+    "choices",
+    "prefill",
+    "answer",
+    "answer_from_0",
+    "answer_from_1",
+    "answer_text",
+    "reasoning_steps",
+    "difficulty",
+    "category",
+    "split",
+    "unused",
+]
+Share = Annotated[Number, Field(gt=0, lt=1)]
 
 
 def _known_family(name: str) -> str:
@@ -24,7 +41,17 @@ def _known_family(name: str) -> str:
 def _known_roles(columns: dict[str, str]) -> dict[str, str]:
     for role in columns.keys() - set(get_args(Role)):
         raise ValueError(f"'{role}' is no part of a task. {suggest(role, get_args(Role))}")
+    if len(answers := [role for role in columns if role.startswith("answer")]) > 1:
+        raise ValueError(f"give {answers[0]} or {answers[1]}, not both")
     return columns
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("there is no such encoding. Give one of Python's, such as cp1251 or gbk") from None
+    return name
 
 
 class SourceEntry(Section):
@@ -32,7 +59,10 @@ class SourceEntry(Section):
     weight: Annotated[Number, Field(ge=0.001, le=1000)] = 1.0
     columns: Annotated[dict[str, Text], AfterValidator(_known_roles)] = {}
     holdout: Text | None = None
+    holdout_share: Share = 0.125
+    validation_share: Share = 0.125
     subset: Text | None = None
+    encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
     verifiers: Verifiers | None = None
 
     @property
@@ -43,7 +73,8 @@ class SourceEntry(Section):
     @property
     def holdout_subset(self) -> str | None:
         """A plain file has none."""
-        return None if re.search(r"\.(?:[ct]sv|jsonl?|parquet)$", self.holdout or "", re.IGNORECASE) else self.subset
+        is_plain = re.search(r"\.(?:[ct]sv|jsonl?|parquet|gz|bz2|xz)$", self.holdout or "", re.IGNORECASE)
+        return None if is_plain else self.subset
 
     @property
     def is_generated(self) -> bool:
@@ -51,8 +82,11 @@ class SourceEntry(Section):
 
     @model_validator(mode="after")
     def _file_keys_go_with_files(self) -> Self:
-        if self.is_generated and (self.holdout or self.subset):
-            raise ValueError(f"'{self.name}' generates its tasks, so it takes no holdout or subset")
+        for key in ("holdout", "subset", "encoding", "holdout_share", "validation_share"):
+            if self.is_generated and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"'{self.name}' generates its tasks, so it takes no {key}")
+        if self.holdout_share + self.validation_share >= 1:
+            raise ValueError("holdout_share and validation_share leave nothing to train on")
         return self
 
 

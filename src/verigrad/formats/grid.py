@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ HeaderScore = Callable[[Sequence[str]], int]
 NumberedCells = tuple[int, list[str]]
 
 HEADER_SEARCH = 50
+# No column is named by a number, a question or a sentence.
+_DATA = re.compile(r"^-?\d+(?:[.,]\d+)?$|[?\uff1f]$|(?:\S+ ){5}")
 
 
 def header_rank(cells: Sequence[str], score: HeaderScore) -> tuple[int, int]:
@@ -36,11 +39,29 @@ def _header_among(rows: Sequence[Sequence[str]], score: HeaderScore) -> int:
     return at
 
 
+def _has_no_header(rows: Sequence[Sequence[str]], at: int, score: HeaderScore) -> bool:
+    """Whether the best of the rows holds data, or the caller looks for columns by their numbers."""
+    cells = [cell.strip() for cell in rows[at]]
+    if score(cells) > 1:
+        return False
+    # One name alone may be a cell that happens to say "text".
+    if score(cells) and (at == 0 or _filled(cells) > max(map(_filled, rows[:at]))):
+        return False
+    return bool(score(_numbered(len(cells)))) or any(_DATA.search(cell) for cell in cells)
+
+
+def _numbered(count: int) -> list[str]:
+    return [f"column_{number}" for number in range(1, count + 1)]
+
+
 def grid_rows(grid: Iterable[NumberedCells], name: str, score: HeaderScore) -> Iterator[tuple[int, dict[str, Any]]]:
     filled = ((number, cells) for number, cells in grid if "".join(cells).strip(" \t\n\u00a0\x1a"))
     if not (top := list(itertools.islice(filled, HEADER_SEARCH))):
         return
     at = _header_among([cells for _, cells in top], score)
+    if _has_no_header([cells for _, cells in top], at, score):
+        top.insert(0, (0, _numbered(max(len(cells) for _, cells in top))))
+        at = 0
     number, header = top[at]
     if any(1 < _filled(cells) >= _filled(header) for _, cells in top[:at]):
         logger.warning("%s:%d: is taken as the header, so the rows above it are not read.", name, number)

@@ -156,6 +156,9 @@ class Plan:
         if step == "train":
             return {}
         derived: dict[str, Any] = {"seed": config.evaluation_seed}
+        if step == "tasks" and isinstance(config, Pipeline) and config.prompt.columns:
+            # They are read as parts of a file's tasks.
+            derived["columns"] = list(config.prompt.columns)
         if step == "holdout" and isinstance(config, ControlPipeline):
             # The untrained networks depend on the run's own seed.
             derived["weights_seed"] = config.seed

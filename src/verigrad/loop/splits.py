@@ -40,7 +40,7 @@ def draw_split(config: Pipeline, name: str) -> pa.Table:
         tasks = source.take("holdout", config.evaluation_seed, sizes.size)
     if not tasks and name != "examples":
         names = ", ".join(each.name for each in source.sources)
-        raise InputError(f"{names}: no row is in the {name} split, which takes about one in eight. Add rows.")
+        raise InputError(f"{names}: no row is in the {name} split. Add rows, or raise the source's {name}_share.")
     return make_table("split", tasks)
 
 

@@ -19,10 +19,12 @@ def encode_prompt(
     *,
     chat: bool,
     turns: Sequence[dict[str, str]] = (),
+    prefill: str = "",
 ) -> list[int]:
     """Solved examples go first: as chat turns, or as plain text for a model without a chat template.
 
     `turns` is the task's own conversation before its question. A system message there takes the pipeline's place.
+    `prefill` is the start of the reply, which the model continues.
     """
     if turns and turns[0]["role"] == "system":
         system, turns = turns[0]["content"], turns[1:]
@@ -31,15 +33,20 @@ def encode_prompt(
         for asked, answered in examples:
             messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
         messages += [*turns, {"role": "user", "content": question}]
+        messages += [{"role": "assistant", "content": prefill}] if prefill else []
+        ending = {"continue_final_message": True} if prefill else {"add_generation_prompt": True}
         try:
-            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except TemplateError as error:
+            text = tokenizer.apply_chat_template(messages, tokenize=False, **ending)
+        except (TemplateError, ValueError) as error:
             raise InputError(f"prompt: the model's chat template refuses these messages: {error}") from error
         # The template has written whatever special tokens it wants, BOS included.
         return list(tokenizer(text, add_special_tokens=False)["input_ids"])
     blocks = [f"Question: {asked}\nAnswer: {answered}" for asked, answered in examples]
     blocks += [f"{'Answer' if turn['role'] == 'assistant' else 'Question'}: {turn['content']}" for turn in turns]
-    blocks.append(f"Question: {question}\nAnswer:" if blocks else question)
+    if prefill:
+        blocks.append(f"Question: {question}\nAnswer: {prefill}")
+    else:
+        blocks.append(f"Question: {question}\nAnswer:" if blocks else question)
     return list(tokenizer("\n\n".join([system, *blocks] if system else blocks))["input_ids"])
 
 

@@ -13,7 +13,7 @@ from verigrad.config.schema import Pipeline, Prompt
 from verigrad.config.sources import BenchmarkEntry, SourceEntry, Tasks
 from verigrad.errors import InputError
 from verigrad.sources.locate import DataFile, locate
-from verigrad.sources.mix import task_files
+from verigrad.sources.mix import files_of
 from verigrad.sources.task_file import TaskFile
 from verigrad.sources.task_rows import TaskRows
 from verigrad.tables.columns import make_table
@@ -82,6 +82,6 @@ def as_benchmarks_are_asked(config: Pipeline) -> Pipeline:
 def count_trained_on(config: Pipeline, task_ids: Collection[str]) -> int:
     """How many of these benchmark questions are among the pipeline's training rows."""
     keys = np.array([int(identity.partition("#")[2], 16) for identity in task_ids], np.uint64)
-    files = task_files(config.tasks.entries).values()
+    files = files_of(config).values()
     training = [file.question_keys[file.splits == 0] for file in files]
     return int(np.isin(keys, np.concatenate(training)).sum()) if training else 0

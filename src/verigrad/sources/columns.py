@@ -1,68 +1,144 @@
 """Find which column of a row holds which part of a task."""
 
-import json
 import re
+import string
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from verigrad.errors import suggest
+from verigrad.sources.names import NUMBERED, OPTION_STEMS, PASSAGES, USUAL_NAMES, WRONG_OPTIONS
+from verigrad.verifiers.cells import RowError, as_passage, as_text, follow, structure_in
 from verigrad.verifiers.rows import plain_name
 
-# For each part, its usual names. An earlier rank wins, and two names of one rank are a tie that the user must settle.
-_USUAL_NAMES = {
-    "question": ("question prompt problem query", "messages", "instruction input task text"),
-    "answer": (
-        "correct_answer final_answer",
-        "answer",
-        "ground_truth gold gold_answer expected expected_answer expected_output target reference answer_key",
-        "solution",
-        "label output response completion",
-    ),
-    "reasoning_steps": ("reasoning_steps", "steps", "solution", "reasoning", "rationale", "explanation"),
-    "id": ("id", "unique_id", "task_id", "problem_id", "question_id", "uuid"),
-    "difficulty": ("difficulty", "level"),
-    "category": ("category", "subject", "topic", "type"),
-    "split": ("split",),
-    "choices": ("choices", "options"),
-}
 _SLOT = re.compile(r"\{([^{}]+)\}")
-
-
-class RowError(ValueError):
-    """The reader adds the file and the place."""
+_KNOWN_NAMES = frozenset(name for ranks in USUAL_NAMES.values() for rank in ranks for name in rank.split()) | PASSAGES
 
 
 def header_score(mapping: Mapping[str, str], cells: Sequence[str]) -> int:
     """How many of the cells name a part of a task."""
     given = [name for text in mapping.values() for name in (*_SLOT.findall(text), text, text.partition(".")[0])]
-    usual = " ".join(rank for ranks in _USUAL_NAMES.values() for rank in ranks).split()
-    return len({plain_name(cell) for cell in cells if len(cell) < 200} & {*usual, *map(plain_name, given)})
+    names = {plain_name(cell) for cell in cells if len(cell) < 200}
+    return len(names & (_KNOWN_NAMES | set(map(plain_name, given))))
+
+
+def how_to_map(part: str, column: str) -> str:
+    return f"Choose with {mapping_of(part, column)}."
+
+
+def mapping_of(part: str, column: str) -> str:
+    """What to write, in a source and on the command line."""
+    if re.fullmatch(r"[\w.]+", column):
+        return f"`columns: {{{part}: {column}}}` in the source, or `--column {part}={column}`"
+    return f"""`columns: {{{part}: "{column}"}}` in the source, or `--column '{part}={column}'`"""
 
 
 class Layout:
-    """The parts of a task, for rows that have these columns."""
+    """The parts of a task, for rows that have these columns. `shown` are those that `prompt.question` names."""
 
-    def __init__(self, columns: tuple[str, ...], mapping: Mapping[str, str]) -> None:
-        self._names = {plain_name(column): column for column in columns}
+    def __init__(self, columns: tuple[str, ...], mapping: Mapping[str, str], shown: Sequence[str] = ()) -> None:
         self.columns = columns
-        self._listing = ", ".join(columns)
+        self._names = {plain_name(column): column for column in columns}
         if len(self._names) < len(columns):
-            raise RowError(f"two columns have the same name, but for case or spacing: {self._listing}.")
+            raise RowError(f"two columns have the same name, but for case or spacing: {', '.join(columns)}.")
+        unused = {plain_name(name) for name in mapping.get("unused", "").split(",") if name.strip()}
+        self.unused = {self._names[name] for name in unused & self._names.keys()}
         # A column's name, and then the keys inside it.
         self._paths: dict[str, list[str]] = {}
         self._templates: dict[str, str] = {}
         self._slots: dict[str, list[str]] = {}
-        for part, given in mapping.items():
-            if slots := _SLOT.findall(given):
+        # Parts that several columns hold, with a value from each.
+        self._lists: dict[str, list[list[str]]] = {}
+        # Other columns that could hold a part: as likely as the chosen one, or for a row whose cell is empty.
+        self._rivals: list[tuple[str, str]] = []
+        self._other_answers: list[str] = []
+        self._stood_in: set[str] = set()
+
+        self._follow_mapping(mapping)
+        for part in USUAL_NAMES:
+            if not self.has(part):
+                self._find_usual(part)
+        self._find_options()
+        self._find_context(mapping, shown)
+        self._find_feedback(mapping)
+        self._direct = [(part, path[0]) for part, path in self._paths.items() if len(path) == 1]
+        self._nested = [(part, path) for part, path in self._paths.items() if len(path) > 1]
+        self._is_simple = not (self._nested or self._templates or self._lists or self._rivals or self._other_answers)
+
+    def has(self, part: str) -> bool:
+        return part in self._paths or part in self._templates or part in self._lists
+
+    def column_of(self, part: str) -> str:
+        """As a mapping would name it. It is empty unless one column holds the part."""
+        return ".".join(self._paths.get(part, ()))
+
+    def columns_of(self, part: str) -> list[str]:
+        return [path[0] for path in self._lists.get(part, ())]
+
+    def is_template(self, part: str) -> bool:
+        return part in self._templates
+
+    @property
+    def used(self) -> set[str]:
+        """The columns that are read whole."""
+        return {path[0] for path in self._all_paths() if len(path) == 1}
+
+    @property
+    def left_out(self) -> list[str]:
+        """The columns of which nothing is read, unless the mapping says so itself."""
+        read = {path[0] for path in self._all_paths()} | {column for _, column in self._rivals}
+        return [column for column in self.columns if column not in read | self.unused | self._stood_in]
+
+    def lack_of(self, part: str) -> str:
+        if self.columns[:1] == ("column_1",):
+            return (
+                f"the file has no header, so its columns are named column_1 to {self.columns[-1]}. "
+                f"Add a first row such as `question,answer`. Or name each part with {mapping_of(part, 'column_1')}."
+            )
+        return (
+            f"no column is the {part}. The columns are: {', '.join(self.columns)}. {how_to_map(part, 'NAME')} "
+            'A mapping such as "{first} {second}" joins several. If the file has no header, add one.'
+        )
+
+    def parts(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        found = {part: row[column] for part, column in self._direct}
+        if self._is_simple:
+            return found
+        for part, path in self._nested:
+            found[part] = follow(row, path)
+        for part, template in self._templates.items():
+            found[part] = _SLOT.sub(lambda slot: as_passage(follow(row, self._slots[slot[1]])), template)
+        for part, paths in self._lists.items():
+            found[part] = [follow(row, path) for path in paths]
+        for part, column in self._rivals:
+            found[part] = self._settle(part, found[part], column, row[column])
+        for column in self._other_answers:
+            if found["answer"] is None or (found["answer"] == "" and "choices" in found):
+                found["answer"] = row[column]
+                self._stood_in.add(column)
+        return found
+
+    def _all_paths(self) -> list[list[str]]:
+        return [*self._paths.values(), *self._slots.values(), *(path for each in self._lists.values() for path in each)]
+
+    def _free(self) -> dict[str, str]:
+        """By their plain names, the columns that hold no part yet."""
+        taken = self.used | self.unused | {column for _, column in self._rivals}
+        return {name: column for name, column in self._names.items() if column not in taken}
+
+    def _follow_mapping(self, mapping: Mapping[str, str]) -> None:
+        for role, given in mapping.items():
+            part = "answer" if role.startswith("answer") else role
+            slots = _SLOT.findall(given)
+            if part == "unused":
+                continue
+            if part == "context" or (part == "choices" and len(slots) > 1):
+                self._lists[part] = [self._path_of(name) for name in slots or [given]]
+            elif slots:
                 self._templates[part] = given
                 self._slots |= {slot: self._path_of(slot) for slot in slots}
             else:
                 self._paths[part] = self._path_of(given)
-        for part in (part for part in _USUAL_NAMES if part not in mapping):
-            if column := self._usual_column(part):
-                self._paths[part] = [column]
-        self._direct = [(part, path[0]) for part, path in self._paths.items() if len(path) == 1]
-        self._nested = [(part, path) for part, path in self._paths.items() if len(path) > 1]
 
     def _path_of(self, given: str) -> list[str]:
         first, *inner = [given] if plain_name(given) in self._names else given.split(".")
@@ -70,51 +146,96 @@ class Layout:
             raise RowError(f"there is no column '{first}'. {suggest(first, self._names.values())}")
         return [self._names[plain_name(first)], *inner]
 
-    def _usual_column(self, part: str) -> str | None:
-        taken = self.used
-        for rank in _USUAL_NAMES[part]:
-            found = [self._names[name] for name in rank.split() if self._names.get(name, "") not in {"", *taken}]
-            if len(found) > 1:
-                raise RowError(f"both '{found[0]}' and '{found[1]}' could be the {part}. {how_to_map(part, found[0])}")
-            if found:
-                return found[0]
-        return None
+    def _find_usual(self, part: str) -> None:
+        free = self._free()
+        ranks = [[free[name] for name in rank.split() if name in free] for rank in USUAL_NAMES[part]]
+        ranks = [rank for rank in ranks if rank]
+        if not ranks:
+            return
+        first, *rivals = ranks[0]
+        self._paths[part] = [first]
+        self._rivals += [(part, column) for column in rivals]
+        if part == "answer":
+            self._other_answers = [rank[0] for rank in ranks[1:] if plain_name(rank[0]) != "reward_model"]
+            if plain_name(first) == "reward_model":
+                self._paths[part] = [first, "ground_truth"]
 
-    @property
-    def used(self) -> set[str]:
-        return {path[0] for path in (*self._paths.values(), *self._slots.values()) if len(path) == 1}
+    def _find_options(self) -> None:
+        """Options with a column each, or wrong answers that stand beside the right one."""
+        if self.has("choices"):
+            return
+        free = self._free()
+        for stem, columns in column_series(free).items():
+            # Columns a and b alone are more often the terms of a sum.
+            if stem in OPTION_STEMS and (stem or len(columns) > 2 or columns[0].isupper()):
+                self._lists["choices"] = [[column] for column in columns]
+                return
+        wrong = [[column] for name, column in free.items() if WRONG_OPTIONS.fullmatch(name)]
+        if wrong and self.has("answer"):
+            self._lists["wrong_options"] = wrong
 
-    def lack_of(self, part: str) -> str:
-        return f"no column is the {part}. The columns are: {self._listing}. {how_to_map(part, 'NAME')}"
+    def _find_context(self, mapping: Mapping[str, str], shown: Sequence[str]) -> None:
+        """A mapping that joins columns is the whole question, and nothing is added to it unasked."""
+        free = self._free()
+        if "context" not in mapping and not self.is_template("question"):
+            asked = plain_name(self.column_of("question"))
+            passages = [column for name, column in free.items() if name in PASSAGES]
+            if asked == "input" and "code" in free:
+                passages.append(free["code"])
+            if passages:
+                self._lists["context"] = [[column] for column in passages]
+            if asked == "instruction" and "input" in free:
+                self._paths["input"] = [free["input"]]
+        # A column that only the prompt shows still tells one task from another.
+        for name in shown:
+            free = self._free()
+            if plain_name(name) in free or plain_name(name.partition(".")[0]) in free:
+                self._lists.setdefault("context", []).append(self._path_of(name))
 
-    def parts(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        found = {part: row[column] for part, column in self._direct}
-        for part, path in self._nested:
-            found[part] = _follow(row, path)
-        for part, template in self._templates.items():
-            found[part] = _SLOT.sub(lambda slot: as_text(_follow(row, self._slots[slot[1]])), template)
-        return found
+    def _find_feedback(self, mapping: Mapping[str, str]) -> None:
+        """A `label` beside a reply may say whether that reply is good, as in KTO's data."""
+        if plain_name(self.column_of("answer")) != "label" or any(role.startswith("answer") for role in mapping):
+            return
+        self._paths["feedback"] = self._paths["answer"]
+        free = self._free()
+        replies = [free[name] for name in ("completion", "response", "output") if name in free]
+        if replies:
+            self._paths["reply"] = replies[:1]
+
+    def _settle(self, part: str, value: Any, rival: str, other: Any) -> Any:
+        """Of two columns that could hold a part, the value that holds all of the other."""
+        first, second = _words(value), _words(other)
+        if first == second or not second or (part == "question" and second in first):
+            return value
+        if not first or (part == "question" and first in second):
+            return other
+        column = self.column_of(part)
+        joined = f""" To ask both, map it to "{{{column}}} {{{rival}}}".""" if part == "question" else ""
+        raise RowError(f"both '{column}' and '{rival}' could be the {part}. {how_to_map(part, column)}{joined}")
 
 
-def _follow(value: Any, path: list[str]) -> Any:
-    for key in path:
-        if not isinstance(value, Mapping) or key not in value:
-            raise RowError(f"the row has no '{'.'.join(path)}'.")
-        value = value[key]
-    return value
+def _words(value: Any) -> str:
+    """A cell's text, or that of its messages, whatever its spacing."""
+    turns = structure_in(value)
+    if isinstance(turns, list) and all(isinstance(turn, dict) and "content" in turn for turn in turns):
+        value = " ".join(as_text(turn["content"]) for turn in turns)
+    return " ".join(as_text(value).split())
 
 
-def how_to_map(part: str, column: str) -> str:
-    return f"Choose with `columns: {{{part}: {column}}}` in the source, or with `--column {part}={column}`."
-
-
-def as_text(value: Any) -> str:
-    """A number stays as it was written, and a list or a mapping becomes JSON."""
-    if isinstance(value, str):
-        return value.strip()
-    if isinstance(value, bytes):
-        return value.decode(errors="replace").strip()
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    # A number that is missing in pandas is NaN, which differs from itself.
-    return "" if value is None or value != value else str(value)
+def column_series(columns: Mapping[str, str]) -> dict[str, list[str]]:
+    """By their stem, the columns that count from A, 0 or 1 without a gap. `columns` are by their plain names."""
+    by_stem: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, column in columns.items():
+        if match := NUMBERED.fullmatch(name):
+            by_stem[match[1]][match[2]] = column
+    series: dict[str, list[str]] = {}
+    for stem, marked in by_stem.items():
+        for marks in (string.ascii_lowercase, map(str, range(26)), map(str, range(1, 27))):
+            run = []
+            for mark in marks:
+                if mark not in marked:
+                    break
+                run.append(marked[mark])
+            if len(run) > 1:
+                series.setdefault(stem, run)
+    return series

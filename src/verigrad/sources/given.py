@@ -12,12 +12,13 @@ from verigrad.errors import InputError
 from verigrad.formats.any_file import read_rows
 from verigrad.hashing import digest
 from verigrad.problems.source import Task
-from verigrad.sources.columns import RowError, as_text
+from verigrad.sources.chat import Messages, as_messages
 from verigrad.sources.locate import locate, pin_files
-from verigrad.sources.understanding import Interpreter, Messages, as_messages, for_table
+from verigrad.sources.understanding import Interpreter, for_table
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
+from verigrad.verifiers.cells import RowError, as_text
 from verigrad.verifiers.rows import plain_name
 
 logger = logging.getLogger(__name__)

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from verigrad.errors import InputError, nearest
+from verigrad.formats.compressed import SUFFIXES
 from verigrad.hashing import digest, hash_file
 from verigrad.problems import FAMILIES
 
-_DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".xlsx")
+_DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".xlsx", *SUFFIXES)
 
 
 class DataFile(NamedTuple):

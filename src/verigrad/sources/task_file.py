@@ -7,23 +7,28 @@ import numpy as np
 
 from verigrad.errors import InputError
 from verigrad.hashing import derive_seed, digest
-from verigrad.problems.source import SPLITS, Slot, Split, Task, split_of
+from verigrad.problems.source import SPLITS, Slot, Split, Task
 from verigrad.sources.task_rows import UNSTATED, TaskRows
 from verigrad.sources.understanding import for_table, whole_prompt
 
 LEFT_OUT = -1
+# Of the hold-out, and of validation.
+Shares = tuple[float, float]
 
 
 class TaskFile:
-    def __init__(self, name: str, rows: TaskRows, id_prefix: str = "") -> None:
+    def __init__(self, name: str, rows: TaskRows, id_prefix: str = "", shares: Shares = (0.125, 0.125)) -> None:
         self.name, self.rows, self._id_prefix = name, rows, id_prefix
         self.keys = np.frombuffer(rows.keys, ">u8").astype(np.uint64)
         # Of the question alone, without any conversation before it.
         self.question_keys = np.frombuffer(rows.question_keys, ">u8")
         # An index into SPLITS for each row, or LEFT_OUT.
-        self.splits = _first_splits(self.keys, np.asarray(rows.stated))
+        self.splits = np.full(len(rows), LEFT_OUT, np.int8)
+        stated = np.asarray(rows.stated)[~rows.unusable]
+        self.splits[~rows.unusable] = _first_splits(self.keys[~rows.unusable], stated, shares)
         self.notes = rows.notes()
-        if (only := set(rows.stated)) in ({1}, {2}):
+        only = set(np.unique(stated).tolist())
+        if only in ({1}, {2}):
             self.notes.append(f"{name}: every row is marked for {SPLITS[only.pop()]}, yet most will be trained on.")
         # A row whose id an earlier row of its split has goes by its content's hash.
         self._keeps_id = np.zeros(len(rows), bool)
@@ -58,9 +63,17 @@ class TaskFile:
             skipped = 0
 
 
-def _first_splits(keys: np.ndarray, stated: np.ndarray) -> np.ndarray:
+def _by_content(keys: np.ndarray, shares: Shares) -> np.ndarray:
+    """Each key is a point between 0 and 1. The hold-out takes the first stretch, and validation the next."""
+    # The last three bits lead, so that shares of an eighth agree with `split_of`.
+    points = (keys % 8 + (keys >> np.uint64(32)) / 2**32) / 8
+    holdout, validation = shares
+    return (points < holdout).astype(np.int8) + (points < holdout + validation)
+
+
+def _first_splits(keys: np.ndarray, stated: np.ndarray, shares: Shares) -> np.ndarray:
     """Splits that the file states are kept, and those that it lacks are taken from its other rows by content."""
-    by_content = np.array([SPLITS.index(split_of(f"{share:x}")) for share in range(16)], np.int8)[keys % 16]
+    by_content = _by_content(keys, shares)
     # A file with one split has nothing to keep apart.
     if len(stated_splits := np.unique(stated)) == 1:
         return by_content
@@ -94,8 +107,9 @@ def leave_out_repeats(files: Sequence[TaskFile]) -> None:
         return files[number].rows.place(index - starts[number])
 
     twin, original = keeper(keys), keeper(questions)
-    leaks = splits != splits[twin]
-    repeats = ~leaks & (original != np.arange(len(keys)))
+    in_use = splits != LEFT_OUT
+    leaks = in_use & (splits != splits[twin])
+    repeats = in_use & ~leaks & (original != np.arange(len(keys)))
     clashes = repeats & (answers != answers[original])
     kinds = [
         (leaks, twin, "the question would leak: it is also in a held-back split, at {}."),

@@ -4,96 +4,220 @@ import bisect
 import functools
 import re
 from array import array
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from verigrad.errors import InputError
 from verigrad.formats.any_file import read_rows
 from verigrad.problems.source import Task
-from verigrad.sources.columns import RowError, as_text, header_score
+from verigrad.sources.columns import Layout, header_score
 from verigrad.sources.locate import DataFile
-from verigrad.sources.understanding import Interpreter, content_key, level_of, whole_prompt
+from verigrad.sources.understanding import HIDDEN, REJECTED, Interpreter, content_key, level_of, whole_prompt
+from verigrad.verifiers.cells import RowError, as_text
+from verigrad.verifiers.rows import plain_name
 
 UNSTATED = -1
 _SPLIT_NAMES = [re.compile(names) for names in ("train", "val|dev", "test|hold|eval")]
 _NO_ANSWER = "the row has no answer."
+# What data sets write where they keep a label to themselves.
+_PLACEHOLDERS = ("", "-1", "-", "?", "hidden", "HIDDEN")
+_SAMPLE = 200
 
 
 class TaskRows:
-    def __init__(self, name: str, files: Sequence[DataFile], mapping: Mapping[str, str], category: str) -> None:
-        self.interpreter = Interpreter(mapping, category)
+    def __init__(
+        self,
+        name: str,
+        files: Sequence[DataFile],
+        mapping: Mapping[str, str],
+        category: str,
+        *,
+        encoding: str | None = None,
+        shown: Sequence[str] = (),
+    ) -> None:
+        self.name = name
+        self.interpreter = Interpreter(mapping, category, shown=shown)
         # One entry a row. Python's own hashes only find repeats, and decide nothing that is stored.
         self.keys, self.question_keys, self.stated = bytearray(), bytearray(), array("b")
         self.questions, self.answers, self.ids = array("q"), array("q"), array("q")
+        # Each row's category, as its number in `category_numbers`.
+        self.categories = array("i")
+        self.category_numbers: dict[str, int] = {}
         self._numbers, self._firsts, self._files = array("q"), [], [file.path for file in files]
         # Its columns' names and then its values, which take less room than a dictionary.
         self._rows: list[tuple[Any, ...]] = []
-        self._oddities: Counter[str] = Counter()
-        self._first_with: dict[str, int] = {}
+        # By layout, the first row that has it.
+        self._layouts: dict[Layout, int] = {}
+        # By what is odd about them, the rows.
+        self._oddities: dict[str, array[int]] = {}
+        self._doubtful = array("q")
         for file in files:
             self._firsts.append(len(self))
-            for number, row in read_rows(file.path, functools.partial(header_score, mapping), sheet=file.sheet):
+            score = functools.partial(header_score, mapping)
+            for number, row in read_rows(file.path, score, sheet=file.sheet, encoding=encoding):
                 try:
                     self._add(number, row, file.split)
                 except RowError as error:
                     raise InputError(f"{file.path}:{number}: {error}") from error
         if not len(self):
             raise InputError(f"{name}: has no rows.")
+        self._settle_doubts()
+        # The rows that are in no split, since their answers are not known.
+        self.unusable = self._find_unusable()
+        # Rows of JSON may lack a column that others have, and the prompt must not show its braces for them.
+        named = {plain_name(each) for each in shown}
+        self._blanks = {
+            column: None for layout in self._layouts for column in layout.columns if plain_name(column) in named
+        }
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def __getitem__(self, index: int) -> Task:
+        task = self.interpreter.read(self._row(index))
+        missing = {column: None for column in self._blanks if column not in task["row"]}
+        return task | {"row": task["row"] | missing}
+
+    def _row(self, index: int) -> dict[str, Any]:
         columns, *values = self._rows[index]
-        return self.interpreter.read(dict(zip(columns, values, strict=True)))
+        return dict(zip(columns, values, strict=True))
 
     def place(self, index: int) -> str:
         return f"{self._files[bisect.bisect(self._firsts, index) - 1]}:{self._numbers[index]}"
 
     def without_answer(self) -> str | None:
-        """The place of the first such row."""
-        return self.place(self._first_with[_NO_ANSWER]) if _NO_ANSWER in self._first_with else None
+        """The place of the first such row that is in use."""
+        found = self._oddities.get(_NO_ANSWER)
+        return self.place(found[0]) if found else None
+
+    @property
+    def answer_columns(self) -> set[str]:
+        return {layout.column_of("answer") for layout in self._layouts}
+
+    @property
+    def left_out(self) -> list[str]:
+        """The columns that hold no part of a task."""
+        columns = dict.fromkeys(column for layout in self._layouts for column in layout.left_out)
+        return [column for column in columns if plain_name(column) != "also_accepted"]
+
+    def sample(self) -> list[int]:
+        """Rows from all over the file, with one of each set of columns."""
+        spread = range(0, len(self), max(1, len(self) // _SAMPLE))
+        return sorted({*spread, *list(self._layouts.values())[:_SAMPLE]})
+
+    def twins(self, share: float) -> Iterator[tuple[int, int]]:
+        """Some pairs of rows that have one question and not one answer, if that share of all rows is like this."""
+        answers = np.asarray(self.answers)
+        _, first, inverse = np.unique(self.questions, return_index=True, return_inverse=True)
+        earlier = first[inverse]
+        differs = (answers != answers[earlier]) | (answers == hash(""))
+        found = np.flatnonzero(differs & (earlier != np.arange(len(self))) & ~self.unusable)
+        if len(found) >= share * len(self):
+            yield from ((int(earlier[index]), int(index)) for index in found[:_SAMPLE])
 
     def notes(self) -> list[str]:
         return [
-            f"{self.place(self._first_with[oddity])}: {oddity} Rows like this: {count:,} of {len(self):,}."
-            for oddity, count in self._oddities.items()
+            f"{self.place(found[0])}: {oddity} Rows like this: {len(found):,} of {len(self):,}."
+            for oddity, found in self._oddities.items()
+            if found
         ]
 
     def _add(self, number: int, row: Mapping[str, object], split: str | None) -> None:
-        """Only what splits and repeats are found by. The rest of a row is understood when it is drawn."""
+        """Keep a row, with what splits and repeats are found by. The rest is understood when it is drawn."""
         layout = self.interpreter.layout(row)
         try:
-            question, messages, answer, _ = self.interpreter.essentials(parts := layout.parts(row), layout)
+            parts = layout.parts(row)
+            question, messages, answer, _, _, remark, doubt = self.interpreter.essentials(
+                parts, layout, may_guess=False
+            )
         except RowError:
             if any(value not in (None, "") for value in row.values()):
                 raise
             return
-        if not answer:
+        if layout not in self._layouts:
+            self._layouts[layout] = len(self)
+        if doubt:
+            self._doubtful.append(len(self))
+        if remark:
+            self._note(remark)
+        elif not answer:
             self._note(_NO_ANSWER)
         elif answer.startswith('["'):
             self._note("the answer is a list, and is kept as JSON. Other right answers go in `also_accepted`.")
         if "difficulty" in parts and level_of(parts["difficulty"]) is None:
             self._note("the difficulty is not easy, medium, hard or a whole number from 1, and is taken as 1.")
-        own_split = as_text(parts["split"]) if "split" in parts else ""
-        if own_split and _split_number(own_split) == UNSTATED:
-            self._note("the split is not train, validation or test, and is ignored.")
-        self.keys += (key := content_key(prompt := whole_prompt(question, messages)))
+        stated = _split_number(split)
+        if "split" in parts and (own_split := as_text(parts["split"])):
+            if _split_number(own_split) == UNSTATED:
+                self._note("the split is not train, validation or test, and is ignored.")
+            # The more guarded of the two, since a folder's files are "train" unless their names say otherwise.
+            stated = max(stated, _split_number(own_split))
+        prompt = whole_prompt(question, messages) if messages else question
+        key = content_key(prompt)
+        self.keys += key
         self.question_keys += content_key(question) if messages else key
-        # The more guarded of the two, since a folder's files are "train" unless their names say otherwise.
-        self.stated.append(max(_split_number(split or ""), _split_number(own_split)))
+        self.stated.append(stated)
         self.questions.append(hash(prompt))
         self.answers.append(hash(answer))
         self.ids.append(hash(as_text(parts.get("id"))))
+        numbers = self.category_numbers
+        self.categories.append(numbers.setdefault(self.interpreter.category(parts), len(numbers)))
         self._numbers.append(number)
         self._rows.append((layout.columns, *row.values()))
 
     def _note(self, oddity: str) -> None:
-        self._oddities[oddity] += 1
-        self._first_with.setdefault(oddity, len(self))
+        self._oddities.setdefault(oddity, array("q")).append(len(self))
+
+    def _settle_doubts(self) -> None:
+        """Read again the rows that came before it was clear how the file counts its options."""
+        for index in self._doubtful:
+            row = self._row(index)
+            layout = self.interpreter.layout(row)
+            found = self.interpreter.essentials(layout.parts(row), layout, may_guess=False)
+            if found.doubt:
+                raise InputError(f"{self.place(index)}: {found.doubt}")
+            self.answers[index] = hash(found.answer)
+
+    def _find_unusable(self) -> np.ndarray:
+        hidden = self._hidden_labels()
+        hidden[list(self._oddities.get(HIDDEN, ()))] = True
+        self._oddities[HIDDEN] = array("q", np.flatnonzero(hidden).tolist())
+        self._oddities[_NO_ANSWER] = array("q", (row for row in self._oddities.get(_NO_ANSWER, ()) if not hidden[row]))
+        unusable = hidden
+        unusable[list(self._oddities.get(REJECTED, ()))] = True
+        if unusable.all():
+            cause = "is hidden" if self._oddities[HIDDEN] else "is labelled as a bad one"
+            raise InputError(f"{self.name}: every row's answer {cause}, so there is nothing to score against.")
+        return unusable
+
+    def _hidden_labels(self) -> np.ndarray:
+        """The rows whose answer is only a placeholder, where neither options nor class names show that."""
+        answers, stated = np.asarray(self.answers), np.asarray(self.stated)
+        is_placeholder = np.isin(answers, [hash(text) for text in _PLACEHOLDERS])
+        hidden = np.zeros(len(self), bool)
+        if not is_placeholder.any():
+            return hidden
+        is_label = all(plain_name(column).endswith("label") for column in self.answer_columns)
+        for split in np.unique(stated):
+            own = stated == split
+            is_uniform = is_placeholder[own].all() and len(np.unique(answers[own])) == 1
+            # A split that has no real answer, beside one that has nothing else.
+            if is_uniform and split > 0 and not own.all() and is_placeholder[~own].mean() < 0.1:
+                hidden |= own
+        if is_label:
+            kinds = set(self.answers)
+            # Classes that count from 0 have no class -1, but a scale from -1 to 1 has.
+            if len(kinds) == 1 or (hash("2") in kinds and hash("-2") not in kinds):
+                hidden |= answers == hash("-1")
+            # A dash marks a row that was given no class, unless it is the opposite of a plus.
+            if hash("+") not in kinds:
+                hidden |= answers == hash("-")
+        return hidden
 
 
 @functools.lru_cache(maxsize=64)
-def _split_number(name: str) -> int:
-    return next((number for number, names in enumerate(_SPLIT_NAMES) if names.match(name.lower())), UNSTATED)
+def _split_number(name: str | None) -> int:
+    found = (number for number, names in enumerate(_SPLIT_NAMES) if names.match((name or "").lower()))
+    return next(found, UNSTATED)

@@ -3,18 +3,25 @@
 import hashlib
 import json
 import re
-import string
-from collections.abc import Mapping
-from typing import Any
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+from verigrad.formats.arrow_rows import ClassLabel
 from verigrad.problems.source import Task
-from verigrad.sources.columns import Layout, RowError, as_text
-from verigrad.verifiers.rows import from_cell
+from verigrad.sources.chat import BROKEN_CHAT, Messages, as_messages, earlier_turns, is_prefill
+from verigrad.sources.columns import Layout
+from verigrad.sources.options import AnswerKey, Options, read_options, shuffled_options
+from verigrad.verifiers.cells import RowError, as_passage, as_text, listed, structure_in
+from verigrad.verifiers.rows import plain_name
 from verigrad.verifiers.stated import final_box
 
-Messages = list[dict[str, str]]
-
 MAX_LEVEL = 1000
+HIDDEN = "the answer is hidden, so the row is left out."
+REJECTED = "its label says that the reply is a bad one, so the row has no answer and is left out."
+NO_SUCH_OPTION = "the answer names none of the options, and is kept as it is."
+
 _LEVEL_OF = {
     "": 1,
     "easy": 1,
@@ -24,51 +31,241 @@ _LEVEL_OF = {
 }
 # GSM8K's worked solutions end in one of these.
 _LAST_LINE = re.compile(r"#### *(\S.*)|A: *(-?[\d,.]+)")
-_BROKEN_CHAT = re.compile(r"""\[\{['"](?:role|content)['"]:""")
+_IS_GOOD = {"true": True, "false": False}
+_MOST_CLASSES_LISTED = 200
+# A shorter text may be in the question by chance.
+_SHORTEST_REPEAT = 20
+_BESIDE_THE_QUESTION = frozenset(
+    ("context", "input", "choices", "wrong_options", "system", "history", "prefill", "feedback")
+)
+
+
+class Essentials(NamedTuple):
+    """All of a task that can make its row faulty."""
+
+    question: str
+    # The conversation, if there is one. It ends with the question, or with a prefill after that.
+    messages: Messages | None
+    answer: str
+    # Any working that stood beside the answer.
+    working: str | None = None
+    also_accepted: Sequence[str] = ()
+    remark: str | None = None
+    # Why the answer could be either of two options, for all that the rows so far have shown.
+    doubt: str | None = None
 
 
 class Interpreter:
-    """Holds what the rows of one source share."""
+    """Reads the rows of one source, and holds what they share. `shown` are the columns that the prompt names."""
 
-    def __init__(self, mapping: Mapping[str, str], category: str, *, needs_question: bool = True) -> None:
-        self._mapping, self._category, self._needs_question = mapping, category, needs_question
+    def __init__(
+        self, mapping: Mapping[str, str], category: str, *, needs_question: bool = True, shown: Sequence[str] = ()
+    ) -> None:
+        self._mapping = mapping
+        self._category = category
+        self._needs_question = needs_question
+        self._shown = shown
+        self._key = AnswerKey(next((role for role in mapping if role.startswith("answer_")), None))
         self._layouts: dict[tuple[str, ...], Layout] = {}
 
     def layout(self, row: Mapping[str, Any]) -> Layout:
-        if (columns := tuple(row)) not in self._layouts:
-            self._layouts[columns] = Layout(columns, self._mapping)
+        columns = tuple(row)
+        if columns not in self._layouts:
+            self._layouts[columns] = Layout(columns, self._mapping, self._shown)
         return self._layouts[columns]
-
-    def essentials(self, parts: Mapping[str, Any], layout: Layout) -> tuple[str, Messages | None, str, str | None]:
-        """The question, its conversation, the answer and any working beside it: all that can make a row faulty."""
-        question, messages, reply = _asked(parts.get("question"))
-        if not question and self._needs_question:
-            raise RowError("the question is empty." if "question" in parts else layout.lack_of("question"))
-        if parts.get("choices"):
-            question += _lettered(parts["choices"])
-            messages = messages and [*messages[:-1], {"role": "user", "content": question}]
-        answer, working = split_answer(parts.get("answer", reply))
-        return question, messages, answer, working
 
     def answer_as_written(self, row: Mapping[str, Any]) -> Any:
         """The answer's cell, untouched, or None if the row has none."""
         return self.layout(row).parts(row).get("answer")
 
+    def survey(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Learn from all the rows how their answers count the options. A faulty row is named when it is read."""
+        for row in rows:
+            with suppress(RowError):
+                layout = self.layout(row)
+                self.essentials(layout.parts(row), layout, may_guess=False)
+
     def read(self, row: Mapping[str, Any]) -> Task:
-        """`id` is empty if the row has none."""
+        """The task in a row. `id` is empty if the row has none."""
         layout = self.layout(row)
-        question, messages, answer, working = self.essentials(parts := layout.parts(row), layout)
+        parts = layout.parts(row)
+        found = self.essentials(parts, layout)
         steps = parts.get("reasoning_steps")
+        if found.also_accepted:
+            row = {"also_accepted": list(found.also_accepted), **row}
         return {
             "id": as_text(parts.get("id")),
-            "question": question,
-            "answer": answer,
-            "category": as_text(parts.get("category")) or self._category,
+            "question": found.question,
+            "answer": found.answer,
+            "category": self.category(parts),
             "difficulty": level_of(parts.get("difficulty")) or 1,
-            "reasoning_steps": (steps and ("\n".join(listed(steps)) or as_text(steps))) or working,
-            "messages": messages,
+            "reasoning_steps": (steps and ("\n".join(listed(steps)) or as_text(steps))) or found.working,
+            "messages": found.messages,
             "row": row,
         }
+
+    def category(self, parts: Mapping[str, Any]) -> str:
+        cell = parts.get("category")
+        return (_class_name(cell) if isinstance(cell, ClassLabel) else as_text(cell)) or self._category
+
+    def essentials(self, parts: Mapping[str, Any], layout: Layout, *, may_guess: bool = True) -> Essentials:
+        asked, cell = parts.get("question"), parts.get("answer")
+        # Most rows are no more than this, and a file may have millions.
+        is_text = isinstance(asked, str) and asked[:1].isalnum()
+        is_value = type(cell) is int or (isinstance(cell, str) and not cell.startswith(("[", "{")))
+        if is_text and is_value and _BESIDE_THE_QUESTION.isdisjoint(parts):
+            return Essentials(as_text(asked), None, *split_answer(cell))
+
+        stem = structure_in(asked)
+        if isinstance(stem, dict) and "stem" in stem:
+            asked = stem["stem"]
+            parts = {"choices": stem.get("choices"), **parts}
+        question, turns, reply = _asked(asked)
+        question = _with_context(question, parts, layout)
+        if not question and self._needs_question:
+            raise RowError("the question is empty." if "question" in parts else layout.lack_of("question"))
+
+        prefill = as_text(parts.get("prefill"))
+        is_good = _feedback(parts, reply)
+        if is_good is not None:
+            cell = parts.get("reply", reply) if is_good else None
+        elif reply and is_prefill(reply, split_answer(cell)[0], in_prompt=_is_prompt(layout)):
+            prefill = reply
+        elif cell is None and not parts.get("prefill"):
+            cell = reply
+        if is_good is None and "reply" in parts and as_text(parts["reply"]):
+            # The label is then the reply's class, which cannot be told without the reply.
+            question += "\n\n" + reply_text(parts["reply"])
+
+        found = self._answered(question, cell, parts, layout, may_guess=may_guess)
+        messages = _conversation(turns, found.question, prefill, parts)
+        return found._replace(messages=messages, remark=REJECTED if is_good is False else found.remark)
+
+    def _answered(
+        self, question: str, cell: Any, parts: Mapping[str, Any], layout: Layout, *, may_guess: bool
+    ) -> Essentials:
+        """With the options in the question, and the letter of one as the answer."""
+        column = layout.column_of("answer") or "NAME"
+        options = read_options(parts.get("choices"))
+        answer, working = split_answer(cell)
+        options = options or shuffled_options(question, answer, parts.get("wrong_options", ()))
+        if options is None:
+            return _free_answer(question, cell, column)
+
+        question = options.added_to(question)
+        found = Essentials(question, None, answer, working)
+        if options.marked and (not answer or "wrong_options" in parts or answer in options.texts):
+            first, *others = map(options.letter, options.marked)
+            return found._replace(answer=first, also_accepted=others)
+        if answer == "-1" and answer not in options.texts:
+            return found._replace(answer="", remark=HIDDEN)
+        if isinstance(cell, ClassLabel) and len(cell.names) == len(options.texts) and _class_name(cell):
+            is_text = _class_name(cell) in options.texts and len(_class_name(cell)) > 1
+            return found._replace(answer=options.letter(options.texts.index(_class_name(cell)) if is_text else cell))
+        if not answer:
+            return found
+
+        named = _named_options(cell, answer, options)
+        for each in named:
+            self._key.observe(each, options, column)
+        doubt = self._key.doubt(named[0], options, column)
+        if doubt and may_guess:
+            self._key.guess(doubt)
+        places = [self._key.place(each, options) for each in named]
+        if None in places:
+            return found._replace(remark=NO_SUCH_OPTION)
+        letters = sorted(options.letter(place) for place in places if place is not None)
+        return found._replace(answer=", ".join(letters), doubt=doubt)
+
+
+def _named_options(cell: Any, answer: str, options: Options) -> list[Any]:
+    """What stands for each option that the answer names. A number stays one, since an index is stored so."""
+    several = structure_in(cell)
+    if isinstance(several, list) and several and answer not in options.texts and not as_messages(several):
+        return several
+    if isinstance(cell, ClassLabel):
+        return [_class_name(cell)]
+    is_among_texts = type(cell) is int and not options.are_numbers
+    return [cell if is_among_texts else answer]
+
+
+def _free_answer(question: str, cell: Any, column: str) -> Essentials:
+    """The answer to a question without options: a class's name, the first of several right ones, or the cell."""
+    if isinstance(cell, ClassLabel):
+        if len(cell.names) <= _MOST_CLASSES_LISTED:
+            question += f"\nAnswer with one of: {', '.join(cell.names)}."
+        name = _class_name(cell)
+        return Essentials(question, None, name, remark=None if name else HIDDEN)
+    accepted = _right_answers(structure_in(cell), column)
+    if accepted is not None:
+        return Essentials(question, None, accepted[0] if accepted else "", also_accepted=accepted[1:])
+    return Essentials(question, None, *split_answer(cell))
+
+
+def _right_answers(value: Any, column: str) -> list[str] | None:
+    """The texts in a column that lists every right answer, or None if the cell is one answer."""
+    if not plain_name(column).endswith(("answers", "targets")) or as_messages(value):
+        return None
+    if isinstance(value, dict):
+        value = value.get("text")
+    if not isinstance(value, list):
+        return None
+    texts = (as_text(item.get("text", item) if isinstance(item, dict) else item) for item in value)
+    return list(dict.fromkeys(filter(None, texts)))
+
+
+def _class_name(label: ClassLabel) -> str:
+    return label.names[label] if 0 <= label < len(label.names) else ""
+
+
+def _feedback(parts: Mapping[str, Any], reply: str | None) -> bool | None:
+    """Whether the row's label calls its reply good, or None if the label is an answer."""
+    if "feedback" not in parts or not (reply or "reply" in parts):
+        return None
+    return _IS_GOOD.get(as_text(parts["feedback"]).lower())
+
+
+def _is_prompt(layout: Layout) -> bool:
+    return not plain_name(layout.column_of("question")).startswith(("message", "conversation"))
+
+
+def _asked(value: Any) -> tuple[str, Messages | None, str | None]:
+    """The question, the turns before it if it is in a conversation, and the assistant's reply if that follows."""
+    if messages := as_messages(value):
+        reply = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
+        if not messages or messages[-1]["role"] != "user":
+            raise RowError("the conversation does not end with a user's message, or with the reply to one.")
+        return messages[-1]["content"], messages[:-1], reply
+    if isinstance(value, list | dict | bytes) or (isinstance(value, str) and BROKEN_CHAT.match(value)):
+        raise RowError(f"the question should be text, or messages with a role and content, not {value!r:.60}.")
+    return as_text(value), None, None
+
+
+def _with_context(question: str, parts: Mapping[str, Any], layout: Layout) -> str:
+    """Passages, the question and an instruction's input, as paragraphs. None is said twice."""
+    paragraphs = []
+    for column, cell in zip(layout.columns_of("context"), parts.get("context", ()), strict=True):
+        passage = as_passage(cell)
+        is_repeat = passage == question or (len(passage) >= _SHORTEST_REPEAT and passage in question)
+        # Sets for fine-tuning have the whole exchange in `text`, with its answer.
+        is_exchange = plain_name(column) == "text" and bool(question) and question in passage
+        if not (is_repeat or is_exchange):
+            paragraphs.append(passage)
+    return "\n\n".join(filter(None, [*paragraphs, question, as_passage(parts.get("input"))]))
+
+
+def _conversation(turns: Messages | None, question: str, prefill: str, parts: Mapping[str, Any]) -> Messages | None:
+    system = as_text(parts.get("system"))
+    history = earlier_turns(parts.get("history"))
+    if turns is None and not (system or history or prefill):
+        return None
+    turns = turns or []
+    if turns and turns[0]["role"] == "system":
+        own, turns = turns[0]["content"], turns[1:]
+        system = own if system in own else f"{system}\n\n{own}"
+    opening = [{"role": "system", "content": system}] if system else []
+    closing = [{"role": "assistant", "content": prefill}] if prefill else []
+    return [*opening, *history, *turns, {"role": "user", "content": question}, *closing]
 
 
 def level_of(difficulty: Any) -> int | None:
@@ -80,8 +277,9 @@ def whole_prompt(question: str, messages: Messages | None) -> str:
 
 
 def content_key(text: str) -> bytes:
-    """Blind to case and spacing, so that near twins fall in one split."""
-    return hashlib.blake2b(" ".join(text.casefold().split()).encode(errors="replace"), digest_size=8).digest()
+    """A hash that is blind to case, spacing and how accents are encoded, so that such twins fall in one split."""
+    plain = " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    return hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).digest()
 
 
 def for_table(task: Task) -> Task:
@@ -89,11 +287,15 @@ def for_table(task: Task) -> Task:
     return task | as_json
 
 
+def reply_text(value: Any) -> str:
+    """A reply's text, also where it is written as messages."""
+    messages = as_messages(value) if isinstance(value, list) else None
+    return messages[-1]["content"] if messages else as_text(value)
+
+
 def split_answer(value: Any) -> tuple[str, str | None]:
     """The final answer, and the working before it, where one cell holds both."""
-    if isinstance(value, list) and (messages := as_messages(value)):
-        value = messages[-1]["content"]
-    text = as_text(value)
+    text = as_text(value) if isinstance(value, str) else reply_text(value)
     if "\n" in text:
         working, _, last = text.rpartition("\n")
         if match := _LAST_LINE.fullmatch(last):
@@ -101,50 +303,3 @@ def split_answer(value: Any) -> tuple[str, str | None]:
     if "\\boxed" in text and (boxed := final_box(text)):
         return boxed, text
     return text, None
-
-
-def listed(value: Any) -> list[str]:
-    """A list, or one that a table's cell holds as JSON. Anything else is empty."""
-    value = from_cell(value)
-    return [as_text(item) for item in value] if isinstance(value, list) else []
-
-
-def _lettered(choices: Any) -> str:
-    if isinstance(choices, dict):
-        choices = choices.get("text") or list(choices.values())
-    texts = listed(choices) or as_text(choices).split("|")
-    if not 1 < len(texts) <= len(string.ascii_uppercase):
-        raise RowError("the choices should be a list of 2 to 26, or have | between them. Rename any other column.")
-    pairs = zip(string.ascii_uppercase, texts, strict=False)
-    return "".join(f"\n{letter}. " + re.sub(rf"^\(?{letter}[.):] ", "", text.strip()) for letter, text in pairs)
-
-
-def as_messages(value: Any) -> Messages | None:
-    value = from_cell(value)
-    if not (value and isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value)):
-        return None
-    return [{"role": as_text(turn["role"]).lower(), "content": _text_of(turn.get("content"))} for turn in value]
-
-
-def _text_of(content: Any) -> str:
-    if not isinstance(content, list):
-        return as_text(content)
-    if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        raise RowError("a message holds something other than text.")
-    return "\n".join(as_text(part.get("text")) for part in content)
-
-
-def _asked(value: Any) -> tuple[str, Messages | None, str | None]:
-    """The question, the conversation that ends with it, and the assistant's reply if that follows."""
-    if isinstance(value, str) and not value.startswith("["):
-        return value.strip(), None, None
-    reply = None
-    if messages := as_messages(value):
-        if messages[-1]["role"] == "assistant":
-            reply = messages.pop()["content"]
-        if not messages or messages[-1]["role"] != "user":
-            raise RowError("the conversation does not end with a user's message, or with the reply to one.")
-        value = messages[-1]["content"]
-    elif isinstance(value, list | dict | bytes) or (isinstance(value, str) and _BROKEN_CHAT.match(value)):
-        raise RowError(f"the question should be text, or messages with a role and content, not {value!r:.60}.")
-    return as_text(value), messages, reply

@@ -10,7 +10,7 @@ from verigrad.errors import InputError
 from verigrad.hashing import derive_seed
 from verigrad.problems.source import Task
 from verigrad.stages.given import given_stream, uses_references
-from verigrad.stages.runtime import PromptTooLongError, Runtime
+from verigrad.stages.prompter import Prompter, PromptTooLongError
 from verigrad.tables.columns import make_table
 
 logger = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _MOST_SKIPPED = 100
 
 
-def generate_tasks(runtime: Runtime, round_number: int, draw: int) -> pa.Table:
+def generate_tasks(runtime: Prompter, round_number: int, draw: int) -> pa.Table:
     """`draw` counts from zero within the round, and rises when the filter asks for a refill."""
     count = runtime.config.training.prompts_per_round
     if runtime.config.algorithm.is_given_answers and not uses_references(runtime):
@@ -39,14 +39,14 @@ def generate_tasks(runtime: Runtime, round_number: int, draw: int) -> pa.Table:
     return make_table("tasks", rows)
 
 
-def _with_references(runtime: Runtime, tasks: Iterator[Task]) -> Iterator[Task]:
+def _with_references(runtime: Prompter, tasks: Iterator[Task]) -> Iterator[Task]:
     for task in tasks:
         if not task["answer"]:
             raise InputError(f"{task['source']}, task {task['id']}: has no answer, which supervised training needs.")
         yield task | {"given": [runtime.config.prompt.answered(task)]}
 
 
-def _fitting(runtime: Runtime, tasks: Iterator[Task]) -> Iterator[Task]:
+def _fitting(runtime: Prompter, tasks: Iterator[Task]) -> Iterator[Task]:
     """One long row in a large file should not end a run that is hours in."""
     skipped = 0
     for task in tasks:

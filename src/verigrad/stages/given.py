@@ -11,16 +11,16 @@ from verigrad.errors import InputError
 from verigrad.hashing import derive_seed
 from verigrad.problems.source import Split, Task
 from verigrad.sources.given import accepted_rollouts, read_pairs
-from verigrad.sources.mix import task_files, task_source
+from verigrad.sources.mix import files_of, task_source
 from verigrad.sources.understanding import content_key
-from verigrad.stages.runtime import Runtime
+from verigrad.stages.prompter import Prompter
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 
-def uses_references(runtime: Runtime) -> bool:
+def uses_references(runtime: Prompter) -> bool:
     return isinstance(rule := runtime.config.algorithm, Sft) and rule.data == "references"
 
 
@@ -29,7 +29,7 @@ def stops_early(answer: str, stop: Sequence[str]) -> bool:
     return any(text in answer.strip()[:-1] for text in stop)
 
 
-def given_stream(runtime: Runtime, start: int) -> Iterator[Task]:
+def given_stream(runtime: Prompter, start: int) -> Iterator[Task]:
     """From position `start`, again and again, in a new order each time."""
     if runtime.given is None:
         runtime.given = _without_held_back(runtime, *_read(runtime))
@@ -40,7 +40,7 @@ def given_stream(runtime: Runtime, start: int) -> Iterator[Task]:
         skipped = 0
 
 
-def _read(runtime: Runtime) -> tuple[str, Sequence[Task]]:
+def _read(runtime: Prompter) -> tuple[str, Sequence[Task]]:
     config, rule = runtime.config, runtime.config.algorithm
     labels = [entry.label for entry in config.tasks.entries]
     if isinstance(rule, Dpo) and rule.pairs:
@@ -61,13 +61,13 @@ def _read(runtime: Runtime) -> tuple[str, Sequence[Task]]:
     return str(folder.path), [task | {"given": task["given"][: rule.group_size]} for task in tasks]
 
 
-def _without_held_back(runtime: Runtime, name: str, tasks: Sequence[Task]) -> list[Task]:
+def _without_held_back(runtime: Prompter, name: str, tasks: Sequence[Task]) -> list[Task]:
     """Another file or run knows nothing of this run's splits."""
     config = runtime.pipeline
     sizes: dict[Split, int] = {"validation": config.evaluation.validation_size, "holdout": config.evaluation.size}
     keys = {content_key(task["question"]) for split, size in sizes.items() for task in _held(runtime, split, size)}
     # A promotion test draws on the rest of a file's held-back rows.
-    for file in task_files(config.tasks.entries).values():
+    for file in files_of(config).values():
         keys |= {key.to_bytes(8) for key in file.question_keys[file.splits > 0].tolist()}
     kept = [task for task in tasks if content_key(task["question"]) not in keys]
     if len(kept) < len(tasks):
@@ -82,7 +82,7 @@ def _without_held_back(runtime: Runtime, name: str, tasks: Sequence[Task]) -> li
     return kept
 
 
-def _held(runtime: Runtime, split: Split, size: int) -> Sequence[Task]:
+def _held(runtime: Prompter, split: Split, size: int) -> Sequence[Task]:
     """The run's own, if it has a folder: after an upgrade, they may not be those that would be drawn now."""
     if runtime.folder and (stored := runtime.folder.split(split)).exists():
         return list(read_table(stored, "split").to_pylist())

@@ -2,9 +2,13 @@
 
 import logging
 from pathlib import Path
+from typing import Any
+
+import transformers
 
 from verigrad import ranks
-from verigrad.config.schema import Pipeline
+from verigrad.config.schema import Model, Pipeline
+from verigrad.errors import InputError
 from verigrad.hashing import derive_seed
 from verigrad.policy.load import choose_device, choose_dtype, load_base, load_dequantized, make_policy
 from verigrad.policy.policy import Policy
@@ -21,8 +25,7 @@ def load_policy(config: Pipeline, *, dequantized: bool = False) -> Policy:
     device = choose_device(model.device)
     dtype = choose_dtype(model.dtype, device, adapter=lora.enabled)
     is_sharded = model.parallel == "fsdp" and ranks.count() > 1
-    # A folder's revision is only a hash. A Hub commit is saved with the adapter, so PEFT loads the same base.
-    commit = None if Path(model.name).is_dir() else model.revision
+    commit = _commit_of(model)
     if model.quantization and dequantized:
         base = load_dequantized(model.name, commit, dtype)
     else:
@@ -44,3 +47,20 @@ def load_policy(config: Pipeline, *, dequantized: bool = False) -> Policy:
     if lora.start:
         policy.start_from(read_adapter(Path(lora.start), policy))
     return policy
+
+
+def load_tokenizer(model: Model) -> tuple[Any, int | None]:
+    """A model's tokenizer and the length of its context. No weights are read."""
+    source: dict[str, Any] = {"revision": _commit_of(model), "trust_remote_code": False}
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model.name, **source)
+        settings = transformers.AutoConfig.from_pretrained(model.name, **source).get_text_config()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"model.name: the tokenizer of '{model.name}' does not load: {cause}") from error
+    return tokenizer, getattr(settings, "max_position_embeddings", None)
+
+
+def _commit_of(model: Model) -> str | None:
+    """A folder's revision is only a hash. A Hub commit is saved with the adapter, so PEFT loads the same base."""
+    return None if Path(model.name).is_dir() else model.revision

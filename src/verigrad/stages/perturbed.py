@@ -14,7 +14,8 @@ from verigrad.hashing import derive_seed
 from verigrad.policy.scoring import Exchange
 from verigrad.sampling.interface import Request
 from verigrad.sampling.local import LocalSampler
-from verigrad.stages.runtime import PromptTooLongError, Runtime
+from verigrad.stages.prompter import PromptTooLongError
+from verigrad.stages.runtime import Runtime
 from verigrad.tables.columns import Row, make_table
 
 # The evaluate stage, for greedy answers.
@@ -37,7 +38,10 @@ def _reworded(runtime: Runtime, tasks: Sequence[Row], name: str) -> Runtime:
     prompts = {}
     for task in tasks:
         rng = Random(derive_seed(runtime.config.evaluation_seed, name, task["id"]))
-        if (question := REWORDINGS[name](task["question"], task["answer"], rng)) != task["question"]:
+        # A column that has a slot of its own is shown as it is.
+        original = runtime.config.prompt.own_question(task)
+        question = REWORDINGS[name](original, task["answer"], rng)
+        if question != original:
             try:
                 prompts[task["id"]] = runtime.prompt_ids(task | {"question": question})
             except PromptTooLongError:

@@ -1,11 +1,9 @@
 """What stays in memory from stage to stage."""
 
 import copy
-import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 
@@ -14,39 +12,25 @@ from verigrad.algorithms.ppo import Critic
 from verigrad.algorithms.supervised import Supervisor
 from verigrad.config.algorithms import Ppo, Sft
 from verigrad.config.schema import Pipeline
-from verigrad.errors import InputError
 from verigrad.memory import TokenBudget
 from verigrad.policy.compiled import compiler_version
 from verigrad.policy.policy import Weights
 from verigrad.policy.prefix_tree import shared_length
-from verigrad.policy.prompts import encode_prompt
 from verigrad.policy.shifting import typical_embeddings
-from verigrad.problems.curriculum import Ladder
-from verigrad.problems.source import Task, TaskSource
 from verigrad.rewards.judge import Judge
-from verigrad.sampling.interface import Completion, Limits, Sampler
+from verigrad.sampling.interface import Completion, Sampler
 from verigrad.sampling.local import LocalSampler
 from verigrad.sampling.vllm.locate import with_chosen_sampler
 from verigrad.sampling.vllm.sampler import Pending, VllmSampler
-from verigrad.sources.mix import task_source
 from verigrad.stages.loading import load_policy
+from verigrad.stages.prompter import PhaseStart, Prompter
 from verigrad.store.adapters import read_adapter
 from verigrad.store.run_folder import RunFolder
 from verigrad.tables.columns import Row
 
 
-class PromptTooLongError(InputError):
-    pass
-
-
-class PhaseStart(NamedTuple):
-    # None in a pipeline that names no phases.
-    name: str | None
-    rounds_before: int
-
-
 # Not a dataclass: Prefect would walk through one, model and all, on every task call.
-class Runtime:
+class Runtime(Prompter):
     def __init__(
         self, config: Pipeline, examples: Sequence[Row], folder: RunFolder | None = None, *, is_guest: bool = False
     ) -> None:
@@ -54,13 +38,11 @@ class Runtime:
 
         A guest only reads it, and leaves alone the adapters that its run may have on a server.
         """
-        self.pipeline, self.examples, self.folder = (config := with_chosen_sampler(config)), examples, folder
-        rule = config.curriculum
-        self.ladder = Ladder(config.tasks.levels, rule.mastery, rule.easier_share) if rule.enabled else None
-
+        config = with_chosen_sampler(config)
         # The other ranks are sent their weights.
         ranks.announce("load", config.model_dump(mode="json", exclude={"lora": {"start"}, "schedule": True}))
         self.policy = load_policy(config)
+        super().__init__(config, examples, self.policy.tokenizer, self.policy.context_length, folder)
         self.sampler: Sampler = (
             VllmSampler(self.policy, config, folder.work if folder and not is_guest else None)
             if config.sampler.name == "vllm"
@@ -68,11 +50,9 @@ class Runtime:
         )
         # The next round's answers, if they are being sampled already, and the version that they are sampled from.
         self.ahead: tuple[Pending, int] | None = None
-        # By task id, prompts to use in place of those that the tasks give.
-        self.prompts: Mapping[str, tuple[int, ...]] = {}
         # The number of optimiser steps so far.
         self.policy_version = 0
-        self._begin(PhaseStart(next(iter(config.by_phase)), 0))
+        self._begin(self.phase)
 
     def enter(self, phase: PhaseStart) -> None:
         """A phase starts from the weights as they are, with everything else anew, as a run of its own would."""
@@ -91,8 +71,7 @@ class Runtime:
         self.optimizer = torch.optim.AdamW(
             self.trained.values(), betas=(training.adam_beta1, training.adam_beta2), weight_decay=training.weight_decay
         )
-        # The tasks that come with their answers, once a stage has read them.
-        self.given: Sequence[Task] | None = None
+        self.given = None
 
     @property
     def device(self) -> torch.device:
@@ -121,15 +100,6 @@ class Runtime:
         """Stop any server that the sampler has started."""
         self.sampler.close()
 
-    @cached_property
-    def source(self) -> TaskSource:
-        """The phase's part of the pipeline's sources, whose splits are settled over all of them."""
-        tasks = self.config.tasks
-        by_name = {source.name: source for source in task_source(self.pipeline).sources}
-        return TaskSource(
-            [by_name[each.label] for each in tasks.entries], tasks.levels, [each.weight for each in tasks.entries]
-        )
-
     def warm_up(self) -> None:
         """Importing TRL takes seconds, which are no part of a round's time."""
         if isinstance(self.config.algorithm, Sft):
@@ -142,11 +112,6 @@ class Runtime:
     @cached_property
     def judge(self) -> Judge:
         return Judge.of(self.pipeline)
-
-    @property
-    def limits(self) -> Limits:
-        sampler = self.config.sampler
-        return Limits(sampler.max_new_tokens, sampler.min_new_tokens, tuple(sampler.stop))
 
     def asking(self, config: Pipeline) -> "Runtime":
         """The same policy, with another pipeline's prompts, limits and verifiers."""
@@ -178,34 +143,6 @@ class Runtime:
         """A validation that was made only because a run ended there is left out, so extending it changes nothing."""
         is_regular = round_number % self.config.evaluation.every == 0
         return self.ladder.observe(answers) if self.ladder and is_regular else {}
-
-    @property
-    def room_for_prompts(self) -> int | None:
-        length = self.policy.context_length
-        return None if length is None else length - self.limits.max_new_tokens
-
-    def solved_examples(self, task: Mapping[str, Any]) -> list[tuple[str, str]]:
-        prompt = self.config.prompt
-        return [(prompt.asked(row), prompt.answered(row)) for row in self.examples if row["source"] == task["source"]]
-
-    def encode(self, task: Mapping[str, Any], question: str, solved: Sequence[tuple[str, str]]) -> tuple[int, ...]:
-        """With `question` as the last message of the task's conversation."""
-        prompt, turns = self.config.prompt, json.loads(task["messages"])[:-1] if task.get("messages") else []
-        return tuple(
-            encode_prompt(self.policy.tokenizer, question, solved, prompt.system, chat=prompt.chat, turns=turns)
-        )
-
-    def prompt_ids(self, task: Mapping[str, Any]) -> tuple[int, ...]:
-        if self.prompts:
-            return self.prompts[task["id"]]
-        ids = self.encode(task, self.config.prompt.asked(task), self.solved_examples(task))
-        if self.room_for_prompts is not None and len(ids) > self.room_for_prompts:
-            raise PromptTooLongError(
-                f"{task['source']}, task {task['id']}: a prompt of {len(ids)} tokens and an answer of "
-                f"{self.limits.max_new_tokens} do not fit the model's {self.policy.context_length}. "
-                "Lower prompt.examples or sampler.max_new_tokens."
-            )
-        return ids
 
     def text_of(self, completion: Completion) -> str:
         ids = completion.ids[:-1] if completion.stop_reason == "end_token" else completion.ids

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,8 @@ from typing import Any
 @functools.lru_cache(maxsize=4096)
 def plain_name(column: str) -> str:
     """`Correct Answer` and `correctAnswer` are both `correct_answer`."""
-    return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column).casefold()).strip("_")
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", unicodedata.normalize("NFC", column))
+    return re.sub(r"[\W_]+", "_", spaced.casefold()).strip("_")
 
 
 def from_cell(value: Any) -> Any:

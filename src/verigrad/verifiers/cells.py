@@ -1,0 +1,63 @@
+"""What one cell of a row holds: text, a list, or a value inside it."""
+
+import ast
+import contextlib
+import json
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from verigrad.verifiers.rows import from_cell
+
+
+class RowError(ValueError):
+    """A fault in one row. The reader adds the file and the place."""
+
+
+def as_text(value: Any) -> str:
+    """A cell as text, with its accents composed. A number stays as it was written, and a list becomes JSON."""
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value.strip())
+    if isinstance(value, bytes):
+        return as_text(value.decode(errors="replace"))
+    if isinstance(value, bool | list | dict):
+        return as_text(json.dumps(value, ensure_ascii=False, default=str))
+    # A number that is missing in pandas is NaN, which differs from itself.
+    return "" if value is None or value != value else str(value)
+
+
+def structure_in(value: Any) -> Any:
+    """The list or the mapping that a table's cell holds as text, or else the value as it is."""
+    if isinstance(value, str) and value.startswith(('{"', "{'")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value, parse_float=str)
+        # Only literals are read, and nothing is run.
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(value)
+    return from_cell(value)
+
+
+def listed(value: Any) -> list[str]:
+    """The texts of a list, also of one that a table's cell holds as JSON. Anything else has none."""
+    value = from_cell(value)
+    return [as_text(item) for item in value] if isinstance(value, list) else []
+
+
+def as_passage(value: Any) -> str:
+    """A cell as a model is shown it. A list has one item a line."""
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(as_text, value)))
+    return "" if value == {} else as_text(value)
+
+
+def follow(value: Any, path: Sequence[str]) -> Any:
+    """The value in a column, and then under each key inside it."""
+    for key in path:
+        value = structure_in(value)
+        if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
+            value = value[int(key)]
+        elif isinstance(value, Mapping) and key in value:
+            value = value[key]
+        else:
+            raise RowError(f"the row has no '{'.'.join(path)}'.")
+    return value
