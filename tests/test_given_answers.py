@@ -70,7 +70,8 @@ def said(*texts):
         ({"chosen": said("q", "x", "r", "a"), "rejected": said("q", "x", "r", "b")}, (["q", "x", "r"], ["a", "b"])),
         ({"chosen": said("q", "a"), "rejected": said("r", "b")}, "do not answer one prompt"),
         ({"chosen": said("q")}, "does not end with the assistant's message"),
-        ({"chosen": [{"from": "gpt", "value": "a"}]}, "should be text, or messages"),
+        ({"chosen": [{"from": "gpt", "value": "a"}]}, (["q"], ["a", "b"])),
+        ({"chosen": [{"speaker": "gpt", "says": "a"}]}, "should be text, or messages"),
         ({"prompt": said("q", "x")}, "does not end with a user's message"),
     ],
 )

@@ -68,8 +68,11 @@ def _is_aside(column: str, sample: Sequence[Task]) -> bool:
     """Whether its name says that it is about the task or its answer, or else the keys inside it do."""
     if not ASIDES.isdisjoint(plain_name(column).split("_")):
         return True
-    cells = (task["row"].get(column) for task in sample)
+    cells = (structure_in(task["row"].get(column)) for task in sample)
     keys = {plain_name(str(key)) for cell in cells if isinstance(cell, dict) for key in cell}
+    # A JSON schema is for the json verifier.
+    if plain_name(column) == "schema":
+        return bool(keys)
     return bool(keys & {"solution", "completion", "response", "output"}) and PASSAGES.isdisjoint(keys)
 
 

@@ -42,7 +42,7 @@ USUAL_NAMES = {
 # Columns that go before the question, wherever the file has them.
 PASSAGES = frozenset(
     "context contexts passage passages paragraph paragraphs article story body document documents premise premises "
-    "background scenario table schema support evidence dialogue sentence text instruction instructions "
+    "background scenario table support evidence dialogue sentence text instruction instructions "
     "task_prefix".split()
 )
 # A column's stem, and then its letter or number: `A`, `option_b`, `ending0`.
