@@ -207,9 +207,9 @@ def test_a_worked_solution_gives_its_final_answer(read):
 
 
 def test_a_mapping_may_name_a_column_reach_inside_one_or_join_several(read):
-    row = {"Text A": "Why", "b": "not", "gold": {"value": 3}, "options": ["x", "y"]}
+    row = {"Text A": "Why", "b": "not", "gold": {"value": "y"}, "options": ["x", "y"]}
     (task,) = read("a.json", json.dumps(row), "--column", "question={text a} {b}?", "--column", "answer=gold.value")
-    assert (task["question"], task["answer"]) == ("Why not?\nA. x\nB. y", "3")
+    assert (task["question"], task["answer"]) == ("Why not?\nA. x\nB. y", "B")
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ Role = Literal[
     "answer_from_0",
     "answer_from_1",
     "answer_text",
+    "answer_any_of",
     "reasoning_steps",
     "difficulty",
     "category",

@@ -79,11 +79,13 @@ def _text_rows(path: Path, name: str, score: HeaderScore, encoding: str | None) 
 
 
 def _unwrapped(rows: Rows, name: str, score: HeaderScore) -> Rows:
-    """A file may be one object that holds its rows, as in {"data": [...]}. Those are numbered from 1."""
+    """A file may be one object that holds its rows, in a list or by their ids. Those are numbered from 1."""
     top = list(itertools.islice(rows, 2))
     if len(top) != 1:
         return itertools.chain(top, rows)
     whole = top[0][1]
+    if not score(list(whole)) and _holds_rows(list(whole.values())) and all(score(list(row)) for row in whole.values()):
+        return enumerate(({"id": key} | row for key, row in whole.items()), start=1)
     # A list with a known name is a part of this one row, as its options or its messages are.
     lists = {key: value for key, value in whole.items() if _holds_rows(value) and not score([key])}
     lists = {key: value for key, value in lists.items() if score(list(value[0])) >= score(list(whole))}

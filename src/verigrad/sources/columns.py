@@ -7,12 +7,25 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from verigrad.errors import suggest
-from verigrad.sources.names import NUMBERED, OPTION_STEMS, PASSAGES, USUAL_NAMES, WRONG_OPTIONS
+from verigrad.sources.names import (
+    ASIDES,
+    NAME_WORDS,
+    NUMBERED,
+    OPTION_STEMS,
+    OTHER_PASSAGES,
+    PASSAGES,
+    USUAL_NAMES,
+    WRONG_OPTIONS,
+)
 from verigrad.verifiers.cells import RowError, as_passage, as_text, follow, structure_in
 from verigrad.verifiers.rows import plain_name
 
 _SLOT = re.compile(r"\{([^{}]+)\}")
-_KNOWN_NAMES = frozenset(name for ranks in USUAL_NAMES.values() for rank in ranks for name in rank.split()) | PASSAGES
+_KNOWN_NAMES = (
+    frozenset(name for ranks in USUAL_NAMES.values() for rank in ranks for name in rank.split())
+    | PASSAGES
+    | OTHER_PASSAGES
+)
 
 
 def header_score(mapping: Mapping[str, str], cells: Sequence[str]) -> int:
@@ -59,6 +72,10 @@ class Layout:
             if not self.has(part):
                 self._find_usual(part)
         self._find_options()
+        for part in NAME_WORDS:
+            if not self.has(part):
+                self._find_by_words(part)
+        self._find_wrong_options()
         self._find_context(mapping, shown)
         self._find_feedback(mapping)
         self._direct = [(part, path[0]) for part, path in self._paths.items() if len(path) == 1]
@@ -160,18 +177,35 @@ class Layout:
             if plain_name(first) == "reward_model":
                 self._paths[part] = [first, "ground_truth"]
 
+    def _find_by_words(self, part: str) -> None:
+        main, others = (set(words.split()) for words in NAME_WORDS[part])
+        found = []
+        for name, column in self._free().items():
+            # A first letter may only say the value's type, as in `sQuestion`.
+            words = set(re.sub(r"^[a-z]_", "", name).split("_"))
+            if words & main and words <= main | others:
+                found.append(column)
+        # An option's text is never in doubt, as its number may be.
+        found = [column for column in found if not re.search(r"index|idx|num", plain_name(column))] or found
+        if len(found) == 1:
+            self._paths[part] = found
+
     def _find_options(self) -> None:
-        """Options with a column each, or wrong answers that stand beside the right one."""
+        """Options that have a column each."""
         if self.has("choices"):
             return
-        free = self._free()
-        for stem, columns in column_series(free).items():
-            # Columns a and b alone are more often the terms of a sum.
-            if stem in OPTION_STEMS and (stem or len(columns) > 2 or columns[0].isupper()):
+        for stem, columns in column_series(self._free()).items():
+            *qualifiers, noun = stem.split("_")
+            is_other = not {*ASIDES, "wrong", "incorrect", "correct"}.isdisjoint(set(qualifiers) - {"answer"})
+            # Columns a, b and c in lower case are as often the terms of a sum.
+            if noun in OPTION_STEMS and not is_other and (stem or len(columns) > 3 or columns[0].isupper()):
                 self._lists["choices"] = [[column] for column in columns]
                 return
-        wrong = [[column] for name, column in free.items() if WRONG_OPTIONS.fullmatch(name)]
-        if wrong and self.has("answer"):
+
+    def _find_wrong_options(self) -> None:
+        """Wrong answers that stand beside the right one."""
+        wrong = [[column] for name, column in self._free().items() if WRONG_OPTIONS.fullmatch(name)]
+        if wrong and self.has("answer") and not self.has("choices"):
             self._lists["wrong_options"] = wrong
 
     def _find_context(self, mapping: Mapping[str, str], shown: Sequence[str]) -> None:
@@ -179,7 +213,7 @@ class Layout:
         free = self._free()
         if "context" not in mapping and not self.is_template("question"):
             asked = plain_name(self.column_of("question"))
-            passages = [column for name, column in free.items() if name in PASSAGES]
+            passages = [column for name, column in free.items() if _names_a_passage(name)]
             if asked == "input" and "code" in free:
                 passages.append(free["code"])
             if passages:
@@ -212,6 +246,11 @@ class Layout:
         column = self.column_of(part)
         joined = f""" To ask both, map it to "{{{column}}} {{{rival}}}".""" if part == "question" else ""
         raise RowError(f"both '{column}' and '{rival}' could be the {part}. {how_to_map(part, column)}{joined}")
+
+
+def _names_a_passage(name: str) -> bool:
+    *qualifiers, noun = re.sub(r"_?\d+$", "", name).split("_")
+    return name in OTHER_PASSAGES or (noun in PASSAGES and ASIDES.isdisjoint(qualifiers))
 
 
 def _words(value: Any) -> str:

@@ -16,7 +16,8 @@ from verigrad.user_code import file_of, names_function
 from verigrad.verifiers.cells import as_text, listed, structure_in
 from verigrad.verifiers.rows import plain_name
 
-_SENTENCE_WORDS = 5
+_SENTENCE_WORDS = 4
+_PUNCTUATION = re.compile(r"[.?!:;=\n\[{\u3002\uff01\uff1f]")
 # Of a file's rows. Fewer questions with two answers are mistakes, and more are a missing part.
 _MANY = 0.2
 _OPTION_LABEL = re.compile(r"[A-J]|\d")
@@ -87,9 +88,14 @@ def _new_text(column: str, task: Task) -> str:
 
 def _holds_prose(column: str, sample: Sequence[Task]) -> bool:
     texts = [_new_text(column, task) for task in sample if as_text(task["row"].get(column))]
-    # A path or a hash has many pieces, and no spaces.
-    prose = [text for text in texts if len(words_of(text)) >= _SENTENCE_WORDS and (" " in text or not text.isascii())]
-    return 2 * len(prose) >= len(texts) > 0
+    return 2 * sum(map(_is_prose, texts)) >= len(texts) > 0
+
+
+def _is_prose(text: str) -> bool:
+    """Whether it is a sentence, a list or a program, and not a label, a path or a hash."""
+    if text.isascii() and " " not in text:
+        return False
+    return len(words_of(text)) >= (_SENTENCE_WORDS if _PUNCTUATION.search(text) else 2 * _SENTENCE_WORDS)
 
 
 def _holds_media(column: str, sample: Sequence[Task]) -> bool:

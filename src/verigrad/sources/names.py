@@ -15,6 +15,7 @@ USUAL_NAMES = {
         "sentence",
         "goal",
         "ctx",
+        "hypothesis conclusion claim statement",
     ),
     "answer": (
         "correct_answer final_answer",
@@ -39,24 +40,37 @@ USUAL_NAMES = {
     "prefill": ("prefill assistant_prefill",),
     "history": ("history",),
 }
-# Columns that go before the question, wherever the file has them.
+# A name that is none of those is still understood if it is made of these words alone: one of the first set, and any of
+# the second. So `correct_answer_num` is the answer, and `answer_type` and `model_answer` are not.
+NAME_WORDS = {
+    "question": ("question problem prompt query", "text stem body statement content user input full"),
+    "answer": (
+        "answer answers solution solutions correct ideal decision gold golden",
+        "right true final short ground truth expected reference text value key label letter option choice ending "
+        "matching behavior index idx num number",
+    ),
+}
+# Columns that go before the question, wherever the file has them. `flores_passage` and `sentence2` count too.
 PASSAGES = frozenset(
-    "context contexts passage passages paragraph paragraphs article story body document documents premise premises "
-    "background scenario table support evidence dialogue sentence text instruction instructions "
-    "task_prefix".split()
+    "context contexts passage passages paragraph paragraphs article story narrative document documents premise "
+    "premises background scenario evidence dialogue sentence instruction instructions".split()
 )
+# These count only as whole names.
+OTHER_PASSAGES = frozenset("body table support text task_prefix".split())
 # A column's stem, and then its letter or number: `A`, `option_b`, `ending0`.
 NUMBERED = re.compile(r"(.*?)_?([a-z]|\d{1,2})")
-OPTION_STEMS = frozenset(["", *"option options opt op choice answer ans ending sol candidate alternative".split()])
+# A stem of options ends in one of these.
+OPTION_STEMS = frozenset(["", *"option options opt op choice answer ans ending sol candidate alternative quiz".split()])
 WRONG_OPTIONS = re.compile(r"(?:distractor|(?:incorrect|wrong)_(?:answer|option|choice))(?:s|_?\d{1,2})?")
 # A column with one of these words in its name is about the task or its answer, and the model is not to see it.
 ASIDES = frozenset(
     "id ids uid uuid idx index key hash source sources url link title name author license citation canary date split "
-    "meta metadata info extra tag tags category subject topic type domain note notes comment comments feedback hint "
-    "hints answer answers accepted aliases solution solutions explanation rationale reasoning steps cot thought "
-    "thinking analysis proof derivation decomposition equation formula annotated annotation annotations annotator "
-    "validator gold golden truth target targets expected reference references label labels output outputs response "
-    "responses completion completions generation generations prediction chosen rejected messages conversations "
-    "test tests rubric criteria reward verification verifier checker kwargs hidden private secret original".split()
+    "meta metadata info extra tag tags keywords model category subject topic type domain note notes comment comments "
+    "feedback hint hints answer answers accepted aliases solution solutions explanation rationale reasoning steps cot "
+    "thought thinking analysis proof derivation decomposition equation formula annotated annotation annotations "
+    "annotator validator gold golden truth target targets expected reference references label labels output outputs "
+    "response responses completion completions generation generations prediction chosen rejected messages "
+    "conversations test tests rubric criteria reward verification verifier checker kwargs hidden private secret "
+    "original".split()
 )
 MEDIA = frozenset("image images img picture figure diagram audio video".split())

@@ -20,7 +20,8 @@ _LABEL_IN_TEXT = re.compile(r"(?<![^\s,;])\(?([A-Za-z]|\d{1,2}) ?[).:]")
 _LABEL_ALONE = re.compile(r"(?i:(?:option|choice|answer|ending)[ _:]*)?[(\[]?([A-Za-z]|\d{1,2})(?:\.0|[)\].])?")
 _TEXT_KEYS = ("text", "content", "option", "choice", "answer", "value")
 _MARK_KEYS = ("correct", "is_correct", "isCorrect")
-_MEANINGS = {
+# What a number may mean as an answer, by the mapping that says so.
+READINGS = {
     "answer_from_0": "counts the options from 0",
     "answer_from_1": "counts them from 1",
     "answer_text": "is an option's own text",
@@ -52,11 +53,11 @@ def _is_listed(letter: str, text: str, question: str) -> bool:
     return bool(re.search(rf"(?<!\w){letter}[.):]\s*{re.escape(text)}", question))
 
 
-def read_options(cell: Any) -> Options | None:
+def read_options(cell: Any, question: str) -> Options | None:
     """The options in a cell, or None if it is empty."""
     value = structure_in(cell)
     if isinstance(value, dict):
-        options = _from_mapping(value)
+        options = _from_mapping(value, question)
     elif isinstance(value, list):
         is_nested = value and all(isinstance(item, dict) for item in value)
         options = _from_records(value) if is_nested else _from_texts([as_text(item) for item in value])
@@ -83,28 +84,28 @@ def shuffled_options(question: str, answer: str, cells: Sequence[Any]) -> Option
     return Options(texts, marked=[texts.index(answer)])
 
 
-def _from_mapping(value: dict[Any, Any]) -> Options:
+def _from_mapping(value: dict[Any, Any], question: str) -> Options:
     texts = next((value[key] for key in ("text", "choices", "options") if isinstance(value.get(key), list)), None)
     if texts is not None:
         labels = listed(value.get("label", value.get("labels")))
         if "labels" in value and set(labels) == {"0", "1"}:
-            return _marked([as_text(text) for text in texts], [label == "1" for label in labels])
+            return _marked([as_text(text) for text in texts], [label == "1" for label in labels], question)
         return _from_texts([as_text(text) for text in texts], labels)
     keys = [as_text(key) for key in value]
     scores = list(value.values())
     has_labels = all(_LABEL_ALONE.fullmatch(key) for key in keys)
     if all(isinstance(score, int | float) and score in (0, 1) for score in scores) and sum(scores):
-        return _marked(keys, [score == 1 for score in scores])
+        return _marked(keys, [score == 1 for score in scores], question)
     return _from_texts([as_text(text) for text in scores], [_label(key) for key in keys] if has_labels else keys)
 
 
-def _marked(texts: list[str], are_right: Sequence[bool]) -> Options:
+def _marked(texts: list[str], are_right: Sequence[bool], question: str) -> Options:
     """In another order, since such files often put the right one first in every row."""
     pairs = list(zip(texts, are_right, strict=False))
     # Options that are only letters refer to a list in the question.
     if not all(len(text) == 1 for text in texts):
         pairs.sort()
-        Random("".join(text for text, _ in pairs)).shuffle(pairs)
+        Random(question).shuffle(pairs)
     return Options([text for text, _ in pairs], marked=[place for place, (_, mark) in enumerate(pairs) if mark])
 
 
@@ -161,7 +162,7 @@ class AnswerKey:
 
     def __init__(self, stated: str | None) -> None:
         self._stated = stated
-        self._readings = [stated] if stated else list(_MEANINGS)
+        self._readings = [stated] if stated else list(READINGS)
         # Whether some answer is a letter that is no option's text, and whether some is the reverse.
         self._has_letters = self._has_texts = False
 
@@ -174,7 +175,7 @@ class AnswerKey:
         elif places and "label" not in places and not self._stated:
             readings = [reading for reading in self._readings if reading in places]
             if not readings:
-                cause = f"the answer {as_text(answer)} names no option if it {_MEANINGS[self._readings[0]]}"
+                cause = f"the answer {as_text(answer)} names no option if it {READINGS[self._readings[0]]}"
                 raise RowError(f"{cause}, as earlier rows are read. {_ways_to_say(list(places), column)}")
             self._readings = readings
 
@@ -189,7 +190,7 @@ class AnswerKey:
     def guess(self, doubt: str) -> None:
         """Settle a doubt by the most usual reading, where there are no other rows to learn from."""
         self._readings = self._readings[:1]
-        logger.warning("It is assumed that an answer %s, but %s", _MEANINGS[self._readings[0]], doubt)
+        logger.warning("It is assumed that an answer %s, but %s", READINGS[self._readings[0]], doubt)
 
     def place(self, answer: Any, options: Options) -> int | None:
         """Where the answer is among the options, or None if it is not."""
@@ -237,4 +238,4 @@ def _is_number(answer: Any) -> bool:
 
 
 def _ways_to_say(readings: Sequence[str], column: str) -> str:
-    return " ".join(f"If it {_MEANINGS[reading]}, write {mapping_of(reading, column)}." for reading in readings)
+    return " ".join(f"If it {READINGS[reading]}, write {mapping_of(reading, column)}." for reading in readings)

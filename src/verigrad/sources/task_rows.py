@@ -12,10 +12,18 @@ import numpy as np
 from verigrad.errors import InputError
 from verigrad.formats.any_file import read_rows
 from verigrad.problems.source import Task
-from verigrad.sources.columns import Layout, header_score
+from verigrad.sources.columns import Layout, header_score, mapping_of
 from verigrad.sources.locate import DataFile
-from verigrad.sources.understanding import HIDDEN, REJECTED, Interpreter, content_key, level_of, whole_prompt
-from verigrad.verifiers.cells import RowError, as_text
+from verigrad.sources.understanding import (
+    HIDDEN,
+    NO_SUCH_OPTION,
+    REJECTED,
+    Interpreter,
+    content_key,
+    level_of,
+    whole_prompt,
+)
+from verigrad.verifiers.cells import RowError, as_text, structure_in
 from verigrad.verifiers.rows import plain_name
 
 UNSTATED = -1
@@ -24,6 +32,11 @@ _NO_ANSWER = "the row has no answer."
 # What data sets write where they keep a label to themselves.
 _PLACEHOLDERS = ("", "-1", "-", "?", "hidden", "HIDDEN")
 _SAMPLE = 200
+_KEPT_AS_JSON = (
+    f"the answer is a list, and is kept as JSON. If each item is right, write {mapping_of('answer_any_of', 'NAME')}."
+)
+_TAKEN_AS_ALTERNATIVES = "the answer is a list, and any one of its items is taken as right."
+_ASKS_FOR_A_LIST = re.compile(r"\b(?:json|list|array|all)\b|\[", re.IGNORECASE)
 
 
 class TaskRows:
@@ -53,6 +66,7 @@ class TaskRows:
         # By what is odd about them, the rows.
         self._oddities: dict[str, array[int]] = {}
         self._doubtful = array("q")
+        self._lists_of_one = 0
         for file in files:
             self._firsts.append(len(self))
             score = functools.partial(header_score, mapping)
@@ -63,14 +77,16 @@ class TaskRows:
                     raise InputError(f"{file.path}:{number}: {error}") from error
         if not len(self):
             raise InputError(f"{name}: has no rows.")
-        self._settle_doubts()
-        # The rows that are in no split, since their answers are not known.
-        self.unusable = self._find_unusable()
         # Rows of JSON may lack a column that others have, and the prompt must not show its braces for them.
         named = {plain_name(each) for each in shown}
         self._blanks = {
             column: None for layout in self._layouts for column in layout.columns if plain_name(column) in named
         }
+        self._settle_doubts()
+        self._settle_lists()
+        self._refuse_stray_options()
+        # The rows that are in no split, since their answers are not known.
+        self.unusable = self._find_unusable()
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -144,8 +160,8 @@ class TaskRows:
             self._note(remark)
         elif not answer:
             self._note(_NO_ANSWER)
-        elif answer.startswith('["'):
-            self._note("the answer is a list, and is kept as JSON. Other right answers go in `also_accepted`.")
+        elif answer.startswith("[") and isinstance(items := structure_in(parts.get("answer")), list):
+            self._count_list(items, parts["answer"])
         if "difficulty" in parts and level_of(parts["difficulty"]) is None:
             self._note("the difficulty is not easy, medium, hard or a whole number from 1, and is taken as 1.")
         stated = _split_number(split)
@@ -169,6 +185,32 @@ class TaskRows:
 
     def _note(self, oddity: str) -> None:
         self._oddities.setdefault(oddity, array("q")).append(len(self))
+
+    def _count_list(self, items: Sequence[Any], cell: Any) -> None:
+        # Text such as "[0, 1]" may be an interval.
+        if isinstance(cell, list) or all(isinstance(item, str) for item in items):
+            self._note(_KEPT_AS_JSON)
+            self._lists_of_one += len(items) == 1 and not isinstance(items[0], list | dict)
+
+    def _settle_lists(self) -> None:
+        """Where every answer is a list and most have one item, the lists hold the answers that are accepted."""
+        lists = self._oddities.get(_KEPT_AS_JSON, ())
+        asks_for_lists = (_ASKS_FOR_A_LIST.search(self[index]["question"]) for index in lists[:_SAMPLE])
+        if len(lists) == len(self) and 2 * self._lists_of_one >= len(lists) and not all(asks_for_lists):
+            self.interpreter.lists_alternatives = True
+            self._oddities[_TAKEN_AS_ALTERNATIVES] = self._oddities.pop(_KEPT_AS_JSON)
+
+    def _refuse_stray_options(self) -> None:
+        strays = self._oddities.get(NO_SUCH_OPTION, ())
+        if 2 * len(strays) > len(self):
+            row = self._row(strays[0])
+            layout = self.interpreter.layout(row)
+            columns = ", ".join(layout.columns_of("choices")) or layout.column_of("choices") or "NAME"
+            raise InputError(
+                f"{self.place(strays[0])}: the answer {self[strays[0]]['answer']!r:.60} names none of the options, as "
+                f"in most rows. If another column names one, write {mapping_of('answer', 'NAME')}. "
+                f"If these are no options, write {mapping_of('unused', columns)}, or map them to `context`."
+            )
 
     def _settle_doubts(self) -> None:
         """Read again the rows that came before it was clear how the file counts its options."""

@@ -12,7 +12,7 @@ from verigrad.formats.arrow_rows import ClassLabel
 from verigrad.problems.source import Task
 from verigrad.sources.chat import BROKEN_CHAT, Messages, as_messages, earlier_turns, is_prefill
 from verigrad.sources.columns import Layout
-from verigrad.sources.options import AnswerKey, Options, read_options, shuffled_options
+from verigrad.sources.options import READINGS, AnswerKey, Options, read_options, shuffled_options
 from verigrad.verifiers.cells import RowError, as_passage, as_text, listed, structure_in
 from verigrad.verifiers.rows import plain_name
 from verigrad.verifiers.stated import final_box
@@ -65,7 +65,9 @@ class Interpreter:
         self._category = category
         self._needs_question = needs_question
         self._shown = shown
-        self._key = AnswerKey(next((role for role in mapping if role.startswith("answer_")), None))
+        self._key = AnswerKey(next((role for role in mapping if role in READINGS), None))
+        # Whether a list in the answer's cell holds answers that are each right, and is not itself the answer.
+        self.lists_alternatives = "answer_any_of" in mapping
         self._layouts: dict[tuple[str, ...], Layout] = {}
 
     def layout(self, row: Mapping[str, Any]) -> Layout:
@@ -121,9 +123,11 @@ class Interpreter:
             asked = stem["stem"]
             parts = {"choices": stem.get("choices"), **parts}
         question, turns, reply = _asked(asked)
-        question = _with_context(question, parts, layout)
-        if not question and self._needs_question:
+        # A passage with options to go on with asks its own question.
+        needs_no_question = "question" not in parts and parts.get("choices") and parts.get("context")
+        if self._needs_question and not (question or needs_no_question):
             raise RowError("the question is empty." if "question" in parts else layout.lack_of("question"))
+        question = _with_context(question, parts, layout)
 
         prefill = as_text(parts.get("prefill"))
         is_good = _feedback(parts, reply)
@@ -146,11 +150,11 @@ class Interpreter:
     ) -> Essentials:
         """With the options in the question, and the letter of one as the answer."""
         column = layout.column_of("answer") or "NAME"
-        options = read_options(parts.get("choices"))
+        options = read_options(parts.get("choices"), question)
         answer, working = split_answer(cell)
         options = options or shuffled_options(question, answer, parts.get("wrong_options", ()))
         if options is None:
-            return _free_answer(question, cell, column)
+            return _free_answer(question, cell, self.lists_alternatives or _is_plural(column))
 
         question = options.added_to(question)
         found = Essentials(question, None, answer, working)
@@ -189,26 +193,32 @@ def _named_options(cell: Any, answer: str, options: Options) -> list[Any]:
     return [cell if is_among_texts else answer]
 
 
-def _free_answer(question: str, cell: Any, column: str) -> Essentials:
+def _free_answer(question: str, cell: Any, lists_alternatives: bool) -> Essentials:
     """The answer to a question without options: a class's name, the first of several right ones, or the cell."""
     if isinstance(cell, ClassLabel):
         if len(cell.names) <= _MOST_CLASSES_LISTED:
             question += f"\nAnswer with one of: {', '.join(cell.names)}."
         name = _class_name(cell)
         return Essentials(question, None, name, remark=None if name else HIDDEN)
-    accepted = _right_answers(structure_in(cell), column)
+    accepted = _right_answers(structure_in(cell), lists_alternatives)
     if accepted is not None:
         return Essentials(question, None, accepted[0] if accepted else "", also_accepted=accepted[1:])
     return Essentials(question, None, *split_answer(cell))
 
 
-def _right_answers(value: Any, column: str) -> list[str] | None:
-    """The texts in a column that lists every right answer, or None if the cell is one answer."""
-    if not plain_name(column).endswith(("answers", "targets")) or as_messages(value):
-        return None
+def _is_plural(column: str) -> bool:
+    return plain_name(column).endswith(("answers", "targets", "ideal"))
+
+
+def _right_answers(value: Any, lists_alternatives: bool) -> list[str] | None:
+    """The texts in a cell that lists every right answer, or None if the cell is one answer."""
     if isinstance(value, dict):
-        value = value.get("text")
-    if not isinstance(value, list):
+        fields = {plain_name(str(key)): item for key, item in value.items()}
+        if {"value", "aliases"} <= fields.keys():
+            value, lists_alternatives = [fields["value"], *listed(fields["aliases"])], True
+        elif "answer_start" in fields or lists_alternatives:
+            value, lists_alternatives = fields.get("text"), True
+    if not (lists_alternatives and isinstance(value, list)) or as_messages(value):
         return None
     texts = (as_text(item.get("text", item) if isinstance(item, dict) else item) for item in value)
     return list(dict.fromkeys(filter(None, texts)))
