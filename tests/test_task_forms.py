@@ -146,6 +146,7 @@ LAYOUTS = {
     "by letter, as text": lambda texts: {"options": str(dict(zip("ABCD", texts, strict=True)))},
     "records": lambda texts: {"choices": [{"label": a, "text": text} for a, text in zip("ABCD", texts, strict=True)]},
     "letter columns": lambda texts: dict(zip("ABCD", texts, strict=True)),
+    "small letter columns": lambda texts: dict(zip("abcd", texts, strict=True)),
     "named columns": lambda texts: dict(zip(("opa", "opb", "opc", "opd"), texts, strict=True)),
     "numbered columns": lambda texts: {f"Option {n}": text for n, text in enumerate(texts, 1)},
 }
@@ -184,6 +185,10 @@ def test_options_that_put_the_right_one_first_give_no_letter_away(read, columns)
     tasks = read([{"question": f"Tree {number}?", **columns} for number in range(30)])
     assert all(f"\n{task['answer']}. oak" in task["question"] for task in tasks)
     assert {task["answer"] for task in tasks} == set("ABC")
+
+
+def test_the_terms_of_a_sum_are_no_options(read):
+    assert pairs(read([{"question": "0 + 1 + 1?", "A": 0, "B": 1, "C": 1, "answer": 2}])) == [("0 + 1 + 1?", "2")]
 
 
 def test_options_that_the_question_lists_are_not_listed_again(read):

@@ -21,6 +21,7 @@ from verigrad.verifiers.cells import RowError, as_passage, as_text, follow, stru
 from verigrad.verifiers.rows import plain_name
 
 _SLOT = re.compile(r"\{([^{}]+)\}")
+_LETTERS = re.compile(r"\(?(?:[A-J]{1,5}|[a-j])(?:$|[.),:])")
 _KNOWN_NAMES = (
     frozenset(name for ranks in USUAL_NAMES.values() for rank in ranks for name in rank.split())
     | PASSAGES
@@ -47,10 +48,10 @@ def mapping_of(part: str, column: str) -> str:
 
 
 class Layout:
-    """The parts of a task, for rows that have these columns. `shown` are those that `prompt.question` names."""
+    """The parts of a task, for rows with the columns of `row`. `shown` are those that `prompt.question` names."""
 
-    def __init__(self, columns: tuple[str, ...], mapping: Mapping[str, str], shown: Sequence[str] = ()) -> None:
-        self.columns = columns
+    def __init__(self, row: Mapping[str, Any], mapping: Mapping[str, str], shown: Sequence[str] = ()) -> None:
+        self.columns = columns = tuple(row)
         self._names = {plain_name(column): column for column in columns}
         if len(self._names) < len(columns):
             raise RowError(f"two columns have the same name, but for case or spacing: {', '.join(columns)}.")
@@ -71,10 +72,10 @@ class Layout:
         for part in USUAL_NAMES:
             if not self.has(part):
                 self._find_usual(part)
-        self._find_options()
         for part in NAME_WORDS:
             if not self.has(part):
                 self._find_by_words(part)
+        self._find_options(row)
         self._find_wrong_options()
         self._find_context(mapping, shown)
         self._find_feedback(mapping)
@@ -190,17 +191,27 @@ class Layout:
         if len(found) == 1:
             self._paths[part] = found
 
-    def _find_options(self) -> None:
+    def _find_options(self, row: Mapping[str, Any]) -> None:
         """Options that have a column each."""
         if self.has("choices"):
             return
         for stem, columns in column_series(self._free()).items():
             *qualifiers, noun = stem.split("_")
             is_other = not {*ASIDES, "wrong", "incorrect", "correct"}.isdisjoint(set(qualifiers) - {"answer"})
-            # Columns a, b and c in lower case are as often the terms of a sum.
-            if noun in OPTION_STEMS and not is_other and (stem or len(columns) > 3 or columns[0].isupper()):
+            if noun in OPTION_STEMS and not is_other and (stem or self._are_chosen_among(columns, row)):
                 self._lists["choices"] = [[column] for column in columns]
                 return
+
+    def _are_chosen_among(self, columns: Sequence[str], row: Mapping[str, Any]) -> bool:
+        """Whether columns that are named only A, B and so on hold options, and not the terms of a sum."""
+        question, answer = (as_text(row.get(self.column_of(part))) for part in ("question", "answer"))
+        texts = [as_text(row[column]) for column in columns]
+        if _LETTERS.match(answer):
+            return True
+        if all(text in question for text in texts):
+            return False
+        places = [str(place) for place in range(-1, len(texts) + 1)]
+        return answer in (*texts, *places) or (not answer and len(texts) > 2)
 
     def _find_wrong_options(self) -> None:
         """Wrong answers that stand beside the right one."""
@@ -250,6 +261,9 @@ class Layout:
 
 def _names_a_passage(name: str) -> bool:
     *qualifiers, noun = re.sub(r"_?\d+$", "", name).split("_")
+    # Any other kind of sentence, such as a corrected one, is more likely an answer.
+    if noun == "sentence":
+        return qualifiers in ([], ["input"])
     return name in OTHER_PASSAGES or (noun in PASSAGES and ASIDES.isdisjoint(qualifiers))
 
 

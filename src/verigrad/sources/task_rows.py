@@ -194,14 +194,14 @@ class TaskRows:
 
     def _settle_lists(self) -> None:
         """Where every answer is a list and most have one item, the lists hold the answers that are accepted."""
-        lists = self._oddities.get(_KEPT_AS_JSON, ())
+        lists = self._oddities.get(_KEPT_AS_JSON, array("q"))
         asks_for_lists = (_ASKS_FOR_A_LIST.search(self[index]["question"]) for index in lists[:_SAMPLE])
         if len(lists) == len(self) and 2 * self._lists_of_one >= len(lists) and not all(asks_for_lists):
             self.interpreter.lists_alternatives = True
             self._oddities[_TAKEN_AS_ALTERNATIVES] = self._oddities.pop(_KEPT_AS_JSON)
 
     def _refuse_stray_options(self) -> None:
-        strays = self._oddities.get(NO_SUCH_OPTION, ())
+        strays = self._oddities.get(NO_SUCH_OPTION, array("q"))
         if 2 * len(strays) > len(self):
             row = self._row(strays[0])
             layout = self.interpreter.layout(row)

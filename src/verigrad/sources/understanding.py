@@ -73,7 +73,7 @@ class Interpreter:
     def layout(self, row: Mapping[str, Any]) -> Layout:
         columns = tuple(row)
         if columns not in self._layouts:
-            self._layouts[columns] = Layout(columns, self._mapping, self._shown)
+            self._layouts[columns] = Layout(row, self._mapping, self._shown)
         return self._layouts[columns]
 
     def answer_as_written(self, row: Mapping[str, Any]) -> Any:
