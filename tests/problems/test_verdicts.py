@@ -17,7 +17,7 @@ def test_pitfall_21_a_part_or_a_superset_of_the_truth_is_wrong(completion):
 
 @pytest.mark.parametrize(
     ("answer", "completion"),
-    [("12", " 12.\n"), ("12", "12\n" + "x" * 400), (0, "0"), ("New York", "new  york"), ("a\nb", "a\nb\nc")],
+    [("12", " 12.\n"), ("12", "12\n" + "x" * 400), (0, "0"), ("New York", "new  york"), ("a\nb", "a\nb\nThat is all.")],
 )
 def test_pitfall_20_exact_ignores_case_spacing_and_later_lines(answer, completion):
     assert exact({"answer": answer}, completion).correct

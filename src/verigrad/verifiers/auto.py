@@ -1,11 +1,11 @@
 """Choose the built-in verifier that suits a task's reference answer."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from verigrad.verifiers import choice
+from verigrad.verifiers.json_value import read_reference
 
 Task = Mapping[str, Any]
 
@@ -19,9 +19,9 @@ _NUMBER = re.compile(rf"[-+\u2212]?[$€£]?(?:{_UNSIGNED})(?:[eE][-+]?\d+)?(?: 
 _NUMBER_AND_UNIT = re.compile(rf"-?(?:{_UNSIGNED}) \(?[a-z][a-z /^23]*\)?")
 _PADDED = re.compile(r"0\d+")
 _VERSION = re.compile(r"v?\d+(?:\.\d+){2,}")
-_DATE_OR_TIME = re.compile(r"\d+([-/.])\d+\1\d+|\d:\d\d")
+_DATE_OR_TIME = re.compile(r"\d([-/.])\d{1,4}\1\d|\d:\d\d")
 _FUNCTION = re.compile(r"sqrt|pi|sin|cos|tan|log|ln")
-_SYMBOLS = re.compile(r"(?:[-+*/^=<>()\[\],.:!|\d\s√π]|[A-Za-z](?![A-Za-z]{2}))+")
+_SYMBOLS = re.compile(r"(?:[-+*/^_=<>(){}\[\],.:!|\d\s√π]|[A-Za-z](?![A-Za-z]{2}))+")
 # Unlike a hyphen or a slash, these are rare in names and codes.
 _SURELY_A_FORMULA = re.compile(r"[\w)] ?[\^=+] ?[-\w(]|[√π]|sqrt\(|\d ?pi\b|\bpi ?/|^[(\[]-?\d.*,.*[)\]]$")
 
@@ -82,11 +82,9 @@ def _json_container(text: str) -> dict[str, Any] | list[Any] | None:
     if not text.startswith(("{", "[")):
         return None
     try:
-        value = json.loads(text)
-        json.dumps(value, allow_nan=False)
+        return read_reference(text)
     except (ValueError, RecursionError):
         return None
-    return value
 
 
 def _is_formula(text: str, is_maths: bool) -> bool:

@@ -11,7 +11,7 @@ from referencing import Registry
 
 from verigrad.errors import InputError
 from verigrad.text_file import read_text
-from verigrad.verifiers.stated import stated_answer
+from verigrad.verifiers.json_value import read_reference, stated_value
 from verigrad.verifiers.verdict import Verdict, malformed, right, wrong
 
 MAX_SCHEMA_BYTES = 2**20
@@ -34,35 +34,23 @@ def _validator(schema: Any) -> Any:
     return kind(schema, registry=Registry())
 
 
-def _refuse(word: str) -> None:
-    raise ValueError(f"{word} is not a JSON value")
-
-
-def _number(text: str) -> float:
-    return int(value) if (value := float(text)).is_integer() else value
-
-
-_DECODER = json.JSONDecoder(parse_constant=_refuse, parse_float=_number)
-
-
 def verify(task: Mapping[str, Any], completion: str, *, schema: Any = None) -> Verdict:
     if own := task.get("schema"):
         schema = _validator(json.loads(own) if isinstance(own, str) else own)
-    expected = _spelled(_DECODER.decode(task["answer"])) if task.get("answer") else None
+    expected = _spelled(read_reference(task["answer"])) if task.get("answer") else None
     if schema is None and expected is None:
         raise ValueError("there is no schema, and the task has no answer")
 
-    text = stated_answer(completion)
-    if "```" in text and not text.startswith(("{", "[", '"')):
-        text = text.partition("```")[2].removeprefix("json").lstrip()
     try:
-        value, end = _DECODER.raw_decode(text)
-        if not isinstance(value, dict | list) and text[end:].partition("\n")[0].strip(" .`"):
-            raise ValueError("more text follows on the value's line")
+        value = stated_value(completion)
         given = _spelled(value)
     except (ValueError, RecursionError) as error:
-        return malformed(f"The answer is not valid JSON: {error}.")
-    if schema is not None and (fault := best_match(schema.iter_errors(value))):
+        return malformed(f"The answer is not one valid JSON value: {error}.")
+    try:
+        fault = best_match(schema.iter_errors(value)) if schema is not None else None
+    except (RecursionError, OverflowError):
+        return malformed("The answer is nested too deeply, or holds too large a number.")
+    if fault:
         return wrong(f"The answer does not fit the schema at {fault.json_path}: {fault.message[:200]}.", given)
     if expected not in (None, given):
         return wrong("The answer is valid, but its values are not the right ones.", given)

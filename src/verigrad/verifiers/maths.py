@@ -1,78 +1,104 @@
-"""The `math` verifier: math-verify decides whether the final answer equals the task's, but where it is too lenient."""
+"""The `math` verifier: the final answer equals the task's, is worked out, and has no alternative beside it."""
 
-import functools
-import logging
 import re
 from collections.abc import Mapping
-from decimal import Decimal
 from typing import Any
 
-import math_verify
-
-from verigrad.verifiers.final_number import IN_THOUSANDS, MIXED_FRACTION, final_answer
-from verigrad.verifiers.stated import accepted_answers
+from verigrad.verifiers import choice, exact
+from verigrad.verifiers.equality import equal, parse, result_of
+from verigrad.verifiers.final_number import final_answers, formulas_in
+from verigrad.verifiers.notation import as_latex, plain_number, scaled
+from verigrad.verifiers.stated import accepted_answers, final_box
+from verigrad.verifiers.units import split_unit
 from verigrad.verifiers.verdict import Verdict, malformed, right, wrong
 
-# It warns that its own time limit is off. That limit reads as a wrong answer, so the process's limit is used instead.
-logging.getLogger("math_verify").setLevel(logging.ERROR)
+# A longer formula is no final answer, and would only keep the parser busy.
+_LONGEST = 1000
 
-_OPERATOR = re.compile(r"[\d)}]\s*(?:[-+*\u00d7\u00f7]|\\div|\\cdot|\\times(?!\s*10\s*\^))\s*[\d(\\]")
-_DIVISION = re.compile(r"\d\s*/\s*\d|frac")
-_ONE_WORD = re.compile(r"(?:\\\w+\{)?([A-Za-z]{3,})\}?")
+_OPERATOR = re.compile(r"[\d)}]\s*(?:[-+*]|\\div|\\cdot|\\times)\s*[\d(\\]|[\d)] ?\(")
+_DIVISION = re.compile(r"\d\s*[/:]\s*\d|frac")
+_OPTION = re.compile(r"\(([A-Z])\)")
+_TEXT = re.compile(r"[^\W\d_]{3,}(?:[ ,'-]+[^\W\d_]+)*\.?|\d+([-/.])\d+\1\d+|(?i:no)|\([A-Z]\)")
+_TYPESET_TEXT = re.compile(r"(?:\$|\\\()(\\text\{[^{}]*\})(?:\$|\\\))")
 
 
 def verify(task: Mapping[str, Any], completion: str) -> Verdict:
-    accepted, given = accepted_answers(task), final_answer(completion)
-    if given in accepted:
-        return right(f"{given} is right.", accepted[0])
-    numbers = [number for answer in accepted if (number := _plain_number(answer)) is not None]
-    wants_number = len(numbers) == len(accepted)
-    is_readable = bool(given) and (_plain_number(given) is not None or bool(_parse(given)))
-    if not is_readable or (wants_number and not re.search(r"\d", given)):
+    verdicts = [_verify_one(task, answer, completion) for answer in accepted_answers(task)]
+    for verdict in verdicts:
+        if verdict.correct:
+            # One spelling for all the accepted answers, so that samples can vote.
+            return right(verdict.feedback, accepted_answers(task)[0])
+    return verdicts[0]
+
+
+def _verify_one(task: Mapping[str, Any], answer: str, completion: str) -> Verdict:
+    question = str(task.get("question") or "")
+    answer = final_box(answer) or answer
+    latex = as_latex(answer)
+    parts = formulas_in(answer)
+    # As a formula, a word is a product of letters, so that "seat" would equal "east". A date is a difference.
+    if not parts or _TEXT.fullmatch(latex):
+        return _verify_text(latex or answer, question, completion)
+
+    reference = ", ".join(parts)
+    answers = final_answers(completion)
+    given = ", ".join(answers)
+    wanted = None if "=" in reference else plain_number(_bare(reference))
+    if not answers or len(given) > _LONGEST + len(reference) or (wanted is not None and not _has_number(given)):
         return malformed("No final answer was found. Put it in \\boxed{}.")
-    if wants_number and _is_not_worked_out(given.rpartition("=")[2], numbers, task.get("question") or ""):
-        return wrong(f"{given} is not worked out. Give the number.", given)
-    # "What percentage...?" has answers such as 60.
-    readings = {given, given.removesuffix("%").removesuffix("\\")}
-    if any(_equal(answer, reading) for answer in accepted for reading in readings):
-        return right(f"{given} is right.", accepted[0])
+    if wanted is not None:
+        is_whole = wanted == wanted.to_integral_value()
+        if not any(_is_worked_out(each, is_whole, question) for each in answers):
+            return wrong(f"{given} is not worked out. Give the number.", given)
+    if _is_right(reference, answers, question):
+        return right(f"{given} is right.", answer)
     return wrong(f"{given} is not right.", _spelling(given))
 
 
-def _is_not_worked_out(given: str, wanted: list[Decimal], question: str) -> bool:
-    """math-verify would do the sum, and so reward a model that copies its question."""
-    is_whole = all(number == int(number) for number in wanted)
-    is_copied = re.search(r"\^|!|sqrt|binom", given) and given.replace(" ", "") in question.replace(" ", "")
-    return bool(_OPERATOR.search(given) or (is_whole and _DIVISION.search(given)) or is_copied)
+def _verify_text(answer: str, question: str, completion: str) -> Verdict:
+    if not final_box(completion):
+        completion = _TYPESET_TEXT.sub(r"\\boxed{\1}", completion)
+    if not _OPTION.fullmatch(answer):
+        return exact.verify({"answer": answer}, completion)
+    task = {"question": question, "answer": answer}
+    return choice.verify(task if choice.is_multiple_choice(task) else {"answer": answer}, completion)
 
 
-def _equal(answer: str, given: str) -> bool:
-    # It rounds to six places, and takes a word for a product of letters, so that "seat" would equal "east".
-    if (number := _plain_number(answer)) is not None and (other := _plain_number(given)) is not None:
-        return number == other
-    if (word := _ONE_WORD.fullmatch(answer)) and (said := _ONE_WORD.fullmatch(given)):
-        return word[1].lower() == said[1].lower()
-    return bool(math_verify.verify(_parse(answer), _parse(given), timeout_seconds=None))
+def _is_right(reference: str, answers: list[str], question: str) -> bool:
+    """Several answers are right if each says the same, or if together they are the list that is asked for."""
+    if all(equal(reference, answer, question) for answer in answers):
+        return True
+    if len(answers) == 1 or any(equal(reference, answer, question) for answer in answers):
+        return False
+    return equal(reference, ", ".join(answers), question)
 
 
-def _plain_number(text: str) -> Decimal | None:
-    digits = re.sub("[, ]", "", text) if IN_THOUSANDS.fullmatch(text) else text
-    return Decimal(digits) if re.fullmatch(r"-?[0-9]*\.?[0-9]+", digits) else None
+def _has_number(latex: str) -> bool:
+    return bool(re.search(r"\d|\\pi|\\infty", latex))
 
 
-@functools.lru_cache(maxsize=4096)
-def _parse(expression: str) -> list[Any]:
-    if (number := _plain_number(expression)) is not None:
-        expression = f"{number:f}"
-    elif not MIXED_FRACTION.fullmatch(expression):
-        # It would read "5 7" as their sum.
-        expression = re.sub(r"^(\d+) +(?=\d)", r"\1, ", expression)
-    return math_verify.parse(f"\\boxed{{{expression.strip('$')}}}", parsing_timeout=None)
+def _bare(latex: str) -> str:
+    """The value alone, without "x =", a unit or a percent sign."""
+    return split_unit(scaled(result_of(latex)), is_reference=True)[0].removesuffix("\\%")
 
 
-def _spelling(expression: str) -> str:
+def _is_worked_out(latex: str, is_whole: bool, question: str) -> bool:
+    """Whether it is a number and no sum. math-verify would do the sum, and so pay a model that copies its question."""
+    value = _bare(latex.rpartition("\\approx")[2])
+    if plain_number(value) is not None:
+        return True
+    is_copied = re.search(r"\^|!|sqrt|binom", value) and _squeezed(value) in _squeezed(as_latex(question))
+    return not (_OPERATOR.search(value) or (is_whole and _DIVISION.search(value)) or is_copied)
+
+
+def _squeezed(latex: str) -> str:
+    return re.sub(r"[\s{}]", "", latex)
+
+
+def _spelling(latex: str) -> str:
     """One text for 18, 18.0 and $18, so that samples can vote."""
-    if (number := _plain_number(expression)) is not None:
+    number = plain_number(_bare(latex))
+    if number is not None:
         return f"{float(number):.12g}"
-    value: Any = next(iter(_parse(expression)), expression)
-    return f"{float(value):.12g}" if getattr(value, "is_Number", False) and abs(value) < 1e12 else expression
+    value: Any = next(iter(parse(latex)), latex)
+    return f"{float(value):.12g}" if getattr(value, "is_Number", False) and value.is_finite else latex

@@ -9,9 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from verigrad.errors import InputError
-from verigrad.verifiers import exact
-from verigrad.verifiers.stated import accepted_answers, stated_answer
+from verigrad.verifiers import exact, hedges
+from verigrad.verifiers.stated import Statement, accepted_answers, final_statements, is_remark, reply_of
 from verigrad.verifiers.verdict import Verdict, malformed, right, wrong
+
+_MARKUP = "*`$\"' "
 
 
 def prepare(pattern: Any = None) -> dict[str, Any]:
@@ -23,13 +25,48 @@ def prepare(pattern: Any = None) -> dict[str, Any]:
 
 def verify(task: Mapping[str, Any], completion: str, *, pattern: re.Pattern[str] | None = None) -> Verdict:
     if pattern and "answer" in pattern.groupindex:
-        text = completion if "think>" in pattern.pattern else completion.rpartition("</think>")[2]
-        if not (match := pattern.search(text)):
-            return malformed(f"The answer should have the form {pattern.pattern}")
-        return exact.verify(task, match["answer"] or "")
+        return _verify_group(task, completion, pattern)
     pattern = pattern or re.compile(accepted_answers(task)[0])
-    if not (text := stated_answer(completion)):
+    reply = reply_of(completion)
+    if not reply:
         return malformed("The answer is empty.")
-    if match := pattern.fullmatch(text) or pattern.fullmatch(text.partition("\n")[0].strip()):
-        return right("The answer matches.", match[0])
-    return wrong("The answer does not match the pattern.", text)
+
+    def is_answer(statement: Statement) -> bool:
+        return statement.kind != "phrase" or not is_remark(statement.text) or bool(_matched(statement.text, pattern))
+
+    texts = [statement.text for statement in final_statements(reply, is_answer)] or [reply]
+    # The pattern may spell out a marker or a box itself.
+    matches = {reply} if len(texts) == 1 and pattern.fullmatch(reply) else {_matched(text, pattern) for text in texts}
+    match = matches.pop()
+    if match is None or matches:
+        return wrong("The answer does not match the pattern, or is one of several.", " or ".join(texts))
+    return right("The answer matches.", match)
+
+
+def _matched(text: str, pattern: re.Pattern[str]) -> str | None:
+    """All of the text, its first line or its first sentence, whichever matches and has no second guess after it."""
+    for piece in (text, text.partition("\n")[0], hedges.first_sentence_of(text)):
+        for answer in (piece.strip(), piece.strip().removesuffix(".").strip(_MARKUP)):
+            if pattern.fullmatch(answer) and not hedges.is_hedged(text[len(piece) :], answer):
+                return answer
+    return None
+
+
+def _verify_group(task: Mapping[str, Any], completion: str, pattern: re.Pattern[str]) -> Verdict:
+    text = completion if "think>" in pattern.pattern else completion.rpartition("</think>")[2]
+    matches = pattern.finditer(text)
+    first, second = next(matches, None), next(matches, None)
+    if not first:
+        return malformed(f"The answer should have the form {pattern.pattern}")
+    answer = first["answer"] or ""
+    after = text[first.end() :]
+    is_hedged = hedges.guess_before(text[: first.start()]) or any(
+        answer not in guess and (pattern.match(guess) or hedges.bare_phrase(guess))
+        for guess in hedges.second_guesses(after)
+    )
+    if second and second["answer"] != answer:
+        between = text[first.end() : second.start()]
+        is_hedged = is_hedged or not re.search(r"(?!and\b)\b[^\W\d]", between)
+    if is_hedged:
+        return wrong("Give one answer, without alternatives.", text.strip())
+    return exact.verify(task, answer)

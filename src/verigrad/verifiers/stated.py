@@ -1,62 +1,185 @@
-"""Find the answer that a completion states, after any reasoning."""
+"""Find where a completion states its answer: in a box, after a marker such as "Answer:", or in answer tags."""
 
 import itertools
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
+from verigrad.verifiers import hedges
 from verigrad.verifiers.rows import from_cell
 
-_MARKER = re.compile(
-    r"^[ \t*]*(?:####|(?:final )?answer[ *]*:\**|the (?:final |correct )?answer is\b:?)", re.I | re.MULTILINE
+# Only so many boxes and markers are read, from the end, which keeps the time linear.
+_MOST_STATEMENTS = 30
+
+_NEXT_TURN = re.compile(
+    r"\n(?:Question(?: \d{1,3})?|Q|User|Human):|<\|(?:im_start|im_end|endoftext|eot_id)\|>|<end_of_turn>"
 )
-_BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox) *\{|\\boxed +([^\s{$]+)|\\.|[{}]")
-_BETWEEN_BOXES = re.compile(r"(?:[\s,;$.]|\\[()\[\]]|\bor\b|\band\b)*", re.IGNORECASE)
+# A model may also restate its own problem under these, so they end a reply only after it has stated an answer.
+_NEXT_PROBLEM = re.compile(r"\s[*#\[]{0,4} ?(?:Question|Problem|Exercise)(?: \d{1,3})?\]?\*{0,2}[:\n]")
+_MARKER = re.compile(
+    r"""
+    (?P<label>
+        \banswer[ *"]{0,4}[:=]                              # "Answer:", "**Final answer**:"
+      | ^[#* ]{0,8}(?:final\ )?answer[* ]{0,4}$             # A heading.
+      | \b(?:correct|best)\ (?:option|choice)[ *]{0,4}:
+      | 答案[:\uff1a]
+    )
+    | \b(?:answer|(?:correct|best|right)\ (?:option|choice))
+      (?:\ to\ (?:the|this|your)\ (?:question|problem))?
+      \*{0,2}\ (?:is|(?:would|should|must|will)\ be)\b
+    | 答案[是为]
+    | ^[ ]{0,4}\#{4}(?!\#)                                  # GSM8K's mark, unless it opens a Markdown heading:
+      (?![ *]{0,4}(?:step\ \d|\d{1,2}[.)]\ (?!or\ )\S))     # one with a number,
+      (?![ *]{0,4}[^\W\d]{2}[^\n]{0,200}\n\s{0,9}\S)        # or with words, and text below them.
+    """,
+    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
+)
+_AFTER_MARKER = re.compile(r"(?:[\s:\uff1a]|\*\*(?=[\s:])|,? ?(?:therefore|thus|clearly|indeed)\b,?){0,40}")
+_CHECKING = re.compile(r"(?:check|verify|confirm)(?:ing)? (?:our|my|the|this) $", re.IGNORECASE)
+_INTRODUCTION = re.compile(r"(?:\s|,|so|the|my|our|final|correct|best){0,12}", re.IGNORECASE)
+_DELIMITER = re.compile(r"\\[()\[\]]|\$|\*\*")
+_REMARK = re.compile(
+    r"(?:not|correct|right|based|because|clear|obvious|simple|consistent|as follows|given|found|derived|supported)\b"
+    r"|an?(?: [a-z]{1,20}){4}",
+    re.IGNORECASE,
+)
+_BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox|framebox) *\{|\\boxed +([^\s{$]+)|\\.|[{}]")
 
 
-class Box(NamedTuple):
-    content: str
-    start: int
-    end: int
+class Statement(NamedTuple):
+    # A box's content, or all that follows a marker up to the next statement.
+    text: str
+    # A "phrase" ("The answer is") leads straight to the answer. A sentence may follow a "label" ("Answer:").
+    kind: Literal["box", "label", "phrase"]
+    # Where the box or the marker is.
+    start: int = 0
+    end: int = 0
 
 
-def after_thinking(completion: str) -> str:
-    """Without the thoughts before it, or a next question that the model made up after it."""
-    text = completion.partition("\nQuestion:")[0].rpartition("</think>")[2].partition("<think>")[0]
-    _, opened, inside = text.partition("<answer>")
-    return (inside.partition("</answer>")[0] if opened else text).strip()
+def reply_of(completion: str) -> str:
+    """The reply alone: without thoughts, without a next question that the model made up, and out of its answer tags."""
+    thoughts, closed, text = completion.partition("</think>")
+    if not closed or _NEXT_TURN.search(thoughts, 0, max(thoughts.find("<think>"), 0)):
+        text = completion
+    text = _NEXT_TURN.split(text, maxsplit=1)[0]
+    text = text.rpartition("</think>")[2].partition("<think>")[0]
+    first = _MARKER.search(text) or re.search(r"\\boxed|</answer>", text)
+    problem = first and _NEXT_PROBLEM.search(text, first.end())
+    if problem:
+        text = text[: problem.start()]
+    return _out_of_tags(text).strip()
 
 
-def stated_answer(completion: str) -> str:
-    """What follows the first line that starts with a marker such as "Answer:", or else all of the text."""
-    return _MARKER.split(after_thinking(completion), maxsplit=1)[-1].strip()
+def _out_of_tags(text: str) -> str:
+    """What the answer tags hold, if there are any. Several are alternatives."""
+    _, *blocks = text.split("<answer>")
+    if not blocks:
+        return text
+    answers = [block.partition("</answer>")[0].strip() for block in blocks]
+    after = blocks[-1].partition("</answer>")[2]
+    if hedges.ALTERNATIVE.match(after.lstrip(" \n,.(")):
+        answers += hedges.second_guesses(after)[:1]
+    return " or ".join(dict.fromkeys(filter(None, answers)))
 
 
-def boxes(text: str) -> list[Box]:
+def is_remark(text: str) -> bool:
+    """Whether what follows "The answer is" speaks of an answer and gives none, as "correct" and "not 12" do."""
+    return bool(_REMARK.match(text))
+
+
+def final_statements(reply: str, is_answer: Callable[[Statement], bool]) -> list[Statement]:
+    """The last statement of an answer, with any that stand beside it as alternatives or as parts of one list.
+
+    `is_answer` passes over statements that hold no answer of the kind wanted. A reply that marks none gives none.
+    """
+    chosen: list[Statement] = []
+    for mark in reversed(_marks(reply)):
+        later = chosen[0] if chosen else None
+        following = reply[mark.end : later.start if later else None]
+        statement = mark if mark.kind == "box" else mark._replace(text=following.rstrip())
+        if not _DELIMITER.sub("", statement.text).strip(" \n."):
+            continue
+        if mark.kind != "box" and later and _leads_to(later, following):
+            continue
+        if not is_answer(statement):
+            continue
+        if later and _is_replaced(reply, statement, later):
+            break
+        chosen.insert(0, statement)
+    if not chosen:
+        return []
+    return [*chosen, *filter(is_answer, _guesses_around(reply, chosen))]
+
+
+def _marks(reply: str) -> list[Statement]:
+    """The last boxes and the markers outside them, in order."""
+    marks = boxes(reply)[-_MOST_STATEMENTS:]
+    for match in list(_MARKER.finditer(reply))[-_MOST_STATEMENTS:]:
+        is_boxed = any(mark.kind == "box" and mark.start <= match.start() < mark.end for mark in marks)
+        if not is_boxed and not _CHECKING.search(reply, max(match.start() - 20, 0), match.start()):
+            padding = _AFTER_MARKER.match(reply, match.end())
+            end = padding.end() if padding else match.end()
+            marks.append(Statement("", "label" if match["label"] else "phrase", match.start(), end))
+    return sorted(marks, key=lambda mark: mark.start)
+
+
+def _leads_to(later: Statement, text: str) -> bool:
+    """Whether the text after a marker only introduces the next statement, as in "Answer: The answer is"."""
+    words = _DELIMITER.sub("", text)
+    if later.kind != "box":
+        return bool(_INTRODUCTION.fullmatch(words))
+    return not hedges.SENTENCE_END.search(words.lstrip()) or words.rstrip().endswith((":", "=", " is"))
+
+
+def _is_replaced(reply: str, earlier: Statement, later: Statement) -> bool:
+    between = reply[earlier.end : later.start]
+    if earlier.kind != "box":
+        # The earlier answer itself may be "No", or long.
+        end = hedges.SENTENCE_END.search(between)
+        between = between[end.start() :] if end else between.partition(" ")[2]
+    was_final, is_final = ("final" in reply[max(each.start - 30, 0) : each.end].lower() for each in (earlier, later))
+    is_working = earlier.kind == "label" != later.kind and not hedges.bare_phrase(earlier.text, words=4)
+    if is_working or (is_final and not was_final):
+        return not hedges.ALTERNATIVE.search(between[-30:])
+    return hedges.replaces(between)
+
+
+def _guesses_around(reply: str, chosen: list[Statement]) -> list[Statement]:
+    """Other answers that are offered just before the statements, or after a box."""
+    before = hedges.guess_before(reply[: chosen[0].start])
+    guesses = [Statement(before, "label")] if before and "=" not in before else []
+    if chosen[-1].kind == "box":
+        after = reply[chosen[-1].end :]
+        phrases = [*hedges.second_guesses(after)[:_MOST_STATEMENTS], hedges.next_in_list(after)]
+        guesses += [Statement(phrase, "phrase") for phrase in phrases if phrase]
+    return guesses
+
+
+def boxes(text: str) -> list[Statement]:
     """Each closed \\boxed{...} that is in no other."""
     found, depth, opening = [], 0, None
     for mark in _BOX_OR_BRACE.finditer(text):
         if opening is None and mark[1]:
-            found.append(Box(mark[1].rstrip("."), mark.start(), mark.end()))
+            found.append(Statement(mark[1].rstrip("."), "box", mark.start(), mark.end()))
         elif opening is None and len(mark[0]) > 2:
             opening, depth = mark, 1
         elif opening is not None and mark[0] not in ("\\{", "\\}"):
             depth += mark[0].endswith("{") - (mark[0] == "}")
             if not depth:
-                found.append(Box(text[opening.end() : mark.start()].strip(), opening.start(), mark.end()))
+                found.append(Statement(text[opening.end() : mark.start()].strip(), "box", opening.start(), mark.end()))
                 opening = None
     return found
 
 
 def final_box(text: str) -> str | None:
-    """The last box's content. Boxes with only "and" or "or" between them are one list."""
+    """The last box's content. Boxes that stand side by side, as two roots do, are one list."""
     found = boxes(text)
-    chosen = [box.content for box in found[-1:]]
+    chosen = found[-1:]
     for later, earlier in itertools.pairwise(reversed(found)):
-        if not _BETWEEN_BOXES.fullmatch(text, earlier.end, later.start):
+        if _is_replaced(text, earlier, later):
             break
-        chosen.insert(0, earlier.content)
-    return ", ".join(dict.fromkeys(chosen)) if found else None
+        chosen.append(earlier)
+    return ", ".join(dict.fromkeys(box.text for box in reversed(chosen))) if found else None
 
 
 def accepted_answers(task: Mapping[str, Any]) -> list[str]:

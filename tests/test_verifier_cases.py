@@ -1,0 +1,249 @@
+"""Answers as people and models write them. The cases in data/cases/verdicts.jsonl are model-labelled."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+
+from verigrad.rewards.built_in import load_built_in
+from verigrad.verifiers.auto import Auto
+from verigrad.verifiers.stated import final_box
+
+CASES = list(map(json.loads, (Path(__file__).parent / "data/cases/verdicts.jsonl").read_text("utf-8").splitlines()))
+FLOATS = "Which floats?\nA. granite\nB. lead\nC. cork\nD. steel"
+
+
+def verdict(name, answer, completion, question="", **options):
+    task = {"question": question, "answer": answer}
+    return load_built_in(Auto([task])(task) if name == "auto" else name, options)(task, completion)
+
+
+def passing(name, answer, completions, question="", **options):
+    return [text for text in completions if verdict(name, answer, text, question, **options).correct]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["kind"])
+def test_a_labelled_case_gets_its_label(case, cli, tmp_path):
+    task = case
+    if case.keys() & {"choices", "options"}:
+        row = {key: case[key] for key in case.keys() & {"question", "answer", "choices", "options"}}
+        (tmp_path / "tasks.jsonl").write_text(json.dumps(row))
+        task = json.loads(cli("tasks", tmp_path / "tasks.jsonl").stdout)
+    found = verdict(case["verifier"], task["answer"], case["completion"], task["question"])
+    assert (found.correct, found.reward) == (case["expected"], 1 if case["expected"] else -1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "completion"),
+    [
+        ("25\\%", "25"),
+        ("42\\%", "42%"),
+        ("0.25", "It is 25 percent."),
+        ("12.5\\%", "\\boxed{\\frac{1}{8}}"),
+        ("3100", "3.1e3"),
+        ("6.02e23", "6.02 \u00d7 10²³"),
+        ("8", "So the answer is\n$$\n8\n$$"),
+        ("3, 4", "\\boxed{4} \\quad \\text{and} \\quad \\boxed{3}"),
+        ("\\frac{1}{3}", "0.333333"),
+        ("\\frac{1}{3}", "\\boxed{0.\\overline{3}}"),
+        ("3.33", "It is 10/3 ≈ 3.33."),
+        ("\\frac{3}{4}", "\\boxed{0.75}, or ¾"),
+        ("\\frac{\\sqrt{2}}{2}", "The answer is sqrt(2)/2."),
+        ("x^2 + 1", "The answer is 1 + x**2."),
+        ("2500000", "She earns $2.5 million."),
+        ("90^\\circ", "The angle is 90°."),
+        ("5 cm", "It is 5 centimetres long."),
+        ("4:20", "It ends at 4:20 p.m."),
+        ("204_5", "\\boxed{204_{5}}"),
+        ("y = 2x + 3", "So the line is $2x - y + 3 = 0$."),
+        ("\\text{(C)}", "\\boxed{C}"),
+        ("\\text{east}", "She faces $\\text{East}$."),
+        ("12", "The answer is twelve."),
+        ("12", "12. There are 3 boxes of 4."),
+        ("12", "The answer is 12, not 13."),
+        ("12", "When x = 3, y = 12."),
+        ("12", "Answer: 3 boxes of 4 make 12. The answer is 12."),
+        ("12", "Answer: She has 12 apples.\n\nExplanation: 3 boxes of 4."),
+        ("12", "Step 1: \\boxed{3}\nStep 2: 3*4 = \\boxed{12}"),
+        ("12", "It takes 0.2 hours, or \\boxed{12} minutes."),
+        ("12", "So \\boxed{12}. We may check our answer: $12 \\cdot 2 = 24$."),
+        ("12", "The answer is 12.\n\nProblem:\nWhat is 1 + 1?\nThe answer is 2."),
+        ("12", "<think>\nQuestion: is it 3?</think>12"),
+    ],
+)
+def test_math_reads_a_right_answer(answer, completion):
+    assert verdict("math", answer, completion).correct
+
+
+@pytest.mark.parametrize(
+    ("answer", "completion"),
+    [
+        ("8", "\\boxed{3} \\quad \\text{or} \\quad \\boxed{8}"),
+        ("4.8e-19", "9.1e-19"),
+        ("(10^{-20}, 1)", "\\boxed{(10^{-21}, 1)}"),
+        ("\\frac{x}{2^{70}}", "\\boxed{\\frac{x}{2^{71}}}"),
+        ("5", "5 million"),
+        ("5", "\\boxed{5 \\text{ million}}"),
+        ("2", "#### Step 2"),
+        ("2", "\\boxed{2t}"),
+        ("2ab", "\\boxed{2}"),
+        ("5 cm", "5 m"),
+        ("204_5", "\\boxed{204_8}"),
+        ("4:20 pm", "4:20 am"),
+        ("2025-10-04", "2011"),
+        ("25\\%", "0.25%"),
+        ("1, -2", "\\boxed{1, -2} or \\boxed{1}"),
+        *(
+            ("12", text)
+            for text in (
+                "12 or more",
+                "more than 12",
+                "\\boxed{12 \\text{ or 13}}",
+                "\\boxed{11 = 12}",
+                "11 to 12",
+                "12 (13)",
+                "12 squared",
+                "negative 12",
+                "12 and a half",
+                "12 thirds",
+                "half of 12",
+                "square root of 12",
+                "\\boxed{13} if n is odd, and \\boxed{12} if it is even",
+                "The answer is 12. No wait, it's 13.",
+            )
+        ),
+    ],
+)
+def test_math_does_not_pay(answer, completion):
+    assert verdict("math", answer, completion).reward == -1
+
+
+def test_a_multiplier_that_the_question_names_may_be_repeated():
+    assert verdict("math", "5", "5 million", "How many million people live there?").correct
+
+
+@pytest.mark.parametrize("name", ["auto", "choice", "exact"])
+@pytest.mark.parametrize(
+    ("question", "answer", "other"),
+    [
+        ("Q: Which?\nOptions:\n(A) up\n(B) down\nA: Let's think step by step.", "(B)", "(A)"),
+        ("Does Ann lie?\nOptions:\n- Yes\n- No", "Yes", "No"),
+        ("Is that plausible?", "no", "yes"),
+        ("Is the argument valid?\nOptions:\n- valid \n- invalid", "valid", "invalid"),
+    ],
+)
+def test_reasoning_is_judged_by_its_closing_statement(name, question, answer, other):
+    reasoning = f"(1) Bo says {other}.\n(2) No one else does, or can. So the answer is"
+    endings = [f"{reasoning} {given}." for given in (answer, other, f"{answer} or {other}")]
+    assert passing(name, answer, endings, question) == endings[:1]
+
+
+@pytest.mark.parametrize(
+    ("answer", "completion"), [("26.0", "26"), ("(B)", "B"), ('{"a": 1, "b": [2]}', '{"b": [2], "a": 1}')]
+)
+def test_auto_compares_by_the_kind_of_the_reference(answer, completion):
+    assert verdict("auto", answer, completion).correct
+
+
+@pytest.mark.parametrize(
+    "completion",
+    [
+        '{"name": "f"}\n{"name": "g"}',
+        '{"name": "f"}{"name": "f"}',
+        '{"name": "f"}\n{"name":',
+        '<tool_call>{"name": "f"}</tool_call>\n<tool_call>{"name": "g"}</tool_call>',
+        '{"name": "g", "name": "f"}',
+        '{"call": {"name": "f"}',
+        '{"name": "f"}, "more": 1}',
+        '{"name": 1e999}',
+    ],
+)
+def test_json_with_a_second_call_or_a_broken_one_is_malformed(completion):
+    assert verdict("json", '{"name": "f"}', completion).status == "malformed"
+
+
+def test_markers_and_tags_in_json_are_its_content():
+    value = json.dumps({"answer": {"text": "<think> The answer is 5"}})
+    nested = json.dumps({"answer": {"a": 1}}, indent=2)
+    assert verdict("json", value, value).correct
+    assert verdict("json", nested, f"Here it is:\n{nested}").correct
+
+
+def test_exact_reads_an_answer_before_a_ramble():
+    texts = [
+        "Paris. Paris is the capital.",
+        "Paris. Paris is",
+        "Paris.\nThe capital",
+        "Paris. However, Lyon is nice too.",
+        "Paris, the capital of France.",
+        "Paris. The answer is correct.",
+        "Paris. Very nice city.",
+        "Paris\nConfidence: high",
+        "Paris\n\nQuestion: And of Italy?\nAnswer: Rome",
+    ]
+    assert passing("exact", "Paris", texts) == texts
+
+
+def test_exact_takes_no_part_of_a_longer_answer():
+    assert passing("exact", "Paris", ["Parisian", "Paris Hilton", "Paris, Texas", "The answer is not Paris."]) == []
+    assert passing("exact", "] )", ["So the answer is ] ).", "So the answer is ] ) }."]) == ["So the answer is ] )."]
+
+
+@pytest.mark.parametrize("name", ["exact", "choice", "auto"])
+def test_a_corrected_answer_counts_and_the_first_does_not(name):
+    completion = "The answer is lead. No, wait, that sinks. The answer is cork."
+    assert [verdict(name, answer, completion, FLOATS).correct for answer in ("cork", "lead")] == [True, False]
+
+
+def test_choice_reads_an_answer_among_remarks_on_the_other_options():
+    texts = [
+        "C, not A.",
+        "C\nGranite, lead and steel sink.",
+        "A is wrong. B is wrong. So C.",
+        "C\n\nA. granite is dense\nB. lead is dense",
+        "C. Cork is lighter than lead, granite and steel.",
+        "The answer is C. A stone would sink.",
+        "Stone sinks.\n\n**C. cork**",
+        "Answer: The one that floats is C.",
+    ]
+    assert passing("choice", "C", texts, FLOATS) == texts
+    assert passing("choice", "C", ["C is wrong.", "not C", "Corkscrew", "I choose A. I choose C."], FLOATS) == []
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "Which?\nA)oak\nB)ash",
+        "Which?\na) oak\nb) ash",
+        "Which?\n**A.** oak\n**B.** ash",
+        "Which? (A) oak (B) ash",
+        "Which?\n\\textbf{(A)}\\ oak \\qquad \\textbf{(B)}\\ ash",
+        "Which?\nA. elm\nB. fir\nC. yew\nAnswer: A\n\nWhich?\nA. oak\nB. ash",
+    ],
+)
+def test_choice_reads_options_in_any_layout(question):
+    assert passing("choice", "B", ["oak", "ash", "B", "C"], question) == ["ash", "B"]
+
+
+def test_options_that_differ_only_in_case_or_name_other_options():
+    assert passing("choice", "B", ["Co", "CO"], "Which?\nA. Co\nB. CO") == ["CO"]
+    both = ["C. Both A and B", "Both A and B"]
+    assert passing("choice", "C", [*both, "A and B"], "Which?\nA. oak\nB. ash\nC. Both A and B") == both
+
+
+def test_a_reference_is_the_last_box_or_the_last_boxes_side_by_side():
+    assert final_box("First $\\boxed{3}$, so in all $\\boxed{12}$.") == "12"
+    assert final_box("The roots are $x = \\boxed{1}$ and $x = \\boxed{5}$.") == "1, 5"
+
+
+@pytest.mark.parametrize("name", ["exact", "choice", "format"])
+def test_verifiers_in_the_trainers_process_take_linear_time(name):
+    def seconds(length):
+        started = time.process_time()
+        for piece in (" ", "*", "or ", ". ", "C, ", "Answer: C\n", "\\boxed{", "\\boxed{C} ", "1", "so ", "<answer>"):
+            assert verdict(name, "C", "C\n" + piece * (length // len(piece)), FLOATS).reward in (1, -1)
+        return time.process_time() - started
+
+    # Quadratic time would take a hundred times as long.
+    assert seconds(40_000) < 30 * seconds(4_000) + 0.1
