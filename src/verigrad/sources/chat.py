@@ -12,6 +12,7 @@ BROKEN_CHAT = re.compile(r"""\[\{['"](?:role|content|from|value)['"]:""")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 # A reply that stops at an opening tag or a colon was written to be continued.
 _UNFINISHED = re.compile(r"(?:<\w+>|:)$")
+_CLOSING_TAG = re.compile(r"</\w+>")
 _LONGEST_PREFILL = 200
 
 
@@ -61,8 +62,9 @@ def is_prefill(reply: str, answer: str, *, in_prompt: bool) -> bool:
         return True
     if not answer or reply == answer:
         return False
-    gives_answer = re.search(rf"(?<!\w){re.escape(answer)}\W*$", reply, re.IGNORECASE)
     if in_prompt:
-        return not gives_answer
+        before, found, after = reply.casefold().rpartition(answer.casefold())
+        ends_in_answer = found and not before[-1:].isalnum() and not re.search(r"\w", _CLOSING_TAG.sub("", after))
+        return not ends_in_answer
     is_cut_short = len(reply) <= _LONGEST_PREFILL and (reply[-1:].isalpha() or reply.endswith(("{", "(", "=")))
     return is_cut_short and " " in reply and answer.casefold() not in reply.casefold()

@@ -1,5 +1,6 @@
 """A question's options, however a file writes them, and which of them its answer names."""
 
+import functools
 import logging
 import re
 import string
@@ -16,6 +17,8 @@ LETTERS = string.ascii_uppercase
 _LABELLED = re.compile(
     r"[(\[]?([A-Za-z]|\d{1,2}) ?(?:[)\]:\uff09\uff0e\u3001]|\.(?!\d)|(?<=[A-Za-z])\.)\s*(\S.*)", re.DOTALL
 )
+_LINE_STARTS = [f"\n{letter}. " for letter in LETTERS]
+_LETTER_IN_TEXT = re.compile(r"(?<!\w)([A-Z])[.):]\s*")
 _LABEL_IN_TEXT = re.compile(r"(?<![^\s,;])\(?([A-Za-z]|\d{1,2}) ?[).:]")
 _LABEL_ALONE = re.compile(r"(?i:(?:option|choice|answer|ending)[ _:]*)?[(\[]?([A-Za-z]|\d{1,2})(?:\.0|[)\].])?")
 _TEXT_KEYS = ("text", "content", "option", "choice", "answer", "value")
@@ -39,18 +42,23 @@ class Options(NamedTuple):
     are_numbers: bool = False
 
     def letter(self, place: int) -> str:
-        return LETTERS[sum(map(bool, self.texts[:place]))]
+        return LETTERS[place - self.texts[:place].count("")]
 
     def added_to(self, question: str) -> str:
         """The question and then a line for each option, unless it lists them itself."""
-        lettered = list(zip(LETTERS, filter(None, self.texts), strict=False))
-        if all(text in question and _is_listed(letter, text, question) for letter, text in lettered):
+        texts = [text for text in self.texts if text]
+        if texts[-1] in question and _lists(question, texts):
             return question
-        return question + "".join(f"\n{letter}. {text}" for letter, text in lettered)
+        return question + "".join(map(str.__add__, _LINE_STARTS, texts))
 
 
-def _is_listed(letter: str, text: str, question: str) -> bool:
-    return bool(re.search(rf"(?<!\w){letter}[.):]\s*{re.escape(text)}", question))
+def _lists(question: str, texts: Sequence[str]) -> bool:
+    found = set()
+    for mark in _LETTER_IN_TEXT.finditer(question):
+        place = LETTERS.index(mark[1])
+        if place < len(texts) and question.startswith(texts[place], mark.end()):
+            found.add(place)
+    return len(found) == len(texts)
 
 
 def read_options(cell: Any, question: str) -> Options | None:
@@ -58,13 +66,15 @@ def read_options(cell: Any, question: str) -> Options | None:
     value = structure_in(cell)
     if isinstance(value, dict):
         options = _from_mapping(value, question)
-    elif isinstance(value, list):
-        is_nested = value and all(isinstance(item, dict) for item in value)
-        options = _from_records(value) if is_nested else _from_texts([as_text(item) for item in value])
-        options = options._replace(are_numbers=all(isinstance(item, int | float) for item in value))
-    else:
+    elif not isinstance(value, list):
         options = _from_texts(_parted(as_text(value)))
-    count = sum(map(bool, options.texts))
+    elif value and isinstance(value[0], dict):
+        options = _from_records(value)
+    elif value and isinstance(value[0], int | float):
+        options = Options(list(map(as_text, value)), are_numbers=True)
+    else:
+        options = _from_texts(list(map(as_text, value)))
+    count = len(options.texts) - options.texts.count("")
     if count and not 1 < count <= len(LETTERS):
         raise RowError(
             "the choices should be a list of 2 to 26, or have | between them. "
@@ -109,7 +119,8 @@ def _marked(texts: list[str], are_right: Sequence[bool], question: str) -> Optio
     return Options([text for text, _ in pairs], marked=[place for place, (_, mark) in enumerate(pairs) if mark])
 
 
-def _from_records(records: list[dict[str, Any]]) -> Options:
+def _from_records(records: list[Any]) -> Options:
+    records = [record for record in records if isinstance(record, dict)]
     key = next((key for key in _TEXT_KEYS if all(key in record for record in records)), None)
     if key is None:
         raise RowError(f"each option should have a 'text', and the first has: {', '.join(map(str, records[0]))}.")
@@ -122,6 +133,8 @@ def _from_records(records: list[dict[str, Any]]) -> Options:
 def _from_texts(texts: list[str], labels: Sequence[str] = ()) -> Options:
     """Takes off the labels that are written into the texts, as in "B)42", if they count from A or from 1."""
     labels = [label.upper() for label in labels] if len(labels) == len(texts) else []
+    if texts and texts[0] and not _LABELLED.fullmatch(texts[0]):
+        return Options(texts, labels)
     matches = [_LABELLED.fullmatch(text) for text in texts]
     written = [match[1].upper() for match in matches if match]
     if len(written) == sum(map(bool, texts)) and _counts(sorted(written, key=lambda label: label.zfill(2))):
@@ -148,6 +161,7 @@ def _parted(text: str) -> list[str]:
     return [text] if text.startswith("[") else [line.strip() for line in text.split("\n")]
 
 
+@functools.lru_cache(maxsize=256)
 def _label(text: str) -> str:
     match = _LABEL_ALONE.fullmatch(text)
     return match[1].upper() if match else text.upper()
@@ -166,75 +180,71 @@ class AnswerKey:
         # Whether some answer is a letter that is no option's text, and whether some is the reverse.
         self._has_letters = self._has_texts = False
 
-    def observe(self, answer: Any, options: Options, column: str) -> None:
-        """Learn from a row which readings the file can mean."""
-        places = self._places(as_text(answer), options)
-        if not _is_number(answer):
-            self._has_letters |= places.keys() == {"label"}
-            self._has_texts |= places.keys() == {"answer_text"}
-        elif places and "label" not in places and not self._stated:
-            readings = [reading for reading in self._readings if reading in places]
-            if not readings:
-                cause = f"the answer {as_text(answer)} names no option if it {READINGS[self._readings[0]]}"
-                raise RowError(f"{cause}, as earlier rows are read. {_ways_to_say(list(places), column)}")
-            self._readings = readings
+    def find(self, answer: int | str, options: Options, column: str) -> tuple[int | None, str | None]:
+        """The place of the option that an answer names, if any, and why it could as well be another, if it could."""
+        text = as_text(answer)
+        label = _label(text)
+        places = _places(text, label, options)
+        if not places:
+            return None, None
+        if not label.isdecimal():
+            return self._by_label_or_text(places), None
+        if "label" in places and not self._stated:
+            return places["label"], None
 
-    def doubt(self, answer: Any, options: Options, column: str) -> str | None:
-        """Why this answer could be either of two options, after all that was observed."""
-        places = self._open_places(answer, options)
-        if len(set(places.values())) < 2:
-            return None
-        named = " or ".join(sorted({options.letter(place) for place in places.values()}))
-        return f"the answer {as_text(answer)} could be option {named}. {_ways_to_say(list(places), column)}"
+        readings = [reading for reading in self._readings if reading in places]
+        if not readings:
+            if self._stated:
+                return None, None
+            cause = f"the answer {text} names no option if it {READINGS[self._readings[0]]}"
+            raise RowError(f"{cause}, as earlier rows are read. {_ways_to_say(list(places), column)}")
+        self._readings = readings
+        # An index is stored as a number, so text that always matches an option is that option.
+        if len(readings) == 1 or (readings[-1] == "answer_text" and isinstance(answer, str)):
+            return places[readings[-1]], None
+        letters = sorted({options.letter(places[reading]) for reading in readings})
+        doubt = f"the answer {text} could be option {' or '.join(letters)}. {_ways_to_say(readings, column)}"
+        return places[readings[0]], doubt if len(letters) > 1 else None
 
     def guess(self, doubt: str) -> None:
         """Settle a doubt by the most usual reading, where there are no other rows to learn from."""
         self._readings = self._readings[:1]
         logger.warning("It is assumed that an answer %s, but %s", READINGS[self._readings[0]], doubt)
 
-    def place(self, answer: Any, options: Options) -> int | None:
-        """Where the answer is among the options, or None if it is not."""
-        return next(iter(self._open_places(answer, options).values()), None)
+    def _by_label_or_text(self, places: dict[str, int]) -> int:
+        """The answer "a" may be the first option, or the one that says "a"."""
+        if len(places) == 1:
+            self._has_letters |= "label" in places
+            self._has_texts |= "answer_text" in places
+            return next(iter(places.values()))
+        is_text = self._stated == "answer_text" or (self._has_texts and not self._has_letters)
+        return places["answer_text" if is_text else "label"]
 
-    def _open_places(self, answer: Any, options: Options) -> dict[str, int]:
-        places = self._places(as_text(answer), options)
-        if self._stated and (_is_number(answer) or self._stated == "answer_text"):
-            wanted = self._readings
-        elif not _is_number(answer):
-            is_text = "label" not in places or ("answer_text" in places and self._has_texts and not self._has_letters)
-            wanted = ["answer_text" if is_text else "label"]
-        elif "label" in places:
-            wanted = ["label"]
-        elif self._readings[-1] == "answer_text" and isinstance(answer, str):
-            # An index is stored as a number, so text that always matches an option is that option.
-            wanted = ["answer_text"]
-        else:
-            wanted = self._readings
-        return {reading: places[reading] for reading in wanted if reading in places}
 
-    def _places(self, answer: str, options: Options) -> dict[str, int]:
-        """The place that each reading gives, if there is an option there."""
-        texts, label = options.texts, _label(answer)
+def _places(answer: str, label: str, options: Options) -> dict[str, int]:
+    """The place that each reading gives, if there is an option there. `label` is the answer without brackets."""
+    texts = options.texts
+    places = {}
+    if label and label in options.labels:
+        places["label"] = options.labels.index(label)
+    elif len(label) == 1 and label in LETTERS:
+        places["label"] = LETTERS.index(label)
+    if label.isdecimal() and len(label) < 3:
+        places["answer_from_0"] = int(label)
+        places["answer_from_1"] = int(label) - 1
+    if answer in texts:
+        places["answer_text"] = texts.index(answer)
+    elif not places:
         labelled = _LABELLED.fullmatch(answer)
-        if labelled and labelled[2] in texts and answer not in texts:
-            return {"answer_text": texts.index(labelled[2])}
-        places = {}
-        if label and label in options.labels:
-            places["label"] = options.labels.index(label)
-        elif len(label) == 1 and label in LETTERS:
-            places["label"] = LETTERS.index(label)
-        if label.isdecimal() and len(label) < 3:
-            places |= {"answer_from_0": int(label), "answer_from_1": int(label) - 1}
-        folded = [text.casefold().rstrip(".") for text in texts]
-        if answer in texts:
-            places["answer_text"] = texts.index(answer)
-        elif answer.casefold().rstrip(".") in folded:
-            places["answer_text"] = folded.index(answer.casefold().rstrip("."))
-        return {reading: place for reading, place in places.items() if 0 <= place < len(texts) and texts[place]}
+        folded = [_folded(text) for text in texts]
+        for text in (answer, labelled[2] if labelled else answer):
+            if _folded(text) in folded:
+                places.setdefault("answer_text", folded.index(_folded(text)))
+    return {reading: place for reading, place in places.items() if 0 <= place < len(texts) and texts[place]}
 
 
-def _is_number(answer: Any) -> bool:
-    return _label(as_text(answer)).isdecimal()
+def _folded(text: str) -> str:
+    return text.casefold().rstrip(".")
 
 
 def _ways_to_say(readings: Sequence[str], column: str) -> str:

@@ -118,79 +118,87 @@ class Interpreter:
         if is_text and is_value and _BESIDE_THE_QUESTION.isdisjoint(parts):
             return Essentials(as_text(asked), None, *split_answer(cell))
 
-        stem = structure_in(asked)
+        stem = asked if is_text else structure_in(asked)
         if isinstance(stem, dict) and "stem" in stem:
             asked = stem["stem"]
             parts = {"choices": stem.get("choices"), **parts}
-        question, turns, reply = _asked(asked)
+        question, turns, reply = (as_text(asked), None, None) if is_text else _asked(asked)
         # A passage with options to go on with asks its own question.
         needs_no_question = "question" not in parts and parts.get("choices") and parts.get("context")
         if self._needs_question and not (question or needs_no_question):
             raise RowError("the question is empty." if "question" in parts else layout.lack_of("question"))
-        question = _with_context(question, parts, layout)
+        if "context" in parts or "input" in parts:
+            question = _with_context(question, parts, layout)
 
-        prefill = as_text(parts.get("prefill"))
+        prefill = as_text(parts["prefill"]) if "prefill" in parts else ""
         is_good = _feedback(parts, reply)
         if is_good is not None:
             cell = parts.get("reply", reply) if is_good else None
         elif reply and is_prefill(reply, split_answer(cell)[0], in_prompt=_is_prompt(layout)):
             prefill = reply
-        elif cell is None and not parts.get("prefill"):
+        elif cell is None:
             cell = reply
         if is_good is None and "reply" in parts and as_text(parts["reply"]):
             # The label is then the reply's class, which cannot be told without the reply.
             question += "\n\n" + reply_text(parts["reply"])
 
-        found = self._answered(question, cell, parts, layout, may_guess=may_guess)
-        messages = _conversation(turns, found.question, prefill, parts)
-        return found._replace(messages=messages, remark=REJECTED if is_good is False else found.remark)
+        found = self._answered(question, cell, parts, layout.column_of("answer") or "NAME")
+        if found.doubt and may_guess:
+            self._key.guess(found.doubt)
+        if is_good is False:
+            found = found._replace(remark=REJECTED)
+        if turns is not None or prefill or "system" in parts or "history" in parts:
+            found = Essentials(found.question, _conversation(turns, found.question, prefill, parts), *found[2:])
+        return found
 
-    def _answered(
-        self, question: str, cell: Any, parts: Mapping[str, Any], layout: Layout, *, may_guess: bool
-    ) -> Essentials:
-        """With the options in the question, and the letter of one as the answer."""
-        column = layout.column_of("answer") or "NAME"
-        options = read_options(parts.get("choices"), question)
-        answer, working = split_answer(cell)
-        options = options or shuffled_options(question, answer, parts.get("wrong_options", ()))
+    def _answered(self, question: str, cell: Any, parts: Mapping[str, Any], column: str) -> Essentials:
+        """With any options in the question, and the letter of one as the answer."""
+        options = read_options(parts["choices"], question) if "choices" in parts else None
+        if options is None and "wrong_options" in parts:
+            options = shuffled_options(question, split_answer(cell)[0], parts["wrong_options"])
         if options is None:
             return _free_answer(question, cell, self.lists_alternatives or _is_plural(column))
 
         question = options.added_to(question)
-        found = Essentials(question, None, answer, working)
-        if options.marked and (not answer or "wrong_options" in parts or answer in options.texts):
+        answer, working = split_answer(cell)
+        if options.marked and (not answer or answer in options.texts):
             first, *others = map(options.letter, options.marked)
-            return found._replace(answer=first, also_accepted=others)
+            return Essentials(question, None, first, working, others)
         if answer == "-1" and answer not in options.texts:
-            return found._replace(answer="", remark=HIDDEN)
-        if isinstance(cell, ClassLabel) and len(cell.names) == len(options.texts) and _class_name(cell):
-            is_text = _class_name(cell) in options.texts and len(_class_name(cell)) > 1
-            return found._replace(answer=options.letter(options.texts.index(_class_name(cell)) if is_text else cell))
+            return Essentials(question, None, "", remark=HIDDEN)
         if not answer:
-            return found
+            return Essentials(question, None, "")
+        if isinstance(cell, ClassLabel) and (place := _place_of_class(cell, options)) is not None:
+            return Essentials(question, None, options.letter(place))
 
-        named = _named_options(cell, answer, options)
-        for each in named:
-            self._key.observe(each, options, column)
-        doubt = self._key.doubt(named[0], options, column)
-        if doubt and may_guess:
-            self._key.guess(doubt)
-        places = [self._key.place(each, options) for each in named]
-        if None in places:
-            return found._replace(remark=NO_SUCH_OPTION)
-        letters = sorted(options.letter(place) for place in places if place is not None)
-        return found._replace(answer=", ".join(letters), doubt=doubt)
+        letters, doubt = [], None
+        for named in _named_options(cell, answer, options):
+            place, own_doubt = self._key.find(named, options, column)
+            if place is None:
+                return Essentials(question, None, answer, working, remark=NO_SUCH_OPTION)
+            letters.append(options.letter(place))
+            doubt = doubt or own_doubt
+        return Essentials(question, None, ", ".join(sorted(letters)), working, doubt=doubt)
+
+
+def _place_of_class(label: ClassLabel, options: Options) -> int | None:
+    """A class is the option that says its name. Or else, with a class for each option, they are in one order."""
+    name = _class_name(label)
+    if len(name) > 1 and name in options.texts:
+        return options.texts.index(name)
+    return int(label) if name and len(label.names) == len(options.texts) else None
 
 
 def _named_options(cell: Any, answer: str, options: Options) -> list[Any]:
-    """What stands for each option that the answer names. A number stays one, since an index is stored so."""
+    """What stands for each option that the answer names. A number among texts stays one, as an index is stored."""
+    if type(cell) is int:
+        return [answer if options.are_numbers else cell]
+    if isinstance(cell, ClassLabel):
+        return [_class_name(cell)]
     several = structure_in(cell)
     if isinstance(several, list) and several and answer not in options.texts and not as_messages(several):
         return several
-    if isinstance(cell, ClassLabel):
-        return [_class_name(cell)]
-    is_among_texts = type(cell) is int and not options.are_numbers
-    return [cell if is_among_texts else answer]
+    return [answer]
 
 
 def _free_answer(question: str, cell: Any, lists_alternatives: bool) -> Essentials:

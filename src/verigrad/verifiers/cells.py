@@ -18,12 +18,14 @@ def as_text(value: Any) -> str:
     """A cell as text, with its accents composed. A number stays as it was written, and a list becomes JSON."""
     if isinstance(value, str):
         return unicodedata.normalize("NFC", value.strip())
+    if value is None or type(value) is int:
+        return "" if value is None else str(value)
     if isinstance(value, bytes):
         return as_text(value.decode(errors="replace"))
     if isinstance(value, bool | list | dict):
         return as_text(json.dumps(value, ensure_ascii=False, default=str))
     # A number that is missing in pandas is NaN, which differs from itself.
-    return "" if value is None or value != value else str(value)
+    return "" if value != value else str(value)
 
 
 def structure_in(value: Any) -> Any:
