@@ -35,6 +35,11 @@ def test_an_answer_that_is_an_option_is_a_choice():
     assert found == ["choice"] * 4 + ["exact", "math", "exact"]
 
 
+def test_letters_are_options_only_where_most_answers_are():
+    assert chosen("A", "C", "B") == ["choice"] * 3
+    assert chosen("C", "Na", "Fe") == ["exact"] * 3
+
+
 def test_a_file_may_mix_kinds():
     assert chosen("12", "Paris", '{"a": 1}', "(C)") == ["math", "exact", "json", "choice"]
 
@@ -46,7 +51,7 @@ def test_digits_among_codes_and_versions_are_compared_as_text():
 
 
 def test_among_maths_problems_what_could_be_maths_is():
-    assert chosen("025", "[0, 1]", "2x", "1,-2", "5 cm", "east", question=ALGEBRA) == ["math"] * 5 + ["exact"]
+    assert chosen("025", "[0, 1]", "2x", "52_8", "1,-2", "5 cm", "east", question=ALGEBRA) == ["math"] * 6 + ["exact"]
 
 
 def test_prices_in_a_question_are_not_latex():

@@ -62,6 +62,8 @@ def test_a_labelled_case_gets_its_label(case, cli, tmp_path):
         ("12", "The answer is twelve."),
         ("12", "12. There are 3 boxes of 4."),
         ("12", "The answer is 12, not 13."),
+        ("12", "That leaves 20 elves - 8 elves = 12 elves."),
+        ("12", "It is a tenth of 120, or 120*.1=$12."),
         ("12", "When x = 3, y = 12."),
         ("12", "Answer: 3 boxes of 4 make 12. The answer is 12."),
         ("12", "Answer: She has 12 apples.\n\nExplanation: 3 boxes of 4."),
@@ -185,6 +187,18 @@ def test_exact_reads_an_answer_before_a_ramble():
     assert passing("exact", "Paris", texts) == texts
 
 
+def test_exact_reads_a_reference_that_holds_a_marker():
+    code = "x = 1\nanswer = 5"
+    assert passing("exact", code, [code, f"<answer>{code}</answer>", "5"]) == [code, f"<answer>{code}</answer>"]
+    assert passing("exact", "Answer: Oslo", ["Oslo", "Answer: Oslo", "Rome"]) == ["Oslo", "Answer: Oslo"]
+
+
+def test_a_patterns_answer_group_is_not_hedged_by_a_longer_number():
+    assert passing("regex", "12", ["=> 12 or 123", "=> 12, or => 12"], pattern=r"=> (?P<answer>\d+)") == [
+        "=> 12, or => 12"
+    ]
+
+
 def test_exact_takes_no_part_of_a_longer_answer():
     assert passing("exact", "Paris", ["Parisian", "Paris Hilton", "Paris, Texas", "The answer is not Paris."]) == []
     assert passing("exact", "] )", ["So the answer is ] ).", "So the answer is ] ) }."]) == ["So the answer is ] )."]
@@ -206,6 +220,7 @@ def test_choice_reads_an_answer_among_remarks_on_the_other_options():
         "The answer is C. A stone would sink.",
         "Stone sinks.\n\n**C. cork**",
         "Answer: The one that floats is C.",
+        "Stein sinkt.\nAntwort: C",
     ]
     assert passing("choice", "C", texts, FLOATS) == texts
     assert passing("choice", "C", ["C is wrong.", "not C", "Corkscrew", "I choose A. I choose C."], FLOATS) == []

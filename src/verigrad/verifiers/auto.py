@@ -6,6 +6,7 @@ from typing import Any
 
 from verigrad.verifiers import choice
 from verigrad.verifiers.json_value import read_reference
+from verigrad.verifiers.options import options_of
 
 Task = Mapping[str, Any]
 
@@ -38,6 +39,7 @@ class Auto:
         references = [_reference(task) for task in tasks]
         self._is_maths = 4 * sum(map(_has_latex, tasks)) > len(tasks)
         self._is_numeric = 2 * sum(bool(_NUMBER.fullmatch(text)) for text in references) > len(tasks)
+        self._is_lettered = 2 * sum(bool(re.fullmatch("[A-J]", text)) for text in references) > len(tasks)
         self._code_lengths = {len(text) for text in references if _PADDED.fullmatch(text)}
         self._has_versions = any(_VERSION.fullmatch(text) for text in references)
 
@@ -46,6 +48,9 @@ class Auto:
         if not reference:
             return "json" if task.get("schema") else "exact"
         if choice.is_multiple_choice(task):
+            return "choice"
+        # The options may be in the prompt's template.
+        if self._is_lettered and re.fullmatch("[A-J]", reference) and not options_of(str(task.get("question") or "")):
             return "choice"
         is_maths = self._is_maths or _has_latex(task)
         value = _json_container(reference)

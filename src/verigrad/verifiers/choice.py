@@ -21,7 +21,7 @@ _LETTER = re.compile(
     rf"""
     (?:\s|[-•#]|{_MARKUP}){{0,12}}
     (?P<named>(?:option|choice|letter)\ (?:{_MARKUP}){{0,4}})?
-    (?P<bracket>[(\[]\ ?)? (?P<letter>[a-z]) (?![^\W_]|['\u2019]\w|[-.]\w|\+\+) (?:\ ?[)\]])?
+    (?P<bracket>[(\[]{{1,2}}\ ?)? (?P<letter>[a-z]) (?![^\W_]|['\u2019]\w|[-.]\w|\+\+) (?:\ ?[)\]]{{1,2}})?
     (?:{_MARKUP}){{0,6}}
     """,
     re.IGNORECASE | re.VERBOSE,
@@ -29,10 +29,11 @@ _LETTER = re.compile(
 # Before any other word, "A" and "I" and small letters are words themselves: "A bird", "I think".
 _WORD_FOLLOWS = re.compile(r" (?!(?:because|since|is|or|and)\b)\w")
 _BEFORE_TEXT = re.compile(r"[.:,]?[* ]{0,4}(?:[-\u2013\u2014] )?\(?")
-_REJECTED = re.compile(r"[ .:,)*-]{0,4}(?:is )?(?:not\b(?! [A-Z(])|wrong|incorrect)|\?| isn't| can(?:not|'t)")
+_REJECTED = re.compile(r"[ .:,)*-]{0,4}(?:is )?(?:not\b(?! [A-Z(])|wrong|incorrect)|\?|\+\d| isn't| can(?:not|'t)")
 _REASON = re.compile(r"\b(?:because|since|as|not|while|whereas|rather than|unlike|instead of)\b")
 _JOINER = re.compile(rf"[,;/|&+(]|\band\b|{hedges.ALTERNATIVE.pattern}|\s(?=\(?(?-i:[A-Z])\b)", re.IGNORECASE)
 _BETWEEN_OPTIONS = re.compile(rf"(?:[ .*)?,;/|&]|\band\b|{hedges.ALTERNATIVE.pattern}){{0,12}}", re.IGNORECASE)
+_ONE_WORD_LABEL = re.compile(r"^\*{0,2}[^\s:\uff1a]{2,20} ?[:\uff1a]")
 _LABELLED_LINE = re.compile(r"^[-* ]{0,4}\(?[A-Z][.):]", re.MULTILINE)
 _CHOOSING = re.compile(
     rf"(?:{hedges.CONCLUSION.pattern}|\bI(?: would|'d| will|'ll)? (?:choose|pick|select|go with|say|think)\b)"
@@ -129,7 +130,8 @@ def _concluded(reply: str, options: Options) -> set[str]:
 def _last_line(reply: str, options: Options) -> set[str]:
     """The option that stands alone below the reasoning, unless it ends a list of options."""
     above, _, line = reply.rpartition("\n")
-    named = _opening(line, options)
+    # "Antwort: C", in any language.
+    named = _opening(line, options) or _opening(_ONE_WORD_LABEL.sub("", line), options)
     previous = above.rstrip().rpartition("\n")[2]
     if not named or named.rest.strip(" .*)") or _opening(previous, options) or hedges.ALTERNATIVE.search(previous):
         return set()

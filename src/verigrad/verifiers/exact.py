@@ -6,7 +6,7 @@ from typing import Any
 
 from verigrad.verifiers import hedges
 from verigrad.verifiers.phrases import after_phrase, ends_answer, plain
-from verigrad.verifiers.stated import Statement, accepted_answers, final_statements, is_remark, reply_of
+from verigrad.verifiers.stated import Statement, accepted_answers, boxes, final_statements, is_remark, reply_of
 from verigrad.verifiers.verdict import Verdict, malformed, right, wrong
 
 YES_OR_NO = ("yes", "no", "true", "false")
@@ -15,6 +15,7 @@ YES_OR_NO = ("yes", "no", "true", "false")
 _WORDY = 3
 _IN_TEXT_COMMAND = re.compile(r"\$?\\(?:text|textbf|mathrm|mbox)\{([^{}]+)\}\$?")
 _LETTER = re.compile(r"\(([A-Za-z])\)|([A-Za-z])")
+_MARKED_LINE = re.compile(r"^[ *]*(?:####|(?:final )?answer[ *]*:|the (?:final |correct )?answer is\b)", re.I | re.M)
 _SECOND_ITEM = re.compile(r"\n[ \t]{0,9}2\. ")
 
 
@@ -32,7 +33,7 @@ def verify(task: Mapping[str, Any], completion: str, *, match_case: bool = False
     texts = [statement.text for statement in final_statements(reply, is_answer)] or [reply]
     expected = plain(accepted[0], match_case=match_case)
     # The answer may itself hold a marker or a tag.
-    is_copy = plain(completion, match_case=match_case) == expected
+    is_copy = expected in (plain(text, match_case=match_case) for text in (completion, reply))
     if is_copy or all(map(is_right, texts)):
         return right("That is the answer.", expected)
 
@@ -50,10 +51,8 @@ def verify(task: Mapping[str, Any], completion: str, *, match_case: bool = False
 def _spellings(answer: str) -> list[str]:
     """The reference as it is, and without a marker, markup or a full stop of its own."""
     text = reply_of(answer) or answer
-    statements = final_statements(
-        text, lambda statement: statement.kind != "phrase" or statement.start < len("So the ")
-    )
-    text = statements[0].text if len(statements) == 1 else text
+    found = boxes(text)
+    text = found[0].text if len(found) == 1 else _MARKED_LINE.split(text)[-1].strip() or text
     command = _IN_TEXT_COMMAND.fullmatch(text)
     text = plain(command[1] if command else text, match_case=True)
     letter = _LETTER.fullmatch(text)

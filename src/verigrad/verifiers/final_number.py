@@ -21,6 +21,8 @@ _OPERATOR_AFTER = re.compile(r" ?[+*/^_=]|\(")
 _VALUE = re.compile(
     r"\d|\\(?:pi|infty|emptyset|varnothing|d?frac|sqrt|sin|cos|tan|cot|sec|csc|log|ln)|\b[a-z] ?[-+/^=<>] ?[a-z]\b"
 )
+# As GSM8K's solutions end. For other verifiers "A:" is an option.
+_SHORT_LABEL = re.compile(r"^A:(?= ?[-$]?\d[\d.,]*$)", re.MULTILINE)
 _NUMBERING = re.compile(r"^[ *]*\(?\d{1,2}[.)](?= )", re.MULTILINE)
 _LABEL = re.compile(
     r"\b(?:step|case|part) \d+\b|^#+[ *]*\d+[.)](?= \S)|^#+|^ *[-*•] |^A:|(?<!\w)\((?-i:[A-E])\)(?= ?\d)", re.I | re.M
@@ -30,6 +32,7 @@ _CONDITION = re.compile(r"^(?:When|If|For|At) [a-z] ?= ?-?[\d.]+,(?= [a-z] ?=)")
 _DENIAL = re.compile(r"(?:\bnot|n't|\bnever|\bthan|\binstead of)(?: be| equal(?: to)?| exactly)? ?$", re.IGNORECASE)
 _OPEN_ENDED = re.compile(r" ?(?:[a-z]+ )?or (?:more|less|fewer|greater|higher|lower|above|below)\b")
 _LEAD_IN = re.compile(r"(?:\W|\b(?:about|approximately|around|exactly|equal to|just|simply|either|a total of)\b)*")
+_WORKED = re.compile(r"\d ?(?:[-+*/x]|\\[a-z]+) ?[\d.][^=]{0,60}=")
 _LIST_GAP = re.compile(r"[\s,;&|]*(?:(?:[a-z]+ )?(?:and|和)(?: also)?[\s,]*)?")
 
 
@@ -42,7 +45,7 @@ class _Formula(NamedTuple):
 
 def final_answers(completion: str) -> list[str]:
     """The final answer in LaTeX. Alternatives, and the parts of a list, come as several."""
-    reply = reply_of(completion)
+    reply = _SHORT_LABEL.sub("Answer:", reply_of(completion))
     statements = final_statements(reply, lambda statement: bool(_stated(statement)))
     answers = [answer for statement in statements for answer in _stated(statement)]
     return list(dict.fromkeys(answers or _in_prose(reply)))
@@ -110,9 +113,9 @@ def _is_another_guess(earlier: str, later: str) -> bool:
     """Whether a sentence offers its value beside that of the text before it, and does not follow from it."""
     formulas = _formulas(later)
     if hedges.ALTERNATIVE.search(f"{earlier[-12:].rpartition(' ')[2]} {formulas[0].before}"):
-        return len(formulas) == 1 and not hedges.CONCLUSION.search(later)
+        return len(formulas) == 1 and not hedges.CONCLUSION.search(later) and not _WORKED.search(later)
     shapes = [re.subn(r"-?\d[\d.,/]*", "", sentence) for sentence in (earlier, later)]
-    return (shapes[0] == shapes[1] and shapes[0][1] == 1) or (_is_bare(earlier) and _is_bare(later))
+    return (shapes[0] == shapes[1] and shapes[0][1] == 1) or (_is_bare(later) and _is_bare(earlier))
 
 
 def _is_bare(sentence: str) -> bool:
@@ -139,10 +142,13 @@ def _group(formulas: list[_Formula], chosen: int) -> list[str]:
 
 def _joins(left: _Formula, right: _Formula) -> bool:
     gap = right.before
+    # "40 elves - 10 elves = 30" is one calculation, and "half as many, or 60 / 2 = 30" explains itself.
+    if right.latex.startswith("- ") or (_WORKED.search(right.latex) and gap.strip() != "or"):
+        return False
     if hedges.ALTERNATIVE.search(gap) or (hedges.second_guesses(f"{gap}0")[:1] == ["0"] and not left.before.strip()):
         return not hedges.CONCLUSION.search(gap)
     is_range = gap.strip() == "to" and not left.before.rstrip().endswith("from")
-    has_same_unit = gap.strip(" ,;") == right.after.strip(" ,;")
+    has_same_unit = gap.strip(" ,;") == right.after.strip(" ,;") and "=" not in right.latex
     return is_range or has_same_unit or bool(_LIST_GAP.fullmatch(gap))
 
 
@@ -221,7 +227,7 @@ def _trimmed(sentence: str, start: int, end: int) -> tuple[int, int]:
     while start < end:
         text = sentence[start:end]
         surplus = text.count("(") + text.count("[") - text.count(")") - text.count("]")
-        opening = re.match(r"[\s,;=|&?]+|\.(?!\d)|\\approx|[)\]]", text)
+        opening = re.match(r"[\s,;=|&?#]+|\.(?!\d)|\\approx|[)\]]", text)
         closing = re.search(r"[\s,;.=|&?-]$", text[-1:])
         is_stray_brace = text[-1] == "}" and "{" not in text
         if opening or (surplus > 0 and text[0] in "(["):

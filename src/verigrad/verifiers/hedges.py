@@ -94,7 +94,10 @@ def guess_before(before: str) -> str | None:
     joiner = _GUESS_BEFORE.search(before)
     if not joiner:
         return None
-    return SENTENCE_END.split(before[: joiner.start()])[-1].strip() or None
+    sentence = SENTENCE_END.split(before[: joiner.start()])[-1].strip()
+    # "That is hard to work out. Perhaps the answer is" only doubts.
+    is_reasoning = joiner[0].startswith(".") and len(sentence.split()) > 4
+    return None if is_reasoning or not sentence else sentence
 
 
 def is_hedged(after: str, answer: str) -> bool:

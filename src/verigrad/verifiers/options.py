@@ -39,4 +39,4 @@ def _last_run(marks: list[re.Match[str]]) -> list[re.Match[str]]:
 
 def _trimmed(text: str) -> str:
     text = text.replace("\\qquad", "").strip()
-    return text.rstrip(",;?. ") or text
+    return text.rstrip(",;?. ").removeprefix("$").removesuffix("$") or text

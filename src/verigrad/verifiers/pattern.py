@@ -58,15 +58,20 @@ def _verify_group(task: Mapping[str, Any], completion: str, pattern: re.Pattern[
     first, second = next(matches, None), next(matches, None)
     if not first:
         return malformed(f"The answer should have the form {pattern.pattern}")
-    answer = first["answer"] or ""
-    after = text[first.end() :]
-    is_hedged = hedges.guess_before(text[: first.start()]) or any(
-        answer not in guess and (pattern.match(guess) or hedges.bare_phrase(guess))
-        for guess in hedges.second_guesses(after)
-    )
-    if second and second["answer"] != answer:
-        between = text[first.end() : second.start()]
-        is_hedged = is_hedged or not re.search(r"(?!and\b)\b[^\W\d]", between)
-    if is_hedged:
+    if _is_one_of_several(first, second):
         return wrong("Give one answer, without alternatives.", text.strip())
-    return exact.verify(task, answer)
+    return exact.verify(task, first["answer"] or "")
+
+
+def _is_one_of_several(first: re.Match[str], second: re.Match[str] | None) -> bool:
+    text = first.string
+    if hedges.guess_before(text[: first.start()]):
+        return True
+    for guess in hedges.second_guesses(text[first.end() :]):
+        match = first.re.match(guess)
+        if (match["answer"] if match else hedges.bare_phrase(guess)) not in (None, first["answer"]):
+            return True
+    if not second or second["answer"] == first["answer"]:
+        return False
+    words_between = re.findall(r"[^\W\d]+", text[first.end() : second.start()])
+    return words_between in ([], ["and"])
