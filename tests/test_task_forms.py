@@ -280,6 +280,7 @@ def test_no_column_that_holds_the_solution_reaches_the_prompt(read):
         {"instruction": "Add 2 and 2.", "input": "", "output": "4", "text": "Do this: Add 2 and 2. Reply: 4"},
         {"messages": chat("Add 2 and 3.", "They make 5, as I see it."), "answer": "5"},
         {"prompt": chat("Add 2 and 4.", "They make 6."), "answer": "6"},
+        {"prompt": "Add 2 and 5.", "response": "They make 7, I think.", "label": "7"},
         {"text": "Write add.", "code": "def add(a, b): return a + b", "test_list": ["assert add(1, 2) == 3"]},
     ]
     for row in rows:
@@ -319,8 +320,10 @@ def test_what_stands_beside_a_list_of_rows_holds_for_each(read):
             "Which?\nA. oak\nB. cod",
         ),
         ([{"question": "What is it?", "image": "1.png", "answer": "oak"}], "picture", "unused=image", "What is it?"),
+        ([{"question": "Doubled?", "input": "4", "answer": "8"}], "'input'", "context=input", "4\n\nDoubled?"),
+        ([{"prompt": "2 + 2?", "response": "4", "label": 1}], "`label` judges", "context=response", "4\n\n2 + 2?"),
     ],
-    ids=["prose", "twins", "options", "picture"],
+    ids=["prose", "twins", "options", "picture", "input", "reply"],
 )
 def test_an_unknown_column_that_may_be_needed_is_refused_with_a_mapping_that_works(
     cli, read, rows, cause, mapping, question

@@ -14,6 +14,7 @@ from verigrad.sources.names import (
     OPTION_STEMS,
     OTHER_PASSAGES,
     PASSAGES,
+    REPLIES,
     USUAL_NAMES,
     WRONG_OPTIONS,
 )
@@ -66,6 +67,9 @@ class Layout:
         # Other columns that could hold a part: as likely as the chosen one, or for a row whose cell is empty.
         self._rivals: list[tuple[str, str]] = []
         self._other_answers: list[str] = []
+        self._may_be_feedback = False
+        self._reply: str | None = None
+        # Those that some row has taken its answer from after all.
         self._stood_in: set[str] = set()
 
         self._follow_mapping(mapping)
@@ -81,7 +85,8 @@ class Layout:
         self._find_feedback(mapping)
         self._direct = [(part, path[0]) for part, path in self._paths.items() if len(path) == 1]
         self._nested = [(part, path) for part, path in self._paths.items() if len(path) > 1]
-        self._is_simple = not (self._nested or self._templates or self._lists or self._rivals or self._other_answers)
+        extras = (self._nested, self._templates, self._lists, self._rivals, self._other_answers, self._may_be_feedback)
+        self._is_simple = not any(extras)
 
     def has(self, part: str) -> bool:
         return part in self._paths or part in self._templates or part in self._lists
@@ -134,6 +139,11 @@ class Layout:
             if found["answer"] is None or (found["answer"] == "" and "choices" in found):
                 found["answer"] = row[column]
                 self._stood_in.add(column)
+        if self._may_be_feedback and as_text(found["answer"]).lower() in ("true", "false"):
+            found["is_good"] = as_text(found["answer"]).lower() == "true"
+            if self._reply:
+                found["reply"] = row[self._reply]
+                self._stood_in.add(self._reply)
         return found
 
     def _all_paths(self) -> list[list[str]]:
@@ -241,11 +251,9 @@ class Layout:
         """A `label` beside a reply may say whether that reply is good, as in KTO's data."""
         if plain_name(self.column_of("answer")) != "label" or any(role.startswith("answer") for role in mapping):
             return
-        self._paths["feedback"] = self._paths["answer"]
         free = self._free()
-        replies = [free[name] for name in ("completion", "response", "output") if name in free]
-        if replies:
-            self._paths["reply"] = replies[:1]
+        self._may_be_feedback = True
+        self._reply = next((free[name] for name in REPLIES if name in free), None)
 
     def _settle(self, part: str, value: Any, rival: str, other: Any) -> Any:
         """Of two columns that could hold a part, the value that holds all of the other."""

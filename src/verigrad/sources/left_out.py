@@ -9,7 +9,7 @@ from verigrad.config.reward import VerifierEntry
 from verigrad.errors import InputError
 from verigrad.problems.source import Task
 from verigrad.sources.columns import column_series, mapping_of
-from verigrad.sources.names import ASIDES, MEDIA, PASSAGES
+from verigrad.sources.names import ASIDES, MEDIA, PASSAGES, REPLIES
 from verigrad.sources.task_rows import TaskRows
 from verigrad.sources.words import words_of
 from verigrad.user_code import file_of, names_function
@@ -46,6 +46,8 @@ def refuse_lost_columns(rows: TaskRows, for_rewards: Collection[str] = ()) -> No
     if any(task["answer"] for task in sample) and not layout.is_template("question"):
         if not layout.has("choices") and (options := _option_columns(columns, sample)):
             raise _refusal(rows.name, options, "may hold the options", "choices")
+        if plain_name(layout.column_of("answer")) == "label":
+            suspects["seems to be what `label` judges"] = [name for name in columns if _is_judged(name, sample)]
         suspects["holds text that is not in the question"] = [name for name in unknown if _holds_prose(name, sample)]
     suspects["holds a picture or a sound, which cannot be shown"] = [
         name for name in columns if _holds_media(name, sample)
@@ -88,7 +90,17 @@ def _new_text(column: str, task: Task) -> str:
 
 def _holds_prose(column: str, sample: Sequence[Task]) -> bool:
     texts = [_new_text(column, task) for task in sample if as_text(task["row"].get(column))]
-    return 2 * sum(map(_is_prose, texts)) >= len(texts) > 0
+    # An input is a part of its task, however short it is.
+    is_input = plain_name(column) in ("input", "inputs")
+    return 2 * sum(map(bool if is_input else _is_prose, texts)) >= len(texts) > 0
+
+
+def _is_judged(column: str, sample: Sequence[Task]) -> bool:
+    """Whether it holds replies that do not come to the answer, as worked solutions would."""
+    if plain_name(column) not in REPLIES:
+        return False
+    replies = [(task["answer"], as_text(task["row"].get(column))) for task in sample]
+    return 2 * sum(bool(reply) and answer not in reply for answer, reply in replies) > len(replies)
 
 
 def _is_prose(text: str) -> bool:

@@ -30,7 +30,7 @@ USUAL_NAMES = {
         "output response completion",
         "correct",
     ),
-    "reasoning_steps": ("reasoning_steps", "steps", "solution", "reasoning", "rationale", "explanation"),
+    "reasoning_steps": ("reasoning_steps", "steps", "solution", "reasoning", "rationale", "explanation", "exp"),
     "id": ("id", "unique_id", "task_id", "problem_id", "question_id", "uuid"),
     "difficulty": ("difficulty", "level"),
     "category": ("category", "subject", "topic", "type", "data_source"),
@@ -73,4 +73,5 @@ ASIDES = frozenset(
     "conversations test tests rubric criteria reward verification verifier checker kwargs hidden private secret "
     "original".split()
 )
+REPLIES = ("completion", "response", "output")
 MEDIA = frozenset("image images img picture figure diagram audio video".split())

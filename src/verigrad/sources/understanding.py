@@ -31,12 +31,11 @@ _LEVEL_OF = {
 }
 # GSM8K's worked solutions end in one of these.
 _LAST_LINE = re.compile(r"#### *(\S.*)|A: *(-?[\d,.]+)")
-_IS_GOOD = {"true": True, "false": False}
 _MOST_CLASSES_LISTED = 200
 # A shorter text may be in the question by chance.
 _SHORTEST_REPEAT = 20
 _BESIDE_THE_QUESTION = frozenset(
-    ("context", "input", "choices", "wrong_options", "system", "history", "prefill", "feedback")
+    ("context", "input", "choices", "wrong_options", "system", "history", "prefill", "is_good")
 )
 
 
@@ -131,16 +130,13 @@ class Interpreter:
             question = _with_context(question, parts, layout)
 
         prefill = as_text(parts["prefill"]) if "prefill" in parts else ""
-        is_good = _feedback(parts, reply)
+        is_good = parts.get("is_good") if reply or "reply" in parts else None
         if is_good is not None:
             cell = parts.get("reply", reply) if is_good else None
         elif reply and is_prefill(reply, split_answer(cell)[0], in_prompt=_is_prompt(layout)):
             prefill = reply
         elif cell is None:
             cell = reply
-        if is_good is None and "reply" in parts and as_text(parts["reply"]):
-            # The label is then the reply's class, which cannot be told without the reply.
-            question += "\n\n" + reply_text(parts["reply"])
 
         found = self._answered(question, cell, parts, layout.column_of("answer") or "NAME")
         if found.doubt and may_guess:
@@ -236,13 +232,6 @@ def _class_name(label: ClassLabel) -> str:
     return label.names[label] if 0 <= label < len(label.names) else ""
 
 
-def _feedback(parts: Mapping[str, Any], reply: str | None) -> bool | None:
-    """Whether the row's label calls its reply good, or None if the label is an answer."""
-    if "feedback" not in parts or not (reply or "reply" in parts):
-        return None
-    return _IS_GOOD.get(as_text(parts["feedback"]).lower())
-
-
 def _is_prompt(layout: Layout) -> bool:
     return not plain_name(layout.column_of("question")).startswith(("message", "conversation"))
 
@@ -305,7 +294,7 @@ def for_table(task: Task) -> Task:
     return task | as_json
 
 
-def reply_text(value: Any) -> str:
+def _reply_text(value: Any) -> str:
     """A reply's text, also where it is written as messages."""
     messages = as_messages(value) if isinstance(value, list) else None
     return messages[-1]["content"] if messages else as_text(value)
@@ -313,7 +302,7 @@ def reply_text(value: Any) -> str:
 
 def split_answer(value: Any) -> tuple[str, str | None]:
     """The final answer, and the working before it, where one cell holds both."""
-    text = as_text(value) if isinstance(value, str) else reply_text(value)
+    text = as_text(value) if isinstance(value, str) else _reply_text(value)
     if "\n" in text:
         working, _, last = text.rpartition("\n")
         if match := _LAST_LINE.fullmatch(last):
