@@ -88,6 +88,8 @@ def test_math_reads_a_right_answer(answer, completion):
         ("5", "5 million"),
         ("5", "\\boxed{5 \\text{ million}}"),
         ("2", "#### Step 2"),
+        ("2", "1e99999999 or 1e9999"),
+        ("\\sin(1/0)", "2"),
         ("2", "\\boxed{2t}"),
         ("2ab", "\\boxed{2}"),
         ("5 cm", "5 m"),

@@ -25,6 +25,7 @@ _PRECISION = 15
 _CLOCK_TIME = re.compile(r"0?(\d{1,2}:[0-5]\d(?::[0-5]\d)?) ?(?:([ap])\.? ?m\.?)?", re.IGNORECASE)
 _BASE = re.compile(r"(?<=\d)_\{? ?(\d+)")
 _RELATION = re.compile(r"[=<>≤≥]|\\(?:[lg]eq?|neq?|in|[lg]t)\b")
+_HUGE_POWER = re.compile(r"\^\{ ?-?\d{5}")
 _REPEATING = re.compile(r"(\d{0,20})\.(\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}")
 
 
@@ -101,7 +102,9 @@ def _equal_values(wanted: str, given: str) -> bool:
     numbers = plain_number(wanted), plain_number(given)
     if None not in numbers:
         return numbers[0] == numbers[1]
-    # Simplifying a run of letters against a number can take minutes.
+    # Working out a huge power, or simplifying a run of letters against a number, can take minutes.
+    if _HUGE_POWER.search(given) and not _HUGE_POWER.search(wanted):
+        return False
     if numbers[0] is not None and "=" not in given and any(getattr(each, "free_symbols", ()) for each in parse(given)):
         return False
     # The library rounds to a fixed place, where all small numbers are zero.
@@ -126,10 +129,17 @@ def _leading_zeros(latex: str) -> int:
         part = pending.pop()
         pending += list(part) if getattr(part, "is_Matrix", False) else getattr(part, "args", ())
         if getattr(part, "is_number", False):
-            size = abs(part.evalf())
-            if size.is_Float and 0 < size < 1:
-                zeros = max(zeros, int(-math.log10(float(size) or 1e-320)) - 2)
+            zeros = max(zeros, _zeros_of(part) - 2)
     return zeros
+
+
+def _zeros_of(number: Any) -> int:
+    try:
+        size = abs(number.evalf())
+    except (TypeError, ValueError, ArithmeticError):
+        # It has no value, as the sine of 1/0 has none.
+        return 0
+    return int(-math.log10(float(size) or 1e-320)) if size.is_Float and 0 < size < 1 else 0
 
 
 @functools.lru_cache(maxsize=4096)

@@ -100,5 +100,7 @@ def _spelling(latex: str) -> str:
     number = plain_number(_bare(latex))
     if number is not None:
         return f"{float(number):.12g}"
+    if re.search(r"\^\{ ?-?\d{4}", latex):
+        return latex
     value: Any = next(iter(parse(latex)), latex)
     return f"{float(value):.12g}" if getattr(value, "is_Number", False) and value.is_finite else latex
