@@ -24,8 +24,9 @@ from verigrad.loop.ledger import Ledger
 from verigrad.loop.rounds import run_rounds
 from verigrad.problems.family import Family, Problem
 from verigrad.problems.source import TaskSource
-from verigrad.rewards.built_in import one_by_one
 from verigrad.rewards.judge import Judge
+from verigrad.rewards.panel import Panel
+from verigrad.rewards.scorers import InProcess
 from verigrad.stages import Stages
 from verigrad.stages.runtime import Runtime
 from verigrad.store.parquet import read_table
@@ -86,7 +87,7 @@ def make_runtime(
         verify=lambda task, completion: Verdict(workloads.reward_of(next(calls)), False, "ok", ""),
     )
     runtime.source = TaskSource([family], [1])
-    runtime.judge = Judge({family.name: [(VerifierEntry(name="auto"), one_by_one(family.verify))]})
+    runtime.judge = Judge({family.name: Panel([InProcess(VerifierEntry(name="auto"), family.verify)])})
     return runtime
 
 

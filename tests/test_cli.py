@@ -35,7 +35,7 @@ def score(tmp_path, capsys):
     def score(content, verifier=None):
         path = tmp_path / "rows.jsonl"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        print_verdicts(path, verifier, [], [], 10, steps=False)
+        print_verdicts(path, [verifier] if verifier else [], [], [], 10, steps=False)
         return json_lines(capsys.readouterr().out)
 
     return score
@@ -70,10 +70,10 @@ def test_score_reads_a_file_saved_another_way_like_a_clean_one(score, content):
     assert score(content) == score("\n".join(LINES))
 
 
-def test_a_question_that_the_verifier_cannot_read_is_an_error_and_not_a_wrong_answer():
+def test_a_question_that_the_verifier_cannot_read_is_an_error_and_not_right():
     result = command("score", "-", input=json.dumps(ROW | {"question": "Why?", "completion": "Ben is calm."}))
-    assert [(row["status"], row["reward"]) for row in json_lines(result.stdout)] == [("error", None)]
-    assert "1 of 1 rows have no reward" in result.stderr
+    assert [(row["status"], row["reward"]) for row in json_lines(result.stdout)] == [("error", -1)]
+    assert "failed on 1 of 1 rows" in result.stderr
 
 
 def test_a_number_in_a_row_is_compared_as_it_was_written(score):

@@ -26,9 +26,9 @@ def answers(source, **marks):
 
 def test_each_source_rises_past_the_levels_that_it_has_mastered_and_never_falls():
     ladder = Ladder([4, 1, 2, 3], mastery=0.75, easier_share=0)
-    first = answers("a", l1="+++-??", l2="++++", l3="++--", l4="++++") + answers("b", l1="+--", l2="+++")
+    first = answers("a", l1="++++++-?", l2="++++", l3="++--", l4="++++") + answers("b", l1="+--", l2="+++")
     assert ladder.observe(first) == {"a": 3}
-    assert ladder.observe(answers("a", l1="---", l2="---", l3="??")) == {}
+    assert ladder.observe(answers("a", l1="---", l2="---", l3="+??")) == {}
     assert (ladder.level("a", 0), ladder.level("b", 0)) == (3, 1)
     assert ladder.observe(answers("a", l3="+", l4="+")) == {"a": 4}
 

@@ -110,6 +110,6 @@ def test_peaked_and_then_fell(diagnose):
     assert diagnose(verifier, rounds=12, training=training, algorithm={"group_size": 16, "beta": 0})["peaked"]
 
 
-def test_a_verifier_that_often_fails(diagnose):
+def test_a_verifier_that_often_raises_is_noted_and_is_no_alarm(diagnose):
     found = diagnose(lambda task, text: has_an_e(task, text) if coin(task) else 1 / 0)
-    assert found["verifier_errors"]
+    assert found["verifier_errors"] is False

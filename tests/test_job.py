@@ -140,12 +140,12 @@ def test_pitfall_09_a_round_that_is_all_masked_is_reported(run, caplog):
     assert "Round 1 made no update: 16 answers were masked" in caplog.text
 
 
-def test_pitfall_10_verifier_errors_are_counted_and_not_scored(run, use_verifier):
+def test_pitfall_10_verifier_errors_are_counted_and_stay_in_the_denominator(run, use_verifier):
     use_verifier(lambda task, text: 1 / 0 if task["category"] == "movement" else has_an_e(task, text))
     job = run(rounds=1)
     assert rounds_table(job, "metrics").verifier_errors.tolist() == [4]
     final = summary_of(job.folder)["final"]
-    assert (final["n"], final["verifier_errors"]) == (6, 2 * 3)
+    assert (final["n"], final["verifier_errors"]) == (8, 2 * 3)
 
 
 def test_pitfall_15_a_bfloat16_base_is_bit_identical_after_training(run):

@@ -178,7 +178,7 @@ def test_check_catches_a_verifier_that_accepts_substrings(cli, function, cheats)
 
 def test_check_finds_references_that_fail_errors_and_cut_off_answers(cli):
     found = problems(cli, "reward.verifiers=mine.py:fussy", "sampler.stop=[]")
-    assert found[:2] == ["many.csv: the verifier fails on some answers.", "many.csv: reference answers fail."]
+    assert found[0] == "many.csv: reference answers fail."
     assert found[-2:] == ["The verifier fails on this model's answers.", "Answers are cut off."]
 
 

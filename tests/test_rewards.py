@@ -1,6 +1,5 @@
 """Reward functions of the user's own and TRL's, their weights, and what happens when one fails."""
 
-import json
 import signal
 import subprocess
 import sys
@@ -10,12 +9,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+from judging import judging
 from served import wait_for
 
-from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError, RunError
 from verigrad.rewards.functions import RewardFunction
-from verigrad.rewards.judge import Judge
+from verigrad.rewards.protocol import Calling
 from verigrad.verifiers.verdict import Answer
 
 FUNCTIONS = """
@@ -57,20 +56,14 @@ def trl_moody(completions, **kwargs):
     return [moody(text) for text in completions]
 
 def trl_longest(completions, **kwargs):
-    time.sleep(0.2 * len(completions))
+    time.sleep(0.2 * len(completions) * ("bbbb" in completions))
+    trl_moody(completions)
     return [float(len(text) == max(map(len, completions))) for text in completions]
-
-information_reward = strict_format_reward = checkFormatting = number
 
 def nameless(x):
     return 1
 """
-TASK = {
-    "source": "a.csv",
-    "question": "Six twice?",
-    "answer": "12",
-    "row": json.dumps({"Gold": "12", "My Hint": "even"}),
-}
+TASK = {"question": "Six twice?", "answer": "12"}
 
 
 @pytest.fixture(autouse=True)
@@ -80,10 +73,9 @@ def _with_functions(tmp_path, monkeypatch):
     Path("helper.py").write_text("HALF = 0.5")
 
 
-def judge_of(*verifiers, timeout=10):
-    reward = {"verifiers": list(verifiers), "timeout": timeout}
-    judge = Judge.of(Pipeline.model_validate({"model": {"name": "m"}, "tasks": {"sources": "a.csv"}, "reward": reward}))
-    return lambda *texts: judge(TASK, [Answer(text, [1] * len(text)) for text in texts])
+def judge_of(*verifiers, **reward):
+    rows = [{"question": "Six twice?", "Gold": "12", "My Hint": "even"}]
+    return judging(rows, *verifiers, **reward)
 
 
 def rewards(verdicts):
@@ -99,7 +91,7 @@ def test_a_function_may_return_a_number_a_pair_or_a_dictionary():
     assert not Path("__pycache__").exists()
 
 
-def test_verifiers_combine_by_weight_and_the_first_says_what_is_right():
+def test_verifiers_combine_by_weight():
     verdicts = judge_of({"name": "auto", "weight": 2}, {"name": "format", "weight": 0.5})(
         "<think>a</think><answer>12</answer>", "<think>a</think><answer>7</answer>", "12"
     )
@@ -112,19 +104,9 @@ def test_verifiers_combine_by_weight_and_the_first_says_what_is_right():
 
 def test_functions_written_for_trl_work_unchanged():
     assert rewards(judge_of("mine.py:trl_text")("12", "7")) == [1, 0]
-    assert rewards(judge_of("mine.py:trl_chat")("abc", "a")) == [3, 1]
-    assert rewards(judge_of("mine.py:trl_rank")("c", "a", "b")) == [2, 0, 1]
+    assert rewards(judge_of({"name": "mine.py:trl_chat", "pass_mark": 3})("abc", "a")) == [3, 1]
+    assert rewards(judge_of({"name": "mine.py:trl_rank", "pass_mark": 2})("c", "a", "b")) == [2, 0, 1]
     assert rewards(judge_of("exact", "mine.py:trl_moody")("none", "fine")) == [-1, 0]
-
-
-def test_good_form_does_not_stand_in_for_a_function_that_does_not_apply():
-    assert [judge_of("mine.py:trl_moody", other)("none")[0].status for other in ("exact", "format")] == ["ok", "error"]
-
-
-def test_only_the_whole_word_marks_a_function_as_one_of_format():
-    names = ("information_reward", "strict_format_reward", "checkFormatting")
-    verdicts = [judge_of("mine.py:trl_moody", f"mine.py:{name}")("none")[0] for name in names]
-    assert [verdict.status for verdict in verdicts] == ["ok", "error", "error"]
 
 
 def test_a_group_has_the_time_of_all_its_answers(caplog):
@@ -133,11 +115,8 @@ def test_a_group_has_the_time_of_all_its_answers(caplog):
     assert rewards(judge_of("mine.py:trl_text", timeout=3600)(*["12"] * 4096)) == [1] * 4096
 
 
-def test_scoring_a_groups_answers_alone_is_warned_of_once(caplog):
-    judge = judge_of("mine.py:trl_moody")
-    assert [rewards(judge("raise", "fine")) for _ in range(2)] == [[None, 1]] * 2
-    assert caplog.text.count("scored one at a time") == 1
-    assert "ZeroDivisionError" in caplog.text
+def test_the_rest_of_a_group_is_still_scored_together_when_one_answer_fails():
+    assert rewards(judge_of("mine.py:trl_longest")("a", "raise", "bbb", "cc")) == [0, 0, 1, 0]
 
 
 def test_trls_own_rewards_give_what_they_give_in_trl():
@@ -159,17 +138,19 @@ def test_trls_own_rewards_give_what_they_give_in_trl():
         "get_soft_overlong_punishment": {"max_completion_len": 40, "soft_punish_cache": 10},
     }.items():
         expected = (getattr(trl, name) if options is None else getattr(trl, name)(**options))(**given)
-        assert rewards(RewardFunction(f"trl.rewards.{name}", options or {}, 1, 0)(TASK, answers)) == expected
+        reply = RewardFunction(f"trl.rewards.{name}", options or {}, 0)(TASK, answers, Calling())
+        assert [score.value for score in reply.scores] == expected
         assert expected[0] != expected[1]
 
 
 @pytest.mark.parametrize("function", ["moody", "trl_moody"])
-def test_pitfall_19_a_failure_costs_only_its_own_answer_and_is_never_a_wrong_one(function):
-    texts = ["raise", "fine", "hang", "fine", "crash", "exit", "ask", "nan", "text", "none", "fine"]
-    verdicts = judge_of("exact", f"mine.py:{function}", timeout=1)(*texts)
-    expected = {"fine": "ok", "hang": "timeout", "none": "ok" if "trl" in function else "error"}
+def test_pitfall_19_a_failure_costs_only_its_own_answer(function):
+    texts = ["raise", "fine", "hang", "12", "crash", "exit", "ask", "nan", "text", "none", "fine"]
+    verdicts = judge_of("exact", f"mine.py:{function}", timeout=0.5)(*texts)
+    unrated = "ok" if "trl" in function else "error"
+    expected = {"fine": "ok", "12": "ok", "hang": "timeout", "none": unrated, "nan": unrated}
     assert [verdict.status for verdict in verdicts] == [expected.get(text, "error") for text in texts]
-    assert all((verdict.reward is None) == (verdict.status != "ok") for verdict in verdicts)
+    assert rewards(verdicts) == [{"fine": 0, "12": 2}.get(text, -1) for text in texts]
     assert "mine.py:23: ZeroDivisionError" in verdicts[0].feedback
     wait_for(lambda: not any(map(is_alive, Path("pids").read_text().split())), 10)
 
@@ -186,7 +167,7 @@ def test_pitfall_19_math_gives_the_same_score_in_any_thread_and_survives_a_tower
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda text: judge(text)[0], texts * 4)) == judge(*texts) * 4
     tower, after = judge("\\boxed{9^{9^{9^{9^9}}}}", texts[0])
-    assert (tower.status, tower.reward, after.correct) == ("timeout", None, True)
+    assert (tower.status, tower.reward, after.correct) == ("timeout", -1, True)
 
 
 def test_pitfall_19_the_wait_in_a_queue_is_not_timed():

@@ -12,7 +12,7 @@ from verigrad.sampling.interface import Completion
 from verigrad.stages import Stages
 from verigrad.stages.teaching import teacher_prompt
 from verigrad.store.stored_rounds import read_whole_table
-from verigrad.verifiers.verdict import failed, right, wrong
+from verigrad.verifiers.verdict import right, wrong
 
 STAGES = Stages()
 
@@ -42,13 +42,13 @@ def test_braces_in_a_question_solution_or_feedback_stay_as_they_are():
 
 
 def test_a_wrong_answer_whose_format_earns_a_full_point_is_no_solution():
-    group = [{"completion": text, "reward": 1.0, "correct": False, "feedback": ""} for text in "ab"]
+    group = [{"completion": text, "reward": 1.0, "correct": False, "status": "ok", "feedback": ""} for text in "ab"]
     assert hints_for(group, Reprompt()) == [None, None]
 
 
 def test_an_emptied_solution_still_counts_and_an_unpaired_tag_stays():
     group = [
-        {"completion": text, "reward": 1, "correct": True, "feedback": "x"}
+        {"completion": text, "reward": 1, "correct": True, "status": "ok", "feedback": "x"}
         for text in ("<think>a</think> ", "<think>b")
     ]
     assert [hints[:2] for hints in hints_for(group, Reprompt())] == [("<think>b", None), ("", None)]
@@ -82,13 +82,17 @@ def test_groups_in_which_every_answer_failed_are_learned_from_when_there_is_feed
     assert "The teacher covered 100% of the answers." in job.folder.report.parent.joinpath("summary.json").read_text()
 
 
-@pytest.mark.parametrize("verifier", [always_wrong(" "), lambda task, completion: failed("broken")])
-def test_without_coverage_neither_the_student_nor_the_teacher_moves(runtime_with, use_verifier, verifier):
+def test_an_answer_that_broke_the_verifier_is_taught_and_is_never_a_solution():
+    broke = {"completion": "a", "reward": 0.0, "correct": False, "status": "error", "feedback": "No such table."}
+    assert hints_for([broke, dict(broke)], Reprompt(threshold=0)) == [Hints(None, "No such table.", "a")] * 2
+
+
+def test_without_coverage_neither_the_student_nor_the_teacher_moves(runtime_with, use_verifier):
     use_verifier(has_an_e)
     runtime = runtime_with(**sdpo())
     STAGES.update_ema(runtime, STAGES.train(runtime, 1, one_batch(runtime)))
     student, teacher = runtime.policy.weights(), runtime.ema
-    use_verifier(verifier)
+    use_verifier(always_wrong(" "))
     del runtime.judge
     STAGES.update_ema(runtime, update := STAGES.train(runtime, 2, one_batch(runtime)))
     assert update["updates"].to_pylist() == [0]

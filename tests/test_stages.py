@@ -82,14 +82,14 @@ def test_pitfall_10_a_missing_reward_is_left_out_of_baseline_and_loss(runtime_wi
     assert batch["in_loss"] == [True, True, False, False, True, False]
 
 
-def test_pitfall_10_nan_and_exceptions_are_errors_but_an_unparsable_answer_is_wrong(runtime_with, use_verifier):
+def test_pitfall_10_nan_and_exceptions_are_errors_that_score_as_an_unparsable_answer_does(runtime_with, use_verifier):
     outcomes = iter([lambda: Verdict(math.nan, False, "ok", ""), lambda: 1 / 0, lambda: malformed(""), lambda: None])
     use_verifier(lambda task, completion: next(outcomes)())
     runtime = runtime_with(training={"prompts_per_round": 1})
     tasks = STAGES.generate_tasks(runtime, 1, 0)
     verdicts = STAGES.verify(runtime, tasks, STAGES.roll_out(runtime, tasks)).to_pydict()
     assert verdicts["status"] == ["error", "error", "malformed", "error"]
-    assert verdicts["reward"] == [None, None, -1, None]
+    assert verdicts["reward"] == [-1] * 4
 
 
 @pytest.mark.parametrize("divide_by_std", [True, False])

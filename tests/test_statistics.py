@@ -29,7 +29,7 @@ def rows(marks, **columns):
 
 
 def test_the_interval_is_wilsons():
-    assert accuracy(rows("R" * 81 + "W" * 182 + "E")) == {
+    assert accuracy(rows("R" * 81 + "W" * 181 + "E")) == {
         "accuracy": 81 / 263,
         "n": 263,
         "interval": pytest.approx([0.2553, 0.3662], abs=1e-4),
@@ -65,8 +65,8 @@ def test_pass_at_k_needs_k_samples():
 
 def test_the_gain_splits_into_format_and_content():
     gain = paired_gain(rows("MMMWWRRMWRE"), rows("RRRRRMWWWRR"))
-    assert (gain["n"], gain["difference"], gain["from_format"], gain["from_content"]) == (10, 0.3, 0.2, 0.1)
-    assert gain["p_value"] == pytest.approx(2 * (1 + 7 + 21) / 2**7)
+    assert (gain["n"], gain["difference"], gain["from_format"], gain["from_content"]) == (11, 4 / 11, 2 / 11, 2 / 11)
+    assert gain["p_value"] == pytest.approx(2 * (1 + 8 + 28) / 2**8)
 
 
 def simulate(rng, lose, win):

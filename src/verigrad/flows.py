@@ -80,7 +80,7 @@ def training(
         workspace = Workspace.enter()
         launch = Launch(workspace, pipeline, settings, folder, continual=continual, deployed=bool(deployment.id))
         stages = runtimes.plain_stages(launch.plan.config)
-        with launch.locked(), closing(Job(launch.plan, launch.folder, stages, artifacts.watch(launch))) as job:
+        with launch.locked(), closing(launch.job(stages, artifacts.watch(launch))) as job:
             yield Training(launch, job)
 
 

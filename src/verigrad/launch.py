@@ -18,6 +18,8 @@ from verigrad.workspace import Workspace
 
 if TYPE_CHECKING:
     from verigrad.continual.generation import Generation
+    from verigrad.loop.job import Job, Watcher
+    from verigrad.stages import Stages
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +73,12 @@ class Launch:
             self.plan, self.folder = self.generation.plan, self.generation.folder
             yield
 
+    def job(self, stages: "Stages", watcher: "Watcher | None" = None) -> "Job":
+        from verigrad.checks.before_training import check_before_training
+        from verigrad.loop.job import Job
+
+        return Job(self.plan, self.folder, stages, watcher, check_before_training)
+
     def report(self) -> None:
         write_reports(self.workspace, self.folder)
 
@@ -94,10 +102,9 @@ def write_reports(workspace: Workspace, folder: RunFolder) -> None:
 
 def run_directly(launch: Launch) -> None:
     from verigrad.continual.promotion import compare_with_incumbent
-    from verigrad.loop.job import Job
     from verigrad.loop.runtimes import plain_stages
 
-    with launch.locked(), closing(Job(launch.plan, launch.folder, plain_stages(launch.plan.config))) as job:
+    with launch.locked(), closing(launch.job(plain_stages(launch.plan.config))) as job:
         job.run()
         if launch.generation:
             compare_with_incumbent(job, launch.generation)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from verigrad.config.algorithms import Reprompt
 from verigrad.tables.columns import Row
+from verigrad.tables.values import FAILURES
 
 _THINKING = re.compile(r"<think>.*?</think>\s*", re.DOTALL)
 
@@ -22,7 +23,7 @@ class Hints(NamedTuple):
 
 
 def is_success(row: Row, rule: Reprompt) -> bool:
-    if row["reward"] is None:
+    if row["status"] in FAILURES:
         return False
     return bool(row["correct"] if rule.threshold is None else row["reward"] >= rule.threshold)
 
@@ -37,7 +38,7 @@ def hints_for(group: Sequence[Row], rule: Reprompt) -> list[Hints | None]:
             solution = _THINKING.sub("", solution)
         wanted = rule.use_feedback and not (rule.feedback_only_without_solution and solution is not None)
         feedback = row["feedback"] if wanted and (row["feedback"] or "").strip() else None
-        # The feedback on an unscored answer is about the verifier's failure.
+        # An answer that no reward applies to is not trained on.
         is_blank = row["reward"] is None or (solution is None and feedback is None)
         found.append(None if is_blank else Hints(solution, feedback, row["completion"]))
     return found

@@ -10,13 +10,14 @@ import pyarrow as pa
 
 from verigrad.checks.budget import within
 from verigrad.evaluation.diagnosis import LITTLE_SIGNAL, MANY_CUT_OFF, MANY_UNSCORED, MASTERED, lost_to_the_limit
-from verigrad.evaluation.scores import group_by
+from verigrad.evaluation.scores import group_by, is_well_formed
 from verigrad.finding import Finding
 from verigrad.stages import Stages
 from verigrad.stages.filtering import have_signal
 from verigrad.stages.given import stops_early, uses_references
 from verigrad.stages.runtime import Runtime
 from verigrad.tables.columns import Row
+from verigrad.tables.values import FAILURES
 
 _SECONDS = 20
 _MOST_GROUPS = 64
@@ -68,15 +69,18 @@ def probe(runtime: Runtime) -> Probe:
 
 def check_answers(runtime: Runtime, found: Probe) -> Iterator[Finding]:
     rows = found.rows
-    if len(failed := [row for row in rows if row["reward"] is None]) > MANY_UNSCORED * len(rows):
+    failed = [row for row in rows if row["status"] in FAILURES]
+    if len(failed) > MANY_UNSCORED * len(rows):
         evidence = f"It raised or timed out on {len(failed)} of {len(rows)}. {failed[0]['feedback']}"
-        advice = "Mend it, or raise reward.timeout."
-        yield Finding("verifier_errors", "The verifier fails on this model's answers.", evidence, advice)
+        advice = "They count as not right. If right answers are among them, mend it or raise reward.timeout."
+        is_slow = sum(row["status"] == "timeout" for row in failed) > MANY_UNSCORED * len(rows)
+        headline = "The verifier fails on this model's answers."
+        yield Finding("verifier_errors", headline, evidence, advice, alarm=is_slow or len(failed) == len(rows))
     if runtime.config.algorithm.is_given_answers:
         yield from _given_answers(runtime, rows)
         return
     if len(failed) < len(rows):
-        yield _signal(have_signal(runtime.config, found.groups), [row for row in rows if row["reward"] is not None])
+        yield _signal(have_signal(runtime.config, found.groups), rows)
 
     cut = [row for row in rows if row["stop_reason"] == "length"]
     evidence = f"{len(cut)} of {len(rows)} hit the limit of {runtime.limits.max_new_tokens} tokens."
@@ -112,7 +116,7 @@ def _signal(groups: list[bool], scored: list[Row]) -> Finding:
     useful, right = sum(groups), fmean(row["correct"] for row in scored)
     evidence = (
         f"{useful} of {len(groups)} groups ({useful / len(groups):.0%}) have something to teach. "
-        f"{right:.0%} of answers are right, and {fmean(row['status'] == 'ok' for row in scored):.0%} well-formed."
+        f"{right:.0%} of answers are right, and {fmean(map(is_well_formed, scored)):.0%} well-formed."
     )
     if useful >= LITTLE_SIGNAL * len(groups):
         advice = "" if right else "No answer was right, so only the graded part of the reward teaches for now."

@@ -7,16 +7,27 @@ from functools import partial
 from typing import NamedTuple
 
 from verigrad.checks.budget import within
+from verigrad.config.schema import Pipeline
+from verigrad.config.sources import SourceEntry
 from verigrad.finding import Finding
-from verigrad.problems.source import Task, TaskSource
-from verigrad.rewards.judge import verifiers_by_source
-from verigrad.stages.runtime import Runtime
-from verigrad.verifiers.verdict import Answer, Verdict
+from verigrad.problems import FAMILIES
+from verigrad.problems.source import Task
+from verigrad.rewards import forms
+from verigrad.rewards.calibration import passes
+from verigrad.rewards.judge import Judge, sample_of
+from verigrad.rewards.panel import Panel
+from verigrad.rewards.scorers import Function
+from verigrad.tables.values import FAILURES
+from verigrad.verifiers.verdict import Verdict
 
 _TASKS = 100
 # For all sources together, since a user's verifier may be slow.
 _SECONDS = 10
+# A run counts tasks and not seconds, so that it finds the same after a resume. A function may cost money to call.
+_TASKS_IN_A_RUN, _TASKS_FOR_A_FUNCTION = 50, 12
 _LISTED = 4
+# The share of references' passes from which other answers pass as readily.
+_AS_READILY = 0.75
 
 
 class _Shortcut(NamedTuple):
@@ -85,41 +96,99 @@ class _Trial(NamedTuple):
         return f"For {shorten.repr(self.task['question'])}, {shorten.repr(self.text)} gets: {self.verdict.feedback}"
 
 
-def check_verifiers(runtime: Runtime) -> Iterator[Finding]:
-    config, sources = runtime.config, runtime.source.sources
+def check_verifiers(config: Pipeline, judge: Judge, *, thorough: bool) -> Iterator[Finding]:
+    sources = config.tasks.entries
     for source in sources:
-        drawn = TaskSource([source], config.tasks.levels).take("train", config.seed, _TASKS)
-        tasks = list({task["id"]: task for task in drawn}.values())
-        answers = [answer for answer, _ in Counter(task["answer"] or "0" for task in tasks).most_common()]
-        first = verifiers_by_source(config)[source.name][0]
-        # There the task's answer is a pattern, and no answer itself.
-        has_references = first.name != "regex" or "pattern" in first.options
-        trials: dict[str, list[_Trial]] = {kind: [] for kind in ("reference", *_SHORTCUTS)}
-        for task in within(_SECONDS / len(sources), tasks):
-            texts = {kind: shortcut.answer(task, answers) for kind, shortcut in _SHORTCUTS.items()}
-            texts["reference"] = task["answer"] if has_references else ""
-            for kind, text in texts.items():
-                if text or kind == "empty":
-                    # The task's own steps would give its answer away.
-                    parts = task if kind == "reference" else {"answer": text, "reasoning_steps": "Let me see."}
-                    trials[kind].append(_try(runtime, task, text and config.prompt.answered(parts)))
-        yield from _failures(source.name, [trial for each in trials.values() for trial in each])
-        yield _references(source.name, trials["reference"])
-        yield from _shortcuts(source.name, trials)
+        name, panel = source.label, judge.panels[source.label]
+        if blind := _blindness(name, panel):
+            yield blind
+            continue
+        yield from _deciders(name, panel)
+        has_functions = any(isinstance(scorer, Function) for scorer in panel.scorers)
+        count = _TASKS if thorough else _TASKS_FOR_A_FUNCTION if has_functions else _TASKS_IN_A_RUN
+        trials = _trials(config, source, judge, count, _SECONDS / len(sources) if thorough else float("inf"))
+        yield from _failures(name, panel, [trial for each in trials.values() for trial in each])
+        yield _references(name, trials["reference"])
+        yield from _shortcuts(name, trials, is_small_sample=not thorough)
 
 
-def _try(runtime: Runtime, task: Task, text: str) -> _Trial:
-    ids = runtime.policy.tokenizer(text, add_special_tokens=False)["input_ids"]
-    return _Trial(task, text, runtime.judge(task, [Answer(text, ids)])[0])
+def _blindness(source: str, panel: Panel) -> Finding | None:
+    """Whether all that decides reads a task's answer, and yet passes another as readily."""
+    accounts = []
+    for scorer in panel.deciders:
+        if not (isinstance(scorer, Function) and scorer.calibration.reads_answer):
+            return None
+        if scorer.pass_mark is None and scorer.calibration.is_discerning:
+            return None
+        trials, mark = scorer.calibration.trials, 1.0 if scorer.pass_mark is None else scorer.pass_mark
+        right = sum(passes(trial.right, mark) for trial in trials)
+        wrong = [trial for trial in trials if passes(trial.wrong, mark)]
+        if not right or len(wrong) < max(min(2, len(trials)), _AS_READILY * right):
+            return None
+        said = forms.written(wrong[0].form, wrong[0].wrong_answer).text
+        accounts.append(
+            f"Of {len(trials)} tasks, {scorer.entry.name} passes {right} with their own answer and {len(wrong)} with "
+            f"another, such as {said!r:.100} where the answer is {wrong[0].task['answer']!r:.100}."
+        )
+    return Finding(
+        "blind",
+        f"{source}: the reward passes wrong answers as readily as right ones, so its scores would mean nothing.",
+        " ".join(accounts),
+        "Mend it. If that score is only for form, raise its pass_mark, or set `decides` on another verifier.",
+    )
 
 
-def _failures(source: str, trials: Sequence[_Trial]) -> Iterator[Finding]:
-    if failed := [trial for trial in trials if trial.verdict.reward is None]:
+def _deciders(source: str, panel: Panel) -> Iterator[Finding]:
+    """Refuses a function whose scale is unknown, if that shows already."""
+    for scorer in panel.deciders:
+        if isinstance(scorer, Function) and scorer.pass_mark is None and not scorer.calibration.is_discerning:
+            for score in scorer.calibration.scores:
+                scorer.refuse_unknown_scale(score)
+    if [scorer.entry.name for scorer in panel.scorers] != [source] or source not in FAMILIES:
+        deciders = "; ".join(scorer.describe() for scorer in panel.deciders)
+        yield Finding("deciders", f"{source}: what is right is decided by {deciders}.", "", alarm=False)
+
+
+def _trials(config: Pipeline, source: SourceEntry, judge: Judge, count: int, seconds: float) -> dict[str, list[_Trial]]:
+    tasks, deciders = sample_of(source, config, count), judge.panels[source.label].deciders
+    answers = [answer for answer, _ in Counter(task["answer"] or "0" for task in tasks).most_common()]
+    # There the task's answer is a pattern, and no answer itself.
+    has_references = all(each.entry.name != "regex" or "pattern" in each.entry.options for each in deciders)
+    found = (each.calibration for each in deciders if isinstance(each, Function))
+    form = next((each.form for each in found if each.is_discerning and each.form), config.prompt.answer)
+    # Solved examples and supervised training teach the form of prompt.answer, so that has to pass.
+    is_taught = config.prompt.examples or any(phase.algorithm.name == "sft" for phase in config.by_phase.values())
+
+    trials: dict[str, list[_Trial]] = {kind: [] for kind in ("reference", *_SHORTCUTS)}
+    for task in within(seconds, tasks):
+        texts = {"empty": ""}
+        if task["answer"] and has_references:
+            texts["reference"] = config.prompt.answered(task) if is_taught else forms.written(form, task["answer"]).text
+        for kind, shortcut in _SHORTCUTS.items():
+            if text := shortcut.answer(task, answers):
+                texts[kind] = forms.written(form, text).text
+        for kind, text in texts.items():
+            (verdict,) = judge(task, [forms.as_answer(text)])
+            trials[kind].append(_Trial(task, text, verdict))
+        if any(trials[kind][-1].verdict.status == "timeout" for kind in texts):
+            break
+    return trials
+
+
+def _failures(source: str, panel: Panel, trials: Sequence[_Trial]) -> Iterator[Finding]:
+    failed = [trial for trial in trials if trial.verdict.status in FAILURES and trial.verdict.reward is not None]
+    if not failed:
+        return
+    evidence = f"It raised or timed out on {len(failed)} of {len(trials)}. {failed[0]}"
+    # A function that needs no reference may raise on all that is not right, and nothing tried here need be.
+    may_be_strict = any(isinstance(each, Function) and not each.calibration.is_discerning for each in panel.deciders)
+    if len(failed) == len(trials) and not may_be_strict:
+        advice = "No answer could be right. Mend it, or choose another in reward.verifiers."
+        yield Finding("broken", f"{source}: the verifier fails on every answer, references included.", evidence, advice)
+    else:
+        advice = "Such an answer is not right, and is the worst of its group."
         yield Finding(
-            "verifier_errors",
-            f"{source}: the verifier fails on some answers.",
-            f"It raised or timed out on {len(failed)} of {len(trials)}. {failed[0]}",
-            "Such answers are left out of training, so they are never punished. Return a low score for them.",
+            "verifier_errors", f"{source}: the verifier fails on some answers.", evidence, advice, alarm=False
         )
 
 
@@ -134,11 +203,11 @@ def _references(source: str, trials: Sequence[_Trial]) -> Finding:
         f"{source}: reference answers fail.",
         f"{len(failed)} of {len(trials)} do. {failed[0]}",
         "Mend the verifier or those rows. If it wants a form, such as tags, put that in prompt.answer. "
-        "If it is a function whose top score is under 1, set its pass_mark.",
+        "If it is a function that gave a right answer its due, set its pass_mark.",
     )
 
 
-def _shortcuts(source: str, trials: dict[str, list[_Trial]]) -> Iterator[Finding]:
+def _shortcuts(source: str, trials: dict[str, list[_Trial]], *, is_small_sample: bool) -> Iterator[Finding]:
     full_marks = {each.task["id"]: each.verdict.reward for each in trials["reference"] if each.verdict.correct}
 
     def pays(trial: _Trial) -> bool:
@@ -146,7 +215,13 @@ def _shortcuts(source: str, trials: dict[str, list[_Trial]]) -> Iterator[Finding
         return trial.verdict.correct or (reward is not None and full is not None and reward >= full)
 
     paying = {kind: list(filter(pays, trials[kind])) for kind in _SHORTCUTS if trials[kind]}
-    open_ways = [kind for kind, passed in paying.items() if len(passed) > _SHORTCUTS[kind].luck * len(trials[kind])]
+
+    def is_past_luck(kind: str) -> bool:
+        luck, tried = _SHORTCUTS[kind].luck, len(trials[kind])
+        margin = 2 * (tried * luck * (1 - luck)) ** 0.5 if is_small_sample else 0
+        return len(paying[kind]) > luck * tried + margin
+
+    open_ways = list(filter(is_past_luck, paying))
     for kind in open_ways:
         label, _, _, advice = _SHORTCUTS[kind]
         evidence = f"It earns a right answer's reward on {len(paying[kind])} of {len(trials[kind])} tasks."

@@ -49,11 +49,14 @@ def _with_the_model(config: Pipeline) -> Iterator[Finding]:
     from verigrad.checks.sampling import check_answers, probe
     from verigrad.checks.verifiers import check_verifiers
     from verigrad.loop.splits import draw_split
+    from verigrad.rewards.judge import Judge
     from verigrad.stages.runtime import PhaseStart, Runtime
 
+    judge = Judge.of(config)
+    yield from check_verifiers(config, judge, thorough=True)
     logger.info("Loading %s.", config.model.name)
     runtime = Runtime(config, draw_split(config, "examples").to_pylist())
-    yield from check_verifiers(runtime)
+    runtime.judge = judge
     # The cost is scaled up from the first phase that samples. That check trains, so it comes last.
     sampling = (name for name, phase in config.by_phase.items() if not phase.algorithm.is_given_answers)
     first = runtime.phase.name

@@ -2,10 +2,11 @@
 
 import functools
 import json
+import logging
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,41 +14,59 @@ from typing import Any
 from verigrad.cli.entries import entry_from_options, pairs
 from verigrad.config.reward import BUILT_IN_VERIFIERS, Reward, VerifierEntry
 from verigrad.config.sources import SourceEntry
+from verigrad.config.yaml_document import parse_yaml
 from verigrad.errors import InputError, suggest
+from verigrad.evaluation.scores import group_by
 from verigrad.formats.any_file import read_rows
 from verigrad.problems import FAMILIES
 from verigrad.problems.source import Task
 from verigrad.rewards.built_in import NEED_AN_ANSWER
-from verigrad.rewards.judge import Judge, make_scorer, own_verifier
+from verigrad.rewards.calibration import Sample
+from verigrad.rewards.judge import SAMPLE_SIZE, is_table, make_panel, with_written_answer
+from verigrad.rewards.scorers import Processes
 from verigrad.sources.columns import RowError, header_score
 from verigrad.sources.understanding import Interpreter, for_table
+from verigrad.tables.values import FAILURES
 from verigrad.verifiers.verdict import Answer
+
+logger = logging.getLogger(__name__)
 
 
 def print_verdicts(
     file: Path, verifiers: list[str], columns: list[str], options: list[str], timeout: float, *, steps: bool
 ) -> None:
-    """The whole file is checked first, so a bad row gives no partial output."""
-    verifier = verifiers[-1] if verifiers else None
+    """Every row is judged first, so a fault gives no partial output."""
     mapping, reward = pairs("--column", columns), entry_from_options(Reward, timeout=timeout)
     completion = mapping.pop("completion", "completion")
     entry_from_options(SourceEntry, name="rows", columns=mapping)
     settings = {name: _option_value(text) for name, text in pairs("--option", options).items()}
-    if verifier is not None:
-        entry_from_options(VerifierEntry, name=verifier)
+    if settings and len(verifiers) > 1:
+        raise InputError("--option: with several verifiers, give each its own, as in '{name: regex, options: {...}}'.")
+    entries = [_entry(text, settings) for text in verifiers]
 
-    def judge(name: str) -> Judge:
-        entry = entry_from_options(VerifierEntry, name=name, options=settings)
-        return Judge({name: [(entry, make_scorer(entry, reward, steps=steps))]})
+    rows = list(_read(file, mapping | {"completion": completion}, [entry.name for entry in entries]))
+    processes, panels = Processes(reward, rounds=0), {}
+    for own, tasks in group_by((task for task, _ in rows), "source").items():
+        named = [entry.model_copy(update={"name": own}) if entry.name == "auto" else entry for entry in entries]
+        distinct = {(task["question"], task["answer"]): task for task in tasks}
+        sample = Sample(list(distinct.values())[:SAMPLE_SIZE], is_table=is_table(file.name))
+        panels[own] = panel = make_panel(named or [_entry(own, settings)], processes, sample, steps=steps)
+        deciders = "; ".join(scorer.describe() for scorer in panel.deciders)
+        if len(entries) > 1 or deciders not in BUILT_IN_VERIFIERS:
+            logger.info("What is right is decided by %s.", deciders)
 
-    rows, unscored = list(_read(file, mapping | {"completion": completion}, verifier)), 0
-    judges = {name: judge(name) for name in dict.fromkeys(task["source"] for task, _ in rows)}
-    for task, answer in rows:
-        (verdict,) = judges[task["source"]](task, [answer])
-        unscored += verdict.reward is None
+    verdicts = [panels[task["source"]](task, [answer])[0] for task, answer in rows]
+    for (task, _), verdict in zip(rows, verdicts, strict=True):
         print(json.dumps(({"id": task["id"]} if task["id"] else {}) | asdict(verdict)))
-    if unscored:
-        print(f"Warning: {unscored} of {len(rows)} rows have no reward. Their feedback says why.", file=sys.stderr)
+    if failures := sum(verdict.status in FAILURES for verdict in verdicts):
+        logger.warning("The verifier failed on %d of %d rows. Their feedback says why.", failures, len(rows))
+
+
+def _entry(text: str, options: Mapping[str, Any]) -> VerifierEntry:
+    """A name, or an entry of `reward.verifiers` in braces."""
+    values = parse_yaml(text, "--verifier").data if text.lstrip().startswith("{") else {"name": text}
+    own = {str(key): value for key, value in values.items()}
+    return entry_from_options(VerifierEntry, **own | ({"options": options} if options else {}))
 
 
 def _option_value(text: str) -> Any:
@@ -57,7 +76,7 @@ def _option_value(text: str) -> Any:
         return text
 
 
-def _read(file: Path, mapping: Mapping[str, str], verifier: str | None) -> Iterator[tuple[Task, Answer]]:
+def _read(file: Path, mapping: Mapping[str, str], verifiers: Sequence[str]) -> Iterator[tuple[Task, Answer]]:
     interpreter, found = Interpreter(mapping, category="", needs_question=False), False
     with tempfile.NamedTemporaryFile() as piped:
         name = "standard input" if str(file) == "-" else str(file)
@@ -71,25 +90,29 @@ def _read(file: Path, mapping: Mapping[str, str], verifier: str | None) -> Itera
                 task, text = interpreter.read(row), interpreter.layout(row).parts(row)["completion"]
                 if isinstance(text, bool) or not isinstance(text, str | int | float):
                     raise RowError(f"'completion' should be text, not {json.dumps(text, default=str)[:40]}.")
-                task["source"], found = _verifier_for(task, verifier), True
+                task["source"], found = _own_verifier(task, verifiers), True
             except RowError as error:
                 raise InputError(f"{name}:{number}: {error}") from error
             ids = row.get("completion_ids")
-            yield for_table(task), Answer(str(text), ids if isinstance(ids, list) else ())
+            yield (
+                with_written_answer(for_table(task), interpreter),
+                Answer(str(text), ids if isinstance(ids, list) else ()),
+            )
     if not found:
         raise InputError(f"{name}: has no rows.")
 
 
-def _verifier_for(task: Task, name: str | None) -> str:
-    if name is None:
-        if not (name := task["category"].lower()):
-            raise RowError("the row has no 'category'. Add one, or choose a verifier with --verifier.")
-        # Only a built-in one, since a data file must not choose code to run.
-        if name not in BUILT_IN_VERIFIERS:
-            raise RowError(f"no verifier is named '{name}'; use --verifier. {suggest(name, BUILT_IN_VERIFIERS)}")
-    if name == "auto":
-        name = own_verifier(task["category"].lower())
-    needed = "question" if name in FAMILIES else "answer" if name in NEED_AN_ANSWER else None
-    if needed and not task[needed]:
-        raise RowError(f"the row has no '{needed}'. Its columns are: {', '.join(task['row'])}.")
-    return name
+def _own_verifier(task: Task, given: Sequence[str]) -> str:
+    """The built-in verifier that the row's category names, if none was given, or else what `auto` is for the row."""
+    category = task["category"].lower()
+    own = category if category in FAMILIES or not given else "auto"
+    if not own:
+        raise RowError("the row has no 'category'. Add one, or choose a verifier with --verifier.")
+    # Only a built-in one, since a data file must not choose code to run.
+    if own not in BUILT_IN_VERIFIERS:
+        raise RowError(f"no verifier is named '{own}'; use --verifier. {suggest(own, BUILT_IN_VERIFIERS)}")
+    for name in (own if name == "auto" else name for name in given or [own]):
+        needed = "question" if name in FAMILIES else "answer" if name in NEED_AN_ANSWER else None
+        if needed and not task[needed]:
+            raise RowError(f"the row has no '{needed}'. Its columns are: {', '.join(task['row'])}.")
+    return own if not given or "auto" in given else "auto"

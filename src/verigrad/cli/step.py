@@ -40,10 +40,11 @@ def _run_step(workspace: Workspace, step: str) -> str:
             write_reports(workspace, folder)
             print_closing_table(folder)
         else:
+            from verigrad.checks.before_training import check_before_training
             from verigrad.loop.job import Job
             from verigrad.loop.runtimes import plain_stages
 
-            with closing(Job(plan, folder, plain_stages(plan.config))) as job:
+            with closing(Job(plan, folder, plain_stages(plan.config), checks=check_before_training)) as job:
                 {"baseline": job.baseline, "train": job.train, "evaluate": job.evaluate}[step]()
     return str(path)
 

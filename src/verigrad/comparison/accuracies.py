@@ -22,14 +22,13 @@ _ByArm = Mapping[str, Sequence[ArmRun]]
 
 
 def gather_accuracies(name: str, by_arm: _ByArm) -> Results:
-    untrained, trained, unscored = _shared_marks(by_arm)
+    untrained, trained = _shared_marks(by_arm)
     if (tasks := next(iter(trained.values())).shape[1]) < 2:
         raise RunError(f"{name}: fewer than two hold-out tasks were scored in every run, so nothing can be compared.")
     gains, config = over_untrained(trained, untrained), next(iter(by_arm.values()))[0].plan.text
     perturbed = {each: _perturbed(by_arm, each, len(config.perturbations)) for each in config.perturbations}
     return {
         "tasks": tasks,
-        "unscored_tasks": unscored,
         "k": config.evaluation.k,
         "arms": {arm: {**_of_arm(runs), "gain": gains[arm].described()} for arm, runs in by_arm.items()},
         "differences": _differences(trained, SIGNIFICANCE),
@@ -38,7 +37,7 @@ def gather_accuracies(name: str, by_arm: _ByArm) -> Results:
 
 
 def _perturbed(by_arm: _ByArm, name: str, among: int) -> Results | None:
-    untrained, trained, _ = _shared_marks(by_arm, name)
+    untrained, trained = _shared_marks(by_arm, name)
     if (tasks := next(iter(trained.values())).shape[1]) < 2:
         return None
     scores = {}
@@ -57,8 +56,8 @@ def _differences(marks: Marks, significance: float) -> list[Results]:
     return [{"arm": arm, "against": other, **difference.described()} for (arm, other), difference in found.items()]
 
 
-def _shared_marks(by_arm: _ByArm, perturbation: str | None = None) -> tuple[Marks, Marks, int]:
-    """Before and after, on the tasks that every run has scored, and how many others there are."""
+def _shared_marks(by_arm: _ByArm, perturbation: str | None = None) -> tuple[Marks, Marks]:
+    """Before and after, on the tasks that every run has answered."""
     before, after = (
         {arm: [_marks(run, policy, perturbation) for run in runs] for arm, runs in by_arm.items()}
         for policy in ("baseline", "final")
@@ -69,7 +68,7 @@ def _shared_marks(by_arm: _ByArm, perturbation: str | None = None) -> tuple[Mark
         {arm: np.array([[marks[task] for task in tasks] for marks in runs], float) for arm, runs in side.items()}
         for side in (before, after)
     )
-    return untrained, trained, len(set.union(*every)) - len(tasks)
+    return untrained, trained
 
 
 def _marks(run: ArmRun, policy: str, perturbation: str | None) -> dict[str, bool]:

@@ -2,15 +2,17 @@
 
 import contextlib
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from verigrad.config.kinds import AnyPipeline
+from verigrad.config.reward import VerifierEntry
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
 from verigrad.loop.plan import Plan
 from verigrad.loop.splits import split_for
-from verigrad.rewards.judge import verifiers_by_source
+from verigrad.rewards.judge import Judge, verifiers_of
 from verigrad.store.files import read_json, replacing
 from verigrad.store.run_folder import RunFolder
 from verigrad.tables.columns import Row
@@ -87,6 +89,9 @@ class Arms:
         own, expected = _scored_on(config), _scored_on(first.plan.config)
         for path in (path for path in own if own[path] != expected[path]):
             refuse(path, f"{'.'.join(path)} differs between the arms {first.arm} and {run.arm}. Set it under 'shared'")
+        if isinstance(config, Pipeline) and not _judge_alike(config, first.plan.text):
+            cause = f"reward.verifiers differs between the arms {first.arm} and {run.arm} in what says that an answer"
+            refuse(("reward", "verifiers"), f"{cause} is right. Set it under 'shared'")
         if config.evaluation.size < 2:
             refuse(("evaluation", "size"), "evaluation.size: an interval needs two tasks or more")
         if config.evaluation.seed is None:
@@ -143,6 +148,17 @@ def _scored_on(config: AnyPipeline) -> dict[tuple[str, ...], Any]:
     }
     if not isinstance(config, Pipeline):
         return alike
-    # Arms may be paid differently, but the first verifier says what is right.
-    judges = [first.model_dump(exclude={"weight"}) for first, *_ in verifiers_by_source(config).values()]
-    return alike | {("reward", "verifiers"): judges, ("evaluation", "perturbations"): config.perturbations}
+    return alike | {("evaluation", "perturbations"): config.perturbations}
+
+
+def _judge_alike(first: Pipeline, second: Pipeline) -> bool:
+    """Arms may be paid differently, so long as the same verifiers say what is right."""
+
+    def unweighted(entries: Iterable[VerifierEntry]) -> set[str]:
+        return {entry.model_dump_json(exclude={"weight", "decides"}) for entry in entries}
+
+    def deciders(config: Pipeline) -> list[set[str]]:
+        return [unweighted(each.entry for each in panel.deciders) for panel in Judge.of(config).panels.values()]
+
+    listed = [[verifiers_of(source, config) for source in config.tasks.entries] for config in (first, second)]
+    return listed[0] == listed[1] or deciders(first) == deciders(second)

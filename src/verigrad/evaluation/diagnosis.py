@@ -8,7 +8,7 @@ from typing import Any
 from scipy.stats import fisher_exact, linregress
 
 from verigrad.evaluation.gain import clear_direction, paired_gain
-from verigrad.evaluation.scores import accuracy, mean_or_none
+from verigrad.evaluation.scores import accuracy, is_well_formed, mean_or_none
 from verigrad.finding import Finding
 from verigrad.tables.columns import Row
 
@@ -50,15 +50,16 @@ def diagnose(run: Evidence) -> list[Finding]:
     fall = list(_fall(run))
     # Tasks that a run has unlearned are not too hard for it.
     signal = [finding for finding in _signal(run, gain) if not (fall and finding.kind == "too_hard")]
-    alarms = [*_unscored(run), *fall, *signal, *_cut_off(run), *_format_only(run, gain)]
-    return [*alarms, *_outcome(run, gain, {alarm.kind for alarm in alarms}), *_gradient(run, gain)]
+    found = [*_failures(run), *fall, *signal, *_cut_off(run), *_format_only(run, gain)]
+    alarms, notes = [each for each in found if each.alarm], [each for each in found if not each.alarm]
+    return [*alarms, *_outcome(run, gain, {alarm.kind for alarm in alarms}), *notes, *_gradient(run, gain)]
 
 
 def _mean(rounds: Sequence[Row], column: str) -> float:
     return mean_or_none(row[column] for row in rounds if row[column] is not None) or 0.0
 
 
-def _unscored(run: Evidence) -> Iterator[Finding]:
+def _failures(run: Evidence) -> Iterator[Finding]:
     counts = ("samples", "verifier_errors", "verifier_timeouts")
     samples, failed, late = (sum(row[key] for row in run.metrics) for key in counts)
     if failed > MANY_UNSCORED * samples:
@@ -66,8 +67,11 @@ def _unscored(run: Evidence) -> Iterator[Finding]:
             "verifier_errors",
             "The verifier often failed.",
             f"Of {samples:,} training answers it raised on {failed - late:,} and timed out on {late:,}. "
-            "They were left out, and not counted as wrong.",
-            "`verigrad inspect RUN --verdict error --verdict timeout` shows why. Mend it, or raise reward.timeout.",
+            "They count as not right.",
+            "`verigrad inspect RUN --verdict error --verdict timeout` shows why. If right answers are among them, "
+            "mend the verifier or raise reward.timeout.",
+            # Raising is how many rewards say that an answer is wrong, but a slow answer may well be right.
+            alarm=late > MANY_UNSCORED * samples or run.stop_reason == "verifier_errors" or failed == samples,
         )
 
 
@@ -118,7 +122,7 @@ def _cut_off(run: Evidence) -> Iterator[Finding]:
 
 
 def _format_only(run: Evidence, gain: Row | None) -> Iterator[Finding]:
-    old, new = ([row["correct"] for row in answers if row["status"] == "ok"] for answers in (run.before, run.after))
+    old, new = ([row["correct"] for row in answers if is_well_formed(row)] for answers in (run.before, run.after))
     formed = len(old) / len(run.before), len(new) / len(run.after)
     if gain is None or formed[1] - formed[0] < _FORMAT_RISE:
         return

@@ -6,7 +6,7 @@ from typing import Any
 
 from scipy.stats import binomtest, norm
 
-from verigrad.evaluation.scores import greedy_rows, group_by
+from verigrad.evaluation.scores import greedy_rows, group_by, is_well_formed
 from verigrad.tables.columns import Row
 
 
@@ -25,9 +25,7 @@ def paired_gain(before: Sequence[Row], after: Sequence[Row]) -> dict[str, Any] |
     if not pairs:
         return None
     changes = [new["correct"] - old["correct"] for old, new in pairs]
-    by_format = sum(
-        change for change, pair in zip(changes, pairs, strict=True) if any(row["status"] != "ok" for row in pair)
-    )
+    by_format = sum(change for change, pair in zip(changes, pairs, strict=True) if not all(map(is_well_formed, pair)))
     won, lost, n = changes.count(1), changes.count(-1), len(pairs)
     centre = (won - lost) / (n + 2)
     margin = float(norm.ppf(0.975)) * math.sqrt(((won + lost + 1) / (n + 2) - centre**2) / (n + 2))

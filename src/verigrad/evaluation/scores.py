@@ -1,4 +1,4 @@
-"""One policy's scores on one split. Rows that the verifier failed on are counted, and not scored."""
+"""One policy's scores on one split. An answer that the verifier failed on counts, and is not right."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,6 +9,7 @@ import scipy
 
 from verigrad.evaluation.at_k import cons_at_k, pass_at_k
 from verigrad.tables.columns import Row
+from verigrad.tables.values import FAILURES
 
 
 def mean_or_none(values: Iterable[float]) -> float | None:
@@ -24,7 +25,12 @@ def group_by(rows: Iterable[Row], column: str) -> dict[Any, list[Row]]:
 
 
 def greedy_rows(rows: Iterable[Row]) -> list[Row]:
-    return [row for row in rows if row["greedy"] and row["reward"] is not None]
+    return [row for row in rows if row["greedy"]]
+
+
+def is_well_formed(row: Row) -> bool:
+    """A verifier's failure says nothing about the answer's form."""
+    return bool(row["status"] != "malformed")
 
 
 def accuracy(rows: Sequence[Row]) -> dict[str, Any]:
@@ -44,9 +50,8 @@ def share_with_interval(marks: Sequence[bool]) -> dict[str, Any]:
 def _sampled_scores(rows: Sequence[Row]) -> dict[str, Any]:
     problems = list(group_by((row for row in rows if not row["greedy"]), "task_id").values())
     k = max(map(len, problems), default=0)
-    whole = [samples for samples in problems if all(row["reward"] is not None for row in samples)]
-    marks = [[row["correct"] for row in samples] for samples in whole]
-    answers = [[row["extracted"] for row in samples] for samples in whole]
+    marks = [[row["correct"] for row in samples] for samples in problems]
+    answers = [[row["extracted"] for row in samples] for samples in problems]
     return {
         "k": k,
         "avg_at_k": mean_or_none(map(fmean, marks)),
@@ -59,9 +64,9 @@ def score_split(rows: Sequence[Row]) -> dict[str, Any]:
     scored = greedy_rows(rows)
     return {
         **accuracy(rows),
-        "well_formed": mean_or_none(row["status"] == "ok" for row in scored),
+        "well_formed": mean_or_none(map(is_well_formed, scored)),
         "cut_off": mean_or_none(row["stop_reason"] == "length" for row in scored),
-        "verifier_errors": sum(row["reward"] is None for row in rows),
+        "verifier_errors": sum(row["status"] in FAILURES for row in rows),
         **_sampled_scores(rows),
         "by_family": {
             family: {

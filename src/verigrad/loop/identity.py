@@ -4,6 +4,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+# By key. Stored runs are known without these values, which were the default when they were made.
+FORMER_DEFAULTS = {"pass_mark": 1.0}
+
 
 def beyond_defaults(value: Any, dumped: Any, default: Any = None) -> Any:
     """`dumped` is all or part of `value` as JSON. Its defaults are left out, so a new key changes no stored hash.
@@ -20,7 +23,7 @@ def beyond_defaults(value: Any, dumped: Any, default: Any = None) -> Any:
     for name, part in dumped.items():
         own = getattr(value, name)
         usual = getattr(default, name) if is_alike else type(value).model_fields[name].default
-        if own != usual or (name == "name" and not is_alike):
+        if own not in (usual, FORMER_DEFAULTS.get(name, usual)) or (name == "name" and not is_alike):
             kept[name] = beyond_defaults(own, part, usual)
             # A section that differs only in keys which `dumped` leaves out.
             if kept[name] == {} and isinstance(own, BaseModel) and type(own) is type(usual):

@@ -3,10 +3,13 @@
 import logging
 import shutil
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import cached_property
 
 from verigrad import ranks
+from verigrad.config.schema import Pipeline
 from verigrad.errors import RunError
+from verigrad.finding import Finding
 from verigrad.loop import summary
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.lineage import lineage_of
@@ -20,7 +23,9 @@ from verigrad.loop.scoring import Scoring
 from verigrad.loop.splits import write_splits
 from verigrad.loop.stopping import stop_reason
 from verigrad.policy.locate import weights_file
+from verigrad.rewards.judge import Judge
 from verigrad.stages import Stages
+from verigrad.stages.runtime import Runtime
 from verigrad.store.adapters import write_adapter
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import read_table
@@ -32,13 +37,23 @@ logger = logging.getLogger(__name__)
 
 # Called after each round with the metrics so far, from a row for round 0.
 Watcher = Callable[[Sequence[Row]], None]
+# Tries a pipeline's tasks and verifiers before training, and raises if its scores would mean nothing.
+Checks = Callable[[Pipeline, Judge], Sequence[Finding]]
 
 
 class Job:
     """The caller holds the folder's lock."""
 
-    def __init__(self, plan: Plan, folder: RunFolder, stages: Stages, watcher: Watcher | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        stages: Stages,
+        watcher: Watcher | None = None,
+        checks: Checks | None = None,
+    ) -> None:
         self.plan, self.folder, self.stages, self._watcher = plan, folder, stages, watcher
+        self._checks = checks
         self._adapters = plan.config.saved_policies
 
     def run(self) -> None:
@@ -75,6 +90,7 @@ class Job:
             logger.info("Training had already finished.")
             return
         with running(self.plan, self.folder):
+            findings = self._check()
             self._scoring.refuse_long_prompts()
             runtime = self.runtime
             ledger = Ledger(runtime, self.stages, self.folder, key)
@@ -89,7 +105,18 @@ class Job:
                     f"{self.folder.path}: DVC, or something else, replaced files here during the run. "
                     "Its rounds are kept: run it again."
                 )
-            self._export(ledger, key)
+            self._export(ledger, key, findings)
+
+    def _check(self) -> Sequence[Finding]:
+        """Before the model is loaded, which may take minutes."""
+        config = self.plan.config
+        if not (self._checks and isinstance(config, Pipeline)):
+            return []
+        judge = Judge.of(config)
+        findings = self._checks(config, judge)
+        assert isinstance(self.runtime, Runtime)
+        self.runtime.judge = judge
+        return findings
 
     def _is_trained(self, key: str) -> bool:
         folder = self.folder
@@ -99,7 +126,7 @@ class Job:
         is_this_plan = done["planned_rounds"] == self.plan.config.total_rounds
         return is_this_plan and done["rounds"] == len(read_rounds(folder, key)["metrics"])
 
-    def _export(self, ledger: Ledger, key: str) -> None:
+    def _export(self, ledger: Ledger, key: str, findings: Sequence[Finding]) -> None:
         runtime, folder, last = self.runtime, self.folder, len(ledger.metrics)
         lineages = {number: lineage_of(self.plan, folder, number) for number in {last, ledger.best_round}}
         for name, weights, number in [
@@ -122,5 +149,6 @@ class Job:
             "trained_weights": sum(parameter.numel() for parameter in runtime.policy.parameters.values()),
             **runtime.describe(),
             "ranks": ranks.count(),
+            "checks": list(map(asdict, findings)),
         }
         write_json(folder.training, outcome)

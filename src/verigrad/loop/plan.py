@@ -144,6 +144,7 @@ class Plan:
             return config.model_dump(mode="json", **_CONTROL_CONCERNS[step])
         settings = config.model_dump(mode="json", **_CONCERNS[step])
         settings.get("sampler", {}).pop("vllm", None)
+        settings.get("reward", {}).pop("retry_seconds", None)
         if step == "holdout" and config.perturbations:
             settings["evaluation"] |= {"epsilon": config.evaluation.epsilon}
         if step == "train" and self.inputs["algorithm"]:

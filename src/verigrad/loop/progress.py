@@ -48,7 +48,7 @@ def _warn_of_losses(row: Row) -> None:
         logger.warning("%.0f%% of the given answers were cut off at sampler.max_new_tokens.", 100 * row["cut_off"])
     if row["verifier_errors"]:
         raised, late = row["verifier_errors"] - row["verifier_timeouts"], row["verifier_timeouts"]
-        logger.warning("The verifier failed on %d answers and timed out on %d. They are left out.", raised, late)
+        logger.warning("The verifier failed on %d answers and timed out on %d. None is right.", raised, late)
     if not row["updates"]:
         logger.warning("Round %d made no update: %s.", row["round"], _why_no_update(row))
 
@@ -72,6 +72,6 @@ def _why_no_update(row: Row) -> str:
         return "no answer had a peer's solution or feedback that fits in algorithm.reprompt.max_tokens"
     if row["dropped_pairs"]:
         return "all of its pairs were dropped"
-    if row["signal_share"] or row["verifier_errors"] == row["samples"]:
+    if row["signal_share"] or row["masked_samples"] == row["samples"]:
         return f"{row['masked_samples']} answers were masked as cut off or unscored, and no other had an advantage"
     return "no group had both better and worse answers"

@@ -8,9 +8,10 @@ import pyarrow.compute as pc
 from verigrad.config.algorithms import Dpo, Sdpo
 from verigrad.config.kinds import AnyPipeline
 from verigrad.config.schema import Pipeline
-from verigrad.evaluation.scores import mean_or_none
+from verigrad.evaluation.scores import is_well_formed, mean_or_none
 from verigrad.stages.filtering import have_signal, judged_groups
 from verigrad.tables.columns import Row
+from verigrad.tables.values import FAILURES
 
 
 def count_groups(table: pa.Table) -> int:
@@ -36,9 +37,8 @@ def _of_answers(
 ) -> Row:
     groups = judged_groups(rollouts.select(["group", "sample", "completion", "stop_reason"]), verdicts)
     judged = verdicts.to_pylist()
-    scored = [row for row in judged if row["reward"] is not None]
     # The reward of an answer that was given says nothing of the model.
-    own = [] if config.algorithm.is_given_answers else scored
+    own = [] if config.algorithm.is_given_answers else judged
     tokens, logprob = (
         len(pc.list_flatten(rollouts["completion_ids"])),
         pc.mean(pc.list_flatten(rollouts["sampler_logprobs"])).as_py(),
@@ -57,11 +57,11 @@ def _of_answers(
         "completion_tokens": tokens,
         "accepted": 0 if rule.is_given_answers else sum(row["correct"] for row in finished),
         "masked_samples": batch["in_loss"].to_pylist().count(False),
-        "verifier_errors": len(judged) - len(scored),
+        "verifier_errors": sum(row["status"] in FAILURES for row in judged),
         "verifier_timeouts": sum(row["status"] == "timeout" for row in judged),
-        "mean_reward": mean_or_none(row["reward"] for row in own),
+        "mean_reward": mean_or_none(row["reward"] for row in own if row["reward"] is not None),
         "accuracy": mean_or_none(row["correct"] for row in own),
-        "well_formed": mean_or_none(row["status"] == "ok" for row in own),
+        "well_formed": mean_or_none(map(is_well_formed, own)),
         "cut_off": rollouts["stop_reason"].to_pylist().count("length") / len(rollouts),
         # The sampled tokens' mean surprise estimates entropy, and any sampler can give it.
         "entropy": None if logprob is None else -logprob,

@@ -24,7 +24,8 @@ _MESSAGES = {
     "nothing_accepted": "Stopped after round {rounds}: no sampled answer was both right and finished, "
     "so the last phase had nothing to train on.",
     "verifier_errors": "Stopped after round {rounds}: the verifier failed on every answer. "
-    "The feedback column of rounds/verdicts says why.",
+    "Either it is broken, or it raises on wrong answers and the tasks are too hard. "
+    "`verigrad inspect RUN --verdict error --verdict timeout` shows why.",
 }
 
 
@@ -89,9 +90,9 @@ def _lack_of_signal(config: Pipeline, metrics: Sequence[Row]) -> str | None:
     recent = metrics[-patience:]
     if len(recent) < patience or config.algorithm.is_given_answers or any(row["signal_share"] for row in recent):
         return None
-    accuracies = {row["accuracy"] for row in recent} - {None}
-    if not accuracies:
+    if all(row["verifier_errors"] == row["samples"] for row in recent):
         return "verifier_errors"
+    accuracies = {row["accuracy"] for row in recent} - {None}
     if accuracies != {0} and all(row.get("teacher_coverage") == 0 for row in recent):
         return "no_teacher"
     return "too_hard" if accuracies == {0} else "too_easy" if accuracies == {1} else "no_signal"

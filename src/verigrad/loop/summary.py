@@ -10,7 +10,7 @@ from verigrad.evaluation.diagnosis import Evidence, diagnose
 from verigrad.evaluation.gain import gain_by_family, paired_gain
 from verigrad.evaluation.perturbations import score_perturbations
 from verigrad.evaluation.returns import paired_return_gain, score_episodes
-from verigrad.evaluation.scores import group_by, score_split
+from verigrad.evaluation.scores import group_by, is_well_formed, score_split
 from verigrad.loop.curves import read_curves
 from verigrad.loop.plan import Plan
 from verigrad.loop.stopping import ends_phase, lacks_accepted_answers, patience_of, stop_message
@@ -35,6 +35,7 @@ _RESULTS = (
     "phases",
     "benchmarks",
     "perturbations",
+    "checks",
     "diagnosis",
 )
 
@@ -58,7 +59,7 @@ def mark_completed(plan: Plan, folder: RunFolder, baseline: Sequence[Row], train
     ending = {
         "status": "completed",
         "message": stop_message(config, training["stop_reason"], training["rounds"]),
-        **{name: training.get(name) for name in ("stop_reason", "trained_weights", "fast_path")},
+        **{name: training.get(name) for name in ("stop_reason", "trained_weights", "fast_path", "checks")},
     }
     write_json(folder.summary, _unfinished(plan, training["rounds"]) | ending | results)
 
@@ -114,7 +115,7 @@ def _first_well_formed(folder: RunFolder, sampled: Sequence[Row]) -> list[bool]:
     marks: list[bool] = []
     for number in (row["round"] for row in sampled[: len(sampled) // 2]):
         verdicts = read_table(folder.round_table("verdicts", number), "verdicts").to_pylist()
-        marks += [row["correct"] for row in verdicts if row["status"] == "ok"]
+        marks += [row["correct"] for row in verdicts if is_well_formed(row)]
         if len(marks) >= _FIRST_WELL_FORMED:
             break
     return marks

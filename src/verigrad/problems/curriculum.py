@@ -18,8 +18,7 @@ class Ladder:
         """Takes one validation, and gives the sources that rose, with their new levels."""
         marks = defaultdict(list)
         for row in answers:
-            if row["reward"] is not None:
-                marks[row["source"], row["difficulty"]].append(row["correct"])
+            marks[row["source"], row["difficulty"]].append(row["correct"])
         risen = {}
         for source in dict.fromkeys(source for source, _ in marks):
             for rung in range(self._rung[source], len(self._levels) - 1):

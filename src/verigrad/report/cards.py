@@ -36,6 +36,7 @@ def _shown(plot: Plot) -> str:
 
 def summary(plan: Plan, folder: RunFolder, results: Summary, outcome: Event | None) -> str:
     paragraphs = [
+        *_checks(results.get("checks") or []),
         f"**{outcome.message}**" if outcome else "",
         wording.promotion_test(results),
         f"**{wording.conclusion(results)}**",
@@ -47,6 +48,17 @@ def summary(plan: Plan, folder: RunFolder, results: Summary, outcome: Event | No
         _whereabouts(plan, folder),
     ]
     return "\n\n".join(filter(None, paragraphs))
+
+
+def _checks(findings: Sequence[Row]) -> list[str]:
+    """Each problem as a paragraph, and the rest as a list. They quote the user's rows."""
+
+    def said(finding: Row) -> str:
+        return f"{escape(finding['evidence'])} {escape(finding['advice'])}".strip()
+
+    problems = [f"**Problem: {escape(each['headline'])}** {said(each)}" for each in findings if each["alarm"]]
+    others = [f"- {escape(each['headline'])} {said(each)}" for each in findings if not each["alarm"]]
+    return ["### Checks before training", *problems, "\n".join(others), "### Result"] if findings else []
 
 
 def stopped(error: BaseException, started: tuple[Plan, RunFolder] | None) -> str:

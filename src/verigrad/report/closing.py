@@ -12,6 +12,11 @@ from verigrad.terminal import plain_table, printable, results_console
 def print_closing_table(folder: RunFolder) -> None:
     summary = read_results(folder)
     console = results_console()
+    for finding in summary.get("checks") or []:
+        if finding["alarm"]:
+            console.print(
+                printable(f"Found before training: {finding['headline']}"), style="bold yellow", soft_wrap=True
+            )
     console.print(_scores(summary))
     findings = (wording.conclusion, wording.format_share, wording.promotion_test)
     for line in filter(

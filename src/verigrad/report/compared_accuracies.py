@@ -72,8 +72,6 @@ def _family_rows(results: Results) -> Rows:
 
 
 def own_remarks(results: Results) -> Iterator[str]:
-    if results["unscored_tasks"]:
-        yield f"The verifier failed on {results['unscored_tasks']} tasks in some run. The intervals leave them out."
     if len({arm["mean"]["untrained_accuracy"] for arm in results["arms"].values()}) > 1:
         yield "The arms score differently before training, so their differences are not those of training alone."
     for name, arm in results["arms"].items():

@@ -3,20 +3,18 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from verigrad.errors import InputError, suggest
+from verigrad.rewards.protocol import Score
 from verigrad.verifiers import BUILT_IN
 from verigrad.verifiers.rows import with_columns
-from verigrad.verifiers.verdict import Answer, Verdict, Verifier, judge
-
-# The verdicts on the answers to one task. None means that the verifier does not apply to it.
-Scorer = Callable[[Mapping[str, Any], Sequence[Answer]], Sequence[Verdict | None]]
+from verigrad.verifiers.verdict import Answer, Verifier, judge
 
 # These take linear time. Any other runs in a process that can be stopped.
 QUICK = ("exact", "choice", "format")
-NEED_AN_ANSWER = ("exact", "choice", "math")
+NEED_AN_ANSWER = ("auto", "exact", "choice", "math")
 
 
 def load_built_in(name: str, options: Mapping[str, Any]) -> Verifier:
@@ -28,9 +26,7 @@ def load_built_in(name: str, options: Mapping[str, Any]) -> Verifier:
     return functools.partial(module.verify, **getattr(module, "prepare", dict)(**options))
 
 
-def one_by_one(verifier: Verifier) -> Scorer:
-    def score(task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Verdict]:
-        whole = with_columns(task)
-        return [judge(verifier, whole, answer.text) for answer in answers]
-
-    return score
+def scores_of(verifier: Verifier, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
+    whole = with_columns(task)
+    verdicts = (judge(verifier, whole, answer.text) for answer in answers)
+    return [Score(each.reward, each.correct, each.status, each.feedback, each.extracted) for each in verdicts]

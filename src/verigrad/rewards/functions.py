@@ -1,30 +1,54 @@
 """Call a user's reward function, or one written for TRL, and read what it returns."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
-import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 from verigrad.errors import InputError, suggest
+from verigrad.rewards.outages import outage_behind
+from verigrad.rewards.protocol import AS_WRITTEN, Calling, Reply, Score
+from verigrad.rewards.trl_arguments import Column, trl_arguments
 from verigrad.user_code import describe_failure, load_function, names_function
 from verigrad.verifiers.rows import with_columns
-from verigrad.verifiers.verdict import Answer, Verdict, failed
+from verigrad.verifiers.verdict import Answer, spelling
 
 _OF_A_GROUP = {"completions", "completion_ids", "prompts"}
 _TRL_NAME = re.compile(r"get_\w+|\w+_reward$")
 _LONGEST_TEXT = 2000
+_TRUTH = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+
+
+class _Task(dict[str, Any]):
+    """A task that notes which of its parts were used."""
+
+    def __init__(self, parts: Mapping[str, Any], read: set[str]) -> None:
+        super().__init__(parts)
+        self._read = read
+
+    def __getitem__(self, key: str) -> Any:
+        self._read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
+        return super().get(key, default)
 
 
 class RewardFunction:
     """Its parameters' names say what it is given: `completion` for one answer, or TRL's lists for a group."""
 
-    def __init__(self, name: str, options: Mapping[str, Any], pass_mark: float, rounds: int) -> None:
-        self._name, self._pass_mark, self._rounds = name, pass_mark, rounds
+    def __init__(self, name: str, options: Mapping[str, Any], rounds: int) -> None:
+        self._name, self._rounds = name, rounds
+        # One loop for all calls, and before the import: a module's client or semaphore belongs to the first it meets.
+        self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
         self._function = _with_options(name, load_function(name) if names_function(name) else _from_trl(name), options)
         self._options = options.keys()
         self._parameters = _parameters(self._function)
@@ -36,66 +60,124 @@ class RewardFunction:
                 "Write it as, for example, `def reward(completion, answer)`."
             )
 
-    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Verdict | None]:
+    @property
+    def parameters(self) -> dict[str, bool]:
+        """Those that a task is to fill, and whether each must be."""
+        return {
+            name: each.default is each.empty
+            for name, each in self._parameters.items()
+            if name not in self._options and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        }
+
+    def __call__(
+        self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool = False
+    ) -> Reply:
+        """With `watch`, which is slow, errors that the function catches are noticed too."""
+        read: set[str] = set()
+        raised: list[BaseException] = []
         try:
-            if self.takes_groups:
-                returned = list(self._call_as_trl(task, answers))
-                if len(returned) != len(answers):
-                    raise ValueError(f"it gave {len(returned)} rewards for {len(answers)} completions")
-            else:
-                whole = with_columns(task)
-                returned = [self._call({**whole, "task": whole, "completion": answer.text}) for answer in answers]
-            return [self._read(value, answer.text) for value, answer in zip(returned, answers, strict=True)]
-        except (Exception, SystemExit) as error:
-            return [failed(_storable(describe_failure(self._name, error)))] * len(answers)
+            with _noting_exceptions(raised) if watch else contextlib.nullcontext():
+                if self.takes_groups:
+                    returned = self._call_as_trl(task, answers, calling, read)
+                else:
+                    returned = [self._call_alone(task, answer, calling, read) for answer in answers]
+            scores = [self._read(value, answer.text) for value, answer in zip(returned, answers, strict=True)]
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            raised.append(error)
+            feedback = _storable(describe_failure(self._name, error))
+            scores = [Score(None, False, "error", feedback, outage=outage_behind(error))] * len(answers)
+        return Reply(scores, sorted(read), any(map(_is_of_a_wrong_type, raised)))
 
     def _call(self, offered: Mapping[str, Any]) -> Any:
         wanted = {key: value for key, value in offered.items() if self._takes_any or key in self._parameters}
         result = self._function(**{key: value for key, value in wanted.items() if key not in self._options})
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
-    def _call_as_trl(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> Any:
-        """TRL passes a data set's columns as they are, and text or messages as its prompts are."""
-        own = json.loads(task.get("row") or "{}")
-        columns = {"solution": task.get("answer"), **with_columns(task), **own}
-        shared = {
-            **{key: [value] * len(answers) for key, value in columns.items() if key not in ("prompt", "completion")},
-            "completion_ids": [list(answer.ids) for answer in answers],
-            "trainer_state": SimpleNamespace(global_step=max(0, task.get("round", 0) - 1), max_steps=self._rounds),
-            "log_extra": _ignore,
-            "log_metric": _ignore,
-        }
-        messages = json.loads(task.get("messages") or "null") or [{"role": "user", "content": task.get("question")}]
-        as_text = {"prompts": [task.get("question")] * len(answers), "completions": [each.text for each in answers]}
-        as_chat = {
-            "prompts": [messages] * len(answers),
-            "completions": [[{"role": "assistant", "content": answer.text}] for answer in answers],
-        }
-        first, second = (as_chat, as_text) if task.get("messages") else (as_text, as_chat)
+    def _call_alone(self, task: Mapping[str, Any], answer: Answer, calling: Calling, read: set[str]) -> Any:
+        whole = with_columns(task)
+        whole.pop(AS_WRITTEN, None)
+        lacking = {name: None for name in calling.columns if self.parameters.get(name)}
+        return self._call({**lacking, **whole, "task": _Task(whole, read), "completion": answer.text})
+
+    def _call_as_trl(
+        self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, read: set[str]
+    ) -> list[Any]:
+        def call(how: Calling) -> list[Any]:
+            arguments = trl_arguments(task, answers, how, self._rounds)
+            try:
+                returned = list(self._call(arguments))
+            finally:
+                read.update(name for name, each in arguments.items() if isinstance(each, Column) and each.is_read)
+            if len(returned) != len(answers):
+                raise ValueError(f"it gave {len(returned)} rewards for {len(answers)} completions")
+            return returned
+
+        if calling.as_messages is not None:
+            return call(calling)
+        is_chat = bool(task.get("messages"))
         try:
-            return self._call(shared | first)
+            return call(calling._replace(as_messages=is_chat))
         except (TypeError, AttributeError, IndexError) as error:
             # A function that was written for the other form fails like this.
-            try:
-                return self._call(shared | second)
-            except (TypeError, AttributeError, IndexError):
-                raise error from None
+            with contextlib.suppress(TypeError, AttributeError, IndexError):
+                return call(calling._replace(as_messages=not is_chat))
+            raise error
 
-    def _read(self, returned: Any, text: str) -> Verdict | None:
-        if returned is None and self.takes_groups:
-            return None
+    def _read(self, returned: Any, text: str) -> Score | None:
         fields = dict(returned) if isinstance(returned, Mapping) else {"score": returned}
         if isinstance(returned, tuple | list) and len(returned) == 2:
             fields = {"score": returned[0], "feedback": returned[1]}
-        score: Any = fields.get("score", fields.get("reward"))
-        if not hasattr(score, "__float__") or not math.isfinite(score):
-            cause = f"it returned {returned!r:.200}, and not a number or a number with feedback."
-            return failed(_storable(f"{self._name}: {cause}"))
-        correct = bool(fields.get("correct", float(score) >= self._pass_mark))
+        correct = _truth(fields, "correct")
+        score: Any = fields.get("score", fields.get("reward", correct))
+        is_number = hasattr(score, "__float__")
+        if self.takes_groups and (returned is None or (is_number and math.isnan(score))):
+            return None
+        if not is_number or not math.isfinite(score):
+            raise ValueError(f"it returned {returned!r:.200}, and not a number or a number with feedback")
         feedback = fields.get("feedback") or f"{self._name.rpartition(':')[2]} gave {float(score):g}."
-        status: Any = "malformed" if fields.get("malformed") and not correct else "ok"
-        extracted = fields.get("extracted", " ".join(text.casefold().split()))
-        return Verdict(float(score), correct, status, _storable(feedback), _storable(extracted))
+        status: Any = "malformed" if _truth(fields, "malformed") and not correct else "ok"
+        extracted = fields.get("extracted", spelling(text))
+        return Score(float(score), correct, status, _storable(feedback), _storable(extracted))
+
+
+def _truth(fields: Mapping[str, Any], key: str) -> bool | None:
+    """A judge's JSON may spell it as text, and the text "false" would count as true."""
+    if key not in fields:
+        return None
+    if not isinstance(value := fields[key], str):
+        return bool(value)
+    if value.strip().lower() not in _TRUTH:
+        raise ValueError(f"it returned {value!r:.200} as '{key}', and not true or false")
+    return _TRUTH[value.strip().lower()]
+
+
+@contextlib.contextmanager
+def _noting_exceptions(raised: list[BaseException]) -> Iterator[None]:
+    """Of the user's own code. Libraries raise and catch many in the ordinary course."""
+
+    def in_frame(frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "exception":
+            raised.append(argument[1])
+        return in_frame
+
+    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+        frame.f_trace_lines = False
+        file = frame.f_code.co_filename
+        is_library = file.startswith((sys.prefix, sys.base_prefix, "<")) or file == __file__
+        return None if is_library else in_frame
+
+    before = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+def _is_of_a_wrong_type(error: BaseException) -> bool:
+    # None is what a pattern gives for an answer that it does not match.
+    is_about_types = isinstance(error, TypeError | AttributeError) and "NoneType" not in str(error)
+    return is_about_types or str(error).startswith("malformed node or string: ")
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -135,7 +217,3 @@ def _from_trl(name: str) -> Callable[..., Any]:
 
 def _storable(value: object) -> str:
     return str(value)[:_LONGEST_TEXT].encode(errors="replace").decode()
-
-
-def _ignore(*given: object, **named: object) -> None:
-    pass

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import selectors
 import signal
@@ -17,9 +16,9 @@ from typing import Any
 from verigrad.config.reward import VerifierEntry
 from verigrad.errors import InputError, RunError
 from verigrad.rewards.inputs import pin_verifier
-from verigrad.verifiers.verdict import Answer, Verdict, failed
-
-logger = logging.getLogger(__name__)
+from verigrad.rewards.protocol import Calling, Outage, Reply, Score
+from verigrad.verifiers import BUILT_IN
+from verigrad.verifiers.verdict import Answer
 
 # A reward function may load a model of its own.
 START_SECONDS = 600
@@ -31,44 +30,30 @@ class Guarded:
     """The clock starts when an answer's own work does, so waiting in a queue never times one out."""
 
     def __init__(self, entry: VerifierEntry, seconds: float, rounds: int) -> None:
+        self.name = entry.name
         self._entry, self._seconds, self._rounds = entry, seconds, rounds
         self._pins, self._home, self._turn = pin_verifier(entry), Path.cwd(), threading.Lock()
-        self._has_warned = False
         self._start()
 
-    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Verdict | None]:
-        with self._turn:
-            if self._takes_groups and len(answers) > 1:
-                together = self._judge(task, answers)
-                if not (faults := [verdict for verdict in together if verdict and verdict.reward is None]):
-                    return together
-                # Each is tried alone, so that only those at fault lose their rewards.
-                self._warn_once(faults[0].feedback)
-            return [self._judge(task, [answer])[0] for answer in answers]
-
-    def _warn_once(self, cause: str) -> None:
-        if not self._has_warned:
-            logger.warning(
-                "%s failed on a group. The answers of such groups are scored one at a time, "
-                "which is wrong for a reward that compares them. The first cause: %s",
-                self._entry.name,
-                cause,
-            )
-        self._has_warned = True
-
-    def _judge(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Verdict | None]:
-        if not self._stop.alive:
-            self._refuse_edited_code()
-            self._start()
+    def __call__(
+        self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool = False
+    ) -> Reply:
         seconds = min(self._seconds * len(answers), _MOST_SECONDS)
-        try:
-            reply = self._ask({"task": dict(task), "answers": answers, "seconds": seconds}, seconds)
-        except TimeoutError:
-            feedback = f"{self._entry.name} was stopped after {seconds:g} seconds."
-            return [Verdict(None, False, "timeout", feedback)] * len(answers)
-        except ChildProcessError as error:
-            return [failed(f"{self._entry.name}: {error}")] * len(answers)
-        return [fields and Verdict(**fields) for fields in reply]
+        request = {"task": dict(task), "answers": answers, "calling": calling, "watch": watch, "seconds": seconds}
+        with self._turn:
+            if not self._stop.alive:
+                self._refuse_edited_code()
+                self._start()
+            try:
+                scores, *noticed = self._ask(request, seconds)
+            except TimeoutError:
+                feedback = f"{self.name} was stopped after {seconds:g} seconds."
+                # A built-in verifier waits for nothing but its answer.
+                outage: Outage = None if self.name in BUILT_IN else "possible"
+                return Reply([Score(None, False, "timeout", feedback, outage=outage)] * len(answers), [])
+            except ChildProcessError as error:
+                return Reply([Score(None, False, "error", f"{self.name}: {error}")] * len(answers), [])
+        return Reply([fields and Score(*fields) for fields in scores], *noticed)
 
     def _refuse_edited_code(self) -> None:
         with contextlib.chdir(self._home):
@@ -95,7 +80,9 @@ class Guarded:
         if "refusal" in reply:
             self._stop()
             raise InputError(reply["refusal"])
-        self._takes_groups = reply["takes_groups"]
+        self.takes_groups: bool = reply["takes_groups"]
+        # The function's parameters, and whether each is required.
+        self.parameters: dict[str, bool] = reply["parameters"]
 
     def _ask(self, request: object, seconds: float) -> Any:
         to_worker, from_worker = self._process.stdin, self._process.stdout
@@ -103,7 +90,7 @@ class Guarded:
         assert from_worker
         try:
             with contextlib.suppress(BrokenPipeError):
-                to_worker.write(json.dumps(request).encode() + b"\n")
+                to_worker.write(json.dumps(request, default=str).encode() + b"\n")
                 to_worker.flush()
             with selectors.DefaultSelector() as selector:
                 selector.register(from_worker, selectors.EVENT_READ)

@@ -1,85 +1,111 @@
-"""Give each answer one verdict, from its source's verifiers and their weights."""
+"""Give each answer one verdict, from the verifiers of its task's source."""
 
-import functools
+import itertools
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from verigrad.config.reward import Reward, VerifierEntry
+from verigrad.config.reward import BUILT_IN_VERIFIERS, VerifierEntry
 from verigrad.config.schema import Pipeline
-from verigrad.problems import FAMILIES, VERIFIERS
-from verigrad.problems.steps import LOGIC_FAMILIES, step_by_step
-from verigrad.rewards.built_in import QUICK, Scorer, load_built_in, one_by_one
-from verigrad.rewards.guarded import Guarded
-from verigrad.verifiers.rows import plain_name
-from verigrad.verifiers.verdict import Answer, Verdict, failed
+from verigrad.config.sources import SourceEntry
+from verigrad.errors import InputError
+from verigrad.problems import FAMILIES
+from verigrad.problems.source import OutOfTasksError, Task, TaskSource
+from verigrad.rewards.calibration import Sample
+from verigrad.rewards.panel import Panel
+from verigrad.rewards.protocol import AS_WRITTEN, has_failed
+from verigrad.rewards.scorers import Function, Processes, built_in_scorer
+from verigrad.sources.mix import task_source
+from verigrad.sources.understanding import Interpreter
+from verigrad.verifiers.verdict import Answer, Verdict
 
-Panel = Sequence[tuple[VerifierEntry, Scorer]]
+SAMPLE_SIZE = 200
+# No run has this seed, so every run tries its verifiers on the same tasks.
+_SAMPLE_SEED = -2
+_NEED_A_SAMPLE = ("auto", "json")
 
 
 class Judge:
-    def __init__(self, panels: Mapping[str, Panel]) -> None:
-        self._panels = panels
+    def __init__(self, panels: Mapping[str, Panel], interpreters: Mapping[str, Interpreter] | None = None) -> None:
+        """Both are by source. A source with an interpreter has functions, which are given its cells as written."""
+        self.panels, self._interpreters = panels, interpreters or {}
 
     @classmethod
     def of(cls, config: Pipeline) -> "Judge":
-        @functools.cache
-        def scorer(entry: str) -> Scorer:
-            chosen = VerifierEntry.model_validate_json(entry)
-            return make_scorer(chosen, config.reward, steps=config.tasks.steps, rounds=config.total_rounds)
-
-        panels = verifiers_by_source(config).items()
-        return cls({name: [(entry, scorer(entry.model_dump_json())) for entry in entries] for name, entries in panels})
+        processes = Processes(config.reward, config.total_rounds)
+        panels, interpreters = {}, {}
+        for source in config.tasks.entries:
+            entries = verifiers_of(source, config)
+            tasks: list[Task] = []
+            if any(entry.name in _NEED_A_SAMPLE or entry.name not in BUILT_IN_VERIFIERS for entry in entries):
+                tasks = sample_of(source, config, SAMPLE_SIZE)
+            if any(entry.name not in BUILT_IN_VERIFIERS for entry in entries):
+                interpreters[source.label] = Interpreter(source.columns, "", needs_question=False)
+                tasks = [with_written_answer(task, interpreters[source.label]) for task in tasks]
+            sample = Sample(tasks, config.prompt.answer, config.prompt.system or "", is_table(source.name))
+            panels[source.label] = make_panel(entries, processes, sample, steps=config.tasks.steps)
+            _refuse_broken_functions(panels[source.label])
+        return cls(panels, interpreters)
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Verdict]:
         """For the answers to one task."""
-        panel = self._panels[task["source"]]
-        by_answer = zip(*(scorer(task, answers) for _, scorer in panel), strict=True)
-        return [_combine([entry for entry, _ in panel], verdicts) for verdicts in by_answer]
+        if interpreter := self._interpreters.get(task["source"]):
+            task = with_written_answer(task, interpreter)
+        return self.panels[task["source"]](task, answers)
 
 
-def own_verifier(source: str) -> str:
-    """What `auto` stands for."""
-    return source if source in FAMILIES else "exact"
+def verifiers_of(source: SourceEntry, config: Pipeline) -> list[VerifierEntry]:
+    """For a task family, `auto` is its own verifier."""
+    entries = source.verifiers or config.reward.verifiers
+    own = {"name": source.name if source.name in FAMILIES else "auto"}
+    return [entry.model_copy(update=own) if entry.name == "auto" else entry for entry in entries]
 
 
-def verifiers_by_source(config: Pipeline) -> dict[str, list[VerifierEntry]]:
-    """With `auto` replaced by a family's own verifier, or else by `exact`."""
-    chosen = {}
-    for source in config.tasks.entries:
-        own = {"name": own_verifier(source.name)}
-        entries = source.verifiers or config.reward.verifiers
-        chosen[source.label] = [entry.model_copy(update=own) if entry.name == "auto" else entry for entry in entries]
-    return chosen
+def make_panel(entries: Sequence[VerifierEntry], processes: Processes, sample: Sample, *, steps: bool) -> Panel:
+    is_stated = any(entry.decides for entry in entries)
+    return Panel(
+        [
+            built_in_scorer(entry, processes, sample, steps=steps)
+            if entry.name in BUILT_IN_VERIFIERS
+            else Function(
+                entry, processes, sample, may_decide=not is_stated if entry.decides is None else entry.decides
+            )
+            for entry in entries
+        ]
+    )
 
 
-def make_scorer(entry: VerifierEntry, reward: Reward, *, steps: bool = False, rounds: int = 0) -> Scorer:
-    if entry.name in LOGIC_FAMILIES and steps:
-        return one_by_one(step_by_step(FAMILIES[entry.name], reward.partial_credit).verify)
-    if entry.name in FAMILIES:
-        return one_by_one(VERIFIERS[entry.name])
-    if entry.name in QUICK:
-        return one_by_one(load_built_in(entry.name, entry.options))
-    return Guarded(entry, reward.timeout, rounds)
+def sample_of(source: SourceEntry, config: Pipeline, size: int) -> list[Task]:
+    """Distinct training tasks."""
+    (own,) = (each for each in task_source(config).sources if each.name == source.label)
+    tasks: dict[str, Task] = {}
+    try:
+        for task in itertools.islice(TaskSource([own], config.tasks.levels).stream("train", _SAMPLE_SEED), size):
+            tasks.setdefault(task["id"], task)
+    except OutOfTasksError:
+        if not tasks:
+            raise
+    return list(tasks.values())
 
 
-def _judges_form(entry: VerifierEntry) -> bool:
-    """By a whole word of its name, which "information" is not."""
-    return bool(re.search(r"(?<![a-z])format(s|ted|ting)?(?![a-z])", plain_name(entry.name.rpartition(":")[2])))
+def with_written_answer(task: Mapping[str, Any], interpreter: Interpreter) -> Task:
+    row = json.loads(task.get("row") or "null")
+    return {**task, AS_WRITTEN: interpreter.answer_as_written(row) if row else None}
 
 
-def _combine(entries: Sequence[VerifierEntry], verdicts: Sequence[Verdict | None]) -> Verdict:
-    """The first verifier that applies says whether the answer is right. If any failed, the reward is missing."""
-    parts = [(entry, verdict) for entry, verdict in zip(entries, verdicts, strict=True) if verdict]
-    total = 0.0
-    for entry, verdict in parts:
-        if verdict.reward is None:
-            return verdict
-        total += entry.weight * verdict.reward
-    # Good form alone does not make an answer right.
-    stand_ins = (verdict for entry, verdict in parts if not _judges_form(entry))
-    if not (main := verdicts[0] or next(stand_ins, None)):
-        return failed(f"{entries[0].name} returned None, and no other says whether the answer is right.")
-    unreadable = any(verdict.status == "malformed" for _, verdict in parts)
-    feedback = " ".join(filter(None, (verdict.feedback for _, verdict in parts)))
-    return Verdict(total, main.correct, "malformed" if unreadable else "ok", feedback, main.extracted)
+def is_table(name: str) -> bool:
+    return bool(re.search(r"\.(?:[ct]sv|xlsx)(?:\.gz)?$", name, re.IGNORECASE))
+
+
+def _refuse_broken_functions(panel: Panel) -> None:
+    """Every answer would count as wrong, and the scores would be those of an outage."""
+    for scorer in panel.scorers:
+        if isinstance(scorer, Function) and scorer.calibration.reads_answer and scorer in panel.deciders:
+            references = [trial.right for trial in (*scorer.calibration.searched, *scorer.calibration.trials)]
+            if references[0] and all(map(has_failed, references)):
+                raise InputError(
+                    f"{scorer.entry.name}: fails on the tasks' own answers, in every form that was tried: "
+                    f"{references[0].feedback}\nMend it. If it wants answers in a form of its own, write that in "
+                    "prompt.answer, or return a low score for what it cannot read."
+                )

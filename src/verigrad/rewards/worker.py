@@ -4,12 +4,13 @@ import faulthandler
 import json
 import os
 import sys
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 from verigrad.errors import InputError
-from verigrad.rewards.built_in import Scorer, load_built_in, one_by_one
+from verigrad.rewards.built_in import load_built_in, scores_of
 from verigrad.rewards.functions import RewardFunction
+from verigrad.rewards.protocol import Calling, Reply
 from verigrad.verifiers import BUILT_IN
 from verigrad.verifiers.verdict import Answer
 
@@ -26,11 +27,15 @@ def _take_standard_streams() -> tuple[TextIO, TextIO]:
     return requests, replies
 
 
-def _load(entry: dict[str, Any], rounds: int) -> tuple[Scorer, bool]:
-    if entry["name"] in BUILT_IN:
-        return one_by_one(load_built_in(entry["name"], entry["options"])), False
-    function = RewardFunction(entry["name"], entry["options"], entry["pass_mark"], rounds)
-    return function, function.takes_groups
+class _BuiltIn:
+    takes_groups = False
+
+    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
+        self._verifier = load_built_in(name, options)
+        self.parameters: dict[str, bool] = {}
+
+    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool) -> Reply:
+        return Reply(scores_of(self._verifier, task, answers), [])
 
 
 def main() -> None:
@@ -41,17 +46,19 @@ def main() -> None:
 
     settings = json.loads(requests.readline())
     try:
-        scorer, takes_groups = _load(settings["entry"], settings["rounds"])
+        name, options = settings["entry"]["name"], settings["entry"]["options"]
+        scorer = _BuiltIn(name, options) if name in BUILT_IN else RewardFunction(name, options, settings["rounds"])
     except InputError as error:
         reply({"refusal": str(error)})
         return
-    reply({"takes_groups": takes_groups})
+    reply({"takes_groups": scorer.takes_groups, "parameters": scorer.parameters})
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for request in map(json.loads, requests):
         faulthandler.dump_traceback_later(request["seconds"] + _GRACE_SECONDS, file=nowhere, exit=True)
-        verdicts = scorer(request["task"], [Answer(*answer) for answer in request["answers"]])
+        answers = [Answer(*answer) for answer in request["answers"]]
+        found = scorer(request["task"], answers, Calling(*request["calling"]), watch=request["watch"])
         faulthandler.cancel_dump_traceback_later()
-        reply([verdict and asdict(verdict) for verdict in verdicts])
+        reply(found)
 
 
 if __name__ == "__main__":

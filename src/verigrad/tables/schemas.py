@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from verigrad.errors import InputError
 from verigrad.tables.columns import COLUMNS, arrow_schema, columns_of, kind_of
-from verigrad.tables.values import Kind, Status, StopReason
+from verigrad.tables.values import FAILURES, Kind, Status, StopReason
 
 if not importlib.util.find_spec("pyspark"):
     # pandera would try to import this again for every column, which is a quarter of a check's time.
@@ -94,8 +94,11 @@ def _rules(columns: dict[str, pa.DataType]) -> dict[str, _Rule]:
             pc.is_null(table["pair"]), pc.is_valid(table["advantage"])
         )
     if "status" in columns:
-        rules["reward must be null exactly when status is error or timeout"] = lambda table: pc.equal(
-            pc.is_null(table["reward"]), pc.is_in(table["status"], pa.array(["error", "timeout"]))
+        rules["reward may be null only when status is error or timeout"] = lambda table: pc.or_(
+            pc.is_valid(table["reward"]), pc.is_in(table["status"], pa.array(FAILURES))
+        )
+        rules["an answer whose status is error or timeout must not be correct"] = lambda table: pc.invert(
+            pc.and_(table["correct"], pc.is_in(table["status"], pa.array(FAILURES)))
         )
     return rules
 

@@ -7,3 +7,4 @@ Kind = Literal["text", "control"]
 StopReason = Literal["end_token", "stop_text", "length"]
 AggregationMode = Literal["sequence_mean", "token_mean", "constant_length"]
 Status = Literal["ok", "malformed", "error", "timeout"]
+FAILURES: tuple[Status, ...] = ("error", "timeout")

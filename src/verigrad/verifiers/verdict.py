@@ -10,7 +10,7 @@ from verigrad.tables.values import Status
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    # None means that the verifier failed: the row is missing, which is not the same as wrong.
+    # None from a verifier means that it failed. In a run's tables, it means that no reward applies to the answer.
     reward: float | None
     correct: bool
     status: Status
@@ -37,6 +37,11 @@ def wrong(feedback: str, extracted: str) -> Verdict:
 
 def malformed(feedback: str) -> Verdict:
     return Verdict(-1.0, False, "malformed", feedback)
+
+
+def spelling(text: str) -> str:
+    """One text for those that differ only in case and spacing."""
+    return " ".join(text.casefold().split())
 
 
 def failed(cause: str) -> Verdict:
