@@ -264,3 +264,20 @@ def test_verifiers_in_the_trainers_process_take_linear_time(name):
 
     # Quadratic time would take a hundred times as long.
     assert seconds(40_000) < 30 * seconds(4_000) + 0.1
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("|x|", ["\\boxed{\\left| x \\right|}", "The answer is $|x|$."], ["\\boxed{x}"]),
+        ("x", ["\\boxed{x}"], ["\\boxed{|x|}"]),
+        ("|x-1|", ["\\boxed{|1-x|}"], ["\\boxed{x-1}"]),
+        ("|PQ|=4", ["4"], ["5"]),
+        ("12", ["| total | 12 |"], ["| total | 13 |"]),
+        ("a:b=3:7", ["\\boxed{3:7}"], ["\\boxed{7:3}"]),
+        ("[-1,6]", ["$-1 \\le x \\le 6$"], ["$-1 < x \\le 6$"]),
+        ("3,45", ["3.45"], ["3.46"]),
+    ],
+)
+def test_bars_ratios_inequalities_and_decimal_commas_keep_their_meaning(answer, right, wrong):
+    assert passing("math", answer, [*right, *wrong]) == right

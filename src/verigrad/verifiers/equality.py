@@ -26,6 +26,7 @@ _CLOCK_TIME = re.compile(r"0?(\d{1,2}:[0-5]\d(?::[0-5]\d)?) ?(?:([ap])\.? ?m\.?)
 _BASE = re.compile(r"(?<=\d)_\{? ?(\d+)")
 _RELATION = re.compile(r"[=<>≤≥]|\\(?:[lg]eq?|neq?|in|[lg]t)\b")
 _HUGE_POWER = re.compile(r"\^\{ ?-?\d{5}")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _REPEATING = re.compile(r"(\d{0,20})\.(\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}")
 
 
@@ -73,8 +74,10 @@ def _readings(given: str, wanted: str, question: str) -> list[str]:
     exact, approx, rounded = given.partition("\\approx")
     if approx and plain_number(exact) is None:
         readings.append(rounded.strip())
-    if re.fullmatch(r"-?\d+,\d+", given) and "." in wanted and plain_number(given) is None:
+    if _DECIMAL_COMMA.fullmatch(given) and "." in wanted and plain_number(given) is None:
         readings.append(given.replace(",", "."))
+    if _DECIMAL_COMMA.fullmatch(wanted) and plain_number(wanted) is None:
+        readings.append(given.replace(".", ","))
     return readings
 
 
@@ -115,6 +118,7 @@ def _equal_values(wanted: str, given: str) -> bool:
             parse(given),
             float_rounding=_DECIMAL_PLACES + zeros,
             numeric_precision=_PRECISION + 2 * zeros,
+            allow_set_relation_comp=True,
             timeout_seconds=None,
         )
     )

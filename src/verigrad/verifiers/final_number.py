@@ -13,7 +13,8 @@ from verigrad.verifiers.stated import Statement, final_statements, reply_of
 from verigrad.verifiers.units import UNIT_WORD
 
 _TOKEN = re.compile(
-    r"\\[A-Za-z]+|\\.|[{}]|[A-Za-z][A-Za-z\d]*(?:['\u2019][a-z]+)?|[^\x00-\x7f\u0391-\u03c9≤≥≠∈]+|:(?!\d)"
+    r"\\[A-Za-z]+|\\.|[{}]|[A-Za-z][A-Za-z\d]*(?:['\u2019][a-z]+)?|[^\x00-\x7f\u0391-\u03c9≤≥≠∈]+"
+    r"|:(?![\d\\]|[A-Za-z](?![A-Za-z]))"
 )
 _SHORT_WORDS = set("am an as at be by do go he if in is it me my no of on or pm so to up us vs we".split())
 _OPERATOR_BEFORE = re.compile(r"(?:[+*/^_] ?|\d)$")
@@ -227,8 +228,10 @@ def _trimmed(sentence: str, start: int, end: int) -> tuple[int, int]:
     while start < end:
         text = sentence[start:end]
         surplus = text.count("(") + text.count("[") - text.count(")") - text.count("]")
-        opening = re.match(r"[\s,;=|&?#]+|\.(?!\d)|\\approx|[)\]]", text)
-        closing = re.search(r"[\s,;.=|&?-]$", text[-1:])
+        # Bars in pairs are an absolute value, except in a row of a table.
+        bar = "|" if text.count("|") % 2 or (sentence.startswith("| ") and text != sentence.strip()) else ""
+        opening = re.match(rf"[\s,;={bar}&?#]+|\.(?!\d)|\\approx|[)\]]", text)
+        closing = re.search(rf"[\s,;.={bar}&?-]$", text[-1:])
         is_stray_brace = text[-1] == "}" and "{" not in text
         if opening or (surplus > 0 and text[0] in "(["):
             start += opening.end() if opening else 1

@@ -87,7 +87,7 @@ def _is_worked_out(latex: str, is_whole: bool, question: str) -> bool:
     value = _bare(latex.rpartition("\\approx")[2])
     if plain_number(value) is not None:
         return True
-    is_copied = re.search(r"\^|!|sqrt|binom", value) and _squeezed(value) in _squeezed(as_latex(question))
+    is_copied = re.search(r"[\^!|]|sqrt|binom", value) and _squeezed(value) in _squeezed(as_latex(question))
     return not (_OPERATOR.search(value) or (is_whole and _DIVISION.search(value)) or is_copied)
 
 
