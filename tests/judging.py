@@ -6,7 +6,7 @@ from pathlib import Path
 
 from verigrad.config.schema import Pipeline
 from verigrad.rewards.judge import Judge
-from verigrad.sources.mix import task_files
+from verigrad.sources.mix import files_of
 from verigrad.sources.understanding import for_table
 from verigrad.verifiers.verdict import Answer
 
@@ -32,7 +32,7 @@ def pipeline_of(rows, *verifiers, name="rows.jsonl", prompt=None, **reward):
 def judging(rows, *verifiers, **settings):
     """A function from answers to their verdicts, for the first row or the one that `row` numbers."""
     config = pipeline_of(rows, *verifiers, **settings)
-    judge, ((source, file),) = Judge.of(config), task_files(config.tasks.entries).items()
+    judge, ((source, file),) = Judge.of(config), files_of(config).items()
 
     def verdicts(*texts, row=0):
         task = for_table(file.task(row)) | {"source": source}

@@ -20,13 +20,13 @@ from verigrad.evaluation.scores import group_by
 from verigrad.formats.any_file import read_rows
 from verigrad.problems import FAMILIES
 from verigrad.problems.source import Task
-from verigrad.rewards.built_in import NEED_AN_ANSWER
 from verigrad.rewards.calibration import Sample
 from verigrad.rewards.judge import SAMPLE_SIZE, is_table, make_panel, with_written_answer
 from verigrad.rewards.scorers import Processes
 from verigrad.sources.columns import RowError, header_score
 from verigrad.sources.understanding import Interpreter, for_table
 from verigrad.tables.values import FAILURES
+from verigrad.verifiers import NEED_AN_ANSWER
 from verigrad.verifiers.verdict import Answer
 
 logger = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ def _option_value(text: str) -> Any:
 
 
 def _read(file: Path, mapping: Mapping[str, str], verifiers: Sequence[str]) -> Iterator[tuple[Task, Answer]]:
-    interpreter, found = Interpreter(mapping, category="", needs_question=False), False
+    interpreter = Interpreter(mapping, category="", needs_question=False)
     with tempfile.NamedTemporaryFile() as piped:
         name = "standard input" if str(file) == "-" else str(file)
         if str(file) == "-" or file.is_fifo():
@@ -85,12 +85,14 @@ def _read(file: Path, mapping: Mapping[str, str], verifiers: Sequence[str]) -> I
                 shutil.copyfileobj(stream, piped)
             piped.flush()
             file = Path(piped.name)
-        for number, row in read_rows(file, functools.partial(header_score, mapping), name=name):
+        rows = list(read_rows(file, functools.partial(header_score, mapping), name=name))
+        interpreter.survey(row for _, row in rows)
+        for number, row in rows:
             try:
                 task, text = interpreter.read(row), interpreter.layout(row).parts(row)["completion"]
                 if isinstance(text, bool) or not isinstance(text, str | int | float):
                     raise RowError(f"'completion' should be text, not {json.dumps(text, default=str)[:40]}.")
-                task["source"], found = _own_verifier(task, verifiers), True
+                task["source"] = _own_verifier(task, verifiers)
             except RowError as error:
                 raise InputError(f"{name}:{number}: {error}") from error
             ids = row.get("completion_ids")
@@ -98,7 +100,7 @@ def _read(file: Path, mapping: Mapping[str, str], verifiers: Sequence[str]) -> I
                 with_written_answer(for_table(task), interpreter),
                 Answer(str(text), ids if isinstance(ids, list) else ()),
             )
-    if not found:
+    if not rows:
         raise InputError(f"{name}: has no rows.")
 
 

@@ -5,7 +5,18 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from verigrad.config.robustness import OptionalRobustness
-from verigrad.config.values import Count, Fraction, Integer, NotNegative, Number, Positive, Section, Text, holding
+from verigrad.config.values import (
+    Count,
+    CountOrZero,
+    Fraction,
+    Integer,
+    NotNegative,
+    Number,
+    Positive,
+    Section,
+    Text,
+    holding,
+)
 from verigrad.tables.values import AggregationMode
 
 _MOST_IN_A_GROUP = 4096
@@ -34,7 +45,7 @@ class PolicyGradient(_Algorithm):
     entropy_coef: NotNegative = 0.0
     overlong_filtering: bool = False
     overlong_punishment: bool = False
-    overlong_cache: Count | None = None
+    overlong_cache: CountOrZero | None = None
 
 
 class GroupRelative(PolicyGradient):

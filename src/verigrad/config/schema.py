@@ -212,8 +212,8 @@ class Pipeline(Section):
     @property
     def overlong_cache(self) -> int:
         """A fifth of the limit unless stated, as in DAPO's published settings."""
-        stated = isinstance(self.algorithm, PolicyGradient) and self.algorithm.overlong_cache
-        return stated or max(1, self.sampler.max_new_tokens // 5)
+        stated = self.algorithm.overlong_cache if isinstance(self.algorithm, PolicyGradient) else None
+        return max(1, self.sampler.max_new_tokens // 5) if stated is None else stated
 
     def conflicts(self) -> dict[tuple[str, ...], str]:
         """Keys whose value is in range, but does not go with another section's."""

@@ -14,7 +14,6 @@ from verigrad.verifiers.verdict import Answer, Verifier, judge
 
 # These take linear time. Any other runs in a process that can be stopped.
 QUICK = ("exact", "choice", "format")
-NEED_AN_ANSWER = ("auto", "exact", "choice", "math")
 
 
 def load_built_in(name: str, options: Mapping[str, Any]) -> Verifier:

@@ -17,11 +17,10 @@ from verigrad.sources.locate import DataFile, locate, pin_files
 from verigrad.sources.task_file import TaskFile, leave_out_repeats
 from verigrad.sources.task_rows import TaskRows
 from verigrad.sources.understanding import content_key
+from verigrad.verifiers import NEED_AN_ANSWER
 from verigrad.verifiers.rows import plain_name
 
 logger = logging.getLogger(__name__)
-
-_NEED_AN_ANSWER = ("auto", "exact", "choice", "math")
 
 
 def task_source(config: Pipeline) -> TaskSource:
@@ -89,7 +88,7 @@ def _data_files(entry: SourceEntry) -> list[DataFile]:
 
 
 def _refuse_unfit(file: TaskFile, verifiers: Sequence[VerifierEntry], shown: Sequence[str]) -> None:
-    needy = [verifier.name for verifier in verifiers if verifier.name in _NEED_AN_ANSWER]
+    needy = [verifier.name for verifier in verifiers if verifier.name in NEED_AN_ANSWER]
     place = file.rows.without_answer()
     if place and needy:
         raise InputError(

@@ -9,3 +9,4 @@ BUILT_IN = {
     "json": "json_schema",
     "format": "tags",
 }
+NEED_AN_ANSWER = ("auto", "exact", "choice", "math")
