@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from verigrad.rewards.protocol import Outage
 
-# No access, no such model, too many requests, and a gateway with nothing behind it.
-_STATUSES_OF_AN_OUTAGE = (401, 402, 403, 404, 407, 429, 502, 503, 529)
+# No access, no credit, too many requests, and a gateway with nothing behind it.
+_STATUSES_OF_AN_OUTAGE = (401, 402, 407, 429, 502, 503, 529)
 # One answer can cause these too, by crashing or stalling the server's handler.
 _DROPPED = re.compile(
     "ConnectionReset|ConnectionAborted|BrokenPipe|Disconnected|RemoteProtocol|ReadError|IncompleteRead"
