@@ -12,11 +12,6 @@ from verigrad.terminal import plain_table, printable, results_console
 def print_closing_table(folder: RunFolder) -> None:
     summary = read_results(folder)
     console = results_console()
-    for finding in summary.get("checks") or []:
-        if finding["alarm"]:
-            console.print(
-                printable(f"Found before training: {finding['headline']}"), style="bold yellow", soft_wrap=True
-            )
     console.print(_scores(summary))
     findings = (wording.conclusion, wording.format_share, wording.promotion_test)
     for line in filter(
@@ -27,6 +22,10 @@ def print_closing_table(folder: RunFolder) -> None:
         console.print(plain_table(rows))
     for line in wording.remarks_on_benchmarks(summary):
         console.print(line, soft_wrap=True)
+    if problems := [finding["headline"] for finding in summary.get("checks") or [] if finding["alarm"]]:
+        console.print("\nFound before training")
+        for headline in problems:
+            console.print(f"  {printable(headline)}", style="bold yellow", soft_wrap=True)
     console.print("\nDiagnosis")
     for finding in summary["diagnosis"]:
         console.print(f"  {finding['headline']}", style="bold yellow" if finding["alarm"] else "bold")
