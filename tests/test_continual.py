@@ -10,7 +10,7 @@ from tiny import LEARNING, adapter_bytes, assert_refused, files_of, has_an_e, ti
 
 import verigrad
 from verigrad.continual.history import History
-from verigrad.errors import DivergedError, InputError
+from verigrad.errors import DivergedError, InputError, RewardDownError
 from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.source import split_of
 
@@ -165,6 +165,19 @@ def test_a_generation_that_keeps_failing_does_not_block_the_line(root, monkeypat
             generation(root, rounds=1)
     assert generation(root, rounds=1).name == "0004"
     assert outcomes(root)[2] == (3, "abandoned", 1)
+
+
+def test_a_generation_waits_for_a_reward_that_is_down_however_long(root, monkeypatch):
+    def down(*given):
+        raise RewardDownError("The judge is down.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("verigrad.rewards.judge.Judge.__call__", down)
+        for _ in range(4):
+            with pytest.raises(RewardDownError):
+                generation(root, rounds=1)
+    assert len(outcomes(root)) == 2
+    assert generation(root, rounds=1).name == "0003"
 
 
 def test_a_line_that_starts_from_anothers_incumbent_is_not_tested_on_what_chose_it(root, model_folder, monkeypatch):

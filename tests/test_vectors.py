@@ -113,7 +113,7 @@ def run_reprompt(params, inputs):
     names = {"group": "group_ids", "completion": "completions", "reward": "scores", "feedback": "feedback"}
     rows = [{"index": i, **{key: inputs[name][i] for key, name in names.items()}} for i in range(len(inputs["scores"]))]
     rule, hints = Reprompt(**params), {}
-    for group in group_by(rows, "group").values():
+    for group in group_by((row | {"status": "ok"} for row in rows), "group").values():
         hints |= zip((row["index"] for row in group), hints_for(group, rule), strict=True)
     return {
         "teacher_messages": [write_reprompt(text, hints[i], rule) for i, text in enumerate(inputs["questions"])],

@@ -12,6 +12,10 @@ class RunError(Exception):
     """A run cannot go on, for a known reason that is not a fault in its input."""
 
 
+class RewardDownError(RunError):
+    """A reward cannot score anything for now, through no fault of the run's."""
+
+
 class DivergedError(RunError):
     def __init__(self, what: str) -> None:
         super().__init__(f"Training has diverged: {what} is not finite. Lower training.learning_rate.")

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from verigrad.config.schema import Pipeline
 from verigrad.continual.history import History, name_of
-from verigrad.errors import DivergedError, InputError, RunError
+from verigrad.errors import DivergedError, InputError, RewardDownError, RunError
 from verigrad.hashing import derive_seed
 from verigrad.loop.other_run import OtherRunError, refuse_other_run
 from verigrad.loop.plan import Plan
@@ -82,6 +82,8 @@ class Generation:
 
     def note_failure(self, error: Exception) -> None:
         """A fault may pass, but one that comes every time must not hold a schedule up for good."""
+        if isinstance(error, RewardDownError):
+            return
         path, rounds = self.folder.work / "failures.json", self.folder.finished_rounds()
         earlier = read_json(path) if path.exists() else {}
         count = 1 + (earlier["count"] if earlier.get("rounds") == rounds else 0)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from verigrad.errors import RunError
+from verigrad.errors import RewardDownError
 from verigrad.rewards.guarded import Guarded
 from verigrad.rewards.protocol import Calling, Reply, Score, has_failed
 from verigrad.verifiers.verdict import Answer
@@ -29,7 +29,7 @@ class _Patience:
             self._deadline = time.monotonic() + self._seconds
             logger.warning("%s is down, and is tried again for %g seconds: %s", self._name, self._seconds, cause)
         if (left := self._deadline - time.monotonic()) <= 0:
-            raise RunError(
+            raise RewardDownError(
                 f"{self._name} is down, and was still so after reward.retry_seconds ({self._seconds:g}): {cause}\n"
                 "Nothing was scored from that. Finished rounds are kept: run the same command when it is back."
             )
@@ -38,7 +38,7 @@ class _Patience:
 
 
 class Retrying:
-    """Any failure in its replies is an answer's own. An outage that lasts raises `RunError`."""
+    """Any failure in its replies is an answer's own. An outage that lasts raises `RewardDownError`."""
 
     def __init__(self, process: Guarded, retry_seconds: float) -> None:
         self.process, self._retry_seconds = process, retry_seconds
