@@ -187,6 +187,50 @@ def test_options_that_put_the_right_one_first_give_no_letter_away(read, columns)
     assert {task["answer"] for task in tasks} == set("ABC")
 
 
+@pytest.mark.parametrize("pick", ["label", "correct_answer_id", "answer"])
+def test_a_list_named_answers_holds_the_options_if_another_column_picks_one(read, pick):
+    tasks = read([{"question": f"Tree {n}?", "answers": ["oak", "cod"], pick: n} for n in range(2)])
+    assert pairs(tasks) == [("Tree 0?\nA. oak\nB. cod", "A"), ("Tree 1?\nA. oak\nB. cod", "B")]
+    assert not any(task.get("also_accepted") for task in tasks)
+
+
+@pytest.mark.parametrize("answer", ["AC", "A,C", "C, A", "A C", [2, 0]])
+def test_several_right_options_become_their_letters(read, answer):
+    (task,) = read([{"question": "Trees?", "options": ["oak", "cod", "elm"], "answer": answer}])
+    assert task["answer"] == "A, C"
+
+
+def test_bars_inside_labelled_options_part_nothing(read):
+    rows = [{"question": "Which?", "choices": text, "answer": "B"} for text in ("A. |x|\nB. x", "A. y | B. z")]
+    assert pairs(read(rows)) == [("Which?\nA. |x|\nB. x", "B"), ("Which?\nA. y\nB. z", "B")]
+
+
+def test_tool_calls_are_one_answer_and_verls_targets_are_several(read):
+    calls = [{"name": "f"}, {"name": "g"}]
+    (task,) = read([{"query": "Do both.", "answers": json.dumps(calls)}])
+    assert (json.loads(task["answer"]), task.get("also_accepted")) == (calls, None)
+    (task,) = read([{"prompt": chat("Legs?"), "reward_model": {"ground_truth": {"target": ["10", "ten"]}}}])
+    assert (task["answer"], task["also_accepted"]) == ("10", ["ten"])
+
+
+def test_code_beside_a_question_is_not_shown_unasked(cli, read):
+    rows = [{"input": "Una has 2 cats and gets 2. How many?", "code": "def solution():\n    return 2 + 2", "target": 4}]
+    assert_refused(cli("tasks", write(rows)), "unused=code")
+    assert pairs(read(rows, "--column=unused=code")) == [(rows[0]["input"], "4")]
+
+
+def test_answers_that_a_label_may_call_wrong_are_refused_until_it_is_mapped(cli, read):
+    rows = [{"question": "A tree?", "answer": word, "label": int(word != "cod")} for word in ("cod", "oak", "elm")]
+    assert_refused(cli("tasks", write(rows)), "whether 'answer' is right", "answer=label")
+    assert pairs(read(rows, "--column=answer=label", "--column=context=answer"))[0] == ("cod\n\nA tree?", "0")
+
+
+@pytest.mark.parametrize("column", ["source_text", "original_passage", "reference_text", "additional_info"])
+def test_a_passage_with_an_asides_word_in_its_name_is_not_lost(cli, column):
+    rows = [{"question": "Which colour?", column: "The lamp on the pier is green.", "answer": "green"}]
+    assert_refused(cli("tasks", write(rows)), f"context={column}")
+
+
 def test_the_terms_of_a_sum_are_no_options(read):
     assert pairs(read([{"question": "0 + 1 + 1?", "A": 0, "B": 1, "C": 1, "answer": 2}])) == [("0 + 1 + 1?", "2")]
 
@@ -376,6 +420,7 @@ TEXTS = {
     "cp1250": "Jaké je hlavní město České republiky?,Praha\nKolik dní má týden a kolik měsíců má rok?,sedm\n",
     "euc-kr": "한국의 수도는 어디입니까?,서울\n일주일은 며칠입니까?,칠일\n",
     "shift_jis": "日本の首都はどこですか?,東京\n一週間は何日ですか?,七日\n",
+    "cp1257": "Kiek mėnesių turi metai?,dvylika\nKokios spalvos yra žolė?,žalia\n",
     "cp1252": "Quelle est la capitale de la Grèce?,Athènes\nOù est né Molière?,à Paris\n",
 }
 

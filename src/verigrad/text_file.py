@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 # What editors and spreadsheets save. Among all that it knows, chardet takes a short file for one from DOS.
 _ENCODINGS = (
     "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 "
-    "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp874 koi8-r gb18030 big5 cp932 euc-jp cp949"
+    "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp874 koi8-r gb18030 big5 cp932 euc-jp cp949"
 ).split()
 
 

@@ -14,15 +14,19 @@ from verigrad.sources.names import (
     OPTION_STEMS,
     OTHER_PASSAGES,
     PASSAGES,
+    PICKS,
     REPLIES,
     USUAL_NAMES,
     WRONG_OPTIONS,
 )
-from verigrad.verifiers.cells import RowError, as_passage, as_text, follow, structure_in
+from verigrad.verifiers.cells import RowError, as_passage, as_text, follow, listed, structure_in
 from verigrad.verifiers.rows import plain_name
 
 _SLOT = re.compile(r"\{([^{}]+)\}")
 _LETTERS = re.compile(r"\(?(?:[A-J]{1,5}|[a-j])(?:$|[.),:])")
+_PLACE = re.compile(r"-1|\d{1,2}|[A-J]")
+# Arguments open with a value, and have no run of bare words.
+_SENTENCE = re.compile(r"""(?!['"\[({])[^'"]*[^\W\d]+ [^\W\d]+ [^\W\d]+|[^\W\d]+'s """)
 _KNOWN_NAMES = (
     frozenset(name for ranks in USUAL_NAMES.values() for rank in ranks for name in rank.split())
     | PASSAGES
@@ -79,9 +83,10 @@ class Layout:
         for part in NAME_WORDS:
             if not self.has(part):
                 self._find_by_words(part)
+        self._find_picked_answers(row, mapping)
         self._find_options(row)
         self._find_wrong_options()
-        self._find_context(mapping, shown)
+        self._find_context(row, mapping, shown)
         self._find_feedback(mapping)
         self._direct = [(part, path[0]) for part, path in self._paths.items() if len(path) == 1]
         self._nested = [(part, path) for part, path in self._paths.items() if len(path) > 1]
@@ -201,6 +206,25 @@ class Layout:
         if len(found) == 1:
             self._paths[part] = found
 
+    def _find_picked_answers(self, row: Mapping[str, Any], mapping: Mapping[str, str]) -> None:
+        """A list named `answers` holds options, and not right answers, if another column picks one of them."""
+        answers = self._names.get("answers")
+        if answers is None or answers in self.unused or self.has("choices") or len(listed(row[answers])) < 2:
+            return
+        if any(role.startswith("answer") and plain_name(given) == "answers" for role, given in mapping.items()):
+            return
+        if self.column_of("answer") == answers:
+            picks = [column for name, column in self._free().items() if PICKS.fullmatch(name)]
+        else:
+            picks = [self.column_of("answer")]
+        for column in picks:
+            pick = as_text(row.get(column))
+            # An answer that is in the list may be the first of several right ones.
+            if _PLACE.fullmatch(pick) and (self.column_of("answer") == answers or pick not in listed(row[answers])):
+                self._paths |= {"choices": [answers], "answer": [column]}
+                self._other_answers = []
+                return
+
     def _find_options(self, row: Mapping[str, Any]) -> None:
         """Options that have a column each."""
         if self.has("choices"):
@@ -229,13 +253,14 @@ class Layout:
         if wrong and self.has("answer") and not self.has("choices"):
             self._lists["wrong_options"] = wrong
 
-    def _find_context(self, mapping: Mapping[str, str], shown: Sequence[str]) -> None:
+    def _find_context(self, row: Mapping[str, Any], mapping: Mapping[str, str], shown: Sequence[str]) -> None:
         """A mapping that joins columns is the whole question, and nothing is added to it unasked."""
         free = self._free()
         if "context" not in mapping and not self.is_template("question"):
             asked = plain_name(self.column_of("question"))
             passages = [column for name, column in free.items() if _names_a_passage(name)]
-            if asked == "input" and "code" in free:
+            # Beside its arguments, code is the task. Beside a question, it may be the solution.
+            if asked == "input" and "code" in free and not _SENTENCE.match(as_text(row[self._names["input"]])):
                 passages.append(free["code"])
             if passages:
                 self._lists["context"] = [[column] for column in passages]

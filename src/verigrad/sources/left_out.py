@@ -9,7 +9,7 @@ from verigrad.config.reward import VerifierEntry
 from verigrad.errors import InputError
 from verigrad.problems.source import Task
 from verigrad.sources.columns import column_series, mapping_of
-from verigrad.sources.names import ASIDES, MEDIA, PASSAGES, REPLIES
+from verigrad.sources.names import ASIDES, MATERIAL, MEDIA, PASSAGES, REPLIES
 from verigrad.sources.task_rows import TaskRows
 from verigrad.sources.words import words_of
 from verigrad.user_code import file_of, names_function
@@ -20,6 +20,7 @@ _SENTENCE_WORDS = 4
 _PUNCTUATION = re.compile(r"[.?!:;=\n\[{\u3002\uff01\uff1f]")
 # Of a file's rows. Fewer questions with two answers are mistakes, and more are a missing part.
 _MANY = 0.2
+_VERDICTS = ("label", "correct", "is_correct")
 _OPTION_LABEL = re.compile(r"[A-J]|\d")
 _LISTS_OPTIONS = re.compile(r"(?<!\w)[AB][.):]")
 
@@ -46,6 +47,8 @@ def refuse_lost_columns(rows: TaskRows, for_rewards: Collection[str] = ()) -> No
     if any(task["answer"] for task in sample) and not layout.is_template("question"):
         if not layout.has("choices") and (options := _option_columns(columns, sample)):
             raise _refusal(rows.name, options, "may hold the options", "choices")
+        if not layout.has("choices"):
+            _refuse_judged_answers(rows.name, layout.column_of("answer"), columns, sample)
         if plain_name(layout.column_of("answer")) == "label":
             suspects["seems to be what `label` judges"] = [name for name in columns if _is_judged(name, sample)]
         suspects["holds text that is not in the question"] = [name for name in unknown if _holds_prose(name, sample)]
@@ -55,6 +58,20 @@ def refuse_lost_columns(rows: TaskRows, for_rewards: Collection[str] = ()) -> No
     for cause, found in reversed(suspects.items()):
         if found:
             raise _refusal(rows.name, found, cause, "context")
+
+
+def _refuse_judged_answers(name: str, answer_column: str, columns: Sequence[str], sample: Sequence[Task]) -> None:
+    """A label of two values beside answers of many may say which of the answers are wrong."""
+    for column in columns:
+        if plain_name(column) not in _VERDICTS:
+            continue
+        labels = {as_text(task["row"].get(column)).lower() for task in sample}
+        if labels in ({"0", "1"}, {"false", "true"}) and len({task["answer"] for task in sample}) > len(labels):
+            raise InputError(
+                f"{name}: the column '{column}' seems to say whether '{answer_column}' is right, so wrong answers "
+                f"would be paid. To ask for that verdict, write {mapping_of('answer', column)}, and map "
+                f"'{answer_column}' to `context`. If it says something else, write {mapping_of('unused', column)}."
+            )
 
 
 def _refusal(name: str, columns: Sequence[str], cause: str, part: str) -> InputError:
@@ -69,6 +86,8 @@ def _refusal(name: str, columns: Sequence[str], cause: str, part: str) -> InputE
 
 def _is_aside(column: str, sample: Sequence[Task]) -> bool:
     """Whether its name says that it is about the task or its answer, or else the keys inside it do."""
+    if MATERIAL.fullmatch(plain_name(column)):
+        return False
     if not ASIDES.isdisjoint(plain_name(column).split("_")):
         return True
     cells = (structure_in(task["row"].get(column)) for task in sample)

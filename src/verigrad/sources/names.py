@@ -35,7 +35,12 @@ USUAL_NAMES = {
     "difficulty": ("difficulty", "level"),
     "category": ("category", "subject", "topic", "type", "data_source"),
     "split": ("split",),
-    "choices": ("choices options", "answer_choices answer_options endings candidates", "target_scores", "mc1_targets"),
+    "choices": (
+        "choices options",
+        "answer_choices answer_options endings candidates",
+        "target_scores",
+        "mc1_targets multiple_choice_targets",
+    ),
     "system": ("system system_prompt system_message",),
     "prefill": ("prefill assistant_prefill",),
     "history": ("history",),
@@ -71,7 +76,13 @@ ASIDES = frozenset(
     "annotator validator gold golden truth target targets expected reference references label labels output outputs "
     "response responses completion completions generation generations prediction chosen rejected messages "
     "conversations test tests rubric criteria reward verification verifier checker kwargs hidden private secret "
-    "original".split()
+    "original scores".split()
 )
+# These are as often what the question is about, as in `source_text` and `additional_info`, so they are no asides.
+MATERIAL = re.compile(
+    rf"(?:source|original|reference)_(?:text|code|{'|'.join(sorted(PASSAGES))})|(?:additional|background)_info"
+)
+# Beside a list named `answers`, such a column says which of them is right.
+PICKS = re.compile(r"label|(?:correct|right|gold)(?:_\w+)?|answer_(?:index|idx)")
 REPLIES = ("completion", "response", "output")
 MEDIA = frozenset("image images img picture figure diagram audio video".split())

@@ -149,13 +149,15 @@ def _counts(labels: Sequence[str]) -> bool:
 
 def _parted(text: str) -> list[str]:
     """One text's options: between bars, after labels that count from A or from 1, or on lines of their own."""
-    if "|" in text:
-        return [part.strip() for part in text.split("|")]
     marks: list[re.Match[str]] = []
     for mark in _LABEL_IN_TEXT.finditer(text):
         if _counts([each[1].upper() for each in (*marks, mark)]):
             marks.append(mark)
-    if len(marks) > 1 and marks[0].start() == 0:
+    is_labelled = len(marks) > 1 and marks[0].start() == 0
+    # Among labelled options, a bar may also be one's own, as in "A. |x|".
+    if "|" in text and (not is_labelled or all(_LABELLED.fullmatch(part.strip()) for part in text.split("|"))):
+        return [part.strip() for part in text.split("|")]
+    if is_labelled:
         ends = [*(mark.start() for mark in marks[1:]), len(text)]
         return [text[mark.start() : end].strip().rstrip(" ,;") for mark, end in zip(marks, ends, strict=True)]
     return [text] if text.startswith("[") else [line.strip() for line in text.split("\n")]

@@ -31,6 +31,7 @@ _LEVEL_OF = {
 }
 # GSM8K's worked solutions end in one of these.
 _LAST_LINE = re.compile(r"#### *(\S.*)|A: *(-?[\d,.]+)")
+_SEVERAL_LETTERS = re.compile(r"[A-Z](?:[,;\u3001\uff0c]? ?[A-Z])+")
 _MOST_CLASSES_LISTED = 200
 # A shorter text may be in the question by chance.
 _SHORTEST_REPEAT = 20
@@ -149,6 +150,9 @@ class Interpreter:
 
     def _answered(self, question: str, cell: Any, parts: Mapping[str, Any], column: str) -> Essentials:
         """With any options in the question, and the letter of one as the answer."""
+        if column == "reward_model.ground_truth" and isinstance(cell, dict) and cell.keys() == {"target"}:
+            # As verl's search tasks list their right answers.
+            cell, column = cell["target"], "targets"
         options = read_options(parts["choices"], question) if "choices" in parts else None
         if options is None and "wrong_options" in parts:
             options = shuffled_options(question, split_answer(cell)[0], parts["wrong_options"])
@@ -194,6 +198,11 @@ def _named_options(cell: Any, answer: str, options: Options) -> list[Any]:
     several = structure_in(cell)
     if isinstance(several, list) and several and answer not in options.texts and not as_messages(several):
         return several
+    if _SEVERAL_LETTERS.fullmatch(answer) and answer.casefold() not in map(str.casefold, options.texts):
+        letters = re.findall("[A-Z]", answer)
+        # A word in capitals is seldom in the alphabet's order.
+        if letters == sorted(set(letters)) or not answer.isalpha():
+            return letters
     return [answer]
 
 
@@ -224,7 +233,10 @@ def _right_answers(value: Any, lists_alternatives: bool) -> list[str] | None:
             value, lists_alternatives = fields.get("text"), True
     if not (lists_alternatives and isinstance(value, list)) or as_messages(value):
         return None
-    texts = (as_text(item.get("text", item) if isinstance(item, dict) else item) for item in value)
+    # Records without a text, such as tool calls, are the parts of one answer.
+    if any(isinstance(item, dict) and "text" not in item for item in value):
+        return None
+    texts = (as_text(item["text"] if isinstance(item, dict) else item) for item in value)
     return list(dict.fromkeys(filter(None, texts)))
 
 
