@@ -281,3 +281,114 @@ def test_verifiers_in_the_trainers_process_take_linear_time(name):
 )
 def test_bars_ratios_inequalities_and_decimal_commas_keep_their_meaning(answer, right, wrong):
     assert passing("math", answer, [*right, *wrong]) == right
+
+
+def boxed(*formulas):
+    return [f"So we get $\\boxed{{{formula}}}$." for formula in formulas]
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("2 R", ["2R"], ["2", "2 S"]),
+        (r"2 \pi h", [r"2h\pi"], [r"2\pi"]),
+        (r"\frac{1}{2} m v^2", [r"\frac{mv^2}{2}"], [r"\frac{1}{2}"]),
+        ("m g h", ["mgh"], ["mg"]),
+        ("1 - abc", ["-abc + 1"], ["1"]),
+        ("ax + by", ["by + ax"], ["ax"]),
+        (r"6+3\sqrt{2}", [r"3 (2 + \sqrt{2})"], [r"3 (1 + \sqrt{2})"]),
+        ("3 - 4i", [r"3-4\mathrm{i}", "3 - 4 i"], ["3 - 4"]),
+        ("2", ["2 kg", "2 m/s", "2 men", r"2 \text{ mn}"], ["2 mn", "2 R"]),
+        (r"\frac{1}{2} \text{ m}", ["0.5", r"\frac{1}{2} m"], [r"0.5 \text{ cm}"]),
+    ],
+)
+def test_letters_in_a_typeset_formula_are_variables_unless_they_are_a_unit(answer, right, wrong):
+    assert passing("math", answer, boxed(*right, *wrong)) == boxed(*right)
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (r"5 \text{ cm}^2", ["5"], [r"5 \text{ cm}^3"]),
+        (r"5 \text{ m/s}", ["5"], [r"5 \text{ m/h}"]),
+        (r"5 \text{ J}", [r"5 \text{ joules}"], [r"5 \text{ kJ}"]),
+        (r"5 \text{ east}", ["5"], [r"5 \text{ west}"]),
+        (r"5 \text{ pm}", [r"5 \text{ PM}"], [r"5 \text{ am}"]),
+        (r"\text{June } 5", [r"\text{June 5}", "5"], [r"\text{July } 5"]),
+        (r"\text{increase of } 5\%", [r"\text{an increase of } 5\%"], [r"\text{decrease of } 5\%"]),
+        ("2", [r"\text{B) } 2", r"2^{\text{nd}}", r"\color{red}{2}"], [r"\text{all primes except } 2"]),
+        ("5", ["x=5"], [r"x=4 \lor x=5", r"x=4 \quad x=5", r"x=4 \\ x=5", "5万", r"5 \text{ lakh}"]),
+        ("50000", ["5万"], ["5亿"]),
+        ("1:2:3", ["2 : 4 : 6"], ["1:3:2"]),
+        ("9:16", ["9 : 16"], ["16 : 9"]),
+        (r"\sin 30^\circ", [r"\frac{1}{2}"], [r"\sin 30"]),
+        (r"30^\circ, 60^\circ", ["60, 30"], ["30"]),
+        (r"\sqrt[3]{2}", ["∛2"], ["2"]),
+        (r"\emptyset", [r"\varnothing"], ["0"]),
+        (r"\ln 2", [r"\operatorname{ln} 2"], ["2"]),
+    ],
+)
+def test_what_stands_beside_a_value_keeps_its_meaning(answer, right, wrong):
+    assert passing("math", answer, boxed(*right, *wrong)) == boxed(*right)
+
+
+@pytest.mark.parametrize("formula", ["∛12", "⌊12⌋+1", "12‰", "\u201112", "12 \u2217 2", "x ⩽ 12"])
+def test_an_operator_outside_ascii_is_not_skipped_as_prose(formula):
+    assert not verdict("math", "12", f"The answer is {formula}").correct
+
+
+def test_the_question_tells_a_ratio_from_a_time_and_a_copy_from_a_result():
+    assert verdict("math", "1:10", "\\boxed{\\frac{1}{10}}", "What is the ratio?").correct
+    assert passing("math", "0", boxed("x = 0", "5x = 0"), "Solve $5x = 0$.") == boxed("x = 0")
+
+
+def test_the_value_in_bold_type_is_a_closing_sentences_answer():
+    texts = ["So there are **12** ways to pick 2 items.", "She earns **$12** every 2 weeks."]
+    others = ["There are **12** or 13 ways.", "So **12** - 2 = 10 stay.", "With 12 boxes there are **2** ways."]
+    assert passing("math", "12", texts + others) == texts
+
+
+@pytest.mark.parametrize(("name", "answer"), [("math", "12"), ("choice", "C"), ("exact", "cork")])
+def test_an_answer_that_is_doubted_is_not_given(name, answer):
+    assert not verdict(name, answer, f"I don't think the answer is {answer}.", FLOATS).correct
+
+
+@pytest.mark.parametrize("answer", ["2 + 2 = 4\n#### 4\nThe answer is: 4", "<think>2 + 2</think>4", "4 (cats)"])
+def test_auto_finds_the_number_in_a_worked_reference(answer):
+    assert passing("auto", answer, ["4.0", "The answer is 4.", "2"]) == ["4.0", "The answer is 4."]
+
+
+def test_yes_is_true_where_the_question_asks_for_yes_or_no():
+    texts = ["Yes.", "True", "Yes; spiders have eight long legs."]
+    assert passing("auto", "true", [*texts, "No.", "Yes or no"], "do spiders have legs") == texts
+    assert passing("auto", "true", texts, "Evaluate: not false") == ["True"]
+
+
+@pytest.mark.parametrize("name", ["auto", "choice"])
+def test_several_right_options_are_all_given_and_no_other(name):
+    texts = ["A, C", "C and A", "AC", "\\boxed{A,C}", "Two sink. So the answer is (A), (C).", "答案\uff1aA\u3001C"]
+    others = ["A", "A, B, C", "A or C", "A, C or B", "A, C. Or maybe B.", "Answer: A, C\nAnswer: B, D"]
+    assert passing(name, "A, C", texts + others, FLOATS) == texts
+
+
+def test_choice_reads_an_option_that_a_closing_sentence_singles_out():
+    texts = [
+        "Stone sinks. So does metal. C is the correct answer.",
+        "Stone sinks. Therefore, option C is correct.",
+        "The one that floats is **C. cork**.",
+        "The answer here is C.",
+        "The answer seems to be C.",
+        "Answer - C",
+        "Answer: \uff23",
+        "石头会沉。故选C。",
+    ]
+    others = [
+        "Hm. C is correct. D is correct.",
+        "The answer is C. D is also correct.",
+        "The answer is C as well as D.",
+        "答案\uff1aC\u3001D",
+        "The answer is C\uff0cD",
+        "It is **D** or it is **C**.",
+        "If the answer is C, then cork floats, and it does not.",
+    ]
+    assert passing("choice", "C", texts + others, FLOATS) == texts

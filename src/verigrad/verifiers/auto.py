@@ -7,6 +7,7 @@ from typing import Any
 from verigrad.verifiers import choice
 from verigrad.verifiers.json_value import read_reference
 from verigrad.verifiers.options import options_of
+from verigrad.verifiers.stated import stated_reference
 
 Task = Mapping[str, Any]
 
@@ -62,7 +63,8 @@ class Auto:
         if _NUMBER.fullmatch(reference):
             return "exact" if not is_maths and self._is_code(reference, task) else "math"
         if _NUMBER_AND_UNIT.fullmatch(reference):
-            return "math" if is_maths or self._is_numeric else "exact"
+            # In "9 (apples)", the brackets say that the unit is no part of the answer.
+            return "math" if is_maths or self._is_numeric or reference.endswith(")") else "exact"
         return "math" if _is_formula(reference, is_maths) else "exact"
 
     def _is_code(self, number: str, task: Task) -> bool:
@@ -75,7 +77,8 @@ class Auto:
 
 def _reference(task: Task) -> str:
     answer = task.get("answer")
-    return "" if answer is None else str(answer).strip()
+    text = "" if answer is None else str(answer).strip()
+    return text if text.startswith(("{", "[")) else stated_reference(text)
 
 
 def _has_latex(task: Task) -> bool:

@@ -1,7 +1,8 @@
-"""The `choice` verifier: the stated answer names one option, by its letter or its text."""
+"""The `choice` verifier: the stated answer names the right option, by its letter or its text."""
 
 import re
 import string
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -30,8 +31,15 @@ _LETTER = re.compile(
 _WORD_FOLLOWS = re.compile(r" (?!(?:because|since|is|or|and)\b)\w")
 _BEFORE_TEXT = re.compile(r"[.:,]?[* ]{0,4}(?:[-\u2013\u2014] )?\(?")
 _REJECTED = re.compile(r"[ .:,)*-]{0,4}(?:is )?(?:not\b(?! [A-Z(])|wrong|incorrect)|\?|\+\d| isn't| can(?:not|'t)")
-_REASON = re.compile(r"\b(?:because|since|as|not|while|whereas|rather than|unlike|instead of)\b")
-_JOINER = re.compile(rf"[,;/|&+(]|\band\b|{hedges.ALTERNATIVE.pattern}|\s(?=\(?(?-i:[A-Z])\b)", re.IGNORECASE)
+_REASON = re.compile(r"\b(?:because|since|(?<!well )as(?! well)|not|while|whereas|rather than|unlike|instead of)\b")
+_JOINER = re.compile(rf"[,;/|&+(和]|\band\b|{hedges.ALTERNATIVE.pattern}|\s(?=\(?(?-i:[A-Z])\b)", re.IGNORECASE)
+_AROUND_LETTERS = re.compile(rf"\b(?:and|[Oo]ptions?|[Bb]oth)\b|{_MARKUP}|[\s,;&和()\[\].]")
+_FULL_WIDTH = re.compile("[\uff01-\uff5e]")
+_APPROVED = re.compile(r" is (?:the (?:correct|right|best) (?:answer|option|choice)|the answer|correct)\b")
+_ALSO_RIGHT = re.compile(
+    r"(?<!\w)\(?([A-Z])\)? (?:is|(?:could|might|may|would) be) (?:also|equally) (?:correct|right)\b"
+)
+_LAST_BOLD = re.compile(r" is:?\s{1,4}(\*\*[^*\n]{1,200}\*\*)\.?$")
 _BETWEEN_OPTIONS = re.compile(rf"(?:[ .*)?,;/|&]|\band\b|{hedges.ALTERNATIVE.pattern}){{0,12}}", re.IGNORECASE)
 _ONE_WORD_LABEL = re.compile(r"^\*{0,2}[^\s:\uff1a]{2,20} ?[:\uff1a]")
 _LABELLED_LINE = re.compile(r"^[-* ]{0,4}\(?[A-Z][.):]", re.MULTILINE)
@@ -54,7 +62,7 @@ def is_multiple_choice(task: Mapping[str, Any]) -> bool:
     answers = accepted_answers(task)
     if not options:
         return all(re.fullmatch(r"\([A-Z]\)", answer) for answer in answers)
-    return all(_reference_letter(answer, options) for answer in answers)
+    return all(_reference_letter(answer, options) or _letters_in(answer, options) for answer in answers)
 
 
 def verify(task: Mapping[str, Any], completion: str) -> Verdict:
@@ -63,15 +71,49 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
     answers = accepted_answers(task)
     accepted = [_reference_letter(answer, options) for answer in answers]
     if None in accepted:
+        if wanted := _letters_in(answers[0], options):
+            return _verify_several(wanted, reply_of(completion), options)
         if _is_unlettered_option(answers[0], question):
             return exact.verify(task, completion)
         raise ValueError(f"the answer '{task['answer']}' is neither the letter nor the text of one of the options")
 
-    letters = _chosen(reply_of(completion), options)
+    letters = _chosen(_in_ascii_forms(reply_of(completion)), {k: _in_ascii_forms(v) for k, v in options.items()})
     if len(letters) != 1:
         return malformed(f"Answer with the letter of one option{': ' if options else ''}{', '.join(options)}.")
     (letter,) = letters
     return right(f"{letter} is right.", letter) if letter in accepted else wrong(f"{letter} is not right.", letter)
+
+
+def _verify_several(wanted: set[str], reply: str, options: Options) -> Verdict:
+    """Where several options are right, the answer is one list of them all."""
+
+    def listed(text: str) -> frozenset[str]:
+        sentence = hedges.SENTENCE_END.split(text.strip(), maxsplit=1)[0]
+        rest = text.strip()[len(sentence) :]
+        letters = _letters_in(_REASON.split(sentence, maxsplit=1)[0], options)
+        return frozenset(() if hedges.is_hedged(rest, sentence) else letters)
+
+    reply = _in_ascii_forms(reply)
+    statements = final_statements(
+        reply, lambda statement: bool(_LETTER.match(statement.text) or listed(statement.text))
+    )
+    lists = {listed(statement.text) for statement in statements} or {listed(reply)}
+    if len(lists) > 1 or not all(lists):
+        return malformed("Answer with the letters of all the right options, with commas between them.")
+    (letters,) = lists
+    given = ", ".join(sorted(letters))
+    return right(f"{given} is right.", given) if letters == wanted else wrong(f"{given} is not right.", given)
+
+
+def _letters_in(text: str, options: Options) -> set[str]:
+    """The letters of a text that is only a list of options, such as "A, C", "(A) and (C)" or "AC"."""
+    letters = _AROUND_LETTERS.sub("", text)
+    return set(letters) if set(letters) <= options.keys() and len(set(letters)) == len(letters) else set()
+
+
+def _in_ascii_forms(text: str) -> str:
+    """With the full-width letters and commas of Chinese and Japanese as their usual ones."""
+    return _FULL_WIDTH.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text).replace("\u3001", ",")
 
 
 def _is_unlettered_option(answer: str, question: str) -> bool:
@@ -108,7 +150,25 @@ def _chosen(reply: str, options: Options) -> set[str]:
     statements = final_statements(reply, lambda statement: bool(offered(statement)))
     if statements:
         return set().union(*map(offered, statements))
-    return _concluded(reply, options) or _offered(reply, options) or _last_line(reply, options)
+    for find in (_concluded, _offered, _last_line, _singled_out):
+        if letters := find(reply, options):
+            return letters
+    return set()
+
+
+def _singled_out(reply: str, options: Options) -> set[str]:
+    """The options of which the reply says "C is the right choice", or with which it ends as "... is **C. cork**"."""
+    letters = set()
+    for sentence in hedges.SENTENCE_END.split(reply)[-_MOST_GUESSES:]:
+        clause = _CHOOSING.split(sentence)[-1].strip()
+        named = _opening(clause, options)
+        if named and _APPROVED.match(named.rest):
+            letters |= _offered(clause, options)
+    bold = _LAST_BOLD.search(reply[-250:])
+    if bold and len(re.findall(r" is:?\s{1,4}\*\*", reply)) == 1:
+        letters |= _offered(bold[1], options)
+    is_doubted = hedges.ALTERNATIVE.search(reply[-250:])
+    return set() if is_doubted or not letters else letters | set(_ALSO_RIGHT.findall(reply))
 
 
 def _concluded(reply: str, options: Options) -> set[str]:
@@ -152,6 +212,7 @@ def _offered(text: str, options: Options) -> set[str]:
         if len(clause[: joiner.start()].split()) <= 1 or _by_letter(clause[joiner.end() :], options):
             guesses.append(clause[joiner.end() :])
     guesses += hedges.second_guesses(rest)[:_MOST_GUESSES]
+    guesses += _ALSO_RIGHT.findall(rest)[:_MOST_GUESSES]
     # "B. Rome" names two options if Rome is A.
     beside = line[_skip(_BEFORE_TEXT, line) :]
     if _is_alone(beside, options):

@@ -23,6 +23,7 @@ _DECIMAL_PLACES = 6
 _PRECISION = 15
 
 _CLOCK_TIME = re.compile(r"0?(\d{1,2}:[0-5]\d(?::[0-5]\d)?) ?(?:([ap])\.? ?m\.?)?", re.IGNORECASE)
+_LONG_RATIO = re.compile(r"[1-9]\d{0,20}(?::\d{1,20}){2,}")
 _BASE = re.compile(r"(?<=\d)_\{? ?(\d+)")
 _RELATION = re.compile(r"[=<>≤≥]|\\(?:[lg]eq?|neq?|in|[lg]t)\b")
 _HUGE_POWER = re.compile(r"\^\{ ?-?\d{5}")
@@ -35,16 +36,17 @@ def equal(reference: str, given: str, question: str = "") -> bool:
     if reference == given:
         return True
     wanted_time = _CLOCK_TIME.fullmatch(reference)
-    if wanted_time:
+    if wanted_time and not re.search(r"\b(?:ratio|odds)\b", question, re.IGNORECASE):
         return _same_time(wanted_time, _CLOCK_TIME.fullmatch(given))
-    if len({*_BASE.findall(reference)} | {*_BASE.findall(given)}) > 1 and _BASE.findall(reference) != _BASE.findall(
-        given
-    ):
+    if _LONG_RATIO.fullmatch(reference):
+        return _same_proportions(reference, result_of(given))
+    wanted_bases, bases = _BASE.findall(reference), _BASE.findall(given)
+    if len({*wanted_bases, *bases}) > 1 and wanted_bases != bases:
         return False
     wanted, wanted_unit = split_unit(scaled(reference), is_reference=True)
     for reading in _readings(given, wanted, question):
         value, unit = split_unit(reading)
-        if wanted_unit and unit and unit != wanted_unit:
+        if unit.conflicts_with(wanted_unit):
             return False
         if _equal_shares(wanted, value) or (value != reading and _equal_shares(wanted, reading)):
             return True
@@ -86,6 +88,14 @@ def _same_time(wanted: re.Match[str], given: re.Match[str] | None) -> bool:
     if not given or given[1] != wanted[1]:
         return False
     return not (wanted[2] and given[2]) or wanted[2].lower() == given[2].lower()
+
+
+def _same_proportions(wanted: str, given: str) -> bool:
+    """The library reads 1:2:3 as two divisions, which equals 1:3:2."""
+    if not _LONG_RATIO.fullmatch(given):
+        return False
+    first, second = ([int(term) for term in ratio.split(":")] for ratio in (wanted, given))
+    return [term * second[0] for term in first] == [term * first[0] for term in second]
 
 
 def _equal_shares(wanted: str, given: str) -> bool:

@@ -6,7 +6,15 @@ from typing import Any
 
 from verigrad.verifiers import hedges
 from verigrad.verifiers.phrases import after_phrase, ends_answer, plain
-from verigrad.verifiers.stated import Statement, accepted_answers, boxes, final_statements, is_remark, reply_of
+from verigrad.verifiers.stated import (
+    Statement,
+    accepted_answers,
+    boxes,
+    final_statements,
+    is_remark,
+    reply_of,
+    stated_reference,
+)
 from verigrad.verifiers.verdict import Verdict, malformed, right, wrong
 
 YES_OR_NO = ("yes", "no", "true", "false")
@@ -16,12 +24,17 @@ _WORDY = 3
 _IN_TEXT_COMMAND = re.compile(r"\$?\\(?:text|textbf|mathrm|mbox)\{([^{}]+)\}\$?")
 _LETTER = re.compile(r"\(([A-Za-z])\)|([A-Za-z])")
 _MARKED_LINE = re.compile(r"^[ *]*(?:####|(?:final )?answer[ *]*:|the (?:final |correct )?answer is\b)", re.I | re.M)
+_AS_REPLY = {"true": "yes", "false": "no"}
+_ASKS_YES_OR_NO = re.compile(r"^(?:is|are|was|were|do|does|did|has|have|can|could|will|would|should) ", re.I | re.M)
 _SECOND_ITEM = re.compile(r"\n[ \t]{0,9}2\. ")
 
 
 def verify(task: Mapping[str, Any], completion: str, *, match_case: bool = False) -> Verdict:
     accepted = accepted_answers(task)
     spellings = [spelling for answer in accepted for spelling in _spellings(answer)]
+    # A file may store the answer to "Is it so?" as JSON's true or false.
+    if accepted[0] in _AS_REPLY and _ASKS_YES_OR_NO.search(str(task.get("question") or "")):
+        spellings.append(_AS_REPLY[accepted[0]])
 
     def is_right(text: str) -> bool:
         return any(_gives(text, spelling, match_case) for spelling in spellings)
@@ -50,7 +63,7 @@ def verify(task: Mapping[str, Any], completion: str, *, match_case: bool = False
 
 def _spellings(answer: str) -> list[str]:
     """The reference as it is, and without a marker, markup or a full stop of its own."""
-    text = reply_of(answer) or answer
+    text = stated_reference(reply_of(answer) or answer)
     found = boxes(text)
     text = found[0].text if len(found) == 1 else _MARKED_LINE.split(text)[-1].strip() or text
     command = _IN_TEXT_COMMAND.fullmatch(text)
@@ -67,5 +80,5 @@ def _gives(text: str, answer: str, match_case: bool) -> bool:
         return False
     is_numbered_list = answer == "1" and rest.startswith(". ") and _SECOND_ITEM.search(rest)
     # "Yes, spiders have eight legs" is whole at its comma.
-    is_whole = ends_answer(rest) or (answer.lower() in YES_OR_NO and rest.startswith(", "))
+    is_whole = ends_answer(rest) or (answer.lower() in YES_OR_NO and rest.startswith((", ", "; ")))
     return is_whole and not is_numbered_list and not hedges.is_hedged(rest, answer)

@@ -10,10 +10,12 @@ from typing import NamedTuple
 from verigrad.verifiers import hedges
 from verigrad.verifiers.notation import SCALE, as_latex
 from verigrad.verifiers.stated import Statement, final_statements, reply_of
-from verigrad.verifiers.units import UNIT_WORD
+from verigrad.verifiers.units import UNIT_WORD, as_algebra
 
 _TOKEN = re.compile(
-    r"\\[A-Za-z]+|\\.|[{}]|[A-Za-z][A-Za-z\d]*(?:['\u2019][a-z]+)?|[^\x00-\x7f\u0391-\u03c9≤≥≠∈]+"
+    r"\\[A-Za-z]+|\\.|[{}]|[A-Za-z][A-Za-z\d]*(?:['\u2019][a-z]+)?"
+    # Other scripts are prose, and so are arrows and "therefore". Greek letters and operators are not.
+    r"|[^\x00-\x7f\u0391-\u03c9\u2200-\u220d\u220f-\u2233\u2236-\u22ff\u2308-\u230b\u2795-\u2797\u2a00-\u2aff‰]+"
     r"|:(?![\d\\]|[A-Za-z](?![A-Za-z]))"
 )
 _SHORT_WORDS = set("am an as at be by do go he if in is it me my no of on or pm so to up us vs we".split())
@@ -30,7 +32,19 @@ _LABEL = re.compile(
 )
 _ASIDE = re.compile(r" \((?![^()]*\bor\b)[^()]*(?<![\\A-Za-z{])[a-z]{3}[^()]*\)")
 _CONDITION = re.compile(r"^(?:When|If|For|At) [a-z] ?= ?-?[\d.]+,(?= [a-z] ?=)")
-_DENIAL = re.compile(r"(?:\bnot|n't|\bnever|\bthan|\binstead of)(?: be| equal(?: to)?| exactly)? ?$", re.IGNORECASE)
+_DENIAL = re.compile(
+    r"(?:\bnot|n't|\bnever|\bthan|\binstead of|\bexcept)"
+    r"(?: be| equal(?: to)?| exactly| (?:think|believe) [a-z ']{0,25})? ?$",
+    re.IGNORECASE,
+)
+# In a box or a reference, shorter runs of letters are products, as in "ax + by" and "1 - abc".
+_WORD = re.compile(
+    r"(?<![\\A-Za-z])(?:[A-Za-z]{4}|(?:or|and|to|is|if|for|the|not|per|vs)\b)"
+    r"|[\d}] \([a-z]{3}\)|[^\x00-\x7f\u0391-\u03c9]"
+)
+_IN_WORDS = re.compile(r"\\(?:text|mbox|mathrm(?! ?\{[ie]\}))")
+_OPTION_LABEL = re.compile(r"^(?:\([A-E]\)|[A-E](?:\)|\.(?= )))(?= ?[-\d\\])")
+_BOLD = re.compile(r"\*\*([^*\n]{1,80})\*\*")
 _OPEN_ENDED = re.compile(r" ?(?:[a-z]+ )?or (?:more|less|fewer|greater|higher|lower|above|below)\b")
 _LEAD_IN = re.compile(r"(?:\W|\b(?:about|approximately|around|exactly|equal to|just|simply|either|a total of)\b)*")
 _WORKED = re.compile(r"\d ?(?:[-+*/x]|\\[a-z]+) ?[\d.][^=]{0,60}=")
@@ -55,8 +69,20 @@ def final_answers(completion: str) -> list[str]:
 def formulas_in(text: str) -> list[str]:
     """Every formula in a short text, such as a box or a reference."""
     latex = " ".join(as_latex(text).split())
-    latex = re.sub(r"^\([A-E]\)(?= ?[-\d\\])", "", latex)
-    return [formula.latex for formula in _formulas(latex)]
+    latex = _OPTION_LABEL.sub("", latex).strip()
+    # Only a degree sign at the end is the unit of the whole.
+    if latex.count("degrees") > latex.endswith("degrees") and not _IN_WORDS.search(text):
+        latex = latex.replace(" degrees", "")
+    if _IN_WORDS.search(text) or _WORD.search(latex):
+        return [formula.latex for formula in _formulas(latex)]
+    start, end = _trimmed(latex, 0, len(latex))
+    return [as_algebra(latex[start:end])] if start < end else []
+
+
+def opening_words(text: str) -> set[str]:
+    """The words before the first formula of a short text, as in "June 5"."""
+    formulas = _formulas(" ".join(as_latex(text).split()))
+    return set(re.findall(r"[^\W\d]{2,}", formulas[0].before.casefold())) if formulas else set()
 
 
 def _stated(statement: Statement) -> list[str]:
@@ -83,11 +109,20 @@ def _in_prose(text: str) -> list[str]:
     is_bulleted = text.startswith(("- ", "* ", "• "))
     if _is_bare(sentences[0]) and not is_bulleted and not hedges.CONCLUSION.match(sentences[last]):
         return _opening(sentences)
-    answers = _group(_formulas(sentences[last]), -1)
+    formulas = _formulas(sentences[last])
+    answers = _group(formulas, _emphasised(formulas, text))
     earlier = [index for index in with_values if index < last]
     if earlier and _is_another_guess(" ".join(sentences[earlier[-1] : last]), sentences[last]):
         return _group(_formulas(sentences[earlier[-1]]), -1) + answers
     return answers
+
+
+def _emphasised(formulas: list[_Formula], text: str) -> int:
+    """Which of the closing sentence's values is its answer: the one in bold type, or else the last."""
+    bold = [each.latex for span in _BOLD.findall(text.rpartition("\n")[2]) for each in _formulas(as_latex(span))]
+    if len(bold) != 1 or any("=" in each.latex for each in formulas):
+        return -1
+    return next((place for place, each in enumerate(formulas) if f"{each.latex} ".startswith(f"{bold[0]} ")), -1)
 
 
 def _opening(sentences: list[str]) -> list[str]:
@@ -180,7 +215,7 @@ def _formulas(sentence: str) -> list[_Formula]:
     for index, (start, end) in enumerate(kept):
         before = sentence[kept[index - 1][1] if index else 0 : start]
         after = sentence[end : kept[index + 1][0] if index + 1 < len(kept) else None]
-        if _DENIAL.search(before[-30:]):
+        if _DENIAL.search(before[-50:]):
             continue
         unit = UNIT_WORD.match(after)
         latex = sentence[start:end] + (f" {unit[1]}" if unit else "")

@@ -6,9 +6,9 @@ from typing import Any
 
 from verigrad.verifiers import choice, exact
 from verigrad.verifiers.equality import equal, parse, result_of
-from verigrad.verifiers.final_number import final_answers, formulas_in
+from verigrad.verifiers.final_number import final_answers, formulas_in, opening_words
 from verigrad.verifiers.notation import as_latex, plain_number, scaled
-from verigrad.verifiers.stated import accepted_answers, final_box
+from verigrad.verifiers.stated import accepted_answers, final_box, reply_of, stated_reference
 from verigrad.verifiers.units import split_unit
 from verigrad.verifiers.verdict import Verdict, malformed, right, wrong
 
@@ -33,7 +33,7 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
 
 def _verify_one(task: Mapping[str, Any], answer: str, completion: str) -> Verdict:
     question = str(task.get("question") or "")
-    answer = final_box(answer) or answer
+    answer = final_box(answer) or stated_reference(answer)
     latex = as_latex(answer)
     parts = formulas_in(answer)
     # As a formula, a word is a product of letters, so that "seat" would equal "east". A date is a difference.
@@ -50,7 +50,7 @@ def _verify_one(task: Mapping[str, Any], answer: str, completion: str) -> Verdic
         is_whole = wanted == wanted.to_integral_value()
         if not any(_is_worked_out(each, is_whole, question) for each in answers):
             return wrong(f"{given} is not worked out. Give the number.", given)
-    if _is_right(reference, answers, question):
+    if _is_right(reference, answers, question) and not _words_conflict(answer, completion):
         return right(f"{given} is right.", answer)
     return wrong(f"{given} is not right.", _spelling(given))
 
@@ -73,6 +73,13 @@ def _is_right(reference: str, answers: list[str], question: str) -> bool:
     return equal(reference, ", ".join(answers), question)
 
 
+def _words_conflict(answer: str, completion: str) -> bool:
+    """Whether a box and the reference say different things of one value, as "June 5" and "July 5" do."""
+    wanted = opening_words(answer)
+    given = opening_words(final_box(reply_of(completion)) or "") if wanted else set()
+    return bool(wanted - given and given - wanted)
+
+
 def _has_number(latex: str) -> bool:
     return bool(re.search(r"\d|\\pi|\\infty", latex))
 
@@ -86,7 +93,9 @@ def _is_worked_out(latex: str, is_whole: bool, question: str) -> bool:
     """Whether it is a number and no sum. math-verify would do the sum, and so pay a model that copies its question."""
     value = _bare(latex.rpartition("\\approx")[2])
     if plain_number(value) is not None:
-        return True
+        # The 0 of "5x = 0" is no result where that is the equation to solve.
+        is_equation = re.search(r"[a-z].*[-+^].*=|\d[a-z] ?=", latex)
+        return not (is_equation and _squeezed(latex) in _squeezed(as_latex(question)))
     is_copied = re.search(r"[\^!|]|sqrt|binom", value) and _squeezed(value) in _squeezed(as_latex(question))
     return not (_OPERATOR.search(value) or (is_whole and _DIVISION.search(value)) or is_copied)
 

@@ -8,7 +8,19 @@ import unicodedata
 from decimal import Decimal
 
 FUNCTIONS = "sqrt|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|ln|exp|pi"
-SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALES = {
+    "dozen": 12,
+    "hundred": 100,
+    "thousand": 10**3,
+    "万": 10**4,
+    "lakh": 10**5,
+    "million": 10**6,
+    "crore": 10**7,
+    "亿": 10**8,
+    "billion": 10**9,
+    "bn": 10**9,
+    "trillion": 10**12,
+}
 SCALE = re.compile(rf"(?<=[\d}}]) ?({'|'.join(SCALES)})s?\b", re.IGNORECASE)
 
 _SMALL_NUMBERS = (
@@ -43,7 +55,16 @@ _REWRITES = [
         (r"\\(?:begin|end)\{(?:align|aligned|equation|gather)\*?\}|\\displaystyle|&(?==)", ""),
         (r"\\q?quad|(?<!\\)\\[,;:! ]|~|\xa0", " "),
         (r"\\?[$\"]|[€£¥₹\u201c\u201d]|(?<!\\)\\[()]", ""),
-        (r"[\u2212\u2013]", "-"),
+        (r"\\(?:text)?color ?\{\w+\}|\\underline(?=\{)|\^\{ ?(?:st|nd|rd|th)\}", ""),
+        (r"\\operatorname ?\{([a-z]+)\}", r"\\\1 "),
+        (r"\\varnothing|∅", r"\\emptyset "),
+        (r"\\(?:lor|vee)\b|\u2228", " or "),
+        (r"\b([a-z] ?=) ?(-?[\d.]+) +(?:\\\\ ?)?(?=\1)", r"\1\2 or "),
+        (r"(?<=\d) : (?=\d)", ":"),
+        (r"(?<=\d) ?([万亿])", r" \1 "),
+        (r"[\u2212\u2010\u2012\u2013]", "-"),
+        (r"\u2217", "*"),
+        (r"∛(\d+)", r"\\sqrt[3]{\1}"),
         (r"\u00d7|(?<=\d) ?x ?(?=10\^)", r" \\times "),
         (r"[·⋅]", r" \\cdot "),
         (r"\u00f7", r" \\div "),
@@ -58,6 +79,7 @@ _REWRITES = [
         (r"√", r"\\sqrt"),
         (r"(?<![\\A-Za-z])(?:Pi|pi)\b", r"\\pi "),
         (rf"(?<![\\A-Za-z{{])({FUNCTIONS})(?=[(^_{{]| ?\d| [a-z]\b)", r"\\\1"),
+        (r"(\\(?:sin|cos|tan|cot|sec|csc)) ?(\()?([\d.]+) +degrees(?(2) ?\))", r"\1(\\frac{\3\\pi}{180})"),
         (r"(?<![\w.])(\d+(?:\.\d*)?|\.\d+)[eE]\+?(-?\d+)\b", r"\1 \\times 10^{\2}"),
         (r"\^(-?\d+)", r"^{\1}"),
         (r"(?<![\d./])(\d+) (?:and )?(\d+)/(\d+)(?![\d.]\d)", r"\1\\frac{\2}{\3}"),

@@ -10,6 +10,7 @@ from verigrad.verifiers.rows import from_cell
 
 # Only so many boxes and markers are read, from the end, which keeps the time linear.
 _MOST_STATEMENTS = 30
+_LONGEST_CLOSING = 120
 
 _NEXT_TURN = re.compile(
     r"\n(?:Question(?: \d{1,3})?|Q|User|Human):|<\|(?:im_start|im_end|endoftext|eot_id)\|>|<end_of_turn>"
@@ -22,12 +23,13 @@ _MARKER = re.compile(
         \banswer[ *"]{0,4}[:=]                              # "Answer:", "**Final answer**:"
       | ^[#* ]{0,8}(?:final\ )?answer[* ]{0,4}$             # A heading.
       | \b(?:correct|best)\ (?:option|choice)[ *]{0,4}:
+      | ^[#* ]{0,8}(?:final\ )?answer[* ]{0,4}\ [-\u2013\u2014](?=\ \D)
       | 答案[:\uff1a]
     )
     | \b(?:answer|(?:correct|best|right)\ (?:option|choice))
-      (?:\ to\ (?:the|this|your)\ (?:question|problem))?
-      \*{0,2}\ (?:is|(?:would|should|must|will)\ be)\b
-    | 答案[是为]
+      (?:\ to\ (?:the|this|your)\ (?:question|problem)|\ here)?
+      \*{0,2}\ (?:is|(?:would|should|must|will|(?:seems|appears)\ to)\ be)\b
+    | 答案[是为] | 故选
     | ^[ ]{0,4}\#{4}(?!\#)                                  # GSM8K's mark, unless it opens a Markdown heading:
       (?![ *]{0,4}(?:step\ \d|\d{1,2}[.)]\ (?!or\ )\S))     # one with a number,
       (?![ *]{0,4}[^\W\d]{2}[^\n]{0,200}\n\s{0,9}\S)        # or with words, and text below them.
@@ -35,7 +37,12 @@ _MARKER = re.compile(
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 _AFTER_MARKER = re.compile(r"(?:[\s:\uff1a]|\*\*(?=[\s:])|,? ?(?:therefore|thus|clearly|indeed)\b,?){0,40}")
-_CHECKING = re.compile(r"(?:check|verify|confirm)(?:ing)? (?:our|my|the|this) $", re.IGNORECASE)
+# An answer that is checked, supposed or doubted is not being given.
+_NOT_STATING = re.compile(
+    r"(?:(?:check|verify|confirm)(?:ing)?|\bif|\bwhether|\bsuppose|(?:n't|\bnot) (?:think|believe)(?: that)?)"
+    r" (?:our|my|the|this) $",
+    re.IGNORECASE,
+)
 _INTRODUCTION = re.compile(r"(?:\s|,|so|the|my|our|final|correct|best){0,12}", re.IGNORECASE)
 _DELIMITER = re.compile(r"\\[()\[\]]|\$|\*\*")
 _REMARK = re.compile(
@@ -43,6 +50,7 @@ _REMARK = re.compile(
     r"|an?(?: [a-z]{1,20}){4}",
     re.IGNORECASE,
 )
+_CLOSING_STATEMENT = re.compile(r"\b[Tt]he (?:final )?answer is:? (\S.*?)\.?$")
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox|framebox) *\{|\\boxed +([^\s{$]+)|\\.|[{}]")
 
 
@@ -116,7 +124,7 @@ def _marks(reply: str) -> list[Statement]:
     marks = boxes(reply)[-_MOST_STATEMENTS:]
     for match in list(_MARKER.finditer(reply))[-_MOST_STATEMENTS:]:
         is_boxed = any(mark.kind == "box" and mark.start <= match.start() < mark.end for mark in marks)
-        if not is_boxed and not _CHECKING.search(reply, max(match.start() - 20, 0), match.start()):
+        if not is_boxed and not _NOT_STATING.search(reply, max(match.start() - 30, 0), match.start()):
             padding = _AFTER_MARKER.match(reply, match.end())
             end = padding.end() if padding else match.end()
             marks.append(Statement("", "label" if match["label"] else "phrase", match.start(), end))
@@ -180,6 +188,13 @@ def final_box(text: str) -> str | None:
             break
         chosen.append(earlier)
     return ", ".join(dict.fromkeys(box.text for box in reversed(chosen))) if found else None
+
+
+def stated_reference(answer: str) -> str:
+    """A reference's own final answer, where it is a worked solution that ends in "The answer is 4."."""
+    reply = answer.rpartition("</think>")[2].strip() or answer
+    closing = _CLOSING_STATEMENT.search(reply[-_LONGEST_CLOSING:])
+    return closing[1] if closing and not is_remark(closing[1]) else reply
 
 
 def accepted_answers(task: Mapping[str, Any]) -> list[str]:
