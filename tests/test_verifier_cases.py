@@ -201,6 +201,11 @@ def test_a_patterns_answer_group_is_not_hedged_by_a_longer_number():
     ]
 
 
+def test_exact_compares_all_of_a_block_of_code():
+    texts = ["```sql\nSELECT a FROM t\n```", "```sql\nSELECT a FROM t\nWHERE a > 1 AND b < 2\n```"]
+    assert passing("exact", "SELECT a FROM t", texts) == texts[:1]
+
+
 def test_exact_takes_no_part_of_a_longer_answer():
     assert passing("exact", "Paris", ["Parisian", "Paris Hilton", "Paris, Texas", "The answer is not Paris."]) == []
     assert passing("exact", "] )", ["So the answer is ] ).", "So the answer is ] ) }."]) == ["So the answer is ] )."]
@@ -299,6 +304,11 @@ def boxed(*formulas):
         (r"6+3\sqrt{2}", [r"3 (2 + \sqrt{2})"], [r"3 (1 + \sqrt{2})"]),
         ("3 - 4i", [r"3-4\mathrm{i}", "3 - 4 i"], ["3 - 4"]),
         ("2", ["2 kg", "2 m/s", "2 men", r"2 \text{ mn}"], ["2 mn", "2 R"]),
+        ("12", ["12 in^2", "12 sq cm", "12 GB", "12 °C", "USD 12", "Rs. 12", "12 a day"], ["12 x"]),
+        ("12 in", ["12"], ["12 ft"]),
+        (r"4\pi", [r"4\pi m^2"], [r"4\pi r^2"]),
+        (r"30^\circ + x", [r"x + 30^\circ"], ["30"]),
+        (r"30^\circ 15'", [r"30^{\circ} 15'", r"30.25^\circ"], [r"15^\circ 30'"]),
         (r"\frac{1}{2} \text{ m}", ["0.5", r"\frac{1}{2} m"], [r"0.5 \text{ cm}"]),
     ],
 )

@@ -163,6 +163,7 @@ def parse(latex: str) -> list[Any]:
     if number is not None:
         latex = f"{number:f}"
     latex = _REPEATING.sub(_repeating_as_fraction, latex)
+    latex = latex.replace("degrees", "")
     # It would read "5 7" as their sum.
     latex = re.sub(r"^([\d.]+) +(?=\d)", r"\1, ", latex).replace("{!}", "!")
     return math_verify.parse(f"\\boxed{{{latex}}}", _READER, parsing_timeout=None)

@@ -39,11 +39,11 @@ _DENIAL = re.compile(
 )
 # In a box or a reference, shorter runs of letters are products, as in "ax + by" and "1 - abc".
 _WORD = re.compile(
-    r"(?<![\\A-Za-z])(?:[A-Za-z]{4}|(?:or|and|to|is|if|for|the|not|per|vs)\b)"
-    r"|[\d}] \([a-z]{3}\)|[^\x00-\x7f\u0391-\u03c9]"
+    r"(?<![\\A-Za-z])(?!degrees(?! \d))(?:[A-Za-z]{4}|(?:or|and|to|is|if|for|the|not|per|vs|a day)\b)"
+    r"|^[A-Za-z]{2,3} \d|[\d}] \([a-z]{3}\)|[^\x00-\x7f\u0391-\u03c9]"
 )
 _IN_WORDS = re.compile(r"\\(?:text|mbox|mathrm(?! ?\{[ie]\}))")
-_OPTION_LABEL = re.compile(r"^(?:\([A-E]\)|[A-E](?:\)|\.(?= )))(?= ?[-\d\\])")
+_OPTION_LABEL = re.compile(r"^(?:\([A-E]\)|[A-E](?:\)|[.:](?= )))(?= ?[-\d\\])")
 _BOLD = re.compile(r"\*\*([^*\n]{1,80})\*\*")
 _OPEN_ENDED = re.compile(r" ?(?:[a-z]+ )?or (?:more|less|fewer|greater|higher|lower|above|below)\b")
 _LEAD_IN = re.compile(r"(?:\W|\b(?:about|approximately|around|exactly|equal to|just|simply|either|a total of)\b)*")
@@ -66,17 +66,14 @@ def final_answers(completion: str) -> list[str]:
     return list(dict.fromkeys(answers or _in_prose(reply)))
 
 
-def formulas_in(text: str) -> list[str]:
+def formulas_in(text: str, *, is_reference: bool = False) -> list[str]:
     """Every formula in a short text, such as a box or a reference."""
     latex = " ".join(as_latex(text).split())
     latex = _OPTION_LABEL.sub("", latex).strip()
-    # Only a degree sign at the end is the unit of the whole.
-    if latex.count("degrees") > latex.endswith("degrees") and not _IN_WORDS.search(text):
-        latex = latex.replace(" degrees", "")
     if _IN_WORDS.search(text) or _WORD.search(latex):
         return [formula.latex for formula in _formulas(latex)]
     start, end = _trimmed(latex, 0, len(latex))
-    return [as_algebra(latex[start:end])] if start < end else []
+    return [as_algebra(latex[start:end], is_reference=is_reference)] if start < end else []
 
 
 def opening_words(text: str) -> set[str]:

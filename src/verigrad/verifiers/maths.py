@@ -35,7 +35,7 @@ def _verify_one(task: Mapping[str, Any], answer: str, completion: str) -> Verdic
     question = str(task.get("question") or "")
     answer = final_box(answer) or stated_reference(answer)
     latex = as_latex(answer)
-    parts = formulas_in(answer)
+    parts = formulas_in(answer, is_reference=True)
     # As a formula, a word is a product of letters, so that "seat" would equal "east". A date is a difference.
     if not parts or _TEXT.fullmatch(latex):
         return _verify_text(latex or answer, question, completion)

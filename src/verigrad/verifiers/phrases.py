@@ -55,6 +55,9 @@ def after_phrase(text: str, phrase: str, *, match_case: bool = False) -> str | N
         closed = re.match(rf"(\.?)\s{{0,9}}{re.escape(closer)}", rest)
         if closed:
             rest = closed[1] + rest[closed.end() :]
+        elif closer == "```" and closer in rest:
+            # The block of code goes on, so the phrase is only a part of it.
+            return None
     return rest
 
 

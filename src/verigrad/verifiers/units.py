@@ -10,7 +10,7 @@ from typing import NamedTuple
 _UNITS = [
     spellings.split()
     for spellings in (
-        "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, inch inches, "
+        "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, inch inches in, "
         "ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb pound, oz ounce, "
         "ml mL milliliter millilitre, L l liter litre, gal gallon, s sec second, min minute, h hr hour, day, week, "
         "month, yr year, cent, dollar, deg degree, rad radian, N newton, kN, J joule, kJ, W watt, kW, kWh, V volt, "
@@ -35,6 +35,8 @@ _UNIT = re.compile(
 )
 # Far more often a variable, a constant or a multiplier than a unit.
 _NOT_UNITS = {*"abcdefijknopqrtuvwxyzBM", "xy", "ab"}
+# Symbols that are too ambiguous to compare, and yet are units after a number and a space.
+_OTHER_UNITS = {"A", "C", "F", "K", "ms", "nm", "cc", "sq", "cu", "mA", "kB", "KB", "MB", "GB", "TB"}
 _ENDINGS = {"st", "nd", "rd", "th", "mph"}
 
 
@@ -49,13 +51,19 @@ class Unit(NamedTuple):
         return any(own and others and own != others for own, others in zip(self, other, strict=True))
 
 
-def as_algebra(latex: str) -> str:
-    """A typeset formula in which no variable can be taken for a unit, as the R of "2 \\pi R" could be."""
-    value, unit = split_unit(latex)
+def as_algebra(latex: str, *, is_reference: bool) -> str:
+    """A typeset formula in which no variable can be taken for a unit, as the R of "2 \\pi R" could be.
+
+    An answer's "4 \\pi m^2" stays as it is, and is tried both ways. A reference has to mean one thing.
+    """
+    value, _ = split_unit(latex)
     names = re.findall(r"[^\W\d]+", latex[len(value) :])
-    is_measure = bool(unit.name) and all(name in _USUAL for name in names)
+    is_measure = all(name in _USUAL or name in _OTHER_UNITS for name in names)
     is_number = not re.search(r"[\\A-Za-z]", value.rpartition("=")[2].replace("\\times", ""))
-    if names and (is_measure or len(names[0]) > 2) and (is_number or (is_measure and len(names[0]) > 1)):
+    if names and is_measure and (is_number or len(names[0]) > 1 or not is_reference):
+        return latex
+    # A noun, as in "2 men".
+    if names and is_number and len(names[0]) > 2:
         return latex
     return re.sub(r"\\pi (?=[A-Za-z])", r"\\pi \\cdot ", re.sub(r"(?<=[\d})]) (?=[A-Za-z])", "", latex))
 
