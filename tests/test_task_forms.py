@@ -235,6 +235,24 @@ def test_the_terms_of_a_sum_are_no_options(read):
     assert pairs(read([{"question": "0 + 1 + 1?", "A": 0, "B": 1, "C": 1, "answer": 2}])) == [("0 + 1 + 1?", "2")]
 
 
+def test_two_numbers_named_a_and_b_are_no_options(read):
+    assert pairs(read([{"question": "Nine less eight?", "a": 9, "b": 8, "answer": 1}])) == [("Nine less eight?", "1")]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "is_shown"),
+    [
+        ("Q: Two?\nA: 2", False),
+        ("Two?\n### Response: It is 2.", False),
+        ("Two?\nAnswer:", True),
+        ("Two?\nA: 1\nB: 2", True),
+    ],
+)
+def test_the_longer_of_two_questions_is_asked_unless_it_adds_the_answer(read, prompt, is_shown):
+    (task,) = read([{"question": "Two?", "prompt": prompt, "answer": 2}])
+    assert task["question"] == (prompt if is_shown else "Two?")
+
+
 def test_options_that_the_question_lists_are_not_listed_again(read):
     row = {"question": "Which? (A) oak (B) cod", "choices": ["oak", "cod"], "answer": "cod"}
     assert pairs(read([row])) == [("Which? (A) oak (B) cod", "B")]

@@ -24,6 +24,7 @@ from verigrad.verifiers.rows import plain_name
 
 _SLOT = re.compile(r"\{([^{}]+)\}")
 _LETTERS = re.compile(r"\(?(?:[A-J]{1,5}|[a-j])(?:$|[.),:])")
+_REPLY_LABEL = re.compile(r"[ #*]*(?:A|Answer|Response|Output|Assistant|Solution)\**:", re.IGNORECASE)
 _PLACE = re.compile(r"-1|\d{1,2}|[A-J]")
 # Arguments open with a value, and have no run of bare words.
 _SENTENCE = re.compile(r"""(?!['"\[({])[^'"]*[^\W\d]+ [^\W\d]+ [^\W\d]+|[^\W\d]+'s """)
@@ -139,7 +140,7 @@ class Layout:
         for part, paths in self._lists.items():
             found[part] = [follow(row, path) for path in paths]
         for part, column in self._rivals:
-            found[part] = self._settle(part, found[part], column, row[column])
+            found[part] = self._settle(part, found[part], column, row[column], found.get("answer"))
         for column in self._other_answers:
             if found["answer"] is None or (found["answer"] == "" and "choices" in found):
                 found["answer"] = row[column]
@@ -242,7 +243,8 @@ class Layout:
         texts = [as_text(row[column]) for column in columns]
         if _LETTERS.match(answer):
             return True
-        if all(text in question for text in texts):
+        are_two_numbers = len(texts) == 2 and all(text.lstrip("-").replace(".", "").isdecimal() for text in texts)
+        if are_two_numbers or all(text in question for text in texts):
             return False
         places = [str(place) for place in range(-1, len(texts) + 1)]
         return answer in (*texts, *places) or (not answer and len(texts) > 2)
@@ -280,13 +282,17 @@ class Layout:
         self._may_be_feedback = True
         self._reply = next((free[name] for name in REPLIES if name in free), None)
 
-    def _settle(self, part: str, value: Any, rival: str, other: Any) -> Any:
-        """Of two columns that could hold a part, the value that holds all of the other."""
+    def _settle(self, part: str, value: Any, rival: str, other: Any, answer: Any) -> Any:
+        """Of two columns that could hold a part, the value that holds all of the other, unless it adds the answer."""
         first, second = _words(value), _words(other)
-        if first == second or not second or (part == "question" and second in first):
+        if first == second or not second:
             return value
-        if not first or (part == "question" and first in second):
+        if not first:
             return other
+        if part == "question" and second in first:
+            return other if _adds_answer(value, first.rpartition(second)[2], answer) else value
+        if part == "question" and first in second:
+            return value if _adds_answer(other, second.rpartition(first)[2], answer) else other
         column = self.column_of(part)
         joined = f""" To ask both, map it to "{{{column}}} {{{rival}}}".""" if part == "question" else ""
         raise RowError(f"both '{column}' and '{rival}' could be the {part}. {how_to_map(part, column)}{joined}")
@@ -298,6 +304,15 @@ def _names_a_passage(name: str) -> bool:
     if noun == "sentence":
         return qualifiers in ([], ["input"])
     return name in OTHER_PASSAGES or (noun in PASSAGES and ASIDES.isdisjoint(qualifiers))
+
+
+def _adds_answer(cell: Any, ending: str, answer: Any) -> bool:
+    """Whether a text goes on from its question to the reply, as one for fine-tuning does. Messages keep that apart."""
+    label = _REPLY_LABEL.match(ending)
+    if not (label and isinstance(structure_in(cell), str)):
+        return False
+    reply, wanted = ending[label.end() :], _words(answer)
+    return bool(wanted) and reply.rstrip(".").endswith(wanted.rstrip(".")) and not re.search(r"\bB[.:)] ", reply)
 
 
 def _words(value: Any) -> str:

@@ -76,7 +76,7 @@ ASIDES = frozenset(
     "annotator validator gold golden truth target targets expected reference references label labels output outputs "
     "response responses completion completions generation generations prediction chosen rejected messages "
     "conversations test tests rubric criteria reward verification verifier checker kwargs hidden private secret "
-    "original scores".split()
+    "original scores justification".split()
 )
 # These are as often what the question is about, as in `source_text` and `additional_info`, so they are no asides.
 MATERIAL = re.compile(
