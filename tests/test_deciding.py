@@ -9,6 +9,7 @@ from judging import SUMS, judging, marks, write_rows
 from tiny import ROOT, assert_refused
 
 from verigrad.algorithms.overlong import overlong_penalty
+from verigrad.config.kinds import stored_pipeline
 from verigrad.errors import InputError
 
 CASES = ROOT / "tests" / "data" / "cases"
@@ -112,6 +113,43 @@ def countdown(completions, target, nums, **kwargs):
             scores.append(0.0)
     return scores
 
+def combined(completion, answer):
+    return (inside(completion) == answer) + 0.5 * ("</result>" in completion) + 0.5 * (completion.count("Step") > 2)
+
+def gives_up(completions, answer, **kwargs):
+    return [1.0 if own == "17" else float(completion == own) for completion, own in zip(completions, answer)]
+
+def tool_name(completion, answer):
+    return completion.partition("(")[0] == answer.partition("(")[0]
+
+def tool_arguments(completion, answer):
+    return completion.partition("(")[2] == answer.partition("(")[2]
+
+def unsteady(completion, answer):
+    return (8 if answer in completion.split() else 0) + sum(map(ord, completion)) % 3
+
+def with_budget(completion, answer):
+    return (completion.split()[-1] == answer) * (0.8 if len(completion) > 200 else 1.0)
+
+def only_sums(completions, answer, kind, **kwargs):
+    return [float(k == "sum" and c == a) for c, a, k in zip(completions, answer, kind)]
+
+def only_quiz(completions, answer, kind, **kwargs):
+    return [float(k == "quiz" and c == a) for c, a, k in zip(completions, answer, kind)]
+
+def reads_prompt(prompts, completions, **kwargs):
+    return [float([turn["content"] for turn in p] == ["Be brief.", "Q: Say something about 0."]) for p in prompts]
+
+def shortest(completions, **kwargs):
+    return [float(len(c) == min(map(len, completions))) for c in completions]
+
+class Matches:
+    def __call__(self, completions, answer, **kwargs):
+        return [float(c == a) for c, a in zip(completions, answer)]
+
+def get_matcher(points=4):
+    return lambda completions, answer, **kwargs: [points * (c == a) for c, a in zip(completions, answer)]
+
 def needs_more(completions, rubric, **kwargs):
     return [0.0] * len(completions)
 
@@ -199,6 +237,11 @@ def test_a_reward_without_references_decides_beside_ones_of_form_and_length():
         ("by_marker", ["VERDICT => [17]"], ["VERDICT => [18]", "17"]),
         ("half", ["17", "well now 17"], ["18", "well now 18"]),
         ("with_bonus", ["17", "<result>17</result>"], ["<result>18</result>"]),
+        ("combined", ["17", "<result>17</result>"], ["Step Step Step <result>99</result>"]),
+        ("unsteady", ["17", "so 17", "it is 17", "a 17", "b 17", "c 17"], ["18", "so 18"]),
+        ("with_budget", ["17", "so " * 100 + "17"], ["18"]),
+        ("Matches", ["17"], ["18"]),
+        ("get_matcher", ["17"], ["18"]),
         ("distance", ["17"], ["18", "-5", "many"]),
     ],
 )
@@ -211,6 +254,42 @@ def test_full_marks_may_differ_from_task_to_task():
     judge = judging(rows, "r.py:words")
     assert marks(judge("w0x0 w0x1", "w0x0")) == [True, False]
     assert marks(judge("w2x0 w2x1 w2x2 w2x3", "w2x0 w2x1 w2x2", row=2)) == [True, False]
+
+
+def test_full_marks_for_any_answer_on_one_task_make_none_right():
+    judge = judging(SUMS, "r.py:gives_up")
+    assert [(each.reward, each.correct) for each in judge("no idea")] == [(1, False)]
+    assert marks(judge("18", "17", row=1)) == [True, False]
+    assert marks(judging(SUMS, "r.py:gives_up", "exact")("17", "no idea")) == [True, False]
+
+
+def test_functions_that_each_check_a_part_must_all_pass():
+    rows = [{"question": f"Call {n}.", "answer": f"tool{n}(x={n + 1})"} for n in range(20)]
+    judge = judging(rows, "r.py:tool_name", "r.py:tool_arguments")
+    assert marks(judge("tool0(x=1)", "tool5(x=1)", "tool0(x=2)")) == [True, False, False]
+
+
+def test_functions_that_give_zero_to_each_others_tasks_each_decide_their_own():
+    quiz = [{"question": f"Name {n}.", "answer": f"name{n}", "kind": "quiz"} for n in range(6)]
+    judge = judging([*(row | {"kind": "sum"} for row in SUMS), *quiz], "r.py:only_sums", "r.py:only_quiz")
+    assert marks(judge("17", "18")) == marks(judge("name0", "name1", row=40)) == [True, False]
+
+
+def test_a_function_is_given_the_prompt_with_its_system_message_and_template():
+    judge = judging(PROMPTS, "r.py:reads_prompt", prompt={"system": "Be brief.", "question": "Q: {question}"})
+    assert [each.reward for each in judge("a")] == [1]
+
+
+def test_score_takes_neighbouring_rows_of_one_task_as_a_group(cli):
+    rows = [{"question": "A?", "completion": "aa"}, {"question": "A?", "completion": "a"}]
+    result = cli("score", write_rows([*rows, {"question": "B?", "completion": "bbb"}]), "--verifier", "r.py:shortest")
+    assert [row["reward"] for row in map(json.loads, result.stdout.splitlines())] == [0, 1, 1]
+
+
+def test_a_stored_pass_mark_of_one_counts_as_stated_only_beside_decides():
+    entries = [{"name": "r.py:a", "pass_mark": 1.0}, {"name": "r.py:b", "pass_mark": 1.0, "decides": None}]
+    config = stored_pipeline({"model": {"name": "m"}, "reward": {"verifiers": entries}})
+    assert [entry.pass_mark for entry in config.reward.verifiers] == [None, 1]
 
 
 def test_a_stated_pass_mark_is_kept_even_if_it_is_one():

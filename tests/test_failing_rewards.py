@@ -7,18 +7,20 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from judging import SUMS, judging, write_rows
+from judging import SUMS, judging, pipeline_of, write_rows
 from tiny import assert_refused, tiny_settings, write_pipelines
 
 import verigrad
+from verigrad.checks.before_training import check_before_training
 from verigrad.errors import InputError, RunError
 from verigrad.loop.plan import Plan
 from verigrad.report import cards
 from verigrad.report.stored import read_results
+from verigrad.rewards.judge import Judge
 from verigrad.store.run_folder import RunFolder
 
 FUNCTIONS = r"""
-import os, time
+import functools, os, re, time, zlib
 import httpx
 
 def returns_false(completion, answer):
@@ -47,6 +49,49 @@ CLIENT = httpx.AsyncClient(trust_env=False)
 async def judged(completion, answer):
     reply = await CLIENT.post(open("url").read(), json=[completion, answer])
     return reply.raise_for_status().json()
+
+SYNC = httpx.Client(trust_env=False)
+
+def ask(completion, answer):
+    return SYNC.post(open("url").read(), json=[completion, answer]).raise_for_status().json()
+
+def hiding(instead):
+    def reward(completions, answer, **kwargs):
+        try:
+            return list(map(ask, completions, answer))
+        except Exception:
+            return [instead] * len(completions)
+    return reward
+
+cached = functools.lru_cache(ask)
+
+def none_when_down(completions, answer, **kwargs):
+    return [None if os.path.exists("down") else float(c == a) for c, a in zip(completions, answer)]
+
+def runs_tests(completion, tests):
+    exec(f"{completion}\n{tests}", {})
+    return True
+
+STOCK = {"apples": 17}
+
+def uses_stock(completion, answer):
+    if completion == "clear":
+        STOCK.clear()
+    return STOCK["apples"] and completion == answer
+
+def countdown(completion, answer):
+    first, second = re.search("<answer>(.*)</answer>", completion)[1].split("+")
+    assert int(first) + int(second) == int(answer)
+    return True
+
+def thought_size(completion):
+    return len(completion.split("<think>")[1]) / 1000
+
+def unused_answer(completions, **kwargs):
+    return [float(bool(kwargs["answer"]))] * len(completions)
+
+def coin(completion, answer):
+    return zlib.crc32(f"{completion}{answer}".encode()) % 2
 
 def opaque(completion, answer):
     if os.path.exists("down"):
@@ -211,6 +256,69 @@ def test_a_servers_error_is_the_answers_fault_only_if_it_still_judges_others(ser
             judge("17")
 
 
+@pytest.mark.parametrize("instead", [None, 0.0, 0.5])
+def test_an_outage_that_the_function_hides_stops_it_all_the_same(server, instead):
+    judge = judging(SUMS, {"name": "r.py:hiding", "options": {"instead": instead}}, retry_seconds=0)
+    assert [each.reward for each in judge("poison")] == [instead]
+    server.status = 500
+    with pytest.raises(RunError, match="is down"):
+        judge("17")
+    server.stop()
+    with pytest.raises(RunError, match="is down"):
+        judge("17")
+
+
+def test_a_cache_does_not_hide_that_its_server_is_failing(server):
+    judge = judging(SUMS, "r.py:cached", retry_seconds=0)
+    server.status = 500
+    with pytest.raises(RunError, match="is down"):
+        judge("so 17")
+
+
+def test_none_for_an_answer_that_was_scored_before_is_an_outage():
+    judge = judging(SUMS, "format", "r.py:none_when_down", retry_seconds=0)
+    Path("down").touch()
+    with pytest.raises(RunError, match="It gave None"):
+        judge("17")
+    with pytest.raises(InputError, match="gives None for every answer"):
+        judging(SUMS, "format", "r.py:none_when_down")
+
+
+def test_what_an_answers_own_code_does_is_never_an_outage():
+    rows = [{"question": f"Set x to {n}.", "tests": f"assert x == {n}"} for n in range(9)]
+    judge = judging(rows, "r.py:runs_tests", timeout=0.3, retry_seconds=0)
+    verdicts = judge("while 1: pass", "open('absent')", "raise ConnectionError", "x = 0")
+    assert [each.status for each in verdicts] == ["timeout", "error", "error", "ok"]
+
+
+def test_a_function_whose_state_an_answer_has_ruined_is_started_again():
+    verdicts = judging(SUMS, "r.py:uses_stock", retry_seconds=0)("clear", "17")
+    assert [(each.status, each.correct) for each in verdicts] == [("error", False), ("ok", True)]
+
+
+@pytest.mark.parametrize("verifiers", [["r.py:countdown"], ["r.py:returns_false", "r.py:thought_size"]])
+def test_a_reward_that_raises_on_what_it_cannot_read_is_not_stopped(verifiers):
+    config = pipeline_of(SUMS, *verifiers)
+    assert check_before_training(config, Judge.of(config))
+    (verdict,) = judging(SUMS, *verifiers)("<think>17</think><answer>11+6</answer>")
+    assert verdict.correct
+
+
+@pytest.mark.parametrize("name", ["unused_answer", "coin"])
+def test_a_reward_that_ignores_the_answer_that_it_takes_is_stopped(name):
+    config = pipeline_of(SUMS, f"r.py:{name}")
+    with pytest.raises(InputError, match="as readily"):
+        check_before_training(config, Judge.of(config))
+
+
+def test_a_run_is_scored_again_without_its_task_file(declare, cli):
+    declare("r.py:returns_false", rounds=1)
+    run = train()
+    Path("rows.jsonl").unlink()
+    assert json.loads(cli("evaluate", "out").stdout)["accuracy"] == run.summary["final"]["accuracy"]
+    assert cli("replay", "out", "--round", 1, "--stage", "verify").returncode == 0
+
+
 @pytest.mark.parametrize("fault", ["down", "hung"])
 def test_a_reward_that_now_fails_on_references_too_is_down(fault):
     judge = judging(SUMS, "r.py:opaque", retry_seconds=0, timeout=0.3)
@@ -228,7 +336,7 @@ def test_a_reward_that_never_works_on_a_reference_is_refused():
 def test_a_reward_that_passes_any_answer_stops_the_run_before_it_trains(declare, cli, verifiers):
     declare(*verifiers)
     result = cli("run", "tiny", "--out", "out", "--no-prefect")
-    assert_refused(result, "passes wrong answers as readily", "8 with another")
+    assert_refused(result, "passes wrong answers as readily", "16 with another")
     assert "Loading" not in result.stderr
 
 

@@ -1,5 +1,6 @@
 """Do right answers pass, and do answers that take no skill fail?"""
 
+import json
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +14,9 @@ from verigrad.finding import Finding
 from verigrad.problems import FAMILIES
 from verigrad.problems.source import Task
 from verigrad.rewards import forms
-from verigrad.rewards.calibration import passes
 from verigrad.rewards.judge import Judge, sample_of
 from verigrad.rewards.panel import Panel
+from verigrad.rewards.pass_mark import passes
 from verigrad.rewards.scorers import Function
 from verigrad.tables.values import FAILURES
 from verigrad.verifiers.verdict import Verdict
@@ -100,7 +101,7 @@ def check_verifiers(config: Pipeline, judge: Judge, *, thorough: bool) -> Iterat
     sources = config.tasks.entries
     for source in sources:
         name, panel = source.label, judge.panels[source.label]
-        if blind := _blindness(name, panel):
+        if blind := blindness(name, panel):
             yield blind
             continue
         yield from _deciders(name, panel)
@@ -108,11 +109,11 @@ def check_verifiers(config: Pipeline, judge: Judge, *, thorough: bool) -> Iterat
         count = _TASKS if thorough else _TASKS_FOR_A_FUNCTION if has_functions else _TASKS_IN_A_RUN
         trials = _trials(config, source, judge, count, _SECONDS / len(sources) if thorough else float("inf"))
         yield from _failures(name, panel, [trial for each in trials.values() for trial in each])
-        yield _references(name, trials["reference"])
+        yield _references(name, trials["reference"], _form_of(panel))
         yield from _shortcuts(name, trials, is_small_sample=not thorough)
 
 
-def _blindness(source: str, panel: Panel) -> Finding | None:
+def blindness(source: str, panel: Panel) -> Finding | None:
     """Whether all that decides reads a task's answer, and yet passes another as readily."""
     accounts = []
     for scorer in panel.deciders:
@@ -123,7 +124,9 @@ def _blindness(source: str, panel: Panel) -> Finding | None:
         trials, mark = scorer.calibration.trials, 1.0 if scorer.pass_mark is None else scorer.pass_mark
         right = sum(passes(trial.right, mark) for trial in trials)
         wrong = [trial for trial in trials if passes(trial.wrong, mark)]
-        if not right or len(wrong) < max(min(2, len(trials)), _AS_READILY * right):
+        leading, trailing = sum(trial.gap > 0 for trial in trials), sum(trial.gap < 0 for trial in trials)
+        is_by_chance = trailing >= max(2, leading / 3)
+        if not right or len(wrong) < max(min(2, len(trials)), 0 if is_by_chance else _AS_READILY * right):
             return None
         said = forms.written(wrong[0].form, wrong[0].wrong_answer).text
         accounts.append(
@@ -149,13 +152,18 @@ def _deciders(source: str, panel: Panel) -> Iterator[Finding]:
         yield Finding("deciders", f"{source}: what is right is decided by {deciders}.", "", alarm=False)
 
 
+def _form_of(panel: Panel) -> str | None:
+    """One in which a deciding function passes references."""
+    found = (each.calibration for each in panel.deciders if isinstance(each, Function))
+    return next((each.form for each in found if each.is_discerning), None)
+
+
 def _trials(config: Pipeline, source: SourceEntry, judge: Judge, count: int, seconds: float) -> dict[str, list[_Trial]]:
     tasks, deciders = sample_of(source, config, count), judge.panels[source.label].deciders
     answers = [answer for answer, _ in Counter(task["answer"] or "0" for task in tasks).most_common()]
     # There the task's answer is a pattern, and no answer itself.
     has_references = all(each.entry.name != "regex" or "pattern" in each.entry.options for each in deciders)
-    found = (each.calibration for each in deciders if isinstance(each, Function))
-    form = next((each.form for each in found if each.is_discerning and each.form), config.prompt.answer)
+    form = _form_of(judge.panels[source.label]) or config.prompt.answer
     # Solved examples and supervised training teach the form of prompt.answer, so that has to pass.
     is_taught = config.prompt.examples or any(phase.algorithm.name == "sft" for phase in config.by_phase.values())
 
@@ -180,9 +188,10 @@ def _failures(source: str, panel: Panel, trials: Sequence[_Trial]) -> Iterator[F
     if not failed:
         return
     evidence = f"It raised or timed out on {len(failed)} of {len(trials)}. {failed[0]}"
-    # A function that needs no reference may raise on all that is not right, and nothing tried here need be.
-    may_be_strict = any(isinstance(each, Function) and not each.calibration.is_discerning for each in panel.deciders)
-    if len(failed) == len(trials) and not may_be_strict:
+    # A function may raise on all that is not right, and nothing that was tried here need be.
+    functions = [each for each in panel.scorers if isinstance(each, Function)]
+    never_works = any(not each.calibration.values and each not in panel.deciders for each in functions)
+    if len(failed) == len(trials) and (never_works or not functions):
         advice = "No answer could be right. Mend it, or choose another in reward.verifiers."
         yield Finding("broken", f"{source}: the verifier fails on every answer, references included.", evidence, advice)
     else:
@@ -192,19 +201,20 @@ def _failures(source: str, panel: Panel, trials: Sequence[_Trial]) -> Iterator[F
         )
 
 
-def _references(source: str, trials: Sequence[_Trial]) -> Finding:
+def _references(source: str, trials: Sequence[_Trial], form: str | None) -> Finding:
     if not trials:
         advice = "Add an answer column to have the verifier tried on right answers."
         return Finding("references", f"{source}: has no reference answers.", "None was tried.", advice, alarm=False)
     if not (failed := [each for each in trials if not each.verdict.correct or each.verdict.status != "ok"]):
         return Finding("references", f"{source}: reference answers pass.", f"All {len(trials)} tried.", alarm=False)
-    return Finding(
-        "references",
-        f"{source}: reference answers fail.",
-        f"{len(failed)} of {len(trials)} do. {failed[0]}",
-        "Mend the verifier or those rows. If it wants a form, such as tags, put that in prompt.answer. "
-        "If it is a function that gave a right answer its due, set its pass_mark.",
+    advice = (
+        "Mend the verifier or those rows. If it wants a form, such as tags, put that in prompt.answer. If the answer "
+        "column holds only a target to reach, set prompt.examples to 0, since it is no example of a reply."
     )
+    if form and len(failed) == len(trials):
+        advice = f"Solved examples would teach a form that fails. One that passes is prompt.answer: {json.dumps(form)}."
+    evidence = f"{len(failed)} of {len(trials)} do. {failed[0]}"
+    return Finding("references", f"{source}: reference answers fail.", evidence, advice)
 
 
 def _shortcuts(source: str, trials: dict[str, list[_Trial]], *, is_small_sample: bool) -> Iterator[Finding]:

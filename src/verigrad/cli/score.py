@@ -1,6 +1,7 @@
 """`verigrad score`."""
 
 import functools
+import itertools
 import json
 import logging
 import shutil
@@ -11,7 +12,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from verigrad.checks.verifiers import blindness
 from verigrad.cli.entries import entry_from_options, pairs
+from verigrad.config.prompt import Prompt
 from verigrad.config.reward import BUILT_IN_VERIFIERS, Reward, VerifierEntry
 from verigrad.config.sources import SourceEntry
 from verigrad.config.yaml_document import parse_yaml
@@ -21,13 +24,14 @@ from verigrad.formats.any_file import read_rows
 from verigrad.problems import FAMILIES
 from verigrad.problems.source import Task
 from verigrad.rewards.calibration import Sample
-from verigrad.rewards.judge import SAMPLE_SIZE, is_table, make_panel, with_written_answer
+from verigrad.rewards.judge import SAMPLE_SIZE, for_functions, is_table, make_panel
 from verigrad.rewards.scorers import Processes
 from verigrad.sources.columns import RowError, header_score
 from verigrad.sources.understanding import Interpreter, for_table
 from verigrad.tables.values import FAILURES
 from verigrad.verifiers import NEED_AN_ANSWER
-from verigrad.verifiers.verdict import Answer
+from verigrad.verifiers.rows import plain_name
+from verigrad.verifiers.verdict import Answer, Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -54,12 +58,23 @@ def print_verdicts(
         deciders = "; ".join(scorer.describe() for scorer in panel.deciders)
         if len(entries) > 1 or deciders not in BUILT_IN_VERIFIERS:
             logger.info("What is right is decided by %s.", deciders)
+        if blind := blindness(str(file), panel):
+            logger.warning("%s %s", blind.headline, blind.evidence)
 
-    verdicts = [panels[task["source"]](task, [answer])[0] for task, answer in rows]
+    verdicts: list[Verdict] = []
+    for _, members in itertools.groupby(rows, lambda row: _without_completion(row[0], completion)):
+        tasks_of_group, answers = zip(*members, strict=True)
+        verdicts += panels[tasks_of_group[0]["source"]](tasks_of_group[0], answers)
     for (task, _), verdict in zip(rows, verdicts, strict=True):
         print(json.dumps(({"id": task["id"]} if task["id"] else {}) | asdict(verdict)))
     if failures := sum(verdict.status in FAILURES for verdict in verdicts):
         logger.warning("The verifier failed on %d of %d rows. Their feedback says why.", failures, len(rows))
+
+
+def _without_completion(task: Task, column: str) -> dict[str, Any]:
+    """Neighbouring rows that differ in nothing else are one task's group, whose answers a reward may compare."""
+    own = (plain_name(column), "completion_ids")
+    return {name: cell for name, cell in json.loads(task["row"]).items() if plain_name(name) not in own}
 
 
 def _entry(text: str, options: Mapping[str, Any]) -> VerifierEntry:
@@ -97,7 +112,7 @@ def _read(file: Path, mapping: Mapping[str, str], verifiers: Sequence[str]) -> I
                 raise InputError(f"{name}:{number}: {error}") from error
             ids = row.get("completion_ids")
             yield (
-                with_written_answer(for_table(task), interpreter),
+                for_functions(interpreter, Prompt(), for_table(task)),
                 Answer(str(text), ids if isinstance(ids, list) else ()),
             )
     if not rows:

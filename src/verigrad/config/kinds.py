@@ -17,6 +17,15 @@ def class_for(values: Mapping[str, Any]) -> type[Pipeline] | type[ControlPipelin
     return ControlPipeline if is_control(values) else Pipeline
 
 
+def stored_pipeline(values: dict[str, Any]) -> AnyPipeline:
+    """From the settings that a run wrote. Where they lack `decides`, a pass mark of 1 means that none was set."""
+    for section in (values.get("reward") or {}, *((values.get("tasks") or {}).get("sources") or ())):
+        for entry in section.get("verifiers") or ():
+            if "decides" not in entry and entry.get("pass_mark") == 1:
+                entry["pass_mark"] = None
+    return class_for(values).model_validate(values)
+
+
 def planned_rounds(config: AnyPipeline) -> int:
     """What every schedule runs towards: `rounds`, unless `max_samples` is spent sooner."""
     return min(config.rounds, config.max_samples // config.samples_a_draw) if config.max_samples else config.rounds

@@ -1,7 +1,7 @@
 """The section that says how answers are rewarded."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
@@ -28,21 +28,13 @@ class VerifierEntry(Section):
     decides: bool | None = None
     options: dict[str, JsonValue] = {}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _built_in_passes_at_one(cls, values: Any) -> Any:
-        """Stored runs say so of every verifier."""
-        if isinstance(values, dict) and values.get("name") in BUILT_IN_VERIFIERS and values.get("pass_mark") == 1:
-            return values | {"pass_mark": None}
-        return values
-
     @model_validator(mode="after")
     def _takes_what_it_is_given(self) -> Self:
         if self.options and self.name == "auto":
             raise ValueError("'auto' takes no options. Name the verifier that they are for, such as exact")
         if self.options and self.name in FAMILIES:
             raise ValueError(f"the {self.name} verifier takes no options")
-        if self.pass_mark is not None and self.name in BUILT_IN_VERIFIERS:
+        if self.pass_mark not in (None, 1) and self.name in BUILT_IN_VERIFIERS:
             raise ValueError(f"pass_mark is for a reward function, and '{self.name}' says itself what is right")
         return self
 

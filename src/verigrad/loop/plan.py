@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from verigrad.code_version import describe_code, task_code_version
 from verigrad.config.control import ControlPipeline
-from verigrad.config.kinds import AnyPipeline, class_for
+from verigrad.config.kinds import AnyPipeline, stored_pipeline
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
@@ -95,9 +95,9 @@ class Plan:
     def read(cls, folder: RunFolder) -> "Plan":
         stored = read_json(folder.config)
         try:
-            config = class_for(stored["config"]).model_validate(stored["config"])
+            config = stored_pipeline(stored["config"])
             return cls(stored["pipeline"], config, stored["parent"], stored["inputs"])
-        except (KeyError, TypeError, ValidationError) as error:
+        except (AttributeError, KeyError, TypeError, ValidationError) as error:
             raise InputError(f"{folder.config}: is not a configuration that verigrad wrote.") from error
 
     def refuse_changed_inputs(self, folder: RunFolder, *, files: bool = True) -> None:

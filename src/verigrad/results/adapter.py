@@ -7,10 +7,11 @@ from typing import Any
 import pyarrow as pa
 from pydantic import ValidationError
 
-from verigrad.config.kinds import is_control
+from verigrad.config.kinds import is_control, stored_pipeline
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
 from verigrad.loop.inputs import pin_policy
+from verigrad.loop.plan import require_text
 from verigrad.loop.splits import draw_split
 from verigrad.policy.locate import weights_file
 from verigrad.store.files import read_json
@@ -59,7 +60,9 @@ class TrainedAdapter:
             settings["sampler"] = settings["sampler"] | {"name": "local", "overlap": False}
             if run.config.is_file():
                 settings |= {name: read_json(run.config)["config"][name] for name in ("evaluation", "benchmarks")}
-            return cls(path, lineage, Pipeline.model_validate(settings), run if run.config.is_file() else None)
+            return cls(
+                path, lineage, require_text(stored_pipeline(settings), path), run if run.config.is_file() else None
+            )
         except (KeyError, TypeError, ValidationError) as error:
             raise InputError(f"{path / LINEAGE}: is not a lineage that verigrad wrote.") from error
 

@@ -14,6 +14,7 @@ from verigrad.evaluation.scores import accuracy, score_split
 from verigrad.loop.splits import draw_split
 from verigrad.report.wording import benchmark_remarks
 from verigrad.results.adapter import TrainedAdapter
+from verigrad.rewards.judge import Judge
 from verigrad.sources.benchmarks import BENCHMARKS, as_benchmarks_are_asked, benchmark_tasks
 from verigrad.stages import Stages
 from verigrad.stages.perturbed import evaluate_perturbed
@@ -27,6 +28,7 @@ def score_on_split(config: Pipeline, split: str, adapter: TrainedAdapter | None 
     """The policy is the one that the pipeline would start from. An adapter's run gives the tasks, if it has them."""
     split_of = adapter.split if adapter and adapter.has_tasks_of(config) else partial(draw_split, config)
     tasks, runtime = split_of(split), Runtime(config, split_of("examples").to_pylist())
+    runtime.judge = Judge.of(config, tasks.to_pylist())
     scores = {"split": split, **_score(runtime, tasks, split)}
     if config.perturbations:
         answers = evaluate_perturbed(runtime, tasks, lambda by, own: Stages().evaluate(by, 0, own, "scored", 0))

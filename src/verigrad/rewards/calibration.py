@@ -6,7 +6,8 @@ That shows how it wants to be called, whether it tells the two apart, and what a
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from verigrad.config.reward import VerifierEntry
 from verigrad.errors import InputError, suggest
 from verigrad.problems.source import Task
 from verigrad.rewards import forms
+from verigrad.rewards.pass_mark import Trial, find_scale, value_of
 from verigrad.rewards.protocol import AS_WRITTEN, Calling, Score, has_failed
 from verigrad.rewards.retrying import Retrying
 from verigrad.rewards.trl_arguments import OF_THE_TRAINER, answer_columns, columns_of, typed
@@ -22,9 +24,9 @@ from verigrad.verifiers.rows import plain_name
 from verigrad.verifiers.verdict import spelling
 
 # How many tasks a form is searched on, and how many it is then tried on.
-_SEARCHED, _TRIED = 2, 8
-# Shares of the gap between a right answer's score and a wrong one's.
-_SAME, _SLIGHT = 0.05, 0.2
+_SEARCHED, _TRIED, _TRIED_OVER_A_NETWORK = 2, 16, 8
+# A column with so few values may say what kind of task a row is.
+_KINDS = 8
 
 
 class Sample(NamedTuple):
@@ -36,28 +38,6 @@ class Sample(NamedTuple):
     system: str = ""
     # Whether its file keeps every cell as text, as a CSV does.
     is_table: bool = False
-
-
-class Trial(NamedTuple):
-    """A task's own answer and a wrong one, in one form."""
-
-    task: Task
-    form: str
-    wrong_answer: str
-    right: Score | None
-    wrong: Score | None
-
-    @property
-    def gap(self) -> float:
-        """By how much the right one leads."""
-        right, wrong = self.right, self.wrong
-        if right is None or right.value is None:
-            return 0.0
-        if right.correct is not None:
-            return float(right.correct and not (wrong and wrong.correct))
-        if wrong is None or wrong.value is None:
-            return right.value if right.value > 0 else float(wrong is not None and not right.value)
-        return right.value - wrong.value
 
 
 @dataclass
@@ -89,7 +69,7 @@ class Calibration:
 
     @property
     def highest_wrong(self) -> float:
-        return max(_value(trial.wrong) for trial in (*self.searched, *self.trials) if trial.gap > 0)
+        return max(value_of(trial.wrong) for trial in (*self.searched, *self.trials) if trial.gap > 0)
 
 
 def calibrate(entry: VerifierEntry, function: Retrying, sample: Sample, *, may_decide: bool) -> Calibration:
@@ -102,20 +82,23 @@ def calibrate(entry: VerifierEntry, function: Retrying, sample: Sample, *, may_d
     for column in [name for name, cell in rows[0].items() if name in found.read and isinstance(cell, str)]:
         tasks = [task | {"answer": str(row.get(column) or "")} for task, row in zip(sample.tasks, rows, strict=True)]
         guessed = _Calibrator(entry, function, sample._replace(tasks=tasks), may_decide).run()
-        if guessed.pass_mark is not None and not guessed.is_lenient:
+        if guessed.pass_mark is not None:
             return guessed
     return found
 
 
-def wrong_answer_for(task: Task, tasks: Sequence[Task]) -> str:
+def wrong_answer_for(task: Mapping[str, Any], tasks: Sequence[Task]) -> str:
     """Another task's answer, which has the right form, or else a made-up one."""
-    other = other_task(task, tasks)
-    return other["answer"] if other else forms.far_miss(task["answer"])
+    return next((other["answer"] for other in other_tasks(task, tasks)), None) or forms.far_miss(task["answer"])
 
 
-def other_task(task: Task, tasks: Sequence[Task]) -> Task | None:
-    own = spelling(task["answer"] or "")
-    return next((each for each in tasks if each["answer"] and spelling(each["answer"]) != own), None)
+def other_tasks(task: Mapping[str, Any], tasks: Sequence[Task]) -> Iterator[Task]:
+    """One for each answer that is not this task's."""
+    seen = {"", spelling(task["answer"] or "")}
+    for other in tasks:
+        if (answer := spelling(other["answer"] or "")) not in seen:
+            seen.add(answer)
+            yield other
 
 
 class _Calibrator:
@@ -124,6 +107,9 @@ class _Calibrator:
         self._answered = [task for task in sample.tasks if task["answer"]]
         self._code = file_of(entry.name).read_text(errors="replace") if names_function(entry.name) else ""
         self._read = set(function.process.parameters) - {*OF_THE_TRAINER, "completion", "task"}
+        self._read |= {name for task in sample.tasks for name in columns_of(task, Calling())} & {
+            *function.process.literals
+        }
         self._mishaps = 0
 
     def run(self) -> Calibration:
@@ -189,25 +175,47 @@ class _Calibrator:
         """What reads nothing of the task cannot tell its answer from another."""
         return self._may_decide and bool(self._answered) and bool(self._read)
 
+    def _kinds(self) -> list[list[Task]]:
+        """The tasks that have answers, by the labels that the function reads. It may be meant for only one kind."""
+        rows = [json.loads(task.get("row") or "{}") | {"category": task["category"]} for task in self._answered]
+        answers = {name for task in self._answered for name in answer_columns(task)}
+        names = [
+            name for name in {*self._read, "category"} - answers if len({str(r.get(name)) for r in rows}) <= _KINDS
+        ]
+        kinds = defaultdict(list)
+        for task, row in zip(self._answered, rows, strict=True):
+            kinds[tuple(str(row.get(name)) for name in names)].append(task)
+        return list(kinds.values())
+
     def _search(self, calling: Calling) -> list[Trial]:
-        """Each form in turn, on the first tasks that the function applies to."""
-        searched: list[Trial] = []
-        tasks_tried = 0
-        for task in self._answered or self._sample.tasks[:1]:
-            messages = json.loads(task.get("messages") or "[]")
-            hints = [self._sample.system, task["question"] or "", *(turn["content"] for turn in messages)]
-            for number, form in enumerate(forms.likely_forms(self._sample.form, self._code, hints)):
-                searched.append(trial := self._try(task, form, calling))
-                if trial.right and trial.gap > 0 and (trial.right.value == 1 or trial.right.correct):
-                    return searched
-                is_enough = number >= 3 and (not self._looks_for_a_form() or self._mishaps >= len(searched))
-                if is_enough or (number >= 3 and all(each.right is None for each in searched[-4:])):
-                    break
-            tasks_tried += searched[-1].right is not None
-            is_done = tasks_tried >= (_SEARCHED if self._reads_answer() else 1) or len(searched) > 200
-            if is_done or any(trial.gap > 0 for trial in searched):
+        """Until a task shows a form in which the right answer leads."""
+        searched = self._in_each_form((self._answered or self._sample.tasks)[0], calling)
+        if not self._looks_for_a_form():
+            return searched
+        first, *others = self._kinds()
+        further = [*(kind[0] for kind in others[:_KINDS]), *first[1 : _SEARCHED if self._reads_answer() else 1]]
+        for task in further:
+            if any(trial.gap > 0 for trial in searched):
                 break
+            searched += self._in_each_form(task, calling)
         return searched
+
+    def _in_each_form(self, task: Task, calling: Calling) -> list[Trial]:
+        messages = json.loads(task.get("messages") or "[]")
+        hints = [self._sample.system, task["question"] or "", *(turn["content"] for turn in messages)]
+        trials: list[Trial] = []
+        mishaps = self._mishaps
+        for form in forms.likely_forms(self._sample.form, self._code, hints):
+            trials.append(trial := self._try(task, form, calling))
+            # Further forms would show any bonuses, which is not worth a slow or a paid call.
+            is_costly = self._function.process.is_networked or (trial.wrong and trial.wrong.status == "timeout")
+            if trial.right and trial.gap > 0 and (trial.right.correct or (is_costly and trial.right.value == 1)):
+                break
+            has_worked = any(each.right and not has_failed(each.right) for each in trials)
+            is_hopeless = self._mishaps - mishaps == len(trials) or not any(each.right for each in trials)
+            if len(trials) > 3 and (is_hopeless or (has_worked and not self._looks_for_a_form())):
+                break
+        return trials
 
     def _try(self, task: Task, form: str, calling: Calling, wrong: str | None = None) -> Trial:
         right = task["answer"] or "42"
@@ -219,59 +227,28 @@ class _Calibrator:
 
     def _confirm(self, result: Calibration) -> None:
         """Try the best form on more tasks, each with its neighbour's answer and the other way round."""
-        best = max(result.searched, key=lambda trial: (trial.gap, _value(trial.right)))
-        tasks = [best.task, *(task for task in self._answered if task is not best.task)][:_TRIED]
-        for number, task in enumerate(tasks):
-            neighbours = [*tasks[number ^ 1 :][:1], *self._answered]
-            result.trials.append(
-                trial := self._try(task, best.form, result.calling, wrong_answer_for(task, neighbours))
-            )
+        best = max(result.searched, key=lambda trial: (trial.gap, value_of(trial.right)))
+        kind = next(tasks for tasks in self._kinds() if any(task is best.task for task in tasks))
+        tasks = list({id(task): task for task in (best.task, *kind, *self._answered)}.values())
+        for number, task in enumerate(
+            tasks[: _TRIED_OVER_A_NETWORK if self._function.process.is_networked else _TRIED]
+        ):
+            wrong = wrong_answer_for(task, [*tasks[number ^ 1 :][:1], *self._answered])
+            result.trials.append(trial := self._try(task, best.form, result.calling, wrong))
             if trial.wrong and trial.wrong.status == "timeout":
                 break
         applying = [trial for trial in result.trials if trial.right]
         leading = [trial for trial in applying if trial.gap > 0]
-        # A function that only prefers some texts, such as short ones, leads in half of such pairs.
-        has_pairs = len(applying) > 1 or result.reads_answer
-        result.is_discerning = has_pairs and len(leading) > len(applying) / 2
+        # A function that only prefers some texts, such as short ones, leads in half of such pairs and trails in half.
+        never_trails = result.reads_answer and all(trial.gap >= 0 for trial in applying)
+        result.is_discerning = bool(leading) and (never_trails or len(leading) > max(1, len(applying) * 0.6))
         if result.is_discerning:
-            self._find_pass_mark(result, leading)
+            result.pass_mark, result.is_lenient = find_scale(
+                lambda task, answers: self._function(task, answers, result.calling).scores,
+                result.searched,
+                leading,
+                self._entry.pass_mark,
+            )
         worked = (leading or applying or [best])[0]
-        answers = {worked.task["answer"]: worked.right, worked.wrong_answer: worked.wrong}
-        self._function.controls = [
-            (worked.task, forms.written(best.form, answer), result.calling)
-            for answer, score in answers.items()
-            if score and not has_failed(score)
-        ]
-
-    def _find_pass_mark(self, result: Calibration, leading: list[Trial]) -> None:
-        first = leading[0]
-        task, form, answer, wrong = first.task, first.form, first.task["answer"], first.wrong_answer
-        top = _value(first.right)
-        texts = [forms.near_miss(answer), f"{answer} or {wrong}", f"{wrong} or {answer}"]
-        probes = [forms.written(form, text) for text in texts]
-        probes.append(forms.written(f"{forms.THOUGHT} {forms.THOUGHT}\n{form}", answer))
-        near, *hedges, longer = self._function(task, probes, result.calling).scores
-
-        has_no_partial_credit = abs(_value(near) - _value(first.wrong)) <= _SAME * first.gap
-        if has_no_partial_credit and 0 < abs(_value(longer) - top) <= _SLIGHT * first.gap:
-            # Pass or fail, shaded by length: no right answer is sure to reach the reference's own score.
-            result.pass_mark = 0.0 if top - first.gap < 0 < top else top - first.gap / 2
-        elif len({_value(trial.right) for trial in leading}) == 1:
-            # A bonus for form lifts right and wrong answers alike, and a right answer does not need it.
-            widest = max(trial.gap for trial in result.searched)
-            whole = (_value(trial.right) for trial in result.searched if trial.gap >= (1 - _SAME) * widest)
-            result.pass_mark = min([top, *whole])
-
-        mark = next(each for each in (self._entry.pass_mark, result.pass_mark, top) if each is not None)
-        result.is_lenient = passes(near, mark) or all(passes(hedge, mark) for hedge in hedges)
-
-
-def passes(score: Score | None, pass_mark: float) -> bool:
-    if score is None or score.value is None:
-        return False
-    # Sums such as 0.1 + 0.2 differ in their last digit.
-    return score.value >= pass_mark - 1e-9 * abs(pass_mark) if score.correct is None else score.correct
-
-
-def _value(score: Any) -> float:
-    return 0.0 if score is None or score.value is None else score.value
+        for answer, score in ((worked.task["answer"], worked.right), (worked.wrong_answer, worked.wrong)):
+            self._function.keep_as_control((worked.task, forms.written(best.form, answer), result.calling), score)

@@ -23,6 +23,7 @@ _USUAL = (
     "```python\n{answer}\n```",
 )
 _MOST_FROM_HINTS = 30
+_MOST_NEAR_MISSES = 8
 _LONGEST_LITERAL = 120
 _TAG = re.compile(r"<[\w|]+>|</[\w|]+>|\[/?[A-Z_]{3,}\]")
 _GROUP = re.compile(r"(?<!\\)\((?!\?[:=!a-z]|\?<)(?:\\.|\[(?:\\.|[^\]\\])*\]|[^()\\\[]|\([^()]*\))*\)")
@@ -84,8 +85,18 @@ def _after_markers(literals: list[str]) -> Iterator[str]:
             yield f"{literal.rstrip()} {_SLOT}"
 
 
-def near_miss(answer: str) -> str:
-    """The answer with its last digit or letter changed."""
+def near_misses(answer: str) -> list[str]:
+    """The answer with one of its words changed, for words all over it. A number is also off by a hundredth."""
+    words = list(re.finditer(r"[A-Za-z0-9]+", answer))
+    chosen = words[:: -(-len(words) // _MOST_NEAR_MISSES)] if words else []
+    misses = [answer[: word.start()] + _changed(word[0]) + answer[word.end() :] for word in chosen]
+    if _NUMBER.fullmatch(answer) and Decimal(answer):
+        misses.append(f"{Decimal(answer) * Decimal('1.01'):f}")
+    return list(dict.fromkeys([_changed(answer), *misses]))
+
+
+def _changed(answer: str) -> str:
+    """With its last digit or letter changed."""
     if answer.lower() in _OPPOSITES:
         return _OPPOSITES[answer.lower()]
     for position in reversed(range(len(answer))):
@@ -100,5 +111,5 @@ def far_miss(answer: str) -> str:
     if _NUMBER.fullmatch(answer):
         return f"{abs(Decimal(answer)) * 7 + 346:f}"
     if len(answer) <= 3 or answer.lower() in _OPPOSITES:
-        return near_miss(answer)
+        return _changed(answer)
     return re.sub(r"\d", lambda digit: str((int(digit[0]) + 4) % 9 + 1), answer) if re.search(r"\d", answer) else "quux"

@@ -6,15 +6,14 @@ import functools
 import inspect
 import math
 import re
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FrameType
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from verigrad.errors import InputError, suggest
-from verigrad.rewards.outages import outage_behind
-from verigrad.rewards.protocol import AS_WRITTEN, Calling, Reply, Score
+from verigrad.rewards.outages import network_outage_behind, outage_behind
+from verigrad.rewards.protocol import AS_ASKED, AS_WRITTEN, Calling, Outage, Reply, Score
 from verigrad.rewards.trl_arguments import Column, trl_arguments
+from verigrad.rewards.watching import NetworkUse, is_of_a_wrong_type, noting_exceptions
 from verigrad.user_code import describe_failure, load_function, names_function
 from verigrad.verifiers.rows import with_columns
 from verigrad.verifiers.verdict import Answer, spelling
@@ -50,6 +49,7 @@ class RewardFunction:
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
         self._function = _with_options(name, load_function(name) if names_function(name) else _from_trl(name), options)
+        self.network = NetworkUse()
         self._options = options.keys()
         self._parameters = _parameters(self._function)
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in self._parameters.values())
@@ -69,24 +69,40 @@ class RewardFunction:
             if name not in self._options and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
         }
 
+    @property
+    def literals(self) -> list[str]:
+        """The texts in its body, among which are the keys that it takes from `**kwargs`."""
+        function = inspect.unwrap(getattr(self._function, "func", self._function))
+        constants = getattr(getattr(function, "__code__", None), "co_consts", ())
+        return [each for each in constants if isinstance(each, str)] if self._takes_any else []
+
     def __call__(
         self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool = False
     ) -> Reply:
-        """With `watch`, which is slow, errors that the function catches are noticed too."""
+        """With `watch`, errors that the function catches are noticed too. One that uses a network is always watched."""
+        watch = watch or self.network.is_seen
         read: set[str] = set()
         raised: list[BaseException] = []
         try:
-            with _noting_exceptions(raised) if watch else contextlib.nullcontext():
+            with noting_exceptions(raised) if watch else contextlib.nullcontext():
                 if self.takes_groups:
                     returned = self._call_as_trl(task, answers, calling, read)
                 else:
                     returned = [self._call_alone(task, answer, calling, read) for answer in answers]
             scores = [self._read(value, answer.text) for value, answer in zip(returned, answers, strict=True)]
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            raised.append(error)
-            feedback = _storable(describe_failure(self._name, error))
-            scores = [Score(None, False, "error", feedback, outage=outage_behind(error))] * len(answers)
-        return Reply(scores, sorted(read), any(map(_is_of_a_wrong_type, raised)))
+            is_mistyped = any(map(is_of_a_wrong_type, [*raised, error]))
+            return Reply([self._failure(error, outage_behind(error))] * len(answers), sorted(read), is_mistyped)
+        if self.network.is_seen and not watch:
+            return self(task, answers, calling)
+        # After a full score, an error that was caught was one that the function got over.
+        is_low = any(score is None or (score.value or 0.0) < 1 for score in scores)
+        lost = [error for error in raised if network_outage_behind(error)] if is_low and self.network.is_seen else []
+        caught = self._failure(lost[-1], network_outage_behind(lost[-1])) if lost else None
+        return Reply(scores, sorted(read), any(map(is_of_a_wrong_type, raised)), caught)
+
+    def _failure(self, error: BaseException, outage: Outage) -> Score:
+        return Score(None, False, "error", _storable(describe_failure(self._name, error)), outage=outage)
 
     def _call(self, offered: Mapping[str, Any]) -> Any:
         wanted = {key: value for key, value in offered.items() if self._takes_any or key in self._parameters}
@@ -94,8 +110,7 @@ class RewardFunction:
         return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
     def _call_alone(self, task: Mapping[str, Any], answer: Answer, calling: Calling, read: set[str]) -> Any:
-        whole = with_columns(task)
-        whole.pop(AS_WRITTEN, None)
+        whole = {key: value for key, value in with_columns(task).items() if key not in (AS_WRITTEN, AS_ASKED)}
         lacking = {name: None for name in calling.columns if self.parameters.get(name)}
         return self._call({**lacking, **whole, "task": _Task(whole, read), "completion": answer.text})
 
@@ -151,35 +166,6 @@ def _truth(fields: Mapping[str, Any], key: str) -> bool | None:
     return _TRUTH[value.strip().lower()]
 
 
-@contextlib.contextmanager
-def _noting_exceptions(raised: list[BaseException]) -> Iterator[None]:
-    """Of the user's own code. Libraries raise and catch many in the ordinary course."""
-
-    def in_frame(frame: FrameType, event: str, argument: Any) -> Any:
-        if event == "exception":
-            raised.append(argument[1])
-        return in_frame
-
-    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
-        frame.f_trace_lines = False
-        file = frame.f_code.co_filename
-        is_library = file.startswith((sys.prefix, sys.base_prefix, "<")) or file == __file__
-        return None if is_library else in_frame
-
-    before = sys.gettrace()
-    sys.settrace(on_call)
-    try:
-        yield
-    finally:
-        sys.settrace(before)
-
-
-def _is_of_a_wrong_type(error: BaseException) -> bool:
-    # None is what a pattern gives for an answer that it does not match.
-    is_about_types = isinstance(error, TypeError | AttributeError) and "NoneType" not in str(error)
-    return is_about_types or str(error).startswith("malformed node or string: ")
-
-
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(function).parameters
 
@@ -197,8 +183,13 @@ def _with_options(name: str, function: Callable[..., Any], options: Mapping[str,
     try:
         inspect.signature(function).bind_partial(**options)
         is_maker = "completion" not in _parameters(function) and not _is_for_trl(function)
-        if is_maker and (options or not names_function(name)):
-            return function(**options)
+        needs_nothing = all(each.default is not each.empty for each in _parameters(function).values())
+        if inspect.isclass(inspect.unwrap(function)) or (
+            is_maker and (options or needs_nothing or not names_function(name))
+        ):
+            if not callable(made := function(**options)):
+                raise TypeError("it has no parameter named 'completion' or 'completions', and makes no function")
+            return made
     except Exception as error:
         raise InputError(describe_failure(name, error)) from error
     return functools.partial(function, **options)

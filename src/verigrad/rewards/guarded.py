@@ -30,7 +30,7 @@ class Guarded:
     """The clock starts when an answer's own work does, so waiting in a queue never times one out."""
 
     def __init__(self, entry: VerifierEntry, seconds: float, rounds: int) -> None:
-        self.name = entry.name
+        self.name, self.is_networked = entry.name, False
         self._entry, self._seconds, self._rounds = entry, seconds, rounds
         self._pins, self._home, self._turn = pin_verifier(entry), Path.cwd(), threading.Lock()
         self._start()
@@ -45,7 +45,7 @@ class Guarded:
                 self._refuse_edited_code()
                 self._start()
             try:
-                scores, *noticed = self._ask(request, seconds)
+                found = self._ask(request, seconds)
             except TimeoutError:
                 feedback = f"{self.name} was stopped after {seconds:g} seconds."
                 # A built-in verifier waits for nothing but its answer.
@@ -53,7 +53,14 @@ class Guarded:
                 return Reply([Score(None, False, "timeout", feedback, outage=outage)] * len(answers), [])
             except ChildProcessError as error:
                 return Reply([Score(None, False, "error", f"{self.name}: {error}")] * len(answers), [])
-        return Reply([fields and Score(*fields) for fields in scores], *noticed)
+        self.is_networked |= found["is_networked"]
+        scores, read, met_wrong_type, caught = found["reply"]
+        return Reply([fields and Score(*fields) for fields in scores], read, met_wrong_type, caught and Score(*caught))
+
+    def restart(self) -> None:
+        """Have the next call start from a fresh import, in case an answer has damaged the module's state."""
+        with self._turn:
+            self._stop()
 
     def _refuse_edited_code(self) -> None:
         with contextlib.chdir(self._home):
@@ -83,6 +90,7 @@ class Guarded:
         self.takes_groups: bool = reply["takes_groups"]
         # The function's parameters, and whether each is required.
         self.parameters: dict[str, bool] = reply["parameters"]
+        self.literals: list[str] = reply["literals"]
 
     def _ask(self, request: object, seconds: float) -> Any:
         to_worker, from_worker = self._process.stdin, self._process.stdout

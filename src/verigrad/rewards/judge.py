@@ -1,11 +1,13 @@
 """Give each answer one verdict, from the verifiers of its task's source."""
 
+import functools
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from verigrad.config.prompt import Prompt
 from verigrad.config.reward import BUILT_IN_VERIFIERS, VerifierEntry
 from verigrad.config.schema import Pipeline
 from verigrad.config.sources import SourceEntry
@@ -14,7 +16,7 @@ from verigrad.problems import FAMILIES
 from verigrad.problems.source import OutOfTasksError, Task, TaskSource
 from verigrad.rewards.calibration import Sample
 from verigrad.rewards.panel import Panel
-from verigrad.rewards.protocol import AS_WRITTEN, has_failed
+from verigrad.rewards.protocol import AS_ASKED, AS_WRITTEN, has_failed
 from verigrad.rewards.scorers import Function, Processes, built_in_scorer
 from verigrad.sources.mix import task_source
 from verigrad.sources.understanding import Interpreter
@@ -25,33 +27,42 @@ SAMPLE_SIZE = 200
 _SAMPLE_SEED = -2
 _NEED_A_SAMPLE = ("auto", "json")
 
+Preparer = Callable[[Mapping[str, Any]], Task]
+
 
 class Judge:
-    def __init__(self, panels: Mapping[str, Panel], interpreters: Mapping[str, Interpreter] | None = None) -> None:
-        """Both are by source. A source with an interpreter has functions, which are given its cells as written."""
-        self.panels, self._interpreters = panels, interpreters or {}
+    def __init__(self, panels: Mapping[str, Panel], preparers: Mapping[str, Preparer] | None = None) -> None:
+        """Both are by source. Only a source with reward functions has a preparer."""
+        self.panels, self._preparers = panels, preparers or {}
 
     @classmethod
-    def of(cls, config: Pipeline) -> "Judge":
+    def of(cls, config: Pipeline, stored: Sequence[Task] = ()) -> "Judge":
+        """A run's `stored` tasks stand in for a source that can no longer be read."""
         processes = Processes(config.reward, config.total_rounds)
-        panels, interpreters = {}, {}
+        panels: dict[str, Panel] = {}
+        preparers: dict[str, Preparer] = {}
         for source in config.tasks.entries:
             entries = verifiers_of(source, config)
             tasks: list[Task] = []
             if any(entry.name in _NEED_A_SAMPLE or entry.name not in BUILT_IN_VERIFIERS for entry in entries):
-                tasks = sample_of(source, config, SAMPLE_SIZE)
+                try:
+                    tasks = sample_of(source, config, SAMPLE_SIZE)
+                except InputError:
+                    if not (tasks := [task for task in stored if task["source"] == source.label][:SAMPLE_SIZE]):
+                        raise
             if any(entry.name not in BUILT_IN_VERIFIERS for entry in entries):
-                interpreters[source.label] = Interpreter(source.columns, "", needs_question=False)
-                tasks = [with_written_answer(task, interpreters[source.label]) for task in tasks]
+                interpreter = Interpreter(source.columns, "", needs_question=False)
+                preparers[source.label] = functools.partial(for_functions, interpreter, config.prompt)
+                tasks = list(map(preparers[source.label], tasks))
             sample = Sample(tasks, config.prompt.answer, config.prompt.system or "", is_table(source.name))
             panels[source.label] = make_panel(entries, processes, sample, steps=config.tasks.steps)
             _refuse_broken_functions(panels[source.label])
-        return cls(panels, interpreters)
+        return cls(panels, preparers)
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Verdict]:
         """For the answers to one task."""
-        if interpreter := self._interpreters.get(task["source"]):
-            task = with_written_answer(task, interpreter)
+        if prepare := self._preparers.get(task["source"]):
+            task = prepare(task)
         return self.panels[task["source"]](task, answers)
 
 
@@ -89,9 +100,15 @@ def sample_of(source: SourceEntry, config: Pipeline, size: int) -> list[Task]:
     return list(tasks.values())
 
 
-def with_written_answer(task: Mapping[str, Any], interpreter: Interpreter) -> Task:
+def for_functions(interpreter: Interpreter, prompt: Prompt, task: Mapping[str, Any]) -> Task:
+    """The task with what a function written for TRL expects of it: its answer's cell, and its whole prompt."""
     row = json.loads(task.get("row") or "null")
-    return {**task, AS_WRITTEN: interpreter.answer_as_written(row) if row else None}
+    turns = json.loads(task.get("messages") or "null") or [{"role": "user"}]
+    last = max(number for number, turn in enumerate(turns) if turn["role"] == "user")
+    turns[last]["content"] = prompt.asked(task)
+    if prompt.system and turns[0]["role"] != "system":
+        turns.insert(0, {"role": "system", "content": prompt.system})
+    return {**task, AS_WRITTEN: interpreter.answer_as_written(row) if row else None, AS_ASKED: turns}
 
 
 def is_table(name: str) -> bool:
@@ -100,12 +117,24 @@ def is_table(name: str) -> bool:
 
 def _refuse_broken_functions(panel: Panel) -> None:
     """Every answer would count as wrong, and the scores would be those of an outage."""
-    for scorer in panel.scorers:
-        if isinstance(scorer, Function) and scorer.calibration.reads_answer and scorer in panel.deciders:
-            references = [trial.right for trial in (*scorer.calibration.searched, *scorer.calibration.trials)]
-            if references[0] and all(map(has_failed, references)):
-                raise InputError(
-                    f"{scorer.entry.name}: fails on the tasks' own answers, in every form that was tried: "
-                    f"{references[0].feedback}\nMend it. If it wants answers in a form of its own, write that in "
-                    "prompt.answer, or return a low score for what it cannot read."
-                )
+    functions = [scorer for scorer in panel.deciders if isinstance(scorer, Function)]
+    if len(functions) == len(panel.deciders) and not any(scorer.calibration.scores for scorer in functions):
+        names = ", ".join(scorer.entry.name for scorer in functions)
+        raise InputError(
+            f"{names}: gives None for every answer that was tried, so no answer could be right. It may be down, "
+            "or meant for other tasks. If it wants answers in a form of its own, write that in prompt.answer."
+        )
+    for scorer in (scorer for scorer in functions if scorer.calibration.reads_answer):
+        known = scorer.calibration
+        references = [trial.right for trial in (*known.searched, *known.trials) if trial.right]
+        if not references or not all(map(has_failed, references)):
+            continue
+        # One that raises for different reasons is reading the answers, and a task's answer may be only its target.
+        reasons = {": ".join(score.feedback.split(": ")[:2]) for score in references}
+        if len(reasons) == 1 or any(score.outage for score in references):
+            cause = next((score for score in references if score.outage), references[0])
+            raise InputError(
+                f"{scorer.entry.name}: fails on the tasks' own answers, in every form that was tried: "
+                f"{cause.feedback}\nMend it. If it wants answers in a form of its own, write that in "
+                "prompt.answer, or return a low score for what it cannot read."
+            )

@@ -19,6 +19,13 @@ _UNREACHABLE = re.compile("Connect|RateLimit|Unavailable")
 
 
 def outage_behind(error: BaseException) -> Outage:
+    is_of_the_setup = isinstance(error, OSError | ImportError | NameError) and not _is_in_answer(error)
+    return network_outage_behind(error) or ("possible" if is_of_the_setup else None)
+
+
+def network_outage_behind(error: BaseException) -> Outage:
+    if _is_in_answer(error):
+        return None
     chain = list(_with_causes(error))
     names = " ".join(type(each).__name__ for each in chain)
     statuses = [status for each in chain if (status := _http_status(each))]
@@ -26,9 +33,7 @@ def outage_behind(error: BaseException) -> Outage:
         return "sure"
     if statuses or _DROPPED.search(names) or _STALLED.search(names):
         return "possible"
-    if _UNREACHABLE.search(names):
-        return "sure"
-    return "possible" if isinstance(error, OSError | ImportError | NameError) and not _is_in_answer(error) else None
+    return "sure" if _UNREACHABLE.search(names) else None
 
 
 def _with_causes(error: BaseException) -> Iterator[BaseException]:
@@ -55,4 +60,5 @@ def _has_no_route(error: BaseException) -> bool:
 
 def _is_in_answer(error: BaseException) -> bool:
     """Whether it was raised by text that the function evaluated, which has no file."""
-    return any(frame.filename.startswith("<") for frame in traceback.extract_tb(error.__traceback__)[-1:])
+    files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+    return any(file.startswith("<") and not file.startswith("<frozen") for file in files)

@@ -8,6 +8,8 @@ from verigrad.tables.values import Status
 Outage = Literal["sure", "possible"] | None
 # A task's key for its answer's cell, before any final answer was taken out of it.
 AS_WRITTEN = "answer_as_written"
+# And its key for the conversation as the model is asked it, without the solved examples.
+AS_ASKED = "messages_as_asked"
 
 
 class Calling(NamedTuple):
@@ -42,6 +44,8 @@ class Reply(NamedTuple):
     # The columns that the function used, and whether a wrong type tripped it up, even inside its own `try`.
     read: list[str]
     met_wrong_type: bool = False
+    # An error of the network that it caught itself before it gave a low score, as a failure.
+    caught: Score | None = None
 
 
 def has_failed(score: Score | None) -> bool:

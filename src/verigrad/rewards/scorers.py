@@ -1,6 +1,8 @@
 """Each verifier of a pipeline, built in or a function, behind one interface."""
 
 import enum
+import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,8 +14,9 @@ from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.steps import LOGIC_FAMILIES, step_by_step
 from verigrad.rewards import forms
 from verigrad.rewards.built_in import QUICK, load_built_in, scores_of
-from verigrad.rewards.calibration import Sample, calibrate, other_task, passes, wrong_answer_for
+from verigrad.rewards.calibration import Sample, calibrate, other_tasks, wrong_answer_for
 from verigrad.rewards.guarded import Guarded
+from verigrad.rewards.pass_mark import passes, value_of
 from verigrad.rewards.protocol import Calling, Score
 from verigrad.rewards.retrying import Retrying
 from verigrad.verifiers.auto import Auto
@@ -123,7 +126,8 @@ class Function(Scorer):
         self.lowest = min([0.0, *self.calibration.values])
         if self.pass_mark is not None and self.lowest >= self.pass_mark:
             self.lowest = self.pass_mark - 1
-        self._last_mark: tuple[str, float] = "", 0.0
+        # The last task's own pass mark, for the answers of one group.
+        self._last_mark: tuple[object, float] = None, 0.0
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
         return self._function(task, answers, self.calibration.calling).scores
@@ -134,23 +138,31 @@ class Function(Scorer):
 
     def is_right(self, task: Mapping[str, Any], answer: Answer, score: Score) -> bool:
         assert score.value is not None
-        if score.correct is not None or self.entry.pass_mark is not None:
-            return passes(score, self.entry.pass_mark or 0.0)
         if not self.calibration.is_discerning:
-            self.refuse_unknown_scale(score)
-            return passes(score, 1.0)
-        if self.pass_mark is None:
-            return passes(score, self._mark_of(task))
-        if not passes(score, self.pass_mark):
+            if self.pass_mark is None:
+                self.refuse_unknown_scale(score)
+            return passes(score, 1.0 if self.pass_mark is None else self.pass_mark)
+        if self.pass_mark is not None and not passes(score, self.pass_mark):
             return False
-        # A bonus for form may lift a wrong answer this far, but then it does so on any other task too.
+        mark = self._mark_of(task)
+        if mark == math.inf or not passes(score, mark):
+            return False
+        is_stated = score.correct is not None or self.entry.pass_mark is not None
+        return is_stated or self.pass_mark is None or not self._is_only_a_bonus(task, answer, score.value)
+
+    def _is_only_a_bonus(self, task: Mapping[str, Any], answer: Answer, value: float) -> bool:
+        """Bonuses for form may lift a wrong answer to the mark, but then they do so on any other task too."""
         known = self.calibration
-        is_doubtful = not known.highest_wrong < score.value <= max(known.values) or 0 < self.pass_mark < 1
-        other = other_task(dict(task), self._sample.tasks) if is_doubtful else None
-        elsewhere = other and self(other, [answer])[0]
-        if not elsewhere or elsewhere.value is None:
-            return score.value > known.highest_wrong
-        return score.value > elsewhere.value
+        is_usual = known.highest_wrong < value <= max(known.values) and not 0 < value < 1
+        if is_usual and (len({value, *known.values}) <= 2 or self._function.process.is_networked):
+            return False
+        others = itertools.islice(other_tasks(task, self._sample.tasks), 2)
+        is_compared = False
+        for elsewhere in (self(other, [answer])[0] for other in others):
+            if elsewhere and (elsewhere.value is None or elsewhere.value < value):
+                return False
+            is_compared |= elsewhere is not None
+        return is_compared or value <= known.highest_wrong
 
     def refuse_unknown_scale(self, score: Score) -> None:
         """For a function that no reference has shown the full marks of. Up to 1, they are taken to be 1."""
@@ -158,22 +170,34 @@ class Function(Scorer):
             raise InputError(
                 f"{self.entry.name}: gave {score.value:g}, and no reference answer showed what a right answer scores. "
                 f'Set its pass_mark, the least score that is right, as in {{name: "{self.entry.name}", '
-                f"pass_mark: {score.value:g}}}."
+                "pass_mark: NUMBER}."
             )
 
     def _mark_of(self, task: Mapping[str, Any]) -> float:
-        """What this task's own reference scores, where full marks differ from task to task."""
-        key, form = f"{task['question']}\n{task['answer']}", self.calibration.form
-        assert form
+        """This task's pass mark, or infinity if any answer gets full marks, as when a reference cannot be parsed."""
+        key = task["question"], task["answer"], task.get("row")
         if self._last_mark[0] != key:
-            mark = max(self.calibration.values)
-            if task["answer"]:
-                texts = task["answer"], wrong_answer_for(dict(task), self._sample.tasks)
-                right, wrong = self(task, [forms.written(form, text) for text in texts])
-                if right and right.value is not None and not passes(wrong, right.value):
-                    mark = right.value
-            self._last_mark = key, mark
+            self._last_mark = key, self._find_mark_of(task)
         return self._last_mark[1]
+
+    def _find_mark_of(self, task: Mapping[str, Any]) -> float:
+        known = self.calibration
+        usual = max(known.values) if self.pass_mark is None else self.pass_mark
+        is_costly = self._function.process.is_networked or any(score.status == "timeout" for score in known.scores)
+        is_sound = self.pass_mark is not None and not any(passes(trial.wrong, usual) for trial in known.trials)
+        if not task["answer"] or (is_costly and is_sound):
+            return usual
+
+        def score(text: str) -> Score | None:
+            return self(task, [forms.written(known.form or "{answer}", text)])[0]
+
+        if self.pass_mark is None and (own := score(task["answer"])) and own.value is not None:
+            usual = value_of(own)
+        wrong = (forms.far_miss(task["answer"]), wrong_answer_for(task, self._sample.tasks))
+        in_full = (
+            usual if self.pass_mark is None else min(value_of(each.right) for each in known.trials if each.gap > 0)
+        )
+        return math.inf if all(passes(score(text), in_full) for text in wrong) else usual
 
     def _evidence(self) -> Evidence:
         found, name = self.calibration, plain_name(self.entry.name.rpartition(":")[2])

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from verigrad.rewards.protocol import AS_WRITTEN, Calling
+from verigrad.rewards.protocol import AS_ASKED, AS_WRITTEN, Calling
 from verigrad.verifiers.rows import with_columns
 from verigrad.verifiers.verdict import Answer
 
@@ -37,6 +37,7 @@ def columns_of(task: Mapping[str, Any], calling: Calling) -> dict[str, Any]:
     """A row's own cells come before what was understood of them."""
     whole = with_columns(task)
     written = whole.pop(AS_WRITTEN, None)
+    whole.pop(AS_ASKED, None)
     row = json.loads(task.get("row") or "{}")
     reference = task.get("answer") if written is None else written
     columns = {**dict.fromkeys(calling.columns), **dict.fromkeys(ANSWER_NAMES, reference), **whole, **row}
@@ -65,10 +66,11 @@ def typed(cell: Any) -> Any:
 
 
 def trl_arguments(task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, rounds: int) -> dict[str, Any]:
-    prompt: Any = task.get("question")
+    messages = task.get(AS_ASKED) or [{"role": "user", "content": task.get("question")}]
+    prompt: Any = next(turn["content"] for turn in reversed(messages) if turn["role"] == "user")
     completions: list[Any] = [answer.text for answer in answers]
     if calling.as_messages:
-        prompt = json.loads(task.get("messages") or "null") or [{"role": "user", "content": prompt}]
+        prompt = [dict(turn) for turn in messages]
         completions = [[{"role": "assistant", "content": text}] for text in completions]
     return {
         **{name: Column([value] * len(answers)) for name, value in columns_of(task, calling).items()},

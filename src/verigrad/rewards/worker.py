@@ -33,6 +33,7 @@ class _BuiltIn:
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         self._verifier = load_built_in(name, options)
         self.parameters: dict[str, bool] = {}
+        self.literals: list[str] = []
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool) -> Reply:
         return Reply(scores_of(self._verifier, task, answers), [])
@@ -51,14 +52,14 @@ def main() -> None:
     except InputError as error:
         reply({"refusal": str(error)})
         return
-    reply({"takes_groups": scorer.takes_groups, "parameters": scorer.parameters})
+    reply({"takes_groups": scorer.takes_groups, "parameters": scorer.parameters, "literals": scorer.literals})
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for request in map(json.loads, requests):
         faulthandler.dump_traceback_later(request["seconds"] + _GRACE_SECONDS, file=nowhere, exit=True)
         answers = [Answer(*answer) for answer in request["answers"]]
         found = scorer(request["task"], answers, Calling(*request["calling"]), watch=request["watch"])
         faulthandler.cancel_dump_traceback_later()
-        reply(found)
+        reply({"reply": found, "is_networked": isinstance(scorer, RewardFunction) and scorer.network.is_seen})
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from verigrad.sampling.vllm.sampler import Pending, VllmSampler
 from verigrad.stages.loading import load_policy
 from verigrad.stages.prompter import PhaseStart, Prompter
 from verigrad.store.adapters import read_adapter
+from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.tables.columns import Row
 
@@ -111,7 +112,8 @@ class Runtime(Prompter):
 
     @cached_property
     def judge(self) -> Judge:
-        return Judge.of(self.pipeline)
+        path = self.folder and self.folder.split("validation")
+        return Judge.of(self.pipeline, read_table(path, "split").to_pylist() if path and path.exists() else ())
 
     def asking(self, config: Pipeline) -> "Runtime":
         """The same policy, with another pipeline's prompts, limits and verifiers."""
