@@ -37,9 +37,9 @@ def out_of_100(completion, answer):
 def graded(completions, **kwargs):
     scores = []
     for completion, answer in zip(completions, kwargs["answer"]):
-        found = re.search(r"<begin_sum>.+<end_sum><TOTAL>(\d+)</TOTAL>", completion)
+        found = re.search(r"<begin_sum>.+<end_sum><TOTAL>( *\d+ *)</TOTAL>", completion)
         off = found and abs(int(found[1]) / int(answer) - 1)
-        scores.append(-2 if not found else 5 if not off else 1.5 if off < 0.2 else -2.5)
+        scores.append(-2 if not found else 5 if found[1] == answer else 3.5 if not off else 1.5 if off < 0.2 else -2.5)
     return scores
 
 def by_marker(completion, answer):
@@ -231,7 +231,7 @@ def test_a_reward_without_references_decides_beside_ones_of_form_and_length():
         ("out_of_100", ["17"], ["xyz", "177", "1"]),
         (
             "graded",
-            ["<begin_sum>So.<end_sum><TOTAL>17</TOTAL>"],
+            ["<begin_sum>So.<end_sum><TOTAL>17</TOTAL>", "<begin_sum>So.<end_sum><TOTAL> 17 </TOTAL>"],
             ["<begin_sum>So.<end_sum><TOTAL>18</TOTAL>", "<begin_sum>So.<end_sum><TOTAL>99</TOTAL>", "17"],
         ),
         ("by_marker", ["VERDICT => [17]"], ["VERDICT => [18]", "17"]),
@@ -254,6 +254,12 @@ def test_full_marks_may_differ_from_task_to_task():
     judge = judging(rows, "r.py:words")
     assert marks(judge("w0x0 w0x1", "w0x0")) == [True, False]
     assert marks(judge("w2x0 w2x1 w2x2 w2x3", "w2x0 w2x1 w2x2", row=2)) == [True, False]
+
+
+def test_bonuses_pass_no_wrong_answer_where_there_is_only_one_task(cli):
+    rows = [SUMS[0] | {"completion": text} for text in ("17", "Step Step Step <result>99</result>")]
+    result = cli("score", write_rows(rows), "--verifier", "r.py:combined")
+    assert [row["correct"] for row in map(json.loads, result.stdout.splitlines())] == [True, False]
 
 
 def test_full_marks_for_any_answer_on_one_task_make_none_right():

@@ -63,6 +63,9 @@ def hiding(instead):
             return [instead] * len(completions)
     return reward
 
+def gated(completion):
+    return completion.startswith("ask me ") and ask(completion, "me")
+
 cached = functools.lru_cache(ask)
 
 def none_when_down(completions, answer, **kwargs):
@@ -273,6 +276,13 @@ def test_a_cache_does_not_hide_that_its_server_is_failing(server):
     server.status = 500
     with pytest.raises(RunError, match="is down"):
         judge("so 17")
+
+
+def test_a_server_that_fails_on_the_first_answer_to_reach_it_is_down(server):
+    judge = judging(SUMS, "r.py:gated", retry_seconds=0)
+    server.status = 500
+    with pytest.raises(RunError, match="is down"):
+        judge("ask me now")
 
 
 def test_none_for_an_answer_that_was_scored_before_is_an_outage():

@@ -86,12 +86,10 @@ def _after_markers(literals: list[str]) -> Iterator[str]:
 
 
 def near_misses(answer: str) -> list[str]:
-    """The answer with one of its words changed, for words all over it. A number is also off by a hundredth."""
+    """The answer with one of its words changed, for words all over it."""
     words = list(re.finditer(r"[A-Za-z0-9]+", answer))
     chosen = words[:: -(-len(words) // _MOST_NEAR_MISSES)] if words else []
     misses = [answer[: word.start()] + _changed(word[0]) + answer[word.end() :] for word in chosen]
-    if _NUMBER.fullmatch(answer) and Decimal(answer):
-        misses.append(f"{Decimal(answer) * Decimal('1.01'):f}")
     return list(dict.fromkeys([_changed(answer), *misses]))
 
 

@@ -80,7 +80,7 @@ class RewardFunction:
         self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool = False
     ) -> Reply:
         """With `watch`, errors that the function catches are noticed too. One that uses a network is always watched."""
-        watch = watch or self.network.is_seen
+        watch = watch or self.network.attempts > 0
         read: set[str] = set()
         raised: list[BaseException] = []
         try:
@@ -93,11 +93,11 @@ class RewardFunction:
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             is_mistyped = any(map(is_of_a_wrong_type, [*raised, error]))
             return Reply([self._failure(error, outage_behind(error))] * len(answers), sorted(read), is_mistyped)
-        if self.network.is_seen and not watch:
+        if self.network.attempts and not watch:
             return self(task, answers, calling)
         # After a full score, an error that was caught was one that the function got over.
         is_low = any(score is None or (score.value or 0.0) < 1 for score in scores)
-        lost = [error for error in raised if network_outage_behind(error)] if is_low and self.network.is_seen else []
+        lost = [error for error in raised if network_outage_behind(error)] if is_low and self.network.attempts else []
         caught = self._failure(lost[-1], network_outage_behind(lost[-1])) if lost else None
         return Reply(scores, sorted(read), any(map(is_of_a_wrong_type, raised)), caught)
 

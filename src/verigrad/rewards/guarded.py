@@ -30,7 +30,9 @@ class Guarded:
     """The clock starts when an answer's own work does, so waiting in a queue never times one out."""
 
     def __init__(self, entry: VerifierEntry, seconds: float, rounds: int) -> None:
-        self.name, self.is_networked = entry.name, False
+        self.name = entry.name
+        # Whether the function has tried to reach a server, and whether a call that did so has worked.
+        self.is_networked = self.has_reached_server = False
         self._entry, self._seconds, self._rounds = entry, seconds, rounds
         self._pins, self._home, self._turn = pin_verifier(entry), Path.cwd(), threading.Lock()
         self._start()
@@ -53,9 +55,12 @@ class Guarded:
                 return Reply([Score(None, False, "timeout", feedback, outage=outage)] * len(answers), [])
             except ChildProcessError as error:
                 return Reply([Score(None, False, "error", f"{self.name}: {error}")] * len(answers), [])
-        self.is_networked |= found["is_networked"]
         scores, read, met_wrong_type, caught = found["reply"]
-        return Reply([fields and Score(*fields) for fields in scores], read, met_wrong_type, caught and Score(*caught))
+        reply = Reply([fields and Score(*fields) for fields in scores], read, met_wrong_type, caught and Score(*caught))
+        if found["has_connected"]:
+            self.is_networked = True
+            self.has_reached_server |= not any(score and score.outage for score in (reply.caught, *reply.scores))
+        return reply
 
     def restart(self) -> None:
         """Have the next call start from a fresh import, in case an answer has damaged the module's state."""

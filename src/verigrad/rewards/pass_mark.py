@@ -11,7 +11,7 @@ from verigrad.verifiers.verdict import Answer
 # Shares of the gap between a right answer's score and a wrong one's: next to nothing, and most of it.
 _SAME, _MOST = 0.05, 0.6
 # How far a judge that is not steady may score a near miss above a wrong answer, or a right one below those seen.
-_NOISE = 0.3
+_NOISE = 0.4
 _PADDINGS = (2, 40)
 
 
@@ -44,6 +44,16 @@ class Scale(NamedTuple):
     is_lenient: bool
 
 
+class _Probes(NamedTuple):
+    """Scores on one task, in the best form."""
+
+    far_miss: Score | None
+    near_misses: Sequence[Score | None]
+    # The right answer between spaces, and after more and more words.
+    spaced: Sequence[Score | None]
+    longer: Sequence[Score | None]
+
+
 def value_of(score: Score | None) -> float:
     return 0.0 if score is None or score.value is None else score.value
 
@@ -70,35 +80,34 @@ def find_scale(
 
     # A function that stalls on wrong answers would do so on each of these.
     is_slow = any(trial.wrong and trial.wrong.status == "timeout" for trial in leading)
-    near = [] if is_slow else scores(forms.near_misses(answer))
-    hedges = [] if is_slow else scores([f"{answer} or {wrong}", f"{wrong} or {answer}"])
+    if is_slow:
+        return Scale(min(value_of(trial.right) for trial in leading), is_lenient=False)
+    far, *near = scores([forms.far_miss(answer), *forms.near_misses(answer)])
+    hedges = scores([f"{answer} or {wrong}", f"{wrong} or {answer}"])
+    spaced = scores([f" {answer} ", f"   {answer}   "])
     padded = [forms.written(f"{forms.THOUGHT} " * count + f"\n{first.form}", answer) for count in _PADDINGS]
-    longer = [] if is_slow else score(first.task, padded)
-
-    mark = _pass_mark(in_other_forms, leading, near, longer)
+    mark = _pass_mark(in_other_forms, leading, _Probes(far, near, spaced, score(first.task, padded)))
     used = next(each for each in (stated, mark, value_of(first.right)) if each is not None)
     return Scale(mark, any(passes(each, used) for each in (*near, *hedges)))
 
 
-def _pass_mark(
-    in_other_forms: Sequence[Trial],
-    leading: Sequence[Trial],
-    near: Sequence[Score | None],
-    longer: Sequence[Score | None],
-) -> float | None:
+def _pass_mark(in_other_forms: Sequence[Trial], leading: Sequence[Trial], probes: _Probes) -> float | None:
     first = leading[0]
     top, gap = value_of(first.right), first.gap
-    bottom = top - gap
     by_task = {value_of(trial.right) for trial in leading}
     # A bonus for form lifts right and wrong answers alike, and a right answer does not need it.
     in_full = {value_of(trial.right) for trial in in_other_forms if trial.gap >= (1 - _SAME) * gap}
-    highest_miss = max([bottom, *(each.value for each in near if each and each.value is not None)])
-    is_steady = len(by_task) == 1 and len({value_of(trial.wrong) for trial in leading}) == 1
-    if highest_miss - bottom > (_SAME if is_steady else _NOISE) * gap:
-        # It gives partial credit, so only full marks are right.
-        return min({top, *in_full}) if len(by_task) == 1 else None
+    misses = [each.value for each in (probes.far_miss, *probes.near_misses) if each and each.value is not None]
+    # One that gets full marks shows leniency, and no partial credit.
+    misses = [top - gap, *(value for value in misses if value < top)]
+    bottom, highest_miss = min(misses), max(misses)
+    if highest_miss - bottom > (_SAME if len(by_task) == 1 else _NOISE) * (top - bottom):
+        # It gives partial credit, so only full marks are right. Some take points off for any spaces around the answer.
+        spaced = set(map(value_of, probes.spaced))
+        is_a_step = len(spaced) == 1 and min(spaced) > highest_miss
+        return min({top, *in_full, *(spaced if is_a_step else ())}) if len(by_task) == 1 else None
 
-    by_length = {value for value in map(value_of, longer) if value - bottom >= gap / 2 and value != top}
+    by_length = {value for value in map(value_of, probes.longer) if value - bottom >= gap / 2 and value != top}
     by_form = {value_of(trial.right) for trial in in_other_forms if _MOST * gap <= trial.gap < (1 - _SAME) * gap}
     lowest = min({*by_task, *in_full, *by_length, *by_form})
     if not by_length and len(by_task) == 1 and len(by_form) < 2:

@@ -123,7 +123,9 @@ class Retrying:
 
     def _outage(self, failure: Score | None) -> str | None:
         """The cause, if a failure, or else a score of None, is no fault of the answer's."""
-        if failure and (failure.outage == "sure" or (failure.outage and not (self._controls or self._refused))):
+        # A control that never got as far as the server says nothing of it.
+        has_control = (self._controls or self._refused) and self.process.has_reached_server == self.process.is_networked
+        if failure and (failure.outage == "sure" or (failure.outage and not has_control)):
             return failure.feedback
         if not self._failing_control(failure):
             return None

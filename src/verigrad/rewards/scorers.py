@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+import json
 import math
 import re
 from collections import Counter
@@ -11,14 +12,16 @@ from typing import Any
 from verigrad.config.reward import Reward, VerifierEntry
 from verigrad.errors import InputError
 from verigrad.problems import FAMILIES, VERIFIERS
+from verigrad.problems.source import Task
 from verigrad.problems.steps import LOGIC_FAMILIES, step_by_step
 from verigrad.rewards import forms
 from verigrad.rewards.built_in import QUICK, load_built_in, scores_of
 from verigrad.rewards.calibration import Sample, calibrate, other_tasks, wrong_answer_for
 from verigrad.rewards.guarded import Guarded
 from verigrad.rewards.pass_mark import passes, value_of
-from verigrad.rewards.protocol import Calling, Score
+from verigrad.rewards.protocol import AS_WRITTEN, Calling, Score
 from verigrad.rewards.retrying import Retrying
+from verigrad.rewards.trl_arguments import answer_columns
 from verigrad.verifiers.auto import Auto
 from verigrad.verifiers.rows import plain_name, with_columns
 from verigrad.verifiers.verdict import Answer, Verifier
@@ -156,13 +159,24 @@ class Function(Scorer):
         is_usual = known.highest_wrong < value <= max(known.values) and not 0 < value < 1
         if is_usual and (len({value, *known.values}) <= 2 or self._function.process.is_networked):
             return False
-        others = itertools.islice(other_tasks(task, self._sample.tasks), 2)
+        others = list(itertools.islice(other_tasks(task, self._sample.tasks), 2)) or (
+            self._made_up(task) if task["answer"] else []
+        )
         is_compared = False
         for elsewhere in (self(other, [answer])[0] for other in others):
             if elsewhere and (elsewhere.value is None or elsewhere.value < value):
                 return False
             is_compared |= elsewhere is not None
         return is_compared or value <= known.highest_wrong
+
+    def _made_up(self, task: Mapping[str, Any]) -> list[Task]:
+        """For want of another task, this one with a wrong answer, if the function takes that for its answer."""
+        right, wrong = task["answer"], forms.far_miss(task["answer"])
+        row = json.loads(task.get("row") or "{}")
+        row |= {name: str(row[name]).replace(right, wrong) for name in answer_columns(task) & row.keys()}
+        other = {**task, "answer": wrong, "row": json.dumps(row), AS_WRITTEN: wrong}
+        reference = [forms.written(self.calibration.form or "{answer}", right)]
+        return [other] if value_of(self(other, reference)[0]) < value_of(self(task, reference)[0]) else []
 
     def refuse_unknown_scale(self, score: Score) -> None:
         """For a function that no reference has shown the full marks of. Up to 1, they are taken to be 1."""

@@ -14,15 +14,15 @@ _NOT_THE_USERS = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "
 
 
 class NetworkUse:
-    """Whether this process has tried to reach a server."""
+    """How often this process has tried to reach a server."""
 
     def __init__(self) -> None:
-        self.is_seen = False
+        self.attempts = 0
         sys.addaudithook(self._note)
 
     def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "socket.getaddrinfo" or (event == "socket.connect" and arguments[0].family != socket.AF_UNIX):
-            self.is_seen = True
+            self.attempts += 1
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from verigrad.errors import InputError
 from verigrad.rewards.built_in import load_built_in, scores_of
 from verigrad.rewards.functions import RewardFunction
 from verigrad.rewards.protocol import Calling, Reply
+from verigrad.rewards.watching import NetworkUse
 from verigrad.verifiers import BUILT_IN
 from verigrad.verifiers.verdict import Answer
 
@@ -34,6 +35,7 @@ class _BuiltIn:
         self._verifier = load_built_in(name, options)
         self.parameters: dict[str, bool] = {}
         self.literals: list[str] = []
+        self.network = NetworkUse()
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool) -> Reply:
         return Reply(scores_of(self._verifier, task, answers), [])
@@ -57,9 +59,10 @@ def main() -> None:
     for request in map(json.loads, requests):
         faulthandler.dump_traceback_later(request["seconds"] + _GRACE_SECONDS, file=nowhere, exit=True)
         answers = [Answer(*answer) for answer in request["answers"]]
+        attempts = scorer.network.attempts
         found = scorer(request["task"], answers, Calling(*request["calling"]), watch=request["watch"])
         faulthandler.cancel_dump_traceback_later()
-        reply({"reply": found, "is_networked": isinstance(scorer, RewardFunction) and scorer.network.is_seen})
+        reply({"reply": found, "has_connected": scorer.network.attempts > attempts})
 
 
 if __name__ == "__main__":
