@@ -194,3 +194,12 @@ def test_another_runs_accepted_rollouts_are_its_right_and_finished_ones(run):
     run("first", rounds=4, sampler={"stop": ["e", "a"]})
     with pytest.raises(InputError, match="other settings"):
         run(**learning)
+
+
+def test_a_given_answer_follows_a_prefill_after_a_space_as_in_solved_examples(runtime_with, tmp_path):
+    turns = [[{"role": "user", "content": f"Q{n}"}, {"role": "assistant", "content": "I say:"}] for n in range(30)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"prompt": each, "answer": "no"}) for each in turns))
+    settings = {"tasks": {"sources": str(tmp_path / "rows.jsonl")}, "sampler": {"stop": []}}
+    runtime = runtime_with(algorithm={"name": "sft", "group_size": 1}, **settings)
+    rollouts = Stages().roll_out(runtime, Stages().generate_tasks(runtime, 1, 0))
+    assert set(rollouts["completion"].to_pylist()) == {" no"}

@@ -50,7 +50,7 @@ def encode_prompt(
     return list(tokenizer("\n\n".join([system, *blocks] if system else blocks))["input_ids"])
 
 
-def encode_answer(policy: Policy, answer: str, *, chat: bool) -> list[int]:
+def encode_answer(policy: Policy, answer: str, *, chat: bool, after_prefill: bool = False) -> list[int]:
     """The ids that the model would sample to give this answer after a prompt, through the token that ends it."""
     tokenizer, ending = policy.tokenizer, []
     if chat := chat and bool(tokenizer.chat_template):
@@ -59,6 +59,6 @@ def encode_answer(policy: Policy, answer: str, *, chat: bool) -> list[int]:
         closing = tokenizer.apply_chat_template(turns, tokenize=False).rpartition(_MARK)[2]
         ending = tokenizer(closing, add_special_tokens=False)["input_ids"]
     ends = [token for token in [*ending, tokenizer.eos_token_id] if token in policy.end_token_ids]
-    text = answer.strip() if chat else f" {answer.strip()}".rstrip()
+    text = answer.strip() if chat and not after_prefill else f" {answer.strip()}".rstrip()
     # An answer is text, even where it spells a special token.
     return [*tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"], *ends[:1]]

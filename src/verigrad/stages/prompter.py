@@ -71,12 +71,12 @@ class Prompter:
         """The question and the reply of each. A reply starts with its prefill, as the model's own will."""
         prompt = self.config.prompt
         own = [row for row in self.examples if row["source"] == task["source"]]
-        return [(prompt.asked(row), f"{_around(row)[1]} {prompt.answered(row)}".strip()) for row in own]
+        return [(prompt.asked(row), f"{around_question(row)[1]} {prompt.answered(row)}".strip()) for row in own]
 
     def encode(self, task: Mapping[str, Any], question: str, solved: Sequence[tuple[str, str]]) -> tuple[int, ...]:
         """A prompt's ids, with `question` as the user's last message in the task's conversation."""
         prompt = self.config.prompt
-        turns, prefill = _around(task)
+        turns, prefill = around_question(task)
         ids = encode_prompt(
             self.tokenizer, question, solved, prompt.system, chat=prompt.chat, turns=turns, prefill=prefill
         )
@@ -95,7 +95,7 @@ class Prompter:
         return ids
 
 
-def _around(task: Mapping[str, Any]) -> tuple[list[dict[str, str]], str]:
+def around_question(task: Mapping[str, Any]) -> tuple[list[dict[str, str]], str]:
     """The turns before a task's question, and the prefill after it."""
     messages = json.loads(task.get("messages") or "[]")
     if messages and messages[-1]["role"] == "assistant":

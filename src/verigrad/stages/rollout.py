@@ -10,6 +10,7 @@ from verigrad.policy.prompts import encode_answer
 from verigrad.sampling.interface import Completion, Request
 from verigrad.sampling.vllm.sampler import VllmSampler
 from verigrad.stages.given import stops_early
+from verigrad.stages.prompter import around_question
 from verigrad.stages.runtime import Runtime
 from verigrad.tables.columns import Row, make_table
 
@@ -20,7 +21,7 @@ def roll_out(runtime: Runtime, tasks: pa.Table) -> pa.Table:
     rows = tasks.to_pylist()
     prompts, version = list(map(runtime.prompt_ids, rows)), runtime.policy_version
     if runtime.config.algorithm.is_given_answers:
-        groups = [[_as_completion(runtime, answer) for answer in task["given"]] for task in rows]
+        groups = [[_as_completion(runtime, task, answer) for answer in task["given"]] for task in rows]
         if early := [answer for task in rows for answer in task["given"] if stops_early(answer, runtime.limits.stop)]:
             logger.warning("sampler.stop would end %d given answers too soon, such as %r.", len(early), early[0][:80])
     else:
@@ -75,8 +76,10 @@ def _request(config: Pipeline, task: Row, prompt: tuple[int, ...]) -> Request:
     )
 
 
-def _as_completion(runtime: Runtime, answer: str) -> Completion:
+def _as_completion(runtime: Runtime, task: Row, answer: str) -> Completion:
     """Cut to the length limit by itself, so a long answer never costs the one beside it a token."""
-    ids, limit = encode_answer(runtime.policy, answer, chat=runtime.config.prompt.chat), runtime.limits.max_new_tokens
+    _, prefill = around_question(task)
+    ids = encode_answer(runtime.policy, answer, chat=runtime.config.prompt.chat, after_prefill=bool(prefill))
+    limit = runtime.limits.max_new_tokens
     has_ended = len(ids) <= limit and ids[-1] in runtime.policy.end_token_ids
     return Completion(ids[:limit], [], "end_token" if has_ended else "length")
