@@ -4,6 +4,7 @@ import json
 import time
 from pathlib import Path
 
+import math_verify
 import pytest
 
 from verigrad.rewards.built_in import load_built_in
@@ -282,6 +283,7 @@ def test_verifiers_in_the_trainers_process_take_linear_time(name):
         ("a:b=3:7", ["\\boxed{3:7}"], ["\\boxed{7:3}"]),
         ("[-1,6]", ["$-1 \\le x \\le 6$"], ["$-1 < x \\le 6$"]),
         ("3,45", ["3.45"], ["3.46"]),
+        ("1,2", ["\\boxed{2, 1}"], ["1.2"]),
     ],
 )
 def test_bars_ratios_inequalities_and_decimal_commas_keep_their_meaning(answer, right, wrong):
@@ -402,3 +404,26 @@ def test_choice_reads_an_option_that_a_closing_sentence_singles_out():
         "If the answer is C, then cork floats, and it does not.",
     ]
     assert passing("choice", "C", texts + others, FLOATS) == texts
+
+
+@pytest.mark.parametrize(
+    ("answer", "completion"),
+    [
+        ("12", "It is 11 or 12."),
+        ("12", "It is not 12."),
+        ("12", "The answer is 12. Or maybe 11."),
+        ("12", "The answer is 12 million."),
+        ("12", "\\boxed{6+6}"),
+        ("2", "#### Step 2\nThere are eight."),
+        ("0.0000003", "\\boxed{0.0000001}"),
+        ("4:20", "\\boxed{2:10}"),
+        ("5 \\text{ cm}", "\\boxed{5 \\text{ km}}"),
+        ("204_5", "\\boxed{204_8}"),
+        ("east", "\\boxed{seat}"),
+    ],
+)
+def test_the_library_alone_would_pay_for_a_wrong_answer_of_each_kind_that_math_looks_for(answer, completion):
+    """If one of these fails, the library has improved, and the rule behind it may go."""
+    parsed = (math_verify.parse(text, parsing_timeout=None) for text in (f"${answer}$", completion))
+    assert math_verify.verify(*parsed, timeout_seconds=None)
+    assert not verdict("math", answer, completion).correct

@@ -78,7 +78,8 @@ def _readings(given: str, wanted: str, question: str) -> list[str]:
         readings.append(rounded.strip())
     if _DECIMAL_COMMA.fullmatch(given) and "." in wanted and plain_number(given) is None:
         readings.append(given.replace(",", "."))
-    if _DECIMAL_COMMA.fullmatch(wanted) and plain_number(wanted) is None:
+    # With one digit after it, a reference's comma more likely parts a list.
+    if re.fullmatch(r"-?\d+,\d\d", wanted):
         readings.append(given.replace(".", ","))
     return readings
 
