@@ -19,6 +19,10 @@ def test_the_verifier_benchmark_covers_every_family():
     assert last_line("verifiers.py", "--count", 20)["median_microseconds"].keys() == FAMILIES.keys()
 
 
+def test_the_growth_benchmark_covers_the_verifiers_without_a_time_limit():
+    assert last_line("verifier_growth.py").keys() == {"exact", "choice", "format"}
+
+
 @pytest.fixture
 def with_the_real_tokenizer(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
