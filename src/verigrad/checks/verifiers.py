@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from verigrad.checks.budget import within
 from verigrad.config.schema import Pipeline
-from verigrad.config.sources import SourceEntry
 from verigrad.finding import Finding
 from verigrad.problems import FAMILIES
 from verigrad.problems.source import Task
@@ -18,6 +17,7 @@ from verigrad.rewards.judge import Judge, sample_of
 from verigrad.rewards.panel import Panel
 from verigrad.rewards.pass_mark import passes
 from verigrad.rewards.scorers import Function
+from verigrad.sources.mix import task_source
 from verigrad.tables.values import FAILURES
 from verigrad.verifiers.verdict import Verdict
 
@@ -98,7 +98,7 @@ class _Trial(NamedTuple):
 
 
 def check_verifiers(config: Pipeline, judge: Judge, *, thorough: bool) -> Iterator[Finding]:
-    sources = config.tasks.entries
+    sources, mix = config.tasks.entries, task_source(config)
     for source in sources:
         name, panel = source.label, judge.panels[source.label]
         if blind := blindness(name, panel):
@@ -107,7 +107,8 @@ def check_verifiers(config: Pipeline, judge: Judge, *, thorough: bool) -> Iterat
         yield from _deciders(name, panel)
         has_functions = any(isinstance(scorer, Function) for scorer in panel.scorers)
         count = _TASKS if thorough else _TASKS_FOR_A_FUNCTION if has_functions else _TASKS_IN_A_RUN
-        trials = _trials(config, source, judge, count, _SECONDS / len(sources) if thorough else float("inf"))
+        seconds = _SECONDS / len(sources) if thorough else float("inf")
+        trials = _trials(config, judge, panel, sample_of(mix, name, count), seconds)
         yield from _failures(name, panel, [trial for each in trials.values() for trial in each])
         yield _references(name, trials["reference"], _form_of(panel))
         yield from _shortcuts(name, trials, is_small_sample=not thorough)
@@ -158,12 +159,13 @@ def _form_of(panel: Panel) -> str | None:
     return next((each.form for each in found if each.is_discerning), None)
 
 
-def _trials(config: Pipeline, source: SourceEntry, judge: Judge, count: int, seconds: float) -> dict[str, list[_Trial]]:
-    tasks, deciders = sample_of(source, config, count), judge.panels[source.label].deciders
+def _trials(
+    config: Pipeline, judge: Judge, panel: Panel, tasks: Sequence[Task], seconds: float
+) -> dict[str, list[_Trial]]:
     answers = [answer for answer, _ in Counter(task["answer"] or "0" for task in tasks).most_common()]
     # There the task's answer is a pattern, and no answer itself.
-    has_references = all(each.entry.name != "regex" or "pattern" in each.entry.options for each in deciders)
-    form = _form_of(judge.panels[source.label]) or config.prompt.answer
+    has_references = all(each.entry.name != "regex" or "pattern" in each.entry.options for each in panel.deciders)
+    form = _form_of(panel) or config.prompt.answer
     # Solved examples and supervised training teach the form of prompt.answer, so that has to pass.
     is_taught = config.prompt.examples or any(phase.algorithm.name == "sft" for phase in config.by_phase.values())
 

@@ -60,8 +60,12 @@ class Calibration:
         return self.trials[0].form if self.trials else None
 
     @property
+    def all_trials(self) -> list[Trial]:
+        return [*self.searched, *self.trials]
+
+    @property
     def scores(self) -> list[Score]:
-        return [score for trial in (*self.searched, *self.trials) for score in (trial.right, trial.wrong) if score]
+        return [score for trial in self.all_trials for score in (trial.right, trial.wrong) if score]
 
     @property
     def values(self) -> list[float]:
@@ -69,7 +73,7 @@ class Calibration:
 
     @property
     def highest_wrong(self) -> float:
-        return max(value_of(trial.wrong) for trial in (*self.searched, *self.trials) if trial.gap > 0)
+        return max(value_of(trial.wrong) for trial in self.all_trials if trial.gap > 0)
 
 
 def calibrate(entry: VerifierEntry, function: Retrying, sample: Sample, *, may_decide: bool) -> Calibration:

@@ -39,6 +39,8 @@ class Judge:
     def of(cls, config: Pipeline, stored: Sequence[Task] = ()) -> "Judge":
         """A run's `stored` tasks stand in for a source that can no longer be read."""
         processes = Processes(config.reward, config.total_rounds)
+        # Making it hashes every task file, so that is done once, and only if a sample is needed.
+        mix = functools.cache(lambda: task_source(config))
         panels: dict[str, Panel] = {}
         preparers: dict[str, Preparer] = {}
         for source in config.tasks.entries:
@@ -46,7 +48,7 @@ class Judge:
             tasks: list[Task] = []
             if any(entry.name in _NEED_A_SAMPLE or entry.name not in BUILT_IN_VERIFIERS for entry in entries):
                 try:
-                    tasks = sample_of(source, config, SAMPLE_SIZE)
+                    tasks = sample_of(mix(), source.label, SAMPLE_SIZE)
                 except InputError:
                     if not (tasks := [task for task in stored if task["source"] == source.label][:SAMPLE_SIZE]):
                         raise
@@ -87,12 +89,12 @@ def make_panel(entries: Sequence[VerifierEntry], processes: Processes, sample: S
     )
 
 
-def sample_of(source: SourceEntry, config: Pipeline, size: int) -> list[Task]:
-    """Distinct training tasks."""
-    (own,) = (each for each in task_source(config).sources if each.name == source.label)
+def sample_of(mix: TaskSource, label: str, size: int) -> list[Task]:
+    """Distinct training tasks of one of the sources."""
+    (own,) = (each for each in mix.sources if each.name == label)
     tasks: dict[str, Task] = {}
     try:
-        for task in itertools.islice(TaskSource([own], config.tasks.levels).stream("train", _SAMPLE_SEED), size):
+        for task in itertools.islice(TaskSource([own], mix.levels).stream("train", _SAMPLE_SEED), size):
             tasks.setdefault(task["id"], task)
     except OutOfTasksError:
         if not tasks:
@@ -126,7 +128,7 @@ def _refuse_broken_functions(panel: Panel) -> None:
         )
     for scorer in (scorer for scorer in functions if scorer.calibration.reads_answer):
         known = scorer.calibration
-        references = [trial.right for trial in (*known.searched, *known.trials) if trial.right]
+        references = [trial.right for trial in known.all_trials if trial.right]
         if not references or not all(map(has_failed, references)):
             continue
         # One that raises for different reasons is reading the answers, and a task's answer may be only its target.
