@@ -39,6 +39,10 @@ _TAKEN_AS_ALTERNATIVES = "the answer is a list, and any one of its items is take
 _ASKS_FOR_A_LIST = re.compile(r"\b(?:json|list|array|all)\b|\[", re.IGNORECASE)
 
 
+class NoRowsError(InputError):
+    """The files are empty, or hold only a header."""
+
+
 class TaskRows:
     def __init__(
         self,
@@ -76,7 +80,7 @@ class TaskRows:
                 except RowError as error:
                     raise InputError(f"{file.path}:{number}: {error}") from error
         if not len(self):
-            raise InputError(f"{name}: has no rows.")
+            raise NoRowsError(f"{name}: has no rows.")
         # Rows of JSON may lack a column that others have, and the prompt must not show its braces for them.
         named = {plain_name(each) for each in shown}
         self._blanks = {
