@@ -25,6 +25,7 @@ from verigrad.launch import Launch
 from verigrad.loop import runtimes
 from verigrad.loop.job import Job
 from verigrad.orchestration.artifacts import Artifacts, key_prefix
+from verigrad.orchestration.parameters import check_parameters
 from verigrad.orchestration.workers import OnWorker
 from verigrad.report.comparison import as_markdown, conclusion, score_rows, write_comparison
 from verigrad.report.markdown import escape
@@ -77,8 +78,10 @@ def training(
     show_log()
     settings, folder = as_overrides(overrides), Path(out).expanduser() if out else None
     with Artifacts(pipeline) as artifacts:
-        workspace = Workspace.enter()
-        launch = Launch(workspace, pipeline, settings, folder, continual=continual, deployed=bool(deployment.id))
+        workspace, deployed = Workspace.enter(), bool(deployment.id)
+        if deployed:
+            check_parameters(workspace, pipeline, settings, folder)
+        launch = Launch(workspace, pipeline, settings, folder, continual=continual, deployed=deployed)
         stages = runtimes.plain_stages(launch.plan.config)
         with launch.locked(), closing(launch.job(stages, artifacts.watch(launch))) as job:
             yield Training(launch, job)
