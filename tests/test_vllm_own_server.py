@@ -7,15 +7,20 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 from tiny import BY_LENGTH, has_an_e, make_job, tiny_settings, write_pipelines
 from vllm_servers import are_gone, save_model
 
 from verigrad.config.merging import merge
+from verigrad.config.schema import Pipeline
 from verigrad.errors import RunError
+from verigrad.sampling.interface import Limits, Request
 from verigrad.stages import Stages
+from verigrad.stages.runtime import Runtime
 from verigrad.store.stored_rounds import read_whole_table
 
 pytestmark = pytest.mark.vllm
@@ -59,7 +64,7 @@ def command(model_folder, tmp_path):
                 process.wait()
             time.sleep(0.2)
         assert len(started) >= 3, (tmp_path / "log").read_text()
-        assert addresses == {"127.0.0.1"}
+        assert addresses <= {"127.0.0.1"}
         assert not list(scratch.glob("verigrad-*"))
         return process.returncode, (tmp_path / "log").read_text(), started
 
@@ -111,3 +116,27 @@ def test_the_server_follows_the_trainer(model_folder, tmp_path, use_verifier, ch
     assert all(row["logprob_gap"] < 1e-3 for row in metrics if row["updates"])
     assert started
     assert are_gone(started)
+
+
+def test_only_its_owner_reaches_a_server_that_takes_new_weights_also_after_a_restart(model_folder):
+    settings = tiny_settings(model_folder, **ON_VLLM, lora={"enabled": False})
+    before = set(psutil.Process().children(recursive=True))
+    with contextlib.closing(Runtime(Pipeline.model_validate(settings), []).sampler) as sampler:
+        asked = [Request((5, 6, 7), 1, 0, 1.0)], Limits(2)
+        sampler.sample(*asked)
+        (process,) = sampler._engine[1]._processes
+        process.stop()
+        assert len(sampler.sample(*asked)) == 1
+
+        family = set(psutil.Process().children(recursive=True)) - before
+        links = [link for each in family for link in each.net_connections("all")]
+        sockets = {Path(link.laddr) for link in links if isinstance(link.laddr, str) and link.laddr.startswith("/")}
+        assert process.socket in sockets
+        assert {(path.parent.stat().st_uid, path.parent.stat().st_mode & 0o777) for path in sockets} == {
+            (os.getuid(), 0o700)
+        }
+        # Only torch's own exchange among the server's ranks has ports, and a page can speak nothing but HTTP.
+        for address in {link.laddr for link in links if link.status == psutil.CONN_LISTEN}:
+            assert address.ip == "127.0.0.1"
+            with pytest.raises(httpx.TransportError):
+                httpx.get(f"http://127.0.0.1:{address.port}/health", trust_env=False, timeout=2)

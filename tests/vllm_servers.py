@@ -1,5 +1,6 @@
 """Real vLLM servers for a tiny model, started as a user would start them for `sampler.vllm.urls`."""
 
+import socket
 import time
 
 import httpx
@@ -7,7 +8,7 @@ import psutil
 from tiny import make_model, tiny_settings
 
 from verigrad.config.schema import Pipeline
-from verigrad.sampling.vllm.process import own_processes
+from verigrad.sampling.vllm.process import Process, own_processes
 
 # The CPU's kernels are built for heads of 64 and 128.
 SHAPE = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
@@ -22,10 +23,21 @@ def save_model(folder, tokenizer, **settings):
     return folder
 
 
+class OnPort(Process):
+    def _listening_options(self):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        return ["--host", "127.0.0.1", "--port", str(port)]
+
+
 def make_servers(model_folder, logs, count):
     vllm = {"servers": count, "arguments": ["--api-key", KEY]}
     config = Pipeline.model_validate(tiny_settings(model_folder, sampler={"vllm": vllm}))
-    return own_processes(config, str(model_folder), "float32", "cpu", logs)
+    own = own_processes(config, str(model_folder), "float32", "cpu", logs)
+    for process in own:
+        process.__class__ = OnPort
+    return own
 
 
 def ensure_running(*servers):

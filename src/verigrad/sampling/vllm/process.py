@@ -4,10 +4,11 @@ import itertools
 import os
 import re
 import secrets
-import socket
+import shutil
 import subprocess
 import sys
 import tempfile
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -17,8 +18,8 @@ from verigrad.sampling.vllm.locate import require_vllm
 
 _ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _CPU_CACHE_BYTES = 2**30
-# A Unix socket's path may have 107 bytes, and vLLM's names for them take 37.
-_LONGEST_SOCKET_FOLDER = 70
+# A Unix socket's path may have 107 bytes. vLLM's names for them take 37, and that of their folder 18.
+_LONGEST_TEMPORARY_FOLDER = 52
 # It shares the cores with the trainer, so it needs no worker process that is bound to some of them.
 _ON_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -30,12 +31,22 @@ _KEEPER = Path(__file__).with_name("keeper.py")
 
 
 class Process:
+    """It listens on a Unix socket in a private folder, which no web page and no other user can reach.
+
+    On a port they could, and vLLM's key does not guard the routes that replace the weights.
+    """
+
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
-        # Other users of the machine can reach 127.0.0.1 too.
+        is_too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMPORARY_FOLDER
+        sockets = tempfile.mkdtemp(prefix="verigrad-", dir="/tmp" if is_too_long else None)
+        weakref.finalize(self, shutil.rmtree, sockets, ignore_errors=True)
+        self.socket = Path(sockets, "http")
+        # The host only names the server in messages.
+        self.url = f"http://{log.stem}"
         self.key = secrets.token_urlsafe()
-        self._command, self._environment, self._log = command, {**environment, "VLLM_API_KEY": self.key}, log
+        self._environment = {"VLLM_RPC_BASE_PATH": sockets, **environment, "VLLM_API_KEY": self.key}
+        self._command, self._log = command, log
         self._keeper: subprocess.Popen[bytes] | None = None
-        self.url = ""
 
     @property
     def is_running(self) -> bool:
@@ -43,18 +54,20 @@ class Process:
 
     def start(self) -> None:
         self.stop()
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
         with self._log.open("ab") as log:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-I", _KEEPER, *self._command, "--host", "127.0.0.1", "--port", str(port)],
+                [sys.executable, "-I", _KEEPER, *self._command, *self._listening_options()],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 env=self._environment,
                 start_new_session=True,
             )
+
+    def _listening_options(self) -> list[str]:
+        # vLLM does not bind over the socket of a server that died.
+        self.socket.unlink(missing_ok=True)
+        return ["--uds", str(self.socket)]
 
     def ask_to_stop(self) -> None:
         if self._keeper and self._keeper.stdin:
@@ -81,8 +94,6 @@ def own_processes(config: Pipeline, base: str, dtype: str, device: str, logs: Pa
     command += ["--load-format", "safetensors", "--disable-uvicorn-access-log"]
     environment = {**os.environ, "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
     environment["GLOO_SOCKET_IFNAME"] = "lo"
-    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER:
-        environment.setdefault("VLLM_RPC_BASE_PATH", "/tmp")
     if config.model.revision and not Path(base).is_dir():
         command += ["--revision", config.model.revision, "--tokenizer-revision", config.model.revision]
     if config.lora.enabled:

@@ -59,20 +59,19 @@ def key_from_environment() -> str:
 class Server:
     def __init__(self, place: str | Process, timeout: float) -> None:
         """`place` is a URL, or a process of the run's own."""
-        self._place, self._timeout = place, timeout
+        self.url = place.url if isinstance(place, Process) else place
+        self._timeout = timeout
         self.process = place if isinstance(place, Process) else None
         self._key = self.process.key if self.process else key_from_environment()
+        # A connection kept from the last round may be closed just as it is used again.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._client = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=None,
-            # A connection kept from the last round may be closed just as it is used again.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            limits=limits,
+            transport=httpx.AsyncHTTPTransport(uds=str(self.process.socket), limits=limits) if self.process else None,
             trust_env=not self.process and urlsplit(self.url).hostname not in ("127.0.0.1", "localhost", "::1"),
         )
-
-    @property
-    def url(self) -> str:
-        return self._place.url if isinstance(self._place, Process) else self._place
 
     async def wait_until_up(self) -> None:
         assert self.process
