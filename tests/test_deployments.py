@@ -1,7 +1,6 @@
 """`verigrad serve` with a real Prefect server, and its UI in a real browser."""
 
 import json
-import os
 import re
 import shutil
 
@@ -115,20 +114,6 @@ def test_every_run_reports_under_the_same_keys(served, generations):
     assert [row["Outcome"] for row in json.loads(second["often-history"]["data"])] == ["promoted", "refused"]
     logs = served.call("POST", "/logs/filter", {"logs": {"flow_run_id": {"any_": generations[:1]}}})
     assert any(log["message"].startswith("Round 4/4") for log in logs)
-
-
-@pytest.fixture(scope="module")
-def page():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        assert not os.environ.get("CI"), "CI should have installed Chromium"
-        pytest.skip("Chromium is not on the PATH. `.ci/run` installs it.")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"]).new_page()
-        page.route(lambda url: not url.startswith(("http://127.0.0.1:", "file:")), lambda route: route.abort())
-        page.set_default_timeout(90_000)
-        yield page
 
 
 def open_artifact(page, served, run, key):

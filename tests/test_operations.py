@@ -45,7 +45,7 @@ def test_a_bad_override_fails_the_run_and_says_why(served):
 
 
 def test_a_run_outlives_the_server_and_a_cancel_saves_it(served, tmp_path):
-    out = tmp_path / "run"
+    out = served.root / "data/runs/run"
     run = start(served, LONG, "--param", f"out={out}")
     wait_for(lambda: rounds_in(out))
     (server,) = [each for each in served.process.children() if "server_process.py" in " ".join(each.cmdline())]

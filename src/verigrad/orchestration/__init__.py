@@ -1,9 +1,12 @@
 """Prefect's server, deployments and artifacts. With `verigrad.flows`, the only part that imports Prefect."""
 
 import logging
+import os
 
 from verigrad.telemetry import turn_off_telemetry
 
 # A deployment's process starts in a flow, and not in the command line.
 turn_off_telemetry()
+# A flow with no server to report to would have Prefect start one that any web page may call.
+os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_ENABLED", "false")
 logging.getLogger("verigrad").setLevel(logging.INFO)

@@ -71,8 +71,7 @@ class _OwnServer:
                 f"--port {port}: {os.strerror(error.errno or 0)}. Choose another, or set PREFECT_API_URL "
                 "to use a Prefect server that is there."
             ) from error
-        self._origin = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
-        self.api = f"{self._origin}/api"
+        self.api = f"http://127.0.0.1:{self._listener.getsockname()[1]}/api"
         self._kind = "temporary" if port is None else "full"
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115 - closed with the server
         self._ready, self._closing, self._changing = threading.Event(), threading.Event(), threading.Lock()
@@ -85,8 +84,6 @@ class _OwnServer:
     def _start(self) -> subprocess.Popen[bytes]:
         settings = {
             "PREFECT_SERVER_UI_API_URL": "/api",
-            # By default any web page that the user opens may call the server.
-            "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": self._origin,
             # A lease that is held in memory is lost in a restart, and Prefect then ends the run that held it.
             "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
         }
