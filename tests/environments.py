@@ -41,7 +41,7 @@ class Target(gymnasium.Env):
         reward = np.sign(self.state[0]) * (
             2 * chosen - 1 if isinstance(self.action_space, spaces.MultiBinary) else chosen
         )
-        reward = {"nan": np.nan, "no_reward": 0}.get(self.fault, reward)
+        reward = {"nan": np.nan, "huge": 1e308, "no_reward": 0}.get(self.fault, reward)
         if self.fault == "raise":
             raise ValueError("the motor has stalled")
         return self.observe(), reward, self.np_random.random() < self.ends, False, {}

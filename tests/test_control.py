@@ -225,7 +225,12 @@ def test_a_run_stops_on_a_plateau_of_its_return_or_at_its_budget(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [("nan", "not finite, at step 1"), ("raise", r"environments.py:\d+: ValueError: the motor")]
+    ("fault", "message"),
+    [
+        ("nan", "not finite, at step 1"),
+        ("huge", r"reward 1e\+308, at step 1. A reward may be at most"),
+        ("raise", r"environments.py:\d+: ValueError: the motor"),
+    ],
 )
 def test_a_fault_in_the_environment_is_named(tmp_path, fault, message):
     with pytest.raises(InputError, match=message):

@@ -15,6 +15,7 @@ from verigrad.config.control import Environment
 from verigrad.errors import InputError, nearest
 from verigrad.hashing import derive_seed
 from verigrad.problems.source import SPLITS, Split
+from verigrad.tables.values import MAX_REWARD
 from verigrad.user_code import describe_failure, load_function, names_function
 
 MAX_VALUES = 10_000
@@ -76,6 +77,9 @@ class Simulation:
         self.length, self.total_reward = self.length + 1, self.total_reward + reward
         if not (np.isfinite(self.observation).all() and math.isfinite(reward)):
             raise InputError(f"environment: {self._name} gave a value that is not finite, at step {self.length}.")
+        if abs(reward) > MAX_REWARD:
+            limit = f"A reward may be at most {MAX_REWARD:g} from zero."
+            raise InputError(f"environment: {self._name} gave the reward {reward:g}, at step {self.length}. {limit}")
         return reward, bool(terminated), bool(truncated) or self.length >= self.time_limit
 
     def close(self) -> None:

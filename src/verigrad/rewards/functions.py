@@ -14,6 +14,7 @@ from verigrad.rewards.outages import network_outage_behind, outage_behind
 from verigrad.rewards.protocol import AS_ASKED, AS_WRITTEN, Calling, Outage, Reply, Score
 from verigrad.rewards.trl_arguments import Column, trl_arguments
 from verigrad.rewards.watching import NetworkUse, is_of_a_wrong_type, noting_exceptions
+from verigrad.tables.values import MAX_REWARD
 from verigrad.user_code import describe_failure, load_function, names_function
 from verigrad.verifiers.rows import with_columns
 from verigrad.verifiers.verdict import Answer, spelling
@@ -149,6 +150,8 @@ class RewardFunction:
             return None
         if not is_number or not math.isfinite(score):
             raise ValueError(f"it returned {returned!r:.200}, and not a number or a number with feedback")
+        if abs(float(score)) > MAX_REWARD:
+            raise ValueError(f"it returned {float(score):g}, and a reward may be at most {MAX_REWARD:g} from zero")
         feedback = fields.get("feedback") or f"{self._name.rpartition(':')[2]} gave {float(score):g}."
         status: Any = "malformed" if _truth(fields, "malformed") and not correct else "ok"
         extracted = fields.get("extracted", spelling(text))

@@ -8,3 +8,5 @@ StopReason = Literal["end_token", "stop_text", "length"]
 AggregationMode = Literal["sequence_mean", "token_mean", "constant_length"]
 Status = Literal["ok", "malformed", "error", "timeout"]
 FAILURES: tuple[Status, ...] = ("error", "timeout")
+# Rewards are weighted and then squared in float32, which ends at 3e38.
+MAX_REWARD = 1e12
