@@ -1,5 +1,7 @@
 """Read a text file however an editor or a shell has saved it."""
 
+import functools
+import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +19,7 @@ _ENCODINGS = (
     "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 "
     "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp874 koi8-r gb18030 big5 cp932 euc-jp cp949"
 ).split()
+_PIECE, _SAMPLE = 2**16, 2**23
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -32,7 +35,7 @@ def read_text(path: Path, max_bytes: int) -> str:
 @contextmanager
 def open_text(path: Path, name: str, encoding: str | None = None) -> Iterator[TextIO]:
     """Open a file in the stated encoding, or else in the one that chardet finds. Lines end in a newline."""
-    encoding = encoding or _detect(path.read_bytes(), name)
+    encoding = encoding or _detect(path, name)
     try:
         with path.open(encoding=encoding) as file:
             yield file
@@ -40,9 +43,15 @@ def open_text(path: Path, name: str, encoding: str | None = None) -> Iterator[Te
         raise InputError(f"{name}: is not text in {encoding}. Save it as UTF-8, or correct `encoding`.") from error
 
 
-def _detect(data: bytes, name: str) -> str:
-    # All of it, since the only accent may be on the last line.
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
+def _detect(path: Path, name: str) -> str:
+    with path.open("rb") as file:
+        start = file.read(_PIECE)
+        # The only accent may be on the last line.
+        pieces = itertools.chain([start], iter(functools.partial(file.read, _PIECE), b""))
+        data = next((piece + file.read(_SAMPLE) for piece in pieces if not piece.isascii()), start)
+        # chardet forgives half a character at the end only if it has cut the data itself.
+        length = len(data) - 4 if file.read(1) else len(data) + 1
+    found = chardet.detect(data, max_bytes=length, include_encodings=_ENCODINGS, compat_names=False)
     encoding = found["encoding"]
     if encoding is None:
         raise InputError(f"{name}: is not text. Save it as UTF-8.")

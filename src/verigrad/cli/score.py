@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import logging
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ from verigrad.config.yaml_document import parse_yaml
 from verigrad.errors import InputError, suggest
 from verigrad.evaluation.scores import group_by
 from verigrad.formats.any_file import read_rows
+from verigrad.formats.limits import checked_size
 from verigrad.problems import FAMILIES
 from verigrad.problems.source import Task
 from verigrad.rewards.calibration import Sample
@@ -97,8 +97,10 @@ def _read(file: Path, mapping: Mapping[str, str], verifiers: Sequence[str]) -> I
         name = "standard input" if str(file) == "-" else str(file)
         if str(file) == "-" or file.is_fifo():
             with sys.stdin.buffer if str(file) == "-" else file.open("rb") as stream:
-                shutil.copyfileobj(stream, piped)
-            piped.flush()
+                while piece := stream.read(2**22):
+                    piped.write(piece)
+                    piped.flush()
+                    checked_size(Path(piped.name), name)
             file = Path(piped.name)
         rows = list(read_rows(file, functools.partial(header_score, mapping), name=name))
         interpreter.survey(row for _, row in rows)

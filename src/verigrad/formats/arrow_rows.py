@@ -1,12 +1,13 @@
 """Parquet files, and the Arrow files that the `datasets` library saves."""
 
-import itertools
 import json
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from verigrad.errors import InputError
+from verigrad.formats.limits import Allowance
 
 
 class ClassLabel(int):
@@ -15,20 +16,27 @@ class ClassLabel(int):
     names: list[str]
 
 
-def arrow_rows(path: Path, name: str, *, is_parquet: bool) -> Iterator[tuple[int, dict[str, Any]]]:
+def arrow_rows(
+    path: Path, name: str, allowance: Allowance, *, is_parquet: bool
+) -> Iterator[tuple[int, dict[str, Any]]]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    from verigrad.formats.arrow_sizes import check_batch, check_parquet, check_stream
+
     try:
+        (check_parquet if is_parquet else check_stream)(path, name, allowance)
         file = pq.ParquetFile(path) if is_parquet else pa.ipc.open_stream(path)
         classes = _class_names(file.schema_arrow if is_parquet else file.schema)
-        numbers = itertools.count(1)
+        first = 1
         for batch in file.iter_batches(4096) if is_parquet else file:
+            check_batch(batch, name, first, allowance)
             wanted = [column for column in batch.column_names if not column.startswith("__index_level_")]
             columns = [_values(batch[column], classes.get(column)) for column in wanted]
-            for values in zip(*columns, strict=True):
-                yield next(numbers), dict(zip(wanted, values, strict=True))
-    except (pa.ArrowException, OSError, KeyError, UnicodeError) as error:
+            for number, values in enumerate(zip(*columns, strict=True), start=first):
+                yield number, dict(zip(wanted, values, strict=True))
+            first += len(batch)
+    except (pa.ArrowException, OSError, KeyError, UnicodeError, struct.error) as error:
         raise InputError(f"{name}: is not a readable {'Parquet' if is_parquet else 'Arrow'} file: {error}") from error
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from verigrad.errors import InputError
+from verigrad.formats.limits import Allowance
 
 SUFFIXES = (".gz", ".bz2", ".xz")
 _OPENERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ\x00": lzma.open}
@@ -23,7 +24,7 @@ def opener_for(head: bytes) -> Any:
 
 
 @contextmanager
-def unpacked(path: Path, name: str, opener: Any, max_bytes: int) -> Iterator[Path]:
+def unpacked(path: Path, name: str, opener: Any, max_bytes: int, allowance: Allowance) -> Iterator[Path]:
     """A temporary copy, since every reader goes back to the start of its file."""
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, path.stem if path.suffix.lower() in SUFFIXES else path.name)
@@ -32,7 +33,10 @@ def unpacked(path: Path, name: str, opener: Any, max_bytes: int) -> Iterator[Pat
                 while piece := packed.read(2**22):
                     if plain.tell() + len(piece) > max_bytes:
                         raise InputError(f"{name}: unpacks to more than the limit of {max_bytes >> 30} GiB.")
+                    allowance.spend(name, text=len(piece))
                     plain.write(piece)
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise InputError(f"{name}: is compressed, and cannot be unpacked: {error}.") from error
+        except MemoryError as error:
+            raise InputError(f"{name}: asks for more memory to be unpacked than there is.") from error
         yield copy

@@ -3,10 +3,12 @@
 import itertools
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from verigrad.errors import InputError
+from verigrad.formats.limits import Allowance
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +56,10 @@ def _numbered(count: int) -> list[str]:
     return [f"column_{number}" for number in range(1, count + 1)]
 
 
-def grid_rows(grid: Iterable[NumberedCells], name: str, score: HeaderScore) -> Iterator[tuple[int, dict[str, Any]]]:
+def grid_rows(
+    grid: Iterable[NumberedCells], name: str, score: HeaderScore, allowance: Allowance, *, is_sheet: bool = False
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each row under the header. In a sheet, cells to the right of the header are columns without a name."""
     filled = ((number, cells) for number, cells in grid if "".join(cells).strip(" \t\n\u00a0\x1a"))
     if not (top := list(itertools.islice(filled, HEADER_SEARCH))):
         return
@@ -66,14 +71,18 @@ def grid_rows(grid: Iterable[NumberedCells], name: str, score: HeaderScore) -> I
     if any(1 < _filled(cells) >= _filled(header) for _, cells in top[:at]):
         logger.warning("%s:%d: is taken as the header, so the rows above it are not read.", name, number)
     names = [cell.strip(" \t\ufeff") for cell in header]
-    for column in filter(None, names):
-        if names.count(column) > 1:
+    for column, count in Counter(filter(None, names)).items():
+        if count > 1:
             raise InputError(f"{name}:{number}: the header names '{column}' twice.")
     unnamed = [index for index, column in enumerate(names) if not column]
 
     for number, cells in itertools.chain(top[at + 1 :], filled):
+        allowance.spend(name, number, values=max(len(cells), len(names)))
+        beyond = {}
         if len(cells) != len(names):
-            if "".join(cells[len(names) :]).strip():
+            if is_sheet:
+                beyond = _without_names(cells, range(len(names), len(cells)))
+            elif "".join(cells[len(names) :]).strip():
                 raise InputError(
                     f"{name}:{number}: the row has {len(cells)} cells, and the header {len(names)}. "
                     "Put double quotes around a cell that holds the separator."
@@ -86,5 +95,10 @@ def grid_rows(grid: Iterable[NumberedCells], name: str, score: HeaderScore) -> I
         if unnamed:
             del row[""]
             # A first column without a name is the row numbers that pandas and R write.
-            row |= {f"column_{index + 1}": cells[index] for index in unnamed if index and cells[index]}
+            row |= _without_names(cells, filter(None, unnamed))
+        row |= beyond
         yield number, row
+
+
+def _without_names(cells: Sequence[str], indices: Iterable[int]) -> dict[str, str]:
+    return {f"column_{index + 1}": cells[index] for index in indices if cells[index].strip()}

@@ -3,7 +3,6 @@
 import io
 import itertools
 import re
-import zipfile
 from collections.abc import Iterator
 from datetime import date, datetime, time
 from decimal import ROUND_HALF_UP, Decimal
@@ -12,17 +11,27 @@ from typing import Any
 
 from verigrad.errors import InputError, suggest
 from verigrad.formats.grid import HEADER_SEARCH, HeaderScore, NumberedCells, grid_rows
+from verigrad.formats.limits import (
+    MAX_BYTES,
+    MAX_COLUMNS,
+    MAX_ROWS,
+    SHORT_TEXT,
+    TOO_MANY_COLUMNS,
+    Allowance,
+    check_cells,
+)
+from verigrad.formats.workbook_scan import is_ordinary
 
-MAX_UNPACKED_BYTES = 2**31
 _FIXED_POINT = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%)?(?:_.|\\? )*(?:;.*)?")
-# The built-in formats of that kind, or one of the workbook's own.
-_SHAPES_NUMBERS = re.compile(rb'<xf [^>]*numFmtId="(?:[1-4]|9|10|3[7-9]|40)"|formatCode="[#,]*0')
-_PAST_COLUMN_Z = re.compile(rb' r="[A-Z]{2}')
+_ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 
 
-def workbook_rows(path: Path, name: str, score: HeaderScore, sheet: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
+def workbook_rows(
+    path: Path, name: str, score: HeaderScore, sheet: str | None, allowance: Allowance
+) -> Iterator[tuple[int, dict[str, Any]]]:
     try:
-        sheets = _exact_sheets(path) if _needs_care(path, name) else _quick_sheets(path)
+        sheets = _quick_sheets(path) if is_ordinary(path, name, allowance) else _exact_sheets(path, name)
+        sheets = {title: _within_limits(rows, name, allowance) for title, rows in sheets.items()}
         if sheet is not None and sheet not in sheets:
             raise InputError(f"{name}: has no sheet '{sheet}'. {suggest(sheet, sheets)}")
         known = {}
@@ -36,28 +45,24 @@ def workbook_rows(path: Path, name: str, score: HeaderScore, sheet: str | None) 
             raise InputError(
                 f"{name}: the sheets {', '.join(fitting)} all hold tasks. Choose one with `subset:` or --subset."
             )
-        yield from grid_rows(sheets[sheet or next(iter(fitting or sheets))], name, score)
+        yield from grid_rows(sheets[sheet or next(iter(fitting or sheets))], name, score, allowance, is_sheet=True)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"{name}: is not a readable xlsx workbook: {error}") from error
 
 
-def _needs_care(path: Path, name: str) -> bool:
-    """The quick reader sees no number formats, and takes memory for every empty cell up to the farthest full one."""
-    with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise InputError(f"{name}: unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB. Save it as CSV.")
-        for member in archive.namelist():
-            if not member.startswith(("xl/styles", "xl/worksheets/")):
-                continue
-            pattern, tail = _SHAPES_NUMBERS if "styles" in member else _PAST_COLUMN_Z, b""
-            with archive.open(member) as file:
-                while chunk := file.read(2**22):
-                    if pattern.search(tail + chunk):
-                        return True
-                    tail = chunk[-200:]
-    return False
+def _within_limits(rows: Iterator[NumberedCells], name: str, allowance: Allowance) -> Iterator[NumberedCells]:
+    total = 0
+    for number, cells in rows:
+        length = sum(map(len, cells))
+        total += length
+        if length > SHORT_TEXT:
+            check_cells(cells, f"{name}:{number}")
+        if total > MAX_BYTES:
+            allowance.check(f"{name}:{number}", text=total)
+        allowance.spend(name, number, text=length)
+        yield number, cells
 
 
 def _quick_sheets(path: Path) -> dict[str, Iterator[NumberedCells]]:
@@ -74,23 +79,36 @@ def _quick_sheets(path: Path) -> dict[str, Iterator[NumberedCells]]:
     return {title: cells(title) for title in book.sheet_names}
 
 
-def _exact_sheets(path: Path) -> dict[str, Iterator[NumberedCells]]:
+def _exact_sheets(path: Path, name: str) -> dict[str, Iterator[NumberedCells]]:
+    """Slower, but it sees number formats, holds a shared text once, and takes nothing for the gaps between rows."""
     import openpyxl
+    from openpyxl.cell.read_only import ReadOnlyCell
+
+    # A sheet's own `iter_rows` would give every empty row up to the farthest cell.
+    from openpyxl.worksheet._reader import WorkSheetParser
 
     def cells(sheet: Any) -> Iterator[NumberedCells]:
-        # The stated size is often wrong, and rows past it would be dropped.
-        sheet.reset_dimensions()
-        width = 0
-        for number, row in enumerate(sheet.iter_rows(), start=1):
-            texts = ["" if cell.data_type == "e" else _shown(cell.value, cell.number_format or "") for cell in row]
-            width = max(width, len(texts))
-            yield number, texts and texts + [""] * (width - len(texts))
+        dates = {"epoch": book.epoch, "date_formats": book._date_formats, "timedelta_formats": book._timedelta_formats}
+        with sheet._get_source() as source:
+            for number, row in WorkSheetParser(source, sheet._shared_strings, data_only=True, **dates).parse():
+                filled = (ReadOnlyCell(sheet, **cell) for cell in row if cell["data_type"] != "e")
+                texts = {cell.column: _shown(cell.value, cell.number_format or "") for cell in filled}
+                width = max((column for column, text in texts.items() if text and not text.isspace()), default=0)
+                if not width:
+                    continue
+                if width > MAX_COLUMNS:
+                    raise InputError(f"{name}:{number}: {TOO_MANY_COLUMNS}")
+                if number > MAX_ROWS:
+                    raise InputError(f"{name}:{number}: the row is past the limit of {MAX_ROWS:,} rows.")
+                yield number, [texts.get(column, "") for column in range(1, width + 1)]
 
-    book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+    book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True, keep_links=False)
     return {sheet.title: cells(sheet) for sheet in book.worksheets}
 
 
 def _shown(value: Any, number_format: str) -> str:
+    if isinstance(value, str):
+        return _ESCAPED_CONTROL.sub(lambda found: chr(int(found[1], 16)), value)
     if value is None or isinstance(value, bool):
         return "" if value is None else str(value).upper()
     if isinstance(value, datetime) and value.time() == time():

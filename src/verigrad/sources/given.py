@@ -10,6 +10,7 @@ from typing import Any
 from verigrad.config.kinds import is_control
 from verigrad.errors import InputError
 from verigrad.formats.any_file import read_rows
+from verigrad.formats.limits import Allowance
 from verigrad.hashing import digest
 from verigrad.problems.source import Task
 from verigrad.sources.chat import Messages, as_messages
@@ -37,8 +38,9 @@ def read_pairs(name: str) -> Sequence[Task]:
 def _read_pairs(name: str, pin: str) -> list[Task]:
     files = locate(name, None)
     tasks, useless = [], []
+    allowance = Allowance(file.path for file in files)
     for file in [file for file in files if (file.split or "").startswith("train")] or files:
-        for number, row in read_rows(file.path, _header_score):
+        for number, row in read_rows(file.path, _header_score, allowance=allowance):
             if not any(map(as_text, row.values())):
                 continue
             try:

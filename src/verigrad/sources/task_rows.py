@@ -11,6 +11,7 @@ import numpy as np
 
 from verigrad.errors import InputError
 from verigrad.formats.any_file import read_rows
+from verigrad.formats.limits import Allowance
 from verigrad.problems.source import Task
 from verigrad.sources.columns import Layout, header_score, mapping_of
 from verigrad.sources.locate import DataFile
@@ -71,10 +72,11 @@ class TaskRows:
         self._oddities: dict[str, array[int]] = {}
         self._doubtful = array("q")
         self._lists_of_one = 0
+        allowance = Allowance(self._files)
         for file in files:
             self._firsts.append(len(self))
             score = functools.partial(header_score, mapping)
-            for number, row in read_rows(file.path, score, sheet=file.sheet, encoding=encoding):
+            for number, row in read_rows(file.path, score, sheet=file.sheet, encoding=encoding, allowance=allowance):
                 try:
                     self._add(number, row, file.split)
                 except RowError as error:

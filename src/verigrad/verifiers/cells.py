@@ -1,13 +1,12 @@
 """What one cell of a row holds: text, a list, or a value inside it."""
 
-import ast
 import contextlib
 import json
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from verigrad.verifiers.rows import from_cell
+from verigrad.verifiers.rows import from_cell, python_literal
 
 
 class RowError(ValueError):
@@ -33,9 +32,7 @@ def structure_in(value: Any) -> Any:
     if isinstance(value, str) and value.startswith(('{"', "{'")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value, parse_float=str)
-        # Only literals are read, and nothing is run.
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(value)
+        return python_literal(value)
     return from_cell(value)
 
 

@@ -9,6 +9,9 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
+# Of the punctuation in a literal. Python's parser takes about 1 KB for each value.
+_MOST_MARKS = 200_000
+
 
 @functools.lru_cache(maxsize=4096)
 def plain_name(column: str) -> str:
@@ -22,10 +25,18 @@ def from_cell(value: Any) -> Any:
     if isinstance(value, str) and value.startswith("["):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value, parse_float=str)
-        # pandas writes a list as Python would. Only literals are read, and nothing is run.
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(value) if value.startswith(("['", '["', "[{'")) else value
+        # pandas writes a list as Python would.
+        return python_literal(value) if value.startswith(("['", '["', "[{'")) else value
     return value
+
+
+def python_literal(text: str) -> Any:
+    """The value that the text spells, or the text itself if it is no literal or too long a one. Nothing is run."""
+    if len(text) > _MOST_MARKS and sum(map(text.count, ",:'\"([{+-")) > _MOST_MARKS:
+        return text
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(text)
+    return text
 
 
 def with_columns(task: Mapping[str, Any]) -> dict[str, Any]:
