@@ -1,5 +1,7 @@
 """A deployment's parameters name no code, and no folder, outside the workspace."""
 
+import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from tiny import ROOT, tiny_settings, write_pipelines
 from verigrad.config.overrides import as_overrides
 from verigrad.errors import InputError
 from verigrad.orchestration.parameters import check_parameters
+from verigrad.policy.load import load_base
 from verigrad.workspace import Workspace
 
 CODE = "from subprocess import run\nfrom os import *\n\ndef f(completion): return 1\n\ndef g(completion): return 0\n"
@@ -121,3 +124,14 @@ def test_the_workspaces_own_code_and_what_its_pipelines_name_are_allowed(check, 
     check("control", {"environment.name": "Pendulum-v1"}, tmp_path / "disk/runs/one")
     for name in ("named", "trusting", "imported"):
         check(name, ["seed=1"])
+
+
+def test_any_model_may_be_named_since_its_own_code_is_never_run(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda *_: "y")
+    folder = shutil.copytree(model_folder, tmp_path / "model")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
+    with pytest.raises(InputError, match="custom code"):
+        load_base(str(folder), None, "float32", "cpu")
+    assert not (tmp_path / "ran").exists()
