@@ -12,6 +12,7 @@ from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.launch import Launch, run_directly
 from verigrad.report import compared_returns, comparison_plots
 from verigrad.report.compared import who_wins
+from verigrad.store.files import read_json, write_json
 from verigrad.workspace import Workspace
 
 ARMS = {"grpo": None, "dapo": {"algorithm": {"name": "dapo", "group_size": 2}}, "sft": {"algorithm": {"name": "sft"}}}
@@ -80,7 +81,7 @@ def test_a_comparison_runs_each_arm_once_on_one_budget_and_reports_it(declare, s
     assert results["packages"] == runs["sft"][0]["code"]["packages"]
     stored = Path(runs["dapo"][1]["folder"], "adapter", "lineage.json")
     older = {"packages": results["packages"] | {"torch": "1.0"}, "training_code": "abc"}
-    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"code": runs["dapo"][1]["code"] | older}))
+    write_json(stored, read_json(stored) | {"code": runs["dapo"][1]["code"] | older})
 
     started.clear()
     declare(arms=ARMS | {"sft": {"algorithm": {"name": "sft"}, "training": {"learning_rate": 0.02}}})

@@ -249,6 +249,7 @@ def test_a_mistake_found_at_loading_can_be_mended_in_the_same_folder(run):
 
 def test_a_folder_of_other_files_is_not_used(run, tmp_path):
     (tmp_path / "run" / "adapter").mkdir(parents=True)
+    (tmp_path / "run" / "adapter" / "adapter_config.json").write_text("{}")
     with pytest.raises(InputError, match="is not a run folder"):
         run()
     with pytest.raises(InputError, match="is not a run folder"), RunFolder(tmp_path / "run").locked():

@@ -232,7 +232,7 @@ def test_pitfall_18_dvc_sets_stale_rounds_aside_and_brings_them_back(run, model_
     assert adapter_bytes(as_dvc_does(model_folder, path, rounds=1)) == adapter_bytes(run("short", rounds=1))
     for seed in (2, 3):
         as_dvc_does(model_folder, path, rounds=1, seed=seed)
-    assert len(list(resumed.folder.set_aside.iterdir())) == 3
+    assert len(list(resumed.folder.set_aside.iterdir())) == 4
 
 
 def test_a_stop_that_lands_inside_pydantic_is_still_a_stop(model_folder, tmp_path):

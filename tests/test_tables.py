@@ -108,9 +108,9 @@ def test_the_format_version_is_checked_before_anything_else(tmp_path, version, a
 
 
 def test_a_file_of_an_earlier_format_is_read(tmp_path, monkeypatch):
-    write_json(tmp_path / "summary.json", {"rounds": 1})
+    write_json(tmp_path / "record.json", {"rounds": 1})
     monkeypatch.setattr("verigrad.store.files.FORMAT_VERSION", 2)
-    assert read_json(tmp_path / "summary.json") == {"rounds": 1}
+    assert read_json(tmp_path / "record.json") == {"rounds": 1}
 
 
 @pytest.mark.parametrize("name", ["rollouts", "verdicts", "batch"])

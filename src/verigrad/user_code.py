@@ -28,10 +28,11 @@ def file_of(reference: str) -> Path:
 
 def pin_code(reference: str) -> str:
     """A hash of the file, and of the modules beside it that it imports. Nothing is run."""
-    return digest([hash_file(path).hex() for path in _with_imports(file_of(reference))])
+    return digest([hash_file(path).hex() for path in code_files(file_of(reference))])
 
 
-def _with_imports(file: Path) -> list[Path]:
+def code_files(file: Path) -> list[Path]:
+    """The file, and the modules beside it that it imports."""
     files = [file]
     for path in files:
         try:
@@ -55,7 +56,7 @@ class _Neighbours:
 
     def __init__(self, file: Path) -> None:
         self._folder = file.parent
-        self._names = {path.relative_to(file.parent).parts[0].removesuffix(".py") for path in _with_imports(file)[1:]}
+        self._names = {path.relative_to(file.parent).parts[0].removesuffix(".py") for path in code_files(file)[1:]}
         self._modules: dict[str, ModuleType] = {}
 
     @contextlib.contextmanager

@@ -16,6 +16,7 @@ from verigrad.loop.inputs import pin_policy
 from verigrad.loop.plan import Plan, require_text
 from verigrad.policy.locate import ADAPTER_CONFIG
 from verigrad.results.adapter import TrainedAdapter, find_trained, is_control_policy
+from verigrad.store.damage import check_adapter
 from verigrad.store.run_folder import LINEAGE, RunFolder
 from verigrad.workspace import Workspace
 
@@ -30,7 +31,7 @@ def print_scores(
     # First, since their paths start from the current folder.
     sets = [_benchmark_entry(given) for given in benchmarks]
     overrides = [*as_overrides({"benchmarks.sets": sets} if sets else None), *overrides]
-    if is_folder and ((path / LINEAGE).exists() or RunFolder(path).plan("train").exists()):
+    if is_folder and ((path / LINEAGE).exists() or RunFolder(path).is_run()):
         if is_control_policy(trained := find_trained(path, which)):
             _print_returns(trained, split, overrides, has_tasks=bool(pipeline or sets))
             return
@@ -60,6 +61,7 @@ def print_scores(
 def _print_returns(policy: Path, split: str, overrides: list[str], *, has_tasks: bool) -> None:
     if has_tasks:
         raise InputError(f"{policy}: is a control policy, so --pipeline and --benchmark do not apply. Use --set.")
+    check_adapter(policy)
     enter_workspace_of(policy)
 
     from verigrad.results.control import score_policy

@@ -9,6 +9,7 @@ from verigrad.errors import InputError
 from verigrad.launch import write_reports
 from verigrad.loop.inputs import unwatched_inputs
 from verigrad.loop.plan import Plan
+from verigrad.store.damage import discard_damaged
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import RunFolder
 from verigrad.torchrun import led_by_first_rank
@@ -27,6 +28,7 @@ def _run_step(workspace: Workspace, step: str) -> str:
     plan = Plan.resolve(workspace.pipelines, name) if step == "plan" else frozen_plan(folder)
     with stopping_cleanly(), folder.locked():
         if step == "plan":
+            discard_damaged(folder)
             for outside in unwatched_inputs(plan.config, plan.inputs, workspace.inputs):
                 logger.warning("DVC will not notice a change in %s. Keep it in data/inputs, or use --force.", outside)
             plan.write(folder)

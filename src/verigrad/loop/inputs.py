@@ -1,5 +1,6 @@
 """Hash the policy and the files that a pipeline reads, so that a change to one is never silently resumed over."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,9 +15,10 @@ from verigrad.errors import InputError
 from verigrad.policy.locate import pin_adapter, pin_model
 from verigrad.rewards.inputs import pin_verifier
 from verigrad.sources.locate import locate, pin_files
+from verigrad.store.damage import check_adapter
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import LINEAGE
-from verigrad.user_code import file_of, names_function, pin_code
+from verigrad.user_code import code_files, file_of, names_function, pin_code
 
 # By the section that names them, and then by name.
 Inputs = dict[str, dict[str, str]]
@@ -51,6 +53,8 @@ def pin_policy(config: Pipeline) -> tuple[Pipeline, str | None]:
     """With the model's revision, and the starting adapter's hash. An adapter of verigrad's keeps its own model."""
     model, start, base = config.model, config.lora.start, {}
     with pinning("lora", "start"):
+        if start and os.path.isdir(start):  # noqa: PTH112 - Path.is_dir raises on a name that is too long for a file
+            check_adapter(Path(start))
         parent = start and pin_adapter(Path(start))
         if start and (Path(start) / LINEAGE).exists():
             if is_control(settings := read_json(Path(start) / LINEAGE)["config"]):
@@ -115,10 +119,11 @@ def _pin_given(config: Pipeline, *place: str) -> dict[str, str]:
 
 
 def unwatched_inputs(config: AnyPipeline, inputs: Inputs, watched: Path) -> list[str]:
-    """The local files and folders that lie outside the one that DVC watches."""
+    """The local files and folders that lie outside `watched`, with the modules that their code imports."""
     policy = [config.model.name, config.lora.start] if isinstance(config, Pipeline) else []
     names = [*policy, *(name for pins in inputs.values() for name in pins)]
-    return [name for name in names if name and _is_outside(Path(name).absolute(), watched)]
+    names += [str(path) for name in names if name and name.endswith(".py") for path in code_files(Path(name))]
+    return [name for name in dict.fromkeys(names) if name and _is_outside(Path(name).absolute(), watched)]
 
 
 def _is_outside(path: Path, folder: Path) -> bool:

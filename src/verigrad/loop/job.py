@@ -1,7 +1,6 @@
 """The steps of a run that need the model. Each skips what the folder already holds under the same key."""
 
 import logging
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cached_property
@@ -26,8 +25,9 @@ from verigrad.policy.locate import weights_file
 from verigrad.rewards.judge import Judge
 from verigrad.stages import Stages
 from verigrad.stages.runtime import Runtime
-from verigrad.store.adapters import write_adapter
-from verigrad.store.files import read_json, write_json
+from verigrad.store.adapters import remove_adapter, write_adapter
+from verigrad.store.damage import cause_of, check_adapter, discard_damaged
+from verigrad.store.files import DamagedError, read_json, write_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import read_rounds
@@ -58,6 +58,7 @@ class Job:
 
     def run(self) -> None:
         refuse_other_run(self.plan, self.folder)
+        discard_damaged(self.folder)
         self.plan.write(self.folder)
         write_splits(self.plan, self.folder)
         # First, so that a run shows whether it learns as soon as it can.
@@ -82,6 +83,7 @@ class Job:
         self._scoring.baseline()
 
     def evaluate(self) -> None:
+        self._check_adapters()
         self._scoring.trained()
 
     def train(self) -> None:
@@ -124,7 +126,18 @@ class Job:
         if not all(path.exists() for path in outputs) or (done := read_json(folder.training))["key"] != key:
             return False
         is_this_plan = done["planned_rounds"] == self.plan.config.total_rounds
-        return is_this_plan and done["rounds"] == len(read_rounds(folder, key)["metrics"])
+        if not is_this_plan or done["rounds"] != len(read_rounds(folder, key)["metrics"]):
+            return False
+        try:
+            self._check_adapters()
+        except DamagedError as error:
+            logger.warning("%s It is made again.", cause_of(error))
+            return False
+        return True
+
+    def _check_adapters(self) -> None:
+        for name in self._adapters:
+            check_adapter(self.folder.adapters[name])
 
     def _export(self, ledger: Ledger, key: str, findings: Sequence[Finding]) -> None:
         runtime, folder, last = self.runtime, self.folder, len(ledger.metrics)
@@ -137,9 +150,9 @@ class Job:
             if name in self._adapters and weights:
                 write_adapter(folder.adapters[name], runtime.policy, weights, {"policy": name, **lineages[number]})
             else:
+                remove_adapter(folder.adapters[name])
                 # DVC needs every output that it was promised to exist.
-                shutil.rmtree(folder.adapters[name], ignore_errors=True)
-                folder.adapters[name].mkdir()
+                folder.adapters[name].mkdir(exist_ok=True)
         outcome = {
             "key": key,
             "rounds": last,

@@ -1,10 +1,14 @@
 """Whether the rounds in a folder are those of a plan."""
 
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
 from verigrad.errors import InputError
 from verigrad.loop.identity import differences, flatten
 from verigrad.loop.plan import Plan
-from verigrad.store.files import read_json
-from verigrad.store.run_folder import RunFolder
+from verigrad.store.files import DamagedError, read_json
+from verigrad.store.run_folder import RunFolder, adapter_files
 
 
 class OtherRunError(InputError):
@@ -15,16 +19,20 @@ def refuse_other_run(plan: Plan, folder: RunFolder) -> None:
     """Raise unless the folder is free, holds no finished round, or holds this very run."""
     folder.refuse_foreign_files()
     advice = "Choose another folder with --out, or delete this one."
-    if key_of_training(folder) not in (None, plan.key("train")):
+    key = key_of_training(folder)
+    if key is None and any(map(adapter_files, folder.adapters.values())):
+        raise OtherRunError(f"{folder.path}: holds an adapter, but not the rounds that it came from. {advice}")
+    if key not in (None, plan.key("train")):
         raise OtherRunError(f"{folder.path}: holds a run with other settings ({_changes(plan, folder)}). {advice}")
-    if (finished := folder.finished_rounds()) > (now := plan.config.total_rounds):
+    finished = max(folder.finished_rounds(), _readable(folder.training).get("rounds", 0))
+    if finished > (now := plan.config.total_rounds):
         raise OtherRunError(f"{folder.path}: holds {finished} finished rounds, and rounds is now {now}. {advice}")
 
 
 def key_of_training(folder: RunFolder) -> str | None:
     """From the results themselves: `dvc repro` may have written a new plan beside old ones."""
-    if folder.training.exists():
-        return str(read_json(folder.training)["key"])
+    if training := _readable(folder.training):
+        return str(training["key"])
     if not folder.finished_rounds():
         return None
     from verigrad.store.stored_rounds import key_of_rounds
@@ -32,9 +40,16 @@ def key_of_training(folder: RunFolder) -> str | None:
     return key_of_rounds(folder)
 
 
+def _readable(path: Path) -> dict[str, Any]:
+    """Nothing for a file that is missing or damaged, since the run will write it again."""
+    with suppress(DamagedError):
+        return read_json(path)
+    return {}
+
+
 def _changes(plan: Plan, folder: RunFolder) -> str:
     wanted = flatten(plan.concern("train"))
-    stored = flatten(read_json(folder.plan("train"))) if folder.plan("train").exists() else wanted
+    stored = flatten(_readable(folder.plan("train"))) or wanted
     # A key that is newer than the run is no change while it has its default.
     known = (stored.keys() | flatten(plan.identity("train")).keys()) - {"rounds", "task_code"}
     sections = tuple(f"{key}." for key in known)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from verigrad.loop.curves import read_curves
-from verigrad.store.files import read_json, write_json, write_text
+from verigrad.store.files import read_json, refuse_foreign_report, write_json, write_text
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import has_validated
 from verigrad.tables.columns import Row
@@ -30,6 +30,7 @@ def write_metrics_and_plots(folder: RunFolder, out: Path) -> None:
         "gain_high": high,
         "rounds_done": summary["rounds"],
     }
+    refuse_foreign_report(out / "metrics.json", [out / "training.csv", out / "validation.csv"])
     write_json(out / "metrics.json", metrics)
     _write_csv(out / "training.csv", _TRAINING, curves[1:])
     score = "validation_return" if is_control else "validation_accuracy"

@@ -12,8 +12,9 @@ from verigrad.errors import InputError
 from verigrad.policy.load import load_base
 from verigrad.policy.locate import ADAPTER_CONFIG, ADAPTER_WEIGHTS, weights_file
 from verigrad.policy.policy import Policy, Weights
-from verigrad.store.files import replacing_folder, write_json
-from verigrad.store.run_folder import LINEAGE
+from verigrad.store.damage import checksums_of
+from verigrad.store.files import remove_files, replacing_folder, write_json
+from verigrad.store.run_folder import LINEAGE, adapter_files
 
 # With other values for these, the same weights would mean something else.
 _MEANING = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
@@ -28,7 +29,14 @@ class Savable(Protocol):
 def write_adapter(folder: Path, policy: Savable, weights: Weights, lineage: dict[str, Any]) -> None:
     with replacing_folder(folder) as staged, policy.using(weights):
         policy.save(staged)
-        write_json(staged / LINEAGE, lineage)
+        write_json(staged / LINEAGE, lineage | {"checksums": checksums_of(staged)})
+        remove_adapter(folder)
+
+
+def remove_adapter(folder: Path) -> None:
+    """Delete the files that verigrad saved there, and no others."""
+    # The lineage goes last, since it says which those are.
+    remove_files(folder, sorted(adapter_files(folder), key=lambda name: name == LINEAGE))
 
 
 def read_adapter(folder: Path, policy: Policy) -> Weights:

@@ -4,6 +4,7 @@ import logging
 import time
 from pathlib import Path
 
+from verigrad.store.run_folder import RunFolder
 from verigrad.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,12 @@ def record_in_dvc(workspace: Workspace, folder: Path) -> bool:
     # DVC would store the file's new values beside results that were made with the old ones.
     if workspace.is_experiment_folder(folder) and workspace.pipelines.was_edited():
         logger.warning("Not recorded in DVC: pipelines.yaml changed during the run. `dvc repro` brings it up to date.")
+        return False
+    if foreign := RunFolder(folder).foreign_files():
+        logger.warning(
+            "Not recorded in DVC: %s is not a file of this run. Move it out, and run the command again.",
+            folder / foreign[0],
+        )
         return False
 
     import dvc.repo  # noqa: F401 - sets the level that is changed below

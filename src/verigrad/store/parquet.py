@@ -10,6 +10,7 @@ from verigrad.tables.columns import kind_metadata, kind_of
 from verigrad.tables.schemas import TableError, check_table
 
 _VERSION, _KEY = b"verigrad.format_version", b"verigrad.key"
+_RESTORE = "Restore it, with `dvc checkout --force` if the run was recorded, or run the pipeline in another folder."
 
 
 def write_table(path: Path, name: str, table: pa.Table, key: str) -> None:
@@ -17,16 +18,18 @@ def write_table(path: Path, name: str, table: pa.Table, key: str) -> None:
     check_table(name, table, path)
     metadata = {_VERSION: str(FORMAT_VERSION), _KEY: key, **kind_metadata(kind_of(table))}
     with replacing(path) as temporary:
-        pq.write_table(table.replace_schema_metadata(metadata), temporary)
+        pq.write_table(table.replace_schema_metadata(metadata), temporary, write_page_checksum=True)
 
 
 def read_table(path: Path, name: str) -> pa.Table:
     try:
-        table = pq.ParquetFile(path).read()
+        table = pq.ParquetFile(path, page_checksum_verification=True).read()
     except FileNotFoundError as error:
-        raise TableError(f"{path}: is missing. Restore it, with `dvc checkout` if the run was recorded.") from error
-    except (OSError, pa.ArrowException) as error:
-        raise TableError(f"{path}: is not a readable Parquet file: {error}") from error
+        raise TableError(f"{path}: is missing. {_RESTORE}") from error
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise TableError(
+            f"{path}: is not a readable Parquet file: {str(error).strip().rstrip('.')}. {_RESTORE}"
+        ) from error
     check_format_version((table.schema.metadata or {}).get(_VERSION, b"").decode(errors="replace") or None, path)
     return check_table(name, table, path)
 

@@ -1,15 +1,54 @@
 """Where everything lies in a run folder, and the lock that guards it."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from verigrad.errors import InputError
-from verigrad.store.files import holding, numbered_files
+from verigrad.store.files import REBUILD, DamagedError, files_in, holding, numbered_files, read_json, remove_files
 
 ROUND_TABLES = ("tasks", "rollouts", "verdicts", "batch", "metrics", "evaluation")
 # In an adapter's folder.
 LINEAGE = "lineage.json"
+
+# What PEFT and transformers save. An adapter's lineage lists its files, but the lineage may be old or lost.
+_SAVED = re.compile(
+    r"lineage\.json|(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model\.safetensors|merges\.txt"
+    r"|(tokenizer|special_tokens_map|added_tokens|vocab)\.json|vocab\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model"
+    r"|(chat_template|additional_chat_templates/\w+)\.jinja"
+)
+_ROUND = rf"(rounds/({'|'.join(ROUND_TABLES)})|timings/rounds)/\d{{7}}\.parquet"
+# What verigrad may have put in a folder before its plan: a generation's task files, or another arm's baseline.
+_EARLY = re.compile(
+    r"snapshot/.+|plan/(tasks|holdout|train)\.json|splits/(examples|validation|holdout|promotion)\.parquet"
+    r"|(holdout|benchmarks)/baseline\.parquet|timings/baseline\.json"
+)
+_LATER = re.compile(
+    rf"{_ROUND}|(config|training|summary|promotion)\.json|report\.html|promotion\.parquet|history\.png"
+    r"|holdout/trained\.parquet|benchmarks/final\.parquet|timings/trained\.json"
+)
+# Unfinished writes, the working state, and what DVC, git and file managers leave. Nothing else in .work is touched.
+_INCIDENTAL = re.compile(
+    r"(.*/)?(\..+\.partial|\.gitignore|\.DS_Store|Thumbs\.db|\.nfs\w+)|\.gitkeep|\.(adapter|best|ema)\.staged/.+"
+    rf"|\.work(/(?!checkpoints/|mirror/).+|/checkpoints/\d{{7}}\.safetensors|/mirror/{_ROUND})?"
+)
+
+
+def adapter_files(folder: Path) -> list[str]:
+    """The files in an adapter's folder that verigrad saved there."""
+    listed = {}
+    with suppress(InputError):
+        listed = read_json(folder / LINEAGE).get("checksums", {})
+    return [name for name in files_in(folder) if name in listed or _SAVED.fullmatch(name)]
+
+
+def refuse_inside_run(path: Path) -> None:
+    for parent in path.resolve().parents:
+        if RunFolder(parent).is_run():
+            raise InputError(
+                f"{path}: is inside the run folder {parent}, which DVC tracks whole. Choose one outside it."
+            )
 
 
 class RunFolder:
@@ -35,10 +74,22 @@ class RunFolder:
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
-        if not (folder := cls(path)).config.is_file() or not folder.plan("train").is_file():
+        folder = cls(path)
+        if not folder.is_run():
             cause = "is not a run folder, such as data/runs/NAME" if path.exists() else "does not exist"
             raise InputError(f"{path}: {cause}.")
+        if not folder.config.is_file():
+            raise DamagedError(f"{folder.config}: is missing. {REBUILD}")
         return folder
+
+    def is_run(self) -> bool:
+        if self.round_table("evaluation", 0).is_file():
+            return True
+        for path in (self.plan("train"), self.training):
+            with suppress(InputError):
+                read_json(path)
+                return True
+        return False
 
     def plan(self, concern: str) -> Path:
         return self.path / "plan" / f"{concern}.json"
@@ -70,22 +121,37 @@ class RunFolder:
             with self.locked():
                 pass
 
+    def foreign_files(self) -> list[str]:
+        """Those that verigrad did not write."""
+        names = [name for name in files_in(self.path) if not _INCIDENTAL.fullmatch(name)]
+        if self.is_run():
+            saved = {f"{path.name}/{name}" for path in self.adapters.values() for name in adapter_files(path)}
+            return [name for name in names if not (name in saved or _EARLY.fullmatch(name) or _LATER.fullmatch(name))]
+        with suppress(InputError):
+            read_json(self.config)
+            names.remove(self.config.name)
+        return [name for name in names if not (self.work.is_dir() and _EARLY.fullmatch(name))]
+
     def refuse_foreign_files(self) -> None:
-        """A run replaces files such as `adapter/`, so it must not move into a folder that holds other things."""
+        """A run replaces its files, and DVC stores or deletes all that lies among them, so it shares no folder."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path}: is a file, so it cannot be a run folder.")
-        if (
-            self.path.is_dir()
-            and not self.work.exists()
-            and not (self.plan("train").exists() or self.round_table("evaluation", 0).exists())
-        ):
-            others = sorted(entry.name for entry in self.path.iterdir() if not entry.name.startswith("."))
-            if others:
-                raise InputError(f"{self.path}: is not a run folder, and holds '{others[0]}'. Choose an empty one.")
+        refuse_inside_run(self.path)
+        foreign = self.foreign_files()
+        if foreign and self.is_run():
+            raise InputError(f"{self.path / foreign[0]}: is not a file of this run. Move it out of {self.path}.")
+        if foreign:
+            raise InputError(f"{self.path}: is not a run folder, and holds '{foreign[0]}'. Choose an empty one.")
+
+    def remove_working_state(self) -> None:
+        """Delete the checkpoints and the second names of the rounds, for a run that will not be resumed."""
+        remove_files(self.checkpoints, [path.name for path in self.checkpoints.glob("[0-9]" * 7 + ".safetensors")])
+        # A round that `dvc checkout` took away has no other copy.
+        remove_files(self.mirror, [name for name in files_in(self.mirror) if (self.path / name).is_file()])
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        # First, since the lock's own folder would make any folder look like a run.
+        # First, so that a folder which is refused gains no lock.
         self.refuse_foreign_files()
         with holding(self.work / "lock", f"{self.path}: another run is using this folder. Wait, or choose another."):
             yield

@@ -8,14 +8,17 @@ import logging
 import shutil
 from pathlib import Path
 
-from verigrad.store.files import numbered_files, replacing
+from verigrad.hashing import digest, hash_file
+from verigrad.store.files import numbered_files, remove_files, replacing
+from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
 from verigrad.store.stored_rounds import key_of_rounds
 from verigrad.tables.schemas import TableError
 
 logger = logging.getLogger(__name__)
 
-_KEPT_ASIDE = 3
+# How many of the sets that are aside keep their checkpoints, which are large and can be rebuilt.
+_WITH_CHECKPOINTS = 3
 # With metrics last, since they mark a round as finished.
 _TABLES = sorted((*ROUND_TABLES, "timings"), key=lambda name: name == "metrics")
 
@@ -31,7 +34,7 @@ def make_room(folder: RunFolder, key: str, rounds: int) -> None:
         key_of_rounds(mirror)
     except TableError:
         # Damage reaches both names of a file, and a repair only the one in `rounds/`.
-        shutil.rmtree(mirror.path)
+        _move_rounds(RunFolder(mirror.path), RunFolder(folder.set_aside / f"damaged-{_fingerprint(mirror)}"))
 
     def fits(stored: RunFolder) -> bool:
         return key_of_rounds(stored) in (None, key) and stored.finished_rounds() <= rounds
@@ -46,13 +49,15 @@ def make_room(folder: RunFolder, key: str, rounds: int) -> None:
         )
         _set_aside(folder, folder)
     candidates = [aside for aside in map(RunFolder, folder.set_aside.glob(f"{key}-*")) if fits(aside)]
-    aside = max((each for each in candidates if _agree(each, folder)), key=RunFolder.finished_rounds, default=None)
+    agreeing = (each for each in candidates if _agree(each, folder) and _agree(each, mirror))
+    aside = max(agreeing, key=RunFolder.finished_rounds, default=None)
     if aside and aside.finished_rounds() > max(folder.finished_rounds(), mirror.finished_rounds()):
         _move_rounds(aside, mirror)
-        shutil.rmtree(aside.path)
-    for old in sorted(folder.set_aside.glob("*"), key=lambda path: path.stat().st_mtime)[:-_KEPT_ASIDE]:
-        shutil.rmtree(old)
+        remove_files(aside.path, [])
+    for old in sorted(folder.set_aside.glob("*-*"), key=lambda path: path.stat().st_mtime)[:-_WITH_CHECKPOINTS]:
+        RunFolder(old).remove_working_state()
 
+    _refuse_lost_metrics(folder, max(folder.finished_rounds(), mirror.finished_rounds()))
     for stored in (folder, mirror):
         _clear_unfinished(stored)
     for source, target in [(mirror, folder), (folder, mirror)]:
@@ -71,8 +76,13 @@ def _agree(one: RunFolder, other: RunFolder) -> bool:
     return all(ours[number].read_bytes() == theirs[number].read_bytes() for number in ours.keys() & theirs.keys())
 
 
+def _fingerprint(stored: RunFolder) -> str:
+    return digest([hash_file(path).hex() for path in numbered_files(stored.table_folder("metrics")).values()])[:8]
+
+
 def _set_aside(stored: RunFolder, folder: RunFolder) -> None:
-    aside = RunFolder(folder.set_aside / f"{key_of_rounds(stored)}-{stored.finished_rounds()}")
+    """Under a name that only the very same rounds can have."""
+    aside = RunFolder(folder.set_aside / f"{key_of_rounds(stored)}-{stored.finished_rounds()}-{_fingerprint(stored)}")
     _move_rounds(stored, aside)
     aside.path.touch()
 
@@ -88,6 +98,12 @@ def _move_rounds(source: RunFolder, target: RunFolder) -> None:
             shutil.rmtree(new, ignore_errors=True)
             new.parent.mkdir(parents=True, exist_ok=True)
             old.rename(new)
+
+
+def _refuse_lost_metrics(folder: RunFolder, finished: int) -> None:
+    """Only one round can be unfinished, so tables beyond it are those of finished rounds."""
+    if max(numbered_files(folder.table_folder("batch")), default=0) > finished + 1:
+        read_table(folder.round_table("metrics", finished + 1), "metrics")
 
 
 def _clear_unfinished(stored: RunFolder) -> None:

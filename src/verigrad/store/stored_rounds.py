@@ -39,7 +39,7 @@ def read_rounds(folder: RunFolder, key: str) -> dict[str, list[Row]]:
     kept: dict[str, list[Row]] = {"metrics": [], "evaluation": []}
     finished = folder.finished_rounds()
     for number in range(finished + 1 if finished else 0):
-        for name in ROUND_TABLES if number else ["evaluation"]:
+        for name in (*ROUND_TABLES, "timings") if number else ["evaluation"]:
             if number and name == "evaluation" and not has_validated(kept["metrics"][-1]):
                 continue
             path = folder.round_table(name, number)

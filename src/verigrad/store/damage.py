@@ -1,0 +1,75 @@
+"""Notice a stored result that is no longer as it was written."""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from verigrad.errors import InputError
+from verigrad.hashing import hash_file
+from verigrad.store.files import REBUILD, DamagedError, files_in, read_json
+from verigrad.store.run_folder import LINEAGE, RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def checksums_of(folder: Path) -> dict[str, str]:
+    return {name: hash_file(folder / name).hex() for name in files_in(folder)}
+
+
+def check_adapter(folder: Path) -> None:
+    """Raise unless its files are those that its lineage lists. Another tool's adapter has no lineage, and passes."""
+    run = RunFolder(folder.resolve().parent)
+    is_in_run = folder.resolve() in run.adapters.values() and run.is_run()
+    if not (is_in_run or (folder / LINEAGE).exists()):
+        return
+    cure = REBUILD if is_in_run else f"Copy it from its run again, or delete {LINEAGE} if you changed it on purpose."
+    for name, checksum in read_json(folder / LINEAGE).get("checksums", {}).items():
+        if not (folder / name).is_file():
+            raise DamagedError(f"{folder / name}: is missing. {cure}")
+        if hash_file(folder / name).hex() != checksum:
+            raise DamagedError(f"{folder / name}: is damaged or was edited: its checksum does not match. {cure}")
+
+
+def discard_damaged(folder: RunFolder) -> None:
+    """Delete the damaged files that a run makes again from its rounds."""
+    for path, error in _damaged(folder):
+        logger.warning("%s It is made again.", cause_of(error))
+        path.unlink()
+
+
+def is_whole(folder: RunFolder) -> bool:
+    """Whether a finished run's adapters, scores and records are all there, and as they were written."""
+    try:
+        for adapter in folder.adapters.values():
+            if adapter == folder.adapters["final"] or files_in(adapter):
+                check_adapter(adapter)
+    except DamagedError:
+        return False
+    return all(path.exists() for path in _readers(folder)) and not any(_damaged(folder))
+
+
+def cause_of(error: InputError) -> str:
+    """Its message without the cure."""
+    return str(error).removesuffix(f" {REBUILD}").partition(" Restore it")[0]
+
+
+def _damaged(folder: RunFolder) -> Iterator[tuple[Path, InputError]]:
+    from verigrad.tables.schemas import TableError
+
+    for path, read in _readers(folder).items():
+        try:
+            if path.exists():
+                read(path)
+        except (DamagedError, TableError) as error:
+            yield path, error
+
+
+def _readers(folder: RunFolder) -> dict[Path, Callable[[Path], object]]:
+    from verigrad.store.parquet import read_table
+
+    scores = (folder.baseline, folder.trained)
+    readers: dict[Path, Callable[[Path], object]] = dict.fromkeys(
+        (folder.config, folder.training, folder.summary, *map(folder.timing_of, scores)), read_json
+    )
+    return readers | dict.fromkeys((*scores, *folder.benchmarks.values()), partial(read_table, name="evaluation"))
