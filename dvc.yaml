@@ -1,5 +1,6 @@
 # `dvc repro` runs the pipeline that `experiment:` names in pipelines.yaml.
 # `plan` freezes it into one file per concern, so that a change reruns only the stages that it touches.
+# verigrad adds a marked line to `deps` for any other file that the experiment reads.
 vars:
   - pipelines.yaml:experiment
   # Finds the Makefile's environment even when it is not activated.
@@ -9,8 +10,9 @@ stages:
   plan:
     cmd: ${step} plan
     deps:
-      # The place for task files, reward functions, a local model or an adapter, so that a change is noticed.
+      # The place for task files, reward functions, a local model or an adapter.
       - data/inputs
+      - tasks
     params:
       - pipelines.yaml:
     outs:
@@ -47,9 +49,13 @@ stages:
       - data/experiments/${experiment}/splits/examples.parquet
       - data/experiments/${experiment}/splits/validation.parquet
     outs:
-      - data/experiments/${experiment}/adapter
-      - data/experiments/${experiment}/best
-      - data/experiments/${experiment}/ema
+      # `train` clears these itself, since DVC would delete a file of yours along with them.
+      - data/experiments/${experiment}/adapter:
+          persist: true
+      - data/experiments/${experiment}/best:
+          persist: true
+      - data/experiments/${experiment}/ema:
+          persist: true
       - data/experiments/${experiment}/training.json
       # Kept when the stage reruns, so that an interrupted run resumes. `train` sets stale rounds aside.
       - data/experiments/${experiment}/rounds:

@@ -1,21 +1,19 @@
 """`verigrad step`: the stages of dvc.yaml. After `plan`, they read the frozen plan and never pipelines.yaml's keys."""
 
-import logging
 from contextlib import closing
 from functools import partial
 
 from verigrad.cli.run import stopping_cleanly
 from verigrad.errors import InputError
 from verigrad.launch import write_reports
-from verigrad.loop.inputs import unwatched_inputs
 from verigrad.loop.plan import Plan
 from verigrad.store.damage import discard_damaged
+from verigrad.store.dvc_dependencies import watch_inputs
+from verigrad.store.edited_stages import pin_modules
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import RunFolder
 from verigrad.torchrun import led_by_first_rank
 from verigrad.workspace import Workspace
-
-logger = logging.getLogger(__name__)
 
 
 def run_step(step: str) -> None:
@@ -29,9 +27,9 @@ def _run_step(workspace: Workspace, step: str) -> str:
     with stopping_cleanly(), folder.locked():
         if step == "plan":
             discard_damaged(folder)
-            for outside in unwatched_inputs(plan.config, plan.inputs, workspace.inputs):
-                logger.warning("DVC will not notice a change in %s. Keep it in data/inputs, or use --force.", outside)
+            _refuse_edited_stages(workspace, name)
             plan.write(folder)
+            watch_inputs(workspace, folder)
         elif step == "tasks":
             from verigrad.loop.splits import write_splits
 
@@ -45,10 +43,26 @@ def _run_step(workspace: Workspace, step: str) -> str:
             from verigrad.checks.before_training import check_before_training
             from verigrad.loop.job import Job
             from verigrad.loop.runtimes import plain_stages
+            from verigrad.store.adapters import remove_adapter
 
+            if step == "train" and not folder.training.exists():
+                # They may be those of other settings, whose rounds can make them again.
+                for adapter in folder.adapters.values():
+                    remove_adapter(adapter)
             with closing(Job(plan, folder, plain_stages(plan.config), checks=check_before_training)) as job:
                 {"baseline": job.baseline, "train": job.train, "evaluate": job.evaluate}[step]()
+            watch_inputs(workspace, folder)
+        # DVC is about to store whatever lies among the stage's outputs.
+        folder.refuse_foreign_files()
     return str(path)
+
+
+def _refuse_edited_stages(workspace: Workspace, name: str) -> None:
+    if edited := pin_modules(workspace.flows_root(), ["tasks.stages"]):
+        raise InputError(
+            f"{min(edited)}: was edited, and `dvc repro` would run verigrad's own stages in its place. "
+            f"Use `verigrad run {name}`, which records its run in DVC too, or undo the edit."
+        )
 
 
 def frozen_plan(folder: RunFolder) -> Plan:

@@ -18,7 +18,7 @@ from verigrad.sources.locate import locate, pin_files
 from verigrad.store.damage import check_adapter
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import LINEAGE
-from verigrad.user_code import code_files, file_of, names_function, pin_code
+from verigrad.user_code import file_of, names_function, pin_code
 
 # By the section that names them, and then by name.
 Inputs = dict[str, dict[str, str]]
@@ -119,11 +119,10 @@ def _pin_given(config: Pipeline, *place: str) -> dict[str, str]:
 
 
 def unwatched_inputs(config: AnyPipeline, inputs: Inputs, watched: Path) -> list[str]:
-    """The local files and folders that lie outside `watched`, with the modules that their code imports."""
+    """The local files and folders that lie outside the one that DVC watches."""
     policy = [config.model.name, config.lora.start] if isinstance(config, Pipeline) else []
     names = [*policy, *(name for pins in inputs.values() for name in pins)]
-    names += [str(path) for name in names if name and name.endswith(".py") for path in code_files(Path(name))]
-    return [name for name in dict.fromkeys(names) if name and _is_outside(Path(name).absolute(), watched)]
+    return [name for name in names if name and _is_outside(Path(name).absolute(), watched)]
 
 
 def _is_outside(path: Path, folder: Path) -> bool:

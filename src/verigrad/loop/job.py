@@ -1,15 +1,18 @@
 """The steps of a run that need the model. Each skips what the folder already holds under the same key."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
 
 from verigrad import ranks
 from verigrad.config.schema import Pipeline
 from verigrad.errors import RunError
 from verigrad.finding import Finding
 from verigrad.loop import summary
+from verigrad.loop.files_read import FilesRead, refuse_edited
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.lineage import lineage_of
 from verigrad.loop.other_run import refuse_other_run
@@ -27,11 +30,14 @@ from verigrad.stages import Stages
 from verigrad.stages.runtime import Runtime
 from verigrad.store.adapters import remove_adapter, write_adapter
 from verigrad.store.damage import cause_of, check_adapter, discard_damaged
+from verigrad.store.edited_stages import pin_stages
 from verigrad.store.files import DamagedError, read_json, write_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
+from verigrad.store.side_inputs import changed_files, changed_side_input, files_read_for
 from verigrad.store.stored_rounds import read_rounds
 from verigrad.tables.columns import Row
+from verigrad.user_code.file_use import listening
 
 logger = logging.getLogger(__name__)
 
@@ -55,9 +61,10 @@ class Job:
         self.plan, self.folder, self.stages, self._watcher = plan, folder, stages, watcher
         self._checks = checks
         self._adapters = plan.config.saved_policies
+        self._files = FilesRead(name for pins in plan.inputs.values() for name in pins)
 
     def run(self) -> None:
-        refuse_other_run(self.plan, self.folder)
+        refuse_other_run(self.plan, self.folder, pin_stages(vars(self.stages).values()))
         discard_damaged(self.folder)
         self.plan.write(self.folder)
         write_splits(self.plan, self.folder)
@@ -80,22 +87,41 @@ class Job:
         return Scoring(self.plan, self.folder, self.stages, lambda: self.runtime)
 
     def baseline(self) -> None:
-        self._scoring.baseline()
+        with self._noting_files(self.folder.baseline, self.folder.benchmarks["baseline"]):
+            self._scoring.baseline()
 
     def evaluate(self) -> None:
         self._check_adapters()
-        self._scoring.trained()
+        with self._noting_files(self.folder.trained, self.folder.benchmarks["final"]):
+            self._scoring.trained()
+
+    @contextmanager
+    def _noting_files(self, scores: Path, benchmarks: Path) -> Iterator[None]:
+        """Keep with the scores the files that the user's code read for them, and score again if one has changed."""
+        timing = self.folder.timing_of(scores)
+        if changed := changed_files(files_read_for(self.folder, scores)):
+            logger.info("%s has changed, so the hold-out is scored again.", changed[0])
+            # The trained policies' scores may hold a copy of the baseline's.
+            for path in (self.folder.trained, benchmarks, scores, timing):
+                path.unlink(missing_ok=True)
+        try:
+            with listening(self._files.note):
+                yield
+        finally:
+            if timing.exists() and (files := self._files.with_earlier(files_read_for(self.folder, scores))):
+                write_json(timing, read_json(timing) | {"files_read": files})
+        refuse_edited(files_read_for(self.folder, scores))
 
     def train(self) -> None:
         key = self.plan.key("train")
         if self._is_trained(key):
             logger.info("Training had already finished.")
             return
-        with running(self.plan, self.folder):
+        with running(self.plan, self.folder), listening(self._files.note):
             findings = self._check()
             self._scoring.refuse_long_prompts()
             runtime = self.runtime
-            ledger = Ledger(runtime, self.stages, self.folder, key)
+            ledger = Ledger(runtime, self.stages, self.folder, key, self._files)
             self.folder.training.unlink(missing_ok=True)
             rounds = run_rounds(runtime, self.stages, ledger, read_table(self.folder.split("validation"), "split"))
             for _ in with_progress(rounds, len(ledger.metrics), self.plan.config.total_rounds, self.plan.config.kind):
@@ -126,6 +152,8 @@ class Job:
         if not all(path.exists() for path in outputs) or (done := read_json(folder.training))["key"] != key:
             return False
         is_this_plan = done["planned_rounds"] == self.plan.config.total_rounds
+        if changed_side_input(folder, pin_stages(vars(self.stages).values())):
+            return False
         if not is_this_plan or done["rounds"] != len(read_rounds(folder, key)["metrics"]):
             return False
         try:

@@ -9,14 +9,17 @@ from verigrad.config.kinds import AnyPipeline
 from verigrad.evaluation.scores import group_by
 from verigrad.evaluation.validation import validation_figures
 from verigrad.hashing import digest
+from verigrad.loop.files_read import FilesRead, refuse_edited
 from verigrad.loop.runtimes import AnyRuntime
 from verigrad.loop.splits import Prompt, prompts_of, refuse_leak
 from verigrad.loop.state import courses_of, restore_state, save_state
 from verigrad.memory import peak_memory
 from verigrad.stages import Stages
+from verigrad.store.edited_stages import pin_stages
 from verigrad.store.parquet import read_table, write_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.safekeeping import keep_round, make_room
+from verigrad.store.side_inputs import SideInputs, side_inputs_of_rounds
 from verigrad.store.stored_rounds import read_rounds
 from verigrad.tables.columns import Row, columns_of, make_table
 from verigrad.tables.schemas import check_table
@@ -25,10 +28,16 @@ logger = logging.getLogger(__name__)
 
 
 class Ledger:
-    def __init__(self, runtime: AnyRuntime, stages: Stages, folder: RunFolder, key: str) -> None:
+    def __init__(
+        self, runtime: AnyRuntime, stages: Stages, folder: RunFolder, key: str, files: FilesRead | None = None
+    ) -> None:
         """Brings `runtime` to the end of the rounds that the folder holds under `key`."""
         self._runtime, self._folder, self._key = runtime, folder, key
-        make_room(folder, key, runtime.pipeline.total_rounds)
+        edited = pin_stages(vars(stages).values())
+        make_room(folder, key, runtime.pipeline.total_rounds, edited)
+        earlier = side_inputs_of_rounds(folder)
+        self._files = files or FilesRead([])
+        self._side_inputs = SideInputs(earlier.files if earlier else {}, edited)
         stored = read_rounds(folder, key)
         self.metrics = stored["metrics"]
         # Columns of the metrics, by round. Round 0 is the policy that the run starts from.
@@ -88,7 +97,12 @@ class Ledger:
         """A round is finished once its metrics are written. A checkpoint that then fails can be rebuilt."""
         cost = {"round": number, "seconds": seconds, "peak_memory": peak_memory(self._runtime.device)}
         self.store("timings", number, make_table("timings", [cost]))
-        self.metrics += self.store("metrics", number, metrics).to_pylist()
+        self._side_inputs = self._side_inputs._replace(files=self._files.with_earlier(self._side_inputs.files))
+        refuse_edited(self._side_inputs.files)
+        write_table(
+            self._folder.round_table("metrics", number), "metrics", metrics, self._key, self._side_inputs._asdict()
+        )
+        self.metrics += metrics.to_pylist()
         keep_round(self._folder, number)
         self._course = digest(self._course, self.metrics[-1])
         save_state(self._runtime, self._folder, number, self._course, self.best_weights)

@@ -1,5 +1,6 @@
 """Whether the rounds in a folder are those of a plan."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,21 +16,39 @@ class OtherRunError(InputError):
     """A folder holds rounds that the plan cannot go on from."""
 
 
-def refuse_other_run(plan: Plan, folder: RunFolder) -> None:
+def refuse_other_run(plan: Plan, folder: RunFolder, stages: Mapping[str, str] | None = None) -> None:
     """Raise unless the folder is free, holds no finished round, or holds this very run."""
     folder.refuse_foreign_files()
     advice = "Choose another folder with --out, or delete this one."
-    key = key_of_training(folder)
+    key = _stored_key(folder)
     if key is None and any(map(adapter_files, folder.adapters.values())):
         raise OtherRunError(f"{folder.path}: holds an adapter, but not the rounds that it came from. {advice}")
     if key not in (None, plan.key("train")):
         raise OtherRunError(f"{folder.path}: holds a run with other settings ({_changes(plan, folder)}). {advice}")
+    if changed := _changed_side_input(folder, stages):
+        raise OtherRunError(
+            f"{folder.path}: its rounds were trained with another {changed} than this run would use. "
+            "Put that back, choose another folder with --out, or delete this one."
+        )
     finished = max(folder.finished_rounds(), _readable(folder.training).get("rounds", 0))
     if finished > (now := plan.config.total_rounds):
         raise OtherRunError(f"{folder.path}: holds {finished} finished rounds, and rounds is now {now}. {advice}")
 
 
 def key_of_training(folder: RunFolder) -> str | None:
+    """The key under which training can go on from what the folder holds."""
+    return None if _changed_side_input(folder, None) else _stored_key(folder)
+
+
+def _changed_side_input(folder: RunFolder, stages: Mapping[str, str] | None) -> str | None:
+    if not folder.finished_rounds():
+        return None
+    from verigrad.store.side_inputs import changed_side_input
+
+    return changed_side_input(folder, stages)
+
+
+def _stored_key(folder: RunFolder) -> str | None:
     """From the results themselves: `dvc repro` may have written a new plan beside old ones."""
     if training := _readable(folder.training):
         return str(training["key"])

@@ -4,6 +4,7 @@ import logging
 import time
 from pathlib import Path
 
+from verigrad.store.edited_stages import pin_modules
 from verigrad.store.run_folder import RunFolder
 from verigrad.workspace import Workspace
 
@@ -23,6 +24,9 @@ def record_in_dvc(workspace: Workspace, folder: Path) -> bool:
     # DVC would store the file's new values beside results that were made with the old ones.
     if workspace.is_experiment_folder(folder) and workspace.pipelines.was_edited():
         logger.warning("Not recorded in DVC: pipelines.yaml changed during the run. `dvc repro` brings it up to date.")
+        return False
+    if workspace.is_experiment_folder(folder) and (changed := _changed_side_input(workspace, RunFolder(folder))):
+        logger.warning("Not recorded in DVC: the run was not made with %s as it is now.", changed)
         return False
     if foreign := RunFolder(folder).foreign_files():
         logger.warning(
@@ -49,11 +53,23 @@ def record_in_dvc(workspace: Workspace, folder: Path) -> bool:
     return True
 
 
+def _changed_side_input(workspace: Workspace, folder: RunFolder) -> str | None:
+    from verigrad.store.side_inputs import changed_side_input, side_inputs_of_rounds
+
+    stored = side_inputs_of_rounds(folder)
+    modules = [name.removesuffix(".py").replace("/", ".") for name in stored.stages] if stored else []
+    return changed_side_input(folder, pin_modules(workspace.flows_root(), ["tasks.stages", *modules]))
+
+
 def _record(workspace: Workspace, folder: Path) -> None:
     """Without relinking, DVC only reads the run's files, so a kill here cannot harm them."""
     from dvc.lock import LockError
     from dvc.repo import Repo
 
+    from verigrad.store.dvc_dependencies import watch_inputs
+
+    if workspace.is_experiment_folder(folder):
+        watch_inputs(workspace, RunFolder(folder))
     deadline = time.monotonic() + _WAIT_SECONDS
     while True:
         try:

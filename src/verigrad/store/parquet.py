@@ -1,6 +1,8 @@
 """Tables on disk. Each is checked when it is written and when it is read."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,13 +12,16 @@ from verigrad.tables.columns import kind_metadata, kind_of
 from verigrad.tables.schemas import TableError, check_table
 
 _VERSION, _KEY = b"verigrad.format_version", b"verigrad.key"
+_NOTE = b"verigrad.side_inputs"
 _RESTORE = "Restore it, with `dvc checkout --force` if the run was recorded, or run the pipeline in another folder."
 
 
-def write_table(path: Path, name: str, table: pa.Table, key: str) -> None:
-    """`key` says which configuration the table was made under."""
+def write_table(path: Path, name: str, table: pa.Table, key: str, note: dict[str, Any] | None = None) -> None:
+    """`key` says which configuration the table was made under, and `note` what else it depends on."""
     check_table(name, table, path)
     metadata = {_VERSION: str(FORMAT_VERSION), _KEY: key, **kind_metadata(kind_of(table))}
+    if note:
+        metadata[_NOTE] = json.dumps(note)
     with replacing(path) as temporary:
         pq.write_table(table.replace_schema_metadata(metadata), temporary, write_page_checksum=True)
 
@@ -36,3 +41,7 @@ def read_table(path: Path, name: str) -> pa.Table:
 
 def key_of(table: pa.Table) -> str:
     return str(table.schema.metadata.get(_KEY, b"").decode())
+
+
+def note_of(table: pa.Table) -> dict[str, Any]:
+    return dict(json.loads(table.schema.metadata.get(_NOTE, b"{}")))

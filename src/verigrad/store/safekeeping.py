@@ -6,12 +6,14 @@ So each finished round has a second name under `.work/`, as a hard link, and rou
 
 import logging
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from verigrad.hashing import digest, hash_file
 from verigrad.store.files import numbered_files, remove_files, replacing
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
+from verigrad.store.side_inputs import changed_side_input
 from verigrad.store.stored_rounds import key_of_rounds
 from verigrad.tables.schemas import TableError
 
@@ -27,7 +29,7 @@ def keep_round(folder: RunFolder, number: int) -> None:
     _link_rounds(folder, _mirror_of(folder), range(number if number > 1 else 0, number + 1))
 
 
-def make_room(folder: RunFolder, key: str, rounds: int) -> None:
+def make_room(folder: RunFolder, key: str, rounds: int, stages: Mapping[str, str]) -> None:
     """Leave in the folder all the finished rounds that a run of `rounds` under `key` can go on from, and no others."""
     mirror = _mirror_of(folder)
     try:
@@ -37,7 +39,8 @@ def make_room(folder: RunFolder, key: str, rounds: int) -> None:
         _move_rounds(RunFolder(mirror.path), RunFolder(folder.set_aside / f"damaged-{_fingerprint(mirror)}"))
 
     def fits(stored: RunFolder) -> bool:
-        return key_of_rounds(stored) in (None, key) and stored.finished_rounds() <= rounds
+        is_alike = key_of_rounds(stored) in (None, key) and not changed_side_input(stored, stages)
+        return is_alike and stored.finished_rounds() <= rounds
 
     if not (fits(mirror) and _agree(mirror, folder)):
         _set_aside(mirror, folder)

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 from verigrad.errors import InputError, suggest
 from verigrad.hashing import digest, hash_file
+from verigrad.user_code.file_use import expect_data_files, watching_thread
 
 _REFERENCE = re.compile(r"(.+\.py):(\w+)")
 
@@ -66,7 +67,8 @@ class _Neighbours:
         # A __pycache__ in data/inputs would look to DVC like a change.
         writes, sys.dont_write_bytecode = sys.dont_write_bytecode, True
         try:
-            yield
+            with watching_thread():
+                yield
         finally:
             sys.dont_write_bytecode = writes
 
@@ -111,7 +113,9 @@ def load_function(reference: str) -> Callable[..., Any]:
     neighbours = _neighbours_of(path.resolve(), pin)
     try:
         with neighbours.importable():
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+            tree = ast.parse(path.read_bytes(), path)
+            expect_data_files((node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)), path.parent)
+            exec(compile(tree, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         raise InputError(describe_failure(reference, error)) from error
     if not callable(function := getattr(module, name, None)):

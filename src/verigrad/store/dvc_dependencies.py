@@ -1,0 +1,84 @@
+"""List in dvc.yaml the files that the experiment reads, so that DVC notices a change to any of them."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from ruamel.yaml import YAML, YAMLError
+
+from verigrad.errors import InputError
+from verigrad.store.files import read_json, write_text
+from verigrad.store.run_folder import RunFolder
+from verigrad.store.side_inputs import files_read_for, side_inputs_of_rounds
+from verigrad.user_code import code_files
+from verigrad.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+_MARK = "  # Added by verigrad.\n"
+# More files than this in one folder are listed as that folder.
+_MOST_FILES = 10
+
+
+def watch_inputs(workspace: Workspace, folder: RunFolder) -> None:
+    if not workspace.graph.exists():
+        return
+    _add_dependencies(workspace, "plan", _planned_inputs(workspace, folder))
+    # These are no part of the plan, so each stage that runs the user's code has to depend on them itself.
+    files = files_read_for(folder, folder.baseline) | files_read_for(folder, folder.trained)
+    if stored := side_inputs_of_rounds(folder):
+        files |= stored.files
+        _add_dependencies(workspace, "train", stored.stages)
+    for stage in ("tasks", "baseline", "train", "evaluate"):
+        _add_dependencies(workspace, stage, _by_folder(files, folder.path))
+
+
+def _planned_inputs(workspace: Workspace, folder: RunFolder) -> set[str]:
+    """The local files and folders that the plan names, with the modules that its code imports."""
+    plan = read_json(folder.config)
+    names = [name for pins in plan["inputs"].values() for name in pins]
+    names += [plan["config"]["model"].get("name"), plan["config"].get("lora", {}).get("start")]
+    paths = [workspace.root / name for name in names if name and (workspace.root / name).exists()]
+    paths += [module for path in paths if path.suffix == ".py" for module in code_files(path)]
+    if workspace.flows_root() == workspace.root and (workspace.root / "tasks").is_dir():
+        paths.append(workspace.root / "tasks")
+    return {str(path.relative_to(workspace.root) if path.is_relative_to(workspace.root) else path) for path in paths}
+
+
+def _add_dependencies(workspace: Workspace, stage: str, paths: Iterable[str]) -> None:
+    """Changes only lines of its own, and drops those whose files are gone, which DVC would fail on."""
+    before = workspace.graph.read_text(encoding="utf-8")
+    lines = [line for line in before.splitlines(keepends=True) if not _is_gone(workspace, line)]
+    if paths := sorted(paths):
+        try:
+            listed = YAML().load("".join(lines))["stages"][stage]["deps"]
+            number, column = listed.lc.item(0)
+        except (YAMLError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"dvc.yaml: has no stage '{stage}' with `deps`, to list {paths[0]} in.") from error
+        missing = [path for path in paths if not any(map(Path(path).is_relative_to, listed))]
+        if missing and listed.fa.flow_style():
+            raise InputError(f"dvc.yaml:{number + 1}: add {', '.join(missing)} to these `deps`.")
+        lines[number:number] = [f"{lines[number][:column]}{json.dumps(path)}{_MARK}" for path in missing]
+        if missing:
+            logger.info("dvc.yaml: the stage %s now depends on %s.", stage, ", ".join(missing))
+    if "".join(lines) != before:
+        write_text(workspace.graph, "".join(lines))
+
+
+def _is_gone(workspace: Workspace, line: str) -> bool:
+    if not line.endswith(_MARK):
+        return False
+    (path,) = YAML().load(line)
+    return not (workspace.root / path).exists()
+
+
+def _by_folder(files: Iterable[str], run: Path) -> set[str]:
+    """Never a folder that holds the run, since DVC would find a cycle."""
+    paths = [Path(name) for name in files]
+    counts = Counter(parent for path in paths for parent in path.parents)
+    crowded = {
+        each for each in counts if counts[each] > _MOST_FILES and not run.resolve().is_relative_to(each.resolve())
+    }
+    return {str(next((parent for parent in path.parents if parent in crowded), path)) for path in paths}
