@@ -167,7 +167,8 @@ def _spans(lists: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _numbers(array: Any, null: int = 0) -> np.ndarray:
-    return np.asarray(array.fill_null(null) if array.null_count else array)
+    # `np.asarray` would have pyarrow import pandas.
+    return np.from_dlpack(array.fill_null(null) if array.null_count else array)
 
 
 class _Table:

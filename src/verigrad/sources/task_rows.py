@@ -72,7 +72,7 @@ class TaskRows:
         self._oddities: dict[str, array[int]] = {}
         self._doubtful = array("q")
         self._lists_of_one = 0
-        allowance = Allowance(self._files)
+        allowance = Allowance(file.path for file in files)
         for file in files:
             self._firsts.append(len(self))
             score = functools.partial(header_score, mapping)
