@@ -3,12 +3,21 @@
 import difflib
 from collections.abc import Iterable
 
+from verigrad.redaction import redact
 
-class InputError(Exception):
+
+class _RedactedError(Exception):
+    """Its message may quote settings or a user's exception, and ends up in logs, artifacts and summary.json."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class InputError(_RedactedError):
     """Something that the user gave is wrong. The message names the place and the cause."""
 
 
-class RunError(Exception):
+class RunError(_RedactedError):
     """A run cannot go on, for a known reason that is not a fault in its input."""
 
 

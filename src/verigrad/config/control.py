@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue
+from pydantic import BeforeValidator, Field
 
+from verigrad.config.options import Options
 from verigrad.config.robustness import Robustness
 from verigrad.config.schedule import Schedule
 from verigrad.config.schema import Optimiser, Plateau
@@ -29,7 +30,7 @@ _Episodes = Annotated[Integer, Field(ge=1, le=10_000)]
 
 class Environment(Section):
     name: Text
-    options: dict[str, JsonValue] = {}
+    options: Options = {}
     max_episode_steps: Count | None = None
     normalize_observations: bool = True
     normalize_rewards: bool = True

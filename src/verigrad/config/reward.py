@@ -3,8 +3,17 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    SerializationInfo,
+    field_serializer,
+    model_validator,
+)
 
+from verigrad.config.options import checked, dumped
 from verigrad.config.values import Fraction, Number, OneOrMore, Section, Text, name_alone
 from verigrad.errors import suggest
 from verigrad.problems import FAMILIES
@@ -28,6 +37,15 @@ class VerifierEntry(Section):
     decides: bool | None = None
     options: dict[str, JsonValue] = {}
 
+    @property
+    def is_built_in(self) -> bool:
+        """Such a verifier calls no server. What looks like a key in its pattern or schema is none."""
+        return self.name in BUILT_IN_VERIFIERS
+
+    @field_serializer("options", when_used="json")
+    def _without_keys(self, options: dict[str, JsonValue], info: SerializationInfo) -> dict[str, JsonValue]:
+        return options if self.is_built_in else dumped(options, info)
+
     @model_validator(mode="after")
     def _takes_what_it_is_given(self) -> Self:
         if self.options and self.name == "auto":
@@ -36,6 +54,8 @@ class VerifierEntry(Section):
             raise ValueError(f"the {self.name} verifier takes no options")
         if self.pass_mark not in (None, 1) and self.name in BUILT_IN_VERIFIERS:
             raise ValueError(f"pass_mark is for a reward function, and '{self.name}' says itself what is right")
+        if not self.is_built_in:
+            checked(self.options)
         return self
 
 

@@ -3,9 +3,10 @@
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_serializer, model_validator
 
 from verigrad.config.values import Count, CountOrZero, Integer, Listed, Number, Positive, Section, Text
+from verigrad.redaction import REDACTED, hide
 
 
 def _server_url(url: str) -> str:
@@ -36,6 +37,17 @@ class Vllm(Section):
     retries: Annotated[Integer, Field(ge=0, le=100)] = 3
     concurrency: Annotated[Integer, Field(ge=1, le=4096)] = 64
     max_logprob_gap: Positive = 0.1
+
+    @field_serializer("arguments", when_used="json")
+    def _without_keys(self, arguments: list[str]) -> list[str]:
+        """Leaves out a flag such as `--hf-token` with its value. vLLM reads those from the environment too."""
+        kept: list[str] = []
+        for word in hide(arguments):
+            if word == REDACTED:
+                del kept[-1:]
+            elif not word.endswith(f"={REDACTED}"):
+                kept.append(word)
+        return kept
 
     @model_validator(mode="after")
     def _go_together(self) -> Self:

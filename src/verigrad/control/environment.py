@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from verigrad.config.control import Environment
+from verigrad.credentials import options_of
 from verigrad.errors import InputError, nearest
 from verigrad.hashing import derive_seed
 from verigrad.problems.source import SPLITS, Split
@@ -91,7 +92,7 @@ class Simulation:
 
 
 def _make(settings: Environment) -> Any:
-    name, options = settings.name, settings.options
+    name, options = settings.name, options_of(settings)
     if names_function(name):
         function = load_function(name)
         with _blaming(name):
@@ -120,7 +121,7 @@ def _from_registry(settings: Environment) -> Any:
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             limit = settings.max_episode_steps
-            return gymnasium.make(name, max_episode_steps=limit, disable_env_checker=True, **settings.options)
+            return gymnasium.make(name, max_episode_steps=limit, disable_env_checker=True, **options_of(settings))
     except gymnasium.error.DependencyNotInstalled as error:
         advice = "Install it with: pip install 'verigrad[mujoco]'" if "mujoco" in str(error).lower() else str(error)
         raise InputError(f"environment: {name} needs a package that is missing. {advice}") from error

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from verigrad.errors import InputError, suggest
+from verigrad.redaction import redact
 from verigrad.rewards.outages import network_outage_behind, outage_behind
 from verigrad.rewards.protocol import AS_ASKED, AS_WRITTEN, Calling, Outage, Reply, Score
 from verigrad.rewards.trl_arguments import Column, trl_arguments
@@ -103,7 +104,7 @@ class RewardFunction:
         return Reply(scores, sorted(read), any(map(is_of_a_wrong_type, raised)), caught)
 
     def _failure(self, error: BaseException, outage: Outage) -> Score:
-        return Score(None, False, "error", _storable(describe_failure(self._name, error)), outage=outage)
+        return Score(None, False, "error", _redacted(describe_failure(self._name, error)), outage=outage)
 
     def _call(self, offered: Mapping[str, Any]) -> Any:
         wanted = {key: value for key, value in offered.items() if self._takes_any or key in self._parameters}
@@ -149,13 +150,13 @@ class RewardFunction:
         if self.takes_groups and (returned is None or (is_number and math.isnan(score))):
             return None
         if not is_number or not math.isfinite(score):
-            raise ValueError(f"it returned {returned!r:.200}, and not a number or a number with feedback")
+            raise ValueError(f"it returned {redact(repr(returned)):.200}, and not a number or a number with feedback")
         if abs(float(score)) > MAX_REWARD:
             raise ValueError(f"it returned {float(score):g}, and a reward may be at most {MAX_REWARD:g} from zero")
         feedback = fields.get("feedback") or f"{self._name.rpartition(':')[2]} gave {float(score):g}."
         status: Any = "malformed" if _truth(fields, "malformed") and not correct else "ok"
-        extracted = fields.get("extracted", spelling(text))
-        return Score(float(score), correct, status, _storable(feedback), _storable(extracted))
+        extracted = _redacted(fields["extracted"]) if "extracted" in fields else _storable(spelling(text))
+        return Score(float(score), correct, status, _redacted(feedback), extracted)
 
 
 def _truth(fields: Mapping[str, Any], key: str) -> bool | None:
@@ -165,7 +166,7 @@ def _truth(fields: Mapping[str, Any], key: str) -> bool | None:
     if not isinstance(value := fields[key], str):
         return bool(value)
     if value.strip().lower() not in _TRUTH:
-        raise ValueError(f"it returned {value!r:.200} as '{key}', and not true or false")
+        raise ValueError(f"it returned {redact(repr(value)):.200} as '{key}', and not true or false")
     return _TRUTH[value.strip().lower()]
 
 
@@ -207,6 +208,11 @@ def _from_trl(name: str) -> Callable[..., Any]:
     if wanted not in known:
         raise InputError(f"trl.rewards has no '{wanted}'. {suggest(wanted, known)}")
     return getattr(rewards, wanted)
+
+
+def _redacted(value: object) -> str:
+    """Redacted before it is cut to length, which could leave half a key."""
+    return _storable(redact(str(value)[: 10 * _LONGEST_TEXT]))
 
 
 def _storable(value: object) -> str:

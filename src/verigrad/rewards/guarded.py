@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from verigrad.config.reward import VerifierEntry
+from verigrad.credentials import options_of
 from verigrad.errors import InputError, RunError
+from verigrad.redaction import known_secrets
 from verigrad.rewards.inputs import pin_verifier
 from verigrad.rewards.protocol import Calling, Outage, Reply, Score
 from verigrad.verifiers import BUILT_IN
@@ -35,6 +37,7 @@ class Guarded:
         self.is_networked = self.has_reached_server = False
         self._entry, self._seconds, self._rounds = entry, seconds, rounds
         self._pins, self._home, self._turn = pin_verifier(entry), Path.cwd(), threading.Lock()
+        self._options = options_of(entry)
         self._start()
 
     def __call__(
@@ -84,7 +87,7 @@ class Guarded:
             start_new_session=True,
         )
         self._stop = weakref.finalize(self, _kill, self._process)
-        settings = {"entry": self._entry.model_dump(), "rounds": self._rounds}
+        settings = {"name": self.name, "options": self._options, "rounds": self._rounds, "secrets": known_secrets()}
         try:
             reply = self._ask(settings, START_SECONDS)
         except (TimeoutError, ChildProcessError) as error:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from verigrad.config.options import WITH_KEYS
 from verigrad.config.reward import Reward, VerifierEntry
 from verigrad.errors import InputError
 from verigrad.problems import FAMILIES, VERIFIERS
@@ -54,7 +55,7 @@ class Processes:
         self._started: dict[str, Guarded] = {}
 
     def of(self, entry: VerifierEntry) -> Retrying:
-        key = entry.model_dump_json(include={"name", "options"})
+        key = entry.model_dump_json(include={"name", "options"}, context=WITH_KEYS)
         if key not in self._started:
             self._started[key] = Guarded(entry, self.reward.timeout, self._rounds)
         return Retrying(self._started[key], self.reward.retry_seconds)

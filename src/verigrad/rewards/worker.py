@@ -1,6 +1,7 @@
 """The process of a guarded verifier. It reads its settings and then one request a line, and answers each in JSON."""
 
 import faulthandler
+import io
 import json
 import os
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 from verigrad.errors import InputError
+from verigrad.redaction import redact, remember
 from verigrad.rewards.built_in import load_built_in, scores_of
 from verigrad.rewards.functions import RewardFunction
 from verigrad.rewards.protocol import Calling, Reply
@@ -19,12 +21,20 @@ from verigrad.verifiers.verdict import Answer
 _GRACE_SECONDS = 5
 
 
+class _RedactedStream(io.TextIOWrapper):
+    """An HTTP client's log, or a traceback, may quote a key."""
+
+    def write(self, text: str) -> int:
+        super().write(redact(text))
+        return len(text)
+
+
 def _take_standard_streams() -> tuple[TextIO, TextIO]:
     """For the requests and replies alone. What a verifier prints goes to standard error."""
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    sys.stdout = sys.stderr
+    sys.stdout = sys.stderr = _RedactedStream(sys.stderr.buffer, errors="backslashreplace", line_buffering=True)
     return requests, replies
 
 
@@ -48,8 +58,10 @@ def main() -> None:
         print(json.dumps(content), file=replies, flush=True)
 
     settings = json.loads(requests.readline())
+    for secret in settings["secrets"]:
+        remember(secret)
     try:
-        name, options = settings["entry"]["name"], settings["entry"]["options"]
+        name, options = settings["name"], settings["options"]
         scorer = _BuiltIn(name, options) if name in BUILT_IN else RewardFunction(name, options, settings["rounds"])
     except InputError as error:
         reply({"refusal": str(error)})
