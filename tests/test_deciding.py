@@ -5,12 +5,13 @@ import json
 from pathlib import Path
 
 import pytest
-from judging import SUMS, judging, marks, write_rows
+from judging import SUMS, judging, marks, pipeline_of, write_rows
 from tiny import ROOT, assert_refused
 
 from verigrad.algorithms.overlong import overlong_penalty
 from verigrad.config.kinds import stored_pipeline
 from verigrad.errors import InputError
+from verigrad.rewards.judge import Judge
 
 CASES = ROOT / "tests" / "data" / "cases"
 FUNCTIONS = r"""
@@ -386,3 +387,15 @@ def test_auto_chooses_from_each_reference():
 
 def test_without_a_cache_no_length_up_to_the_limit_is_punished():
     assert [overlong_penalty(length, 10, 0) for length in (1, 10, 11)] == [0, 0, -1]
+
+
+def test_a_function_that_raises_on_some_wrong_answers_does_not_get_a_pass_mark_of_0(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.py").write_text(
+        "def judge(completion, answer):\n"
+        "    assert completion == answer or len(completion) % 3\n"
+        "    return completion == answer\n"
+    )
+    rows = [{"question": f"What is {n} plus 6?", "answer": str(n + 6)} for n in range(99)]
+    (panel,) = Judge.of(pipeline_of(rows, "own.py:judge")).panels.values()
+    assert panel.scorers[0].pass_mark == 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from verigrad.problems.source import Task
 from verigrad.rewards import forms
-from verigrad.rewards.protocol import Score
+from verigrad.rewards.protocol import Score, has_failed
 from verigrad.verifiers.verdict import Answer
 
 # Shares of the gap between a right answer's score and a wrong one's: next to nothing, and most of it.
@@ -95,6 +95,9 @@ def _pass_mark(in_other_forms: Sequence[Trial], leading: Sequence[Trial], probes
     first = leading[0]
     top, gap = value_of(first.right), first.gap
     by_task = {value_of(trial.right) for trial in leading}
+    if top > 0:
+        # Where a right answer can score more, a 0 is no pass, even if the function raised on the wrong one.
+        in_other_forms = [trial for trial in in_other_forms if value_of(trial.right) or not has_failed(trial.wrong)]
     # A bonus for form lifts right and wrong answers alike, and a right answer does not need it.
     in_full = {value_of(trial.right) for trial in in_other_forms if trial.gap >= (1 - _SAME) * gap}
     misses = [each.value for each in (probes.far_miss, *probes.near_misses) if each and each.value is not None]
