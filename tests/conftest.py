@@ -61,6 +61,13 @@ def page():
         yield page
 
 
+@pytest.fixture(scope="session")
+def ticket_model(tmp_path_factory):
+    from tickets import save_model
+
+    return save_model(tmp_path_factory.mktemp("ticket model"))
+
+
 @pytest.fixture
 def use_verifier(monkeypatch):
     """Judge every family with the given function. A random model never passes the real verifiers."""

@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
-from tiny import LEARNING, adapter_bytes, assert_refused, files_of, has_an_e, tiny_settings, write_pipelines
+from tiny import LEARNING, Killed, adapter_bytes, assert_refused, files_of, has_an_e, tiny_settings, write_pipelines
 
 import verigrad
 from verigrad.continual.history import History
 from verigrad.errors import DivergedError, InputError, RewardDownError
+from verigrad.policy.locate import pin_adapter
 from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.source import split_of
+from verigrad.store.files import write_json
 
 LINE = "data/continual/tiny"
 
@@ -76,7 +78,7 @@ def test_a_better_candidate_is_promoted_and_a_worse_one_refused(root):
     assert outcomes(root) == [(1, "promoted", 1), (2, "refused", 1)]
     better, worse = (read(root / LINE / name / "promotion.json") for name in ("0001", "0002"))
     assert better["gain"]["interval"][0] > 0 > worse["gain"]["interval"][1]
-    assert (root / LINE / "promoted").resolve() == root / LINE / "0001" / "best"
+    assert (root / LINE / "promoted").resolve() == root / LINE / "0001" / "adapter"
     assert "worse than generation 1" in (root / LINE / "0002/report.html").read_text()
 
 
@@ -84,13 +86,13 @@ def test_a_gain_within_chance_is_not_promoted(root):
     shutil.rmtree(root / LINE)
     test = read(generation(root, **{"promotion.size": 5}) / "promotion.json")
     assert test["gain"]["difference"] > 0
-    assert outcomes(root) == [(1, "refused", 0)]
+    assert outcomes(root) == [(1, "undecided", 0)]
     assert not (root / LINE / "promoted").is_symlink()
 
 
 def test_pitfall_16_a_generation_starts_from_the_incumbent_which_is_also_its_reference(root):
     first, second = root / LINE / "0001", root / LINE / "0002"
-    trained = pd.read_parquet(first / "holdout/trained.parquet").query("policy == 'best'")
+    trained = pd.read_parquet(first / "holdout/trained.parquet").query("policy == 'final'")
     assert pd.read_parquet(second / "holdout/baseline.parquet").completion.tolist() == trained.completion.tolist()
     third = generation(root, rounds=1, **{"training.minibatches": 1})
     (metrics,) = pd.read_parquet(third / "rounds/metrics").itertuples()
@@ -107,18 +109,68 @@ def test_each_generation_draws_new_tasks_and_is_tested_on_unused_ones(root):
     assert {split_of(task) for task in pd.concat(tests)} == {"validation"}
 
 
-def test_used_tasks_are_left_out_even_when_the_draw_repeats_and_their_folder_is_gone(root, monkeypatch):
-    monkeypatch.setattr("verigrad.continual.generation.derive_seed", lambda *parts: 0)
-    third = generation(root, rounds=1)
-    used = [pd.read_parquet(third / f"splits/{name}.parquet").id for name in ("promotion", "validation")]
-    shutil.rmtree(root / LINE / "0002")
-    assert pd.concat([*used, pd.read_parquet(generation(root, rounds=1) / "splits/promotion.parquet").id]).is_unique
+def test_an_undecided_candidate_is_trained_on_and_tested_against_the_incumbent(root):
+    shutil.rmtree(root / LINE)
+    first = generation(root, rounds=2, **{"promotion.size": 5})
+    second = generation(root, rounds=2)
+    assert outcomes(root) == [(1, "undecided", 0), (2, "promoted", 2)]
+    assert read(second / "adapter/lineage.json")["parent"]["adapter"] == f"{LINE}/0001/adapter"
+    # The starting policy, by another way than the run that loaded it.
+    untrained = pd.read_parquet(first / "holdout/baseline.parquet").query("greedy").correct.sum()
+    assert read(second / "promotion.json")["holdout"]["incumbent"] == untrained
+    assert pd.read_parquet(second / "holdout/baseline.parquet").query("greedy").correct.sum() != untrained
+
+
+@pytest.mark.parametrize("change", ["deleted", "another shape"])
+def test_an_undecided_candidate_that_cannot_be_used_is_passed_over(root, change):
+    shutil.rmtree(root / LINE)
+    first = generation(root, rounds=1, **{"promotion.size": 5})
+    if change == "deleted":
+        shutil.rmtree(first)
+    second = generation(root, rounds=1, **{"lora.rank": 8 if change == "deleted" else 4})
+    assert read(second / "adapter/lineage.json")["parent"] is None
+
+
+def test_a_line_of_whole_models_is_tested_against_the_model_itself(root):
+    shutil.rmtree(root / LINE)
+    whole = {"lora.enabled": False, "rounds": 1, "promotion.size": 5, "evaluation.size": 40}
+    first, second = generation(root, **whole), generation(root, **whole)
+    untrained = pd.read_parquet(first / "holdout/baseline.parquet").query("greedy").correct.sum()
+    assert read(second / "promotion.json")["holdout"]["starting"] == untrained
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_the_link_follows_the_history_after_a_kill_while_it_is_written(root, cli, monkeypatch, when):
+    history = History(root / LINE)
+    history.roll_back(None)
+
+    def killed(*given):
+        if when == "after":
+            write_json(*given)
+        raise Killed
+
+    with monkeypatch.context() as patch:
+        patch.setattr("verigrad.continual.history.write_json", killed)
+        with pytest.raises(Killed):
+            history.roll_back(1)
+    if when == "before":
+        cli("history", "tiny")
+    assert history.incumbent() == history.promoted.exists() == (when == "after")
+
+
+def test_a_history_of_release_0_1_0_is_shown_and_goes_on(root, cli):
+    former = ("time", "generation", "outcome", "incumbent_after", "message", "parent", "adapter", "weights")
+    events = [{key: event[key] for key in former} for event in read(root / LINE / "history.json")["events"]]
+    events[0] |= {"adapter": "0001/best", "weights": pin_adapter(root / LINE / "0001/best"), "holdout_accuracy": 0.5}
+    write_json(root / LINE / "history.json", {"events": events})
+    assert "50.0%" in cli("history", "tiny").stdout
+    assert read(generation(root, rounds=1) / "adapter/lineage.json")["parent"]["adapter"] == f"{LINE}/0001/best"
 
 
 def test_an_adapter_records_its_parent_data_configuration_and_code(root):
     first, second = (read(root / LINE / name / "adapter/lineage.json") for name in ("0001", "0002"))
     assert first["parent"] is None
-    assert second["parent"] == {"adapter": f"{LINE}/0001/best", "weights": History(root / LINE).events()[0].weights}
+    assert second["parent"] == {"adapter": f"{LINE}/0001/adapter", "weights": History(root / LINE).events()[0].weights}
     assert first["data"]["tasks_drawn"] == 32
     assert first["data"]["tasks"] != second["data"]["tasks"]
     assert second["config"]["training"]["learning_rate"] == 0.03
@@ -180,14 +232,6 @@ def test_a_generation_waits_for_a_reward_that_is_down_however_long(root, monkeyp
     assert generation(root, rounds=1).name == "0003"
 
 
-def test_a_line_that_starts_from_anothers_incumbent_is_not_tested_on_what_chose_it(root, model_folder, monkeypatch):
-    monkeypatch.setattr("verigrad.continual.generation.derive_seed", lambda *parts: 0)
-    used = pd.read_parquet(generation(root, rounds=1) / "splits/promotion.parquet").id
-    write_pipelines(root, new=tiny_settings(model_folder, **LEARNING, lora={"start": f"{LINE}/promoted"}))
-    folder = verigrad.run("new", {"rounds": 1}, prefect=False, continual=True).folder
-    assert pd.concat([used, pd.read_parquet(folder / "splits/promotion.parquet").id]).is_unique
-
-
 def test_a_promotion_can_be_rolled_back_and_restored(root, cli):
     assert "now the starting policy" in cli("rollback", "tiny").stdout
     assert not (root / LINE / "promoted").is_symlink()
@@ -196,7 +240,7 @@ def test_a_promotion_can_be_rolled_back_and_restored(root, cli):
     assert read(generation(root, rounds=1, **{"promotion.size": 2}) / "adapter/lineage.json")["parent"] is None
 
     assert cli("rollback", "tiny", "--to", 1).returncode == 0
-    assert (root / LINE / "promoted").resolve() == root / LINE / "0001" / "best"
+    assert (root / LINE / "promoted").resolve() == root / LINE / "0001" / "adapter"
     shown = cli("history", "tiny").stdout
     assert shown.count("rolled back") == 2
     assert "The incumbent is generation 1" in shown
@@ -214,8 +258,8 @@ def test_generations_never_overlap(root):
 
 
 def test_an_incumbent_whose_files_changed_is_not_trained_from(root):
-    shutil.copytree(root / LINE / "0002/adapter", root / LINE / "0001/best", dirs_exist_ok=True)
-    with pytest.raises(InputError, match="has changed since generation 1 was promoted"):
+    shutil.copytree(root / LINE / "0002/adapter", root / LINE / "0001/adapter", dirs_exist_ok=True)
+    with pytest.raises(InputError, match="has changed since generation 1 was tested"):
         generation(root)
 
 

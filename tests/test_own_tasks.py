@@ -91,13 +91,6 @@ def test_a_benchmark_row_that_is_too_long_is_refused_before_any_round(model_fold
     assert not job.folder.finished_rounds()
 
 
-def test_a_line_of_generations_goes_on_as_its_file_grows(cli):
-    command = ("run", "own", "--no-prefect", "--continual", "--set=rounds=1", "--set=promotion.size=20")
-    assert_refused(cli(*command), "promotion.size: too few unused tasks")
-    write_sums(500)
-    assert cli(*command).returncode == 0
-
-
 def test_a_fault_in_a_file_is_refused_before_anything_is_written(cli):
     Path("sums.csv").write_text("question,answer\nx,1,2\n")
     assert_refused(cli("run", "own"), "sums.csv:2: the row has 3 cells")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from verigrad.config.overrides import as_overrides
+from verigrad.continual.history import History
 from verigrad.errors import InputError, suggest
 from verigrad.launch import Launch, run_directly
 from verigrad.store.files import read_json
@@ -54,6 +55,21 @@ class Run:
         return read_whole_table(self._folder, name)
 
 
+class SkippedRun(Run):
+    """A continual run that had nothing to do. Its folder is its line's, and its adapter is the incumbent's."""
+
+    def __init__(self, history: History) -> None:
+        self._folder, self._history, self._event = RunFolder(history.path), history, history.events()[-1]
+
+    @property
+    def adapter(self) -> Path:
+        return self._history.promoted
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return self._event.as_summary()
+
+
 def run(
     name: str,
     overrides: Mapping[str, Any] | Sequence[str] | None = None,
@@ -81,4 +97,6 @@ def run(
 
     # Paths in pipelines.yaml start from its folder, as they do under DVC and Prefect.
     with contextlib.chdir(root):
-        return Run(led_by_first_rank(lead))
+        finished = Path(led_by_first_rank(lead)).resolve()
+        is_line = continual and finished == Workspace(root).line_of(name).resolve()
+        return SkippedRun(History(finished)) if is_line else Run(finished)

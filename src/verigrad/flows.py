@@ -38,7 +38,10 @@ __all__ = ["Comparison", "Training", "plain_stages", "run_name", "training"]
 
 
 class Training:
-    """A run whose folder is locked. `training` makes it."""
+    """A run whose folder is locked. `training` makes it.
+
+    Each step does nothing in a continual run that is skipped, so a flow need not ask.
+    """
 
     def __init__(self, launch: Launch, job: Job) -> None:
         self._launch, self._job = launch, job
@@ -49,22 +52,27 @@ class Training:
         for name in stages.keys() - names:
             raise InputError(f"There is no stage '{name}'. {suggest(name, names)}")
         self._job.stages = replace(self._job.stages, **stages)
-        self._job.run()
+        if not self._launch.skip:
+            self._job.run()
 
     def try_for_promotion(self) -> bool:
+        if self._launch.skip:
+            return False
         if self._launch.generation is None:
             raise InputError(f"{self._launch.plan.name}: is not a continual run, so it has nothing to promote.")
         return compare_with_incumbent(self._job, self._launch.generation)
 
     def write_report(self) -> None:
-        self._launch.report()
+        if not self._launch.skip:
+            self._launch.report()
 
     def record_in_dvc(self) -> bool:
-        return self._launch.record()
+        return not self._launch.skip and self._launch.record()
 
     def result(self) -> dict[str, Any]:
-        folder = self._launch.folder
-        return {"folder": str(folder.path.resolve()), **read_json(folder.summary)}
+        folder, skip = self._launch.folder, self._launch.skip
+        summary = skip.as_summary() if skip else read_json(folder.summary)
+        return {"folder": str(folder.path.resolve()), **summary}
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from verigrad.config.schema import Pipeline
-from verigrad.continual.history import History
+from verigrad.continual.history import Event, History
 from verigrad.errors import InputError
 from verigrad.loop.inputs import placing
 from verigrad.loop.other_run import refuse_other_run
@@ -39,19 +39,21 @@ class Launch:
         self.workspace = workspace
         self.history = History(workspace.line_of(name)) if continual else None
         self.generation: Generation | None = None
+        # Why a continual run has nothing to do, if it has not.
+        self.skip: Event | None = None
         self._unpinned = workspace.pipelines.resolve(name, overrides)
         with placing(workspace.pipelines, name, overrides):
             self.plan = Plan.pinned(name, self._unpinned)
-        if isinstance(self.plan.config, Pipeline) and self.plan.inputs["tasks"]:
-            from verigrad.sources.mix import task_source
-
-            task_source(self.plan.config)
         if self.history:
             require_text(self._unpinned, f"--continual: {name}")
             self.folder = RunFolder(self.history.path)
             if out:
                 raise InputError("--out: a continual run chooses its own folder, in data/continual.")
             return
+        if isinstance(self.plan.config, Pipeline) and self.plan.inputs["tasks"]:
+            from verigrad.sources.mix import task_source
+
+            task_source(self.plan.config)
         # Nobody is there to choose a folder for a deployment's run, so each set of settings gets its own.
         variant = self.plan.variant if deployed and overrides else None
         self.folder = RunFolder(workspace.folder_for(name, overrides, out, variant))
@@ -67,10 +69,16 @@ class Launch:
             return
         from verigrad.continual.generation import next_generation
 
-        with next_generation(
-            self.history, self.plan.name, require_text(self._unpinned, self.plan.name)
-        ) as self.generation:
-            self.plan, self.folder = self.generation.plan, self.generation.folder
+        config = require_text(self._unpinned, self.plan.name)
+        with next_generation(self.history, config, self.plan) as self.generation:
+            # Those that were abandoned, or that ended while DVC was busy.
+            for earlier in self.history.earlier_runs():
+                if (self.workspace.root / ".dvc").is_dir() and not earlier.path.with_suffix(".dvc").exists():
+                    record_in_dvc(self.workspace, earlier.path)
+            if self.generation:
+                self.plan, self.folder = self.generation.plan, self.generation.folder
+            else:
+                self.skip = self.history.events()[-1]
             yield
 
     def job(self, stages: "Stages", watcher: "Watcher | None" = None) -> "Job":
@@ -84,7 +92,9 @@ class Launch:
 
     def record(self) -> bool:
         try:
-            self.plan.refuse_changed_inputs(self.folder)
+            # A generation holds the data that it read.
+            if not self.generation:
+                self.plan.refuse_changed_inputs(self.folder)
         except InputError as error:
             logger.warning("Not recorded in DVC: %s", error)
             return False
@@ -105,6 +115,8 @@ def run_directly(launch: Launch) -> None:
     from verigrad.loop.runtimes import plain_stages
 
     with launch.locked(), closing(launch.job(plain_stages(launch.plan.config))) as job:
+        if launch.skip:
+            return
         job.run()
         if launch.generation:
             compare_with_incumbent(job, launch.generation)

@@ -27,7 +27,9 @@ def check_tasks(config: Pipeline) -> Iterator[Finding]:
     yield from coverage_findings(list(files.values()))
 
     evidence = f"It has {size:,} tasks, so an accuracy is known to about {math.ceil(98 / size**0.5)} points either way."
-    if size < _FEW_HOLDOUT_TASKS:
+    if size < min(_FEW_HOLDOUT_TASKS, config.evaluation.size) and config.tasks.snapshot:
+        yield Finding("holdout", "The hold-out is still small, and grows with the files.", evidence, alarm=False)
+    elif size < _FEW_HOLDOUT_TASKS:
         advice = "Raise evaluation.size." if size == config.evaluation.size else "Add rows, or a `holdout:` file."
         yield Finding("holdout", "The hold-out is too small to show a gain.", evidence, advice)
     else:

@@ -3,24 +3,30 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from verigrad.config.algorithms import Sdpo, Sft
 from verigrad.config.schema import Pipeline
+from verigrad.continual.history import History
 from verigrad.errors import RunError
 from verigrad.finding import Finding
 from verigrad.loop.inputs import unwatched_inputs
-from verigrad.loop.plan import Plan
+from verigrad.loop.plan import Plan, require_text
+from verigrad.store.run_folder import RunFolder
 from verigrad.terminal import printable
 from verigrad.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
 
-def print_checks(name: str, overrides: list[str]) -> None:
+def print_checks(name: str, overrides: list[str], *, continual: bool) -> None:
     """Writes nothing but its findings."""
     workspace = Workspace.enter()
-    alarms = 0
-    for finding in _findings(workspace, Plan.resolve(workspace.pipelines, name, overrides)):
+    plan, alarms = Plan.resolve(workspace.pipelines, name, overrides), 0
+    schedule = plan.config.schedule if isinstance(plan.config, Pipeline) else None
+    is_line = continual or bool(schedule and (schedule.cron or schedule.interval))
+    for finding in _of_line(workspace, plan, overrides) if is_line else _findings(workspace, plan):
         alarms += finding.alarm
         print(f"{'PROBLEM' if finding.alarm else 'ok':<8}{printable(finding.headline)}")
         for line in filter(None, (finding.evidence, finding.advice)):
@@ -28,6 +34,26 @@ def print_checks(name: str, overrides: list[str]) -> None:
     if alarms:
         raise RunError(f"{alarms} problem{'s' if alarms > 1 else ''} would waste this run.")
     print("\nNothing was found that would waste this run.")
+
+
+def _of_line(workspace: Workspace, line: Plan, overrides: list[str]) -> Iterator[Finding]:
+    """Tries the generation that would begin now, with a snapshot in a temporary folder."""
+    from verigrad.checks.line import check_generation
+    from verigrad.checks.tasks import check_tasks
+    from verigrad.continual.generation import Generation, NothingToDoError
+
+    config = require_text(workspace.pipelines.resolve(line.name, overrides), f"--continual: {line.name}")
+    with TemporaryDirectory() as scratch:
+        generation = Generation(History(workspace.line_of(line.name)), config, line, RunFolder(Path(scratch, "next")))
+        try:
+            generation.begin()
+        except NothingToDoError as reason:
+            advice = "That is no failure. Check again once there are more rows."
+            yield Finding("waiting", "The next run would wait, and train nothing.", str(reason), advice, alarm=False)
+            return
+        yield from check_generation(generation)
+        yield from check_tasks(generation.plan.text)
+        yield from _with_the_model(generation.plan.text)
 
 
 def _findings(workspace: Workspace, plan: Plan) -> Iterator[Finding]:
@@ -46,6 +72,7 @@ def _findings(workspace: Workspace, plan: Plan) -> Iterator[Finding]:
 def _with_the_model(config: Pipeline) -> Iterator[Finding]:
     from verigrad.checks.cost import check_cost
     from verigrad.checks.reprompt import check_reprompt
+    from verigrad.checks.retention import check_retention
     from verigrad.checks.sampling import check_answers, probe
     from verigrad.checks.verifiers import check_verifiers
     from verigrad.loop.splits import draw_split
@@ -57,6 +84,7 @@ def _with_the_model(config: Pipeline) -> Iterator[Finding]:
     logger.info("Loading %s.", config.model.name)
     runtime = Runtime(config, draw_split(config, "examples").to_pylist())
     runtime.judge = judge
+    yield from check_retention(runtime)
     # The cost is scaled up from the first phase that samples. That check trains, so it comes last.
     sampling = (name for name, phase in config.by_phase.items() if not phase.algorithm.is_given_answers)
     first = runtime.phase.name

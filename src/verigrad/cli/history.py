@@ -9,7 +9,9 @@ from verigrad.workspace import Workspace
 
 def print_history(name: str) -> None:
     history = _history_of(name)
+    history.mend_link()
     results_console().print(plain_table(wording.history_rows(history.events())))
+    print("Counts go from the incumbent's right answers to the candidate's, on the same tasks.")
     where = f": {history.promoted.absolute()}" if history.incumbent() else "."
     print(f"The incumbent is {name_of(history.incumbent())}{where}")
 

@@ -67,11 +67,17 @@ def run(
 
 
 @app.command()
-def check(name: PipelineName, overrides: Overrides = None) -> None:
+def check(
+    name: PipelineName,
+    overrides: Overrides = None,
+    continual: Annotated[
+        bool, typer.Option("--continual", help="Check the next generation, as for a pipeline with a schedule.")
+    ] = False,
+) -> None:
     """Find what would waste a run, before it starts."""
     from verigrad.cli.check import print_checks
 
-    print_checks(name, overrides or [])
+    print_checks(name, overrides or [], continual=continual)
 
 
 @app.command()

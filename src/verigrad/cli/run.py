@@ -7,6 +7,7 @@ from pathlib import Path
 
 from verigrad.errors import RunError, stop_behind
 from verigrad.store.run_folder import RunFolder
+from verigrad.terminal import printable
 from verigrad.torchrun import is_follower
 
 
@@ -37,5 +38,9 @@ def run_pipeline(name: str, overrides: list[str], out: Path | None, *, prefect: 
 
     from verigrad.report.closing import print_closing_table
 
-    if not is_follower():
+    if is_follower():
+        return
+    if finished.summary["status"] == "skipped":
+        print(printable(finished.summary["message"]))
+    else:
         print_closing_table(RunFolder(finished.folder))

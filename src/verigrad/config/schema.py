@@ -1,6 +1,7 @@
 """A language model's pipeline: its sections, and which values conflict. docs/configuration.md explains each key."""
 
 import math
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, Field, model_validator
@@ -12,7 +13,7 @@ from verigrad.config.reward import Reward
 from verigrad.config.robustness import Robustness
 from verigrad.config.sampler import Sampler
 from verigrad.config.schedule import Schedule
-from verigrad.config.sources import Benchmarks, Curriculum, PhaseTasks, Tasks
+from verigrad.config.sources import Benchmarks, Curriculum, PhaseTasks, Retention, Tasks
 from verigrad.config.values import (
     Budget,
     Count,
@@ -121,6 +122,7 @@ class Pipeline(Section):
     training: Training = Training()
     ema: Ema = Ema()
     evaluation: Evaluation = Evaluation()
+    retention: Retention = Retention()
     benchmarks: Benchmarks = Benchmarks()
     plateau: Plateau = Plateau()
     schedule: Schedule = Schedule()
@@ -185,6 +187,10 @@ class Pipeline(Section):
         return list(get_args(Perturbation)) if any(each.robustness for each in self.by_phase.values()) else []
 
     @property
+    def retention_prompt(self) -> Prompt:
+        return self.retention.prompt or self.prompt
+
+    @property
     def method(self) -> str:
         """Such as "SFT, then GRPO"."""
         return ", then ".join(phase.algorithm.name.upper() for phase in self.by_phase.values())
@@ -223,7 +229,7 @@ class Pipeline(Section):
         for section, key in [("evaluation", "size"), ("evaluation", "validation_size"), ("promotion", "size")]:
             if getattr(getattr(self, section), key) > most and any(entry.is_generated for entry in entries):
                 found[section, key] = f"the limit is {MAX_TASKS_PER_FAMILY:,} tasks a family, so {most:,} here"
-        found |= self._model_conflicts()
+        found |= self._model_conflicts() | self._retention_conflicts()
         if self.tasks.steps and {".", ". "} & set(self.sampler.stop):
             found["tasks", "steps"] = "a full stop in sampler.stop would end every answer after its first step"
         if self.curriculum.enabled:
@@ -267,6 +273,16 @@ class Pipeline(Section):
             return {("model", "parallel"): "fsdp does not go with an attack on the embeddings"}
         if self.sampler.overlap and self.sampler.name == "local":
             return {("sampler", "overlap"): "the local sampler is the trainer's own model. It needs vLLM"}
+        return {}
+
+    def _retention_conflicts(self) -> dict[tuple[str, ...], str]:
+        retention = self.retention
+        trained = {(Path(entry.name), entry.subset) for entry in self.tasks.entries}
+        for entry in retention.sources:
+            if (Path(entry.name), entry.subset) in trained:
+                return {("retention", "sources"): f"'{entry.label}' is among the tasks that the pipeline trains on"}
+        if retention.size > MAX_TASKS_PER_FAMILY and any(entry.is_generated for entry in retention.sources):
+            return {("retention", "size"): f"the limit is {MAX_TASKS_PER_FAMILY:,} tasks a family"}
         return {}
 
     def _algorithm_conflicts(self, has_sampled: bool) -> dict[tuple[str, ...], str]:

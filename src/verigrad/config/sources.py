@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from verigrad.config.prompt import Prompt
 from verigrad.config.reward import Verifiers
 from verigrad.config.values import Count, Integer, Listed, Number, OneOrMore, Section, Seed, Text, name_alone
 from verigrad.errors import suggest
@@ -78,6 +79,11 @@ class SourceEntry(Section):
         return None if is_plain else self.subset
 
     @property
+    def locations(self) -> list[tuple[str, str | None]]:
+        """The name and the subset of its own file, and then of its hold-out's if it has one."""
+        return [(self.name, self.subset), *([(self.holdout, self.holdout_subset)] if self.holdout else [])]
+
+    @property
     def is_generated(self) -> bool:
         return self.name in FAMILIES or names_function(self.name)
 
@@ -93,14 +99,17 @@ class SourceEntry(Section):
 
 Levels = Annotated[list[Annotated[Integer, Field(ge=1, le=max(LEVELS))]], Field(min_length=1), *Listed]
 Names = Annotated[list[Text], Field(min_length=1), *Listed]
+Sources = list[Annotated[SourceEntry, BeforeValidator(name_alone)]]
 
 
 class Tasks(Section):
     families: Annotated[list[Annotated[str, AfterValidator(_known_family)]], Field(min_length=1), *Listed] | None = None
-    sources: Annotated[list[Annotated[SourceEntry, BeforeValidator(name_alone)]], *OneOrMore] | None = None
+    sources: Annotated[Sources, *OneOrMore] | None = None
     levels: Levels = list(LEVELS)
     steps: bool = False
     seed: Seed | None = None
+    rehearsal: Annotated[Number, Field(ge=0, lt=1)] = 0.5
+    snapshot: Text | None = None
 
     @property
     def entries(self) -> list[SourceEntry]:
@@ -135,6 +144,24 @@ class PhaseTasks(Section):
         if not set(self.levels or ()) <= set(tasks.levels):
             return {("tasks", "levels"): f"a phase chooses among the pipeline's levels, which are {tasks.levels}"}
         return {("tasks", "levels"): "the curriculum chooses the levels"} if self.levels and curriculum else {}
+
+
+class Retention(Section):
+    sources: Annotated[Sources, BeforeValidator(lambda value: value if isinstance(value, list) else [value])] = []
+    size: Count = 100
+    prompt: Prompt | None = None
+    max_new_tokens: Count | None = None
+    stop: Annotated[list[Text], *Listed] | None = None
+
+    @model_validator(mode="after")
+    def _only_scored(self) -> Self:
+        if len({entry.label for entry in self.sources}) < len(self.sources):
+            raise ValueError("a source is listed twice")
+        for entry in self.sources:
+            for key in ("weight", "holdout", "holdout_share", "validation_share"):
+                if getattr(entry, key) != SourceEntry.model_fields[key].default:
+                    raise ValueError(f"'{entry.name}' is only scored, so it takes no {key}")
+        return self
 
 
 class Curriculum(Section):

@@ -1,4 +1,4 @@
-"""One generation: an ordinary run that starts from the incumbent and draws its own tasks."""
+"""One generation: an ordinary run that goes on from the line's last adapter, on a snapshot of the task files."""
 
 import logging
 import shutil
@@ -7,23 +7,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import pyarrow as pa
-
 from verigrad.config.schema import Pipeline
+from verigrad.continual.evidence import Evidence, draw_evidence
+from verigrad.continual.gate import FEWEST_TEST_TASKS, next_start
 from verigrad.continual.history import History, name_of
+from verigrad.continual.snapshotting import names_to_copy, reading, snapshot_of, take_snapshot
 from verigrad.errors import DivergedError, InputError, RewardDownError, RunError
-from verigrad.hashing import derive_seed
+from verigrad.hashing import derive_seed, digest
 from verigrad.loop.other_run import OtherRunError, refuse_other_run
 from verigrad.loop.plan import Plan
-from verigrad.loop.splits import draw_split, split_for
+from verigrad.loop.splits import draw_split
 from verigrad.policy.locate import pin_adapter
-from verigrad.problems.source import OutOfTasksError
-from verigrad.sources.mix import task_source
+from verigrad.sources.snapshot import read_keys
+from verigrad.sources.task_rows import NoRowsError
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
-from verigrad.tables.columns import make_table
-from verigrad.tables.schemas import TableError
 
 logger = logging.getLogger(__name__)
 
@@ -31,54 +30,111 @@ logger = logging.getLogger(__name__)
 _TRIES = 3
 
 
+class NothingToDoError(Exception):
+    """The line has to wait for more rows. That is no failure."""
+
+
 class Generation:
-    def __init__(self, history: History, name: str, config: Pipeline) -> None:
-        """The first generation that has no outcome yet, so one that was interrupted is taken up again."""
+    """The first generation that has no outcome yet. `begin` or `take_up` gives it its `plan`."""
+
+    plan: Plan
+
+    def __init__(self, history: History, config: Pipeline, line: Plan, folder: RunFolder | None = None) -> None:
+        """`config` is the pipeline as it is written, and `line` is the same, pinned."""
         self.history, self.number, self.parent = history, history.next_generation(), history.incumbent()
-        self.folder = history.folder_of(self.number)
-        self._first_start, self._commit = config.lora.start, _git_commit()
-        start = str(history.adapter_of(self.parent)) if self.parent else config.lora.start
+        self.folder = folder or history.folder_of(self.number)
+        self.snapshot = snapshot_of(self.folder)
+        self._line, self._commit = line, _git_commit()
+        self._origin = digest(line.text.model.name, line.text.model.revision, config.lora.model_dump(), line.parent)
+        # The generation that it trains from.
+        self.start = history.start(self._origin)
+        start = self.adapter_of(self.start)
         seed = derive_seed(config.training_seed, "generation", self.number)
         changes = {
-            "lora": config.lora.model_copy(update={"start": start}),
+            "lora": config.lora.model_copy(update={"start": start and str(start)}),
             "tasks": config.tasks.model_copy(update={"seed": seed}),
         }
-        self.plan = Plan.pinned(name, config.model_copy(update=changes))
+        self._config = config.model_copy(update=changes)
+        self._has_files = bool(names_to_copy(config))
 
-    def spend_test_tasks(self) -> pa.Table:
-        """From now on no other generation is tested on them, or on this one's validation tasks."""
-        tasks = self.test_tasks()
-        spent = {*tasks["id"].to_pylist(), *split_for(self.plan, self.folder, "validation")["id"].to_pylist()}
-        self.history.spend(self.number, spent)
-        return tasks
+    def adapter_of(self, generation: int) -> Path | None:
+        """The starting policy has none, unless the pipeline gives `lora.start`."""
+        if generation == self.number:
+            return self.folder.adapters["final"]
+        if generation:
+            return self.history.adapter_of(generation)
+        return Path(first) if (first := self._line.text.lora.start) else None
 
-    def test_tasks(self) -> pa.Table:
-        """From the validation share, which nothing trains on, less every task that any choice was made by."""
-        config = self.plan.text
-        seed, used = derive_seed(config.training_seed, self.plan.name, "promotion"), set(self._chosen_by())
+    def begin(self) -> None:
+        """Take the snapshot, and find out before any training whether there is enough to train and test on."""
+        self.folder.refuse_foreign_files()
+        self.folder.work.mkdir(parents=True, exist_ok=True)
         try:
-            tasks = task_source(config).take("validation", seed, config.promotion.size, exclude=used)
-            if len(tasks) < config.promotion.size:
-                raise OutOfTasksError(f"The task files have {len(tasks):,} more.")
-        except OutOfTasksError as error:
-            raise InputError(
-                f"promotion.size: too few unused tasks are left, after {len(used):,}. {error.cause} "
-                "Add rows, take that level or family out of the pipeline, or lower promotion.size."
-            ) from error
-        return make_table("split", tasks)
+            self._begin()
+        except BaseException:
+            # Nothing was trained on it. The folders go only if that leaves them empty.
+            shutil.rmtree(self.snapshot.path, ignore_errors=True)
+            with suppress(OSError):
+                self.folder.work.rmdir()
+                self.folder.path.rmdir()
+            raise
 
-    def _chosen_by(self) -> Iterator[str]:
-        yield from self.history.spent_before(self.number)
-        yield from split_for(self.plan, self.folder, "validation")["id"].to_pylist()
-        # The adapter that the whole line started from may have been chosen too, by its run and by another line.
-        if self._first_start and (lineage := Path(self._first_start).resolve() / LINEAGE).exists():
-            if (stored := RunFolder(lineage.parent.parent).split("validation")).exists():
-                yield from read_table(stored, "split")["id"].to_pylist()
-            else:
-                config = Pipeline.model_validate(read_json(lineage)["config"])
-                yield from draw_split(config, "validation")["id"].to_pylist()
-            other = History(lineage.parent.parent.parent)
-            yield from other.spent_before(other.next_generation())
+    def _begin(self) -> None:
+        try:
+            if self._has_files:
+                take_snapshot(self.snapshot, self._config, self._start_run(), self.history.earlier_runs())
+            self._pin()
+            draw_split(self.plan.text, "holdout")
+        except NoRowsError as error:
+            raise NothingToDoError(f"There are too few rows yet. {error}") from error
+        tested = self.history.tested()
+        if tested and self._basis() is not None and self._basis() == tested[-1].basis:
+            raise NothingToDoError(f"No row or setting has changed since generation {tested[-1].generation}.")
+        needed = min(FEWEST_TEST_TASKS, self.plan.text.promotion.size)
+        if (found := len(self.evidence().sample)) < needed:
+            raise NothingToDoError(f"The files have {found} rows to test on, and a decision needs {needed}.")
+
+    def take_up(self) -> bool:
+        """Go on with the rounds that its folder has, on the snapshot that they had. If it cannot, it is abandoned."""
+        try:
+            self._pin()
+            refuse_other_run(self.plan, self.folder)
+        except OtherRunError:
+            self.abandon("It was left unfinished, and its settings or the incumbent have changed since.")
+        except InputError as error:
+            self.abandon(f"It was left unfinished, and cannot go on: {error}")
+        else:
+            return True
+        return False
+
+    def _pin(self) -> None:
+        config = reading(self.snapshot, self._config) if self._has_files else self._config
+        self.plan = Plan.pinned(self._line.name, config)
+
+    def _start_run(self) -> RunFolder | None:
+        """The run that made the adapter that this one trains from, if it is there."""
+        adapter = self.adapter_of(self.start)
+        if not (adapter and (adapter / LINEAGE).exists()):
+            return None
+        run = RunFolder(adapter.resolve().parent)
+        return run if run.split("examples").exists() else None
+
+    def _basis(self) -> str | None:
+        """A hash of the rows and the settings. There is none where tasks are generated, as those are always new."""
+        line, inputs = self._line, self.plan.inputs
+        if any(entry.is_generated for entry in line.text.tasks.entries):
+            return None
+        retained = [inputs["tasks"].get(entry.name) for entry in line.text.retention.sources]
+        settings = line.identity("train") | {"inputs": inputs["reward"]}
+        others = line.text.model_dump(mode="json", include={"promotion", "retention"})
+        rows = read_keys(self.snapshot.rows).tolist()
+        return digest(rows, retained, list(inputs["algorithm"].values()), settings, others)
+
+    def evidence(self) -> Evidence:
+        """The tasks that it is tested on. The incumbent's own test, or else the line's first, is the earlier one."""
+        runs = [self.history.folder_of(self.parent)] if self.parent else reversed(self.history.earlier_runs())
+        earlier = next((path for run in runs if (path := run.split("promotion")).exists()), None)
+        return draw_evidence(self.plan.text, read_table(earlier, "split").to_pylist() if earlier else [])
 
     def note_failure(self, error: Exception) -> None:
         """A fault may pass, but one that comes every time must not hold a schedule up for good."""
@@ -87,7 +143,7 @@ class Generation:
         path, rounds = self.folder.work / "failures.json", self.folder.finished_rounds()
         earlier = read_json(path) if path.exists() else {}
         count = 1 + (earlier["count"] if earlier.get("rounds") == rounds else 0)
-        if isinstance(error, DivergedError) or count >= _TRIES:
+        if isinstance(error, DivergedError | OtherRunError) or count >= _TRIES:
             self.abandon(str(error) or type(error).__name__)
         else:
             write_json(path, {"rounds": rounds, "count": count})
@@ -98,43 +154,46 @@ class Generation:
 
     def enter_outcome(self) -> None:
         """The last step of a generation, so that a kill before it leaves one that can be finished."""
-        test, summary = read_json(self.folder.promotion), read_json(self.folder.summary)
-        adapter = self.folder.adapters[test["candidate"]]
+        test, adapter = read_json(self.folder.promotion), self.folder.adapters["final"]
         details = {
             "adapter": adapter.relative_to(self.history.path).as_posix(),
             "weights": pin_adapter(adapter),
-            "holdout_accuracy": summary[test["candidate"]]["accuracy"],
+            "holdout_accuracy": test["holdout"]["candidate"] / test["holdout"]["tasks"],
+            **{name: test[name] for name in ("test", "holdout", "losses")},
         }
         with self.history.editing():
             if (incumbent := self.history.incumbent()) != self.parent:
                 cause = f"a rollback made {name_of(incumbent)} the incumbent while it trained"
                 self._add("abandoned", incumbent, f"Generation {self.number} was abandoned: {cause}.", **details)
-            elif test["passed"]:
-                self._add("promoted", self.number, f"Generation {self.number} is promoted.", **details)
-            else:
-                message = f"Generation {self.number} is refused, and {name_of(incumbent)} stays."
-                self._add("refused", incumbent, message, **details)
+                return
+            outcome, was_refused = test["outcome"], [each.outcome for each in self.history.tested()][-1:] == ["refused"]
+            following = next_start(outcome, self.number, self.start, incumbent, was_refused=was_refused)
+            message = {
+                "promoted": "is promoted.",
+                "undecided": f"is not clearly better yet, so {name_of(incumbent)} stays. The next one goes on from it.",
+                "refused": f"is refused, and {name_of(incumbent)} stays.",
+            }[outcome]
+            details |= {"next_start": following, "origin": self._origin, "basis": self._basis()}
+            incumbent = self.number if outcome == "promoted" else incumbent
+            self._add(outcome, incumbent, f"Generation {self.number} {message}", **details)
 
     def _add(self, outcome: str, incumbent: int, message: str, **details: object) -> None:
-        fields = {"generation": self.number, "parent": self.parent, "commit": self._commit, **details}
-        self.history.add(outcome=outcome, incumbent_after=incumbent, message=message, **fields)
+        fields = {"generation": self.number, "parent": self.parent, "start": self.start, "commit": self._commit}
+        self.history.add(outcome=outcome, incumbent_after=incumbent, message=message, **fields, **details)
         logger.log(logging.WARNING if outcome == "abandoned" else logging.INFO, "%s", message)
         # A generation is never resumed after its outcome, and a week of checkpoints would fill the disk.
-        for state in (self.folder.checkpoints, self.folder.mirror):
-            shutil.rmtree(state, ignore_errors=True)
+        self.folder.remove_working_state()
 
 
 @contextmanager
-def next_generation(history: History, name: str, config: Pipeline) -> Iterator[Generation]:
-    """The caller trains it and tests it."""
+def next_generation(history: History, config: Pipeline, line: Plan) -> Iterator[Generation | None]:
+    """The caller trains it and tests it. There is none when the line has to wait, and the history then says why."""
     with history.training():
-        with history.editing():
-            generation = Generation(history, name, config)
-        while not _can_go_on(generation):
-            generation = Generation(history, name, config)
-        logger.info("Generation %d starts from %s.", generation.number, name_of(generation.parent))
-        # Tried now, so that running out of them costs no training.
-        generation.test_tasks()
+        history.keep_out_of_git()
+        if not (generation := _due(history, config, line)):
+            yield None
+            return
+        logger.info("Generation %d starts from %s.", generation.number, name_of(generation.start))
         with generation.folder.locked():
             try:
                 yield generation
@@ -146,16 +205,20 @@ def next_generation(history: History, name: str, config: Pipeline) -> Iterator[G
             generation.enter_outcome()
 
 
-def _can_go_on(generation: Generation) -> bool:
+def _due(history: History, config: Pipeline, line: Plan) -> Generation | None:
+    while True:
+        with history.editing():
+            generation = Generation(history, config, line)
+        if not generation.folder.finished_rounds():
+            break
+        if generation.take_up():
+            return generation
     try:
-        refuse_other_run(generation.plan, generation.folder)
-    except OtherRunError:
-        generation.abandon("It was left unfinished, and its settings or the incumbent have changed since.")
-        return False
-    except TableError as error:
-        generation.abandon(str(error))
-        return False
-    return True
+        generation.begin()
+    except NothingToDoError as reason:
+        history.skip(f"Nothing was trained. {reason}")
+        return None
+    return generation
 
 
 def _git_commit() -> str | None:

@@ -1,46 +1,136 @@
-"""The paired test that a candidate must pass."""
+"""The promotion test: the candidate and the incumbent answer the same tasks, and the gate decides."""
 
 import logging
+from collections.abc import Sequence
+from pathlib import Path
 
 import pyarrow as pa
 
+from verigrad.continual.evidence import Evidence
+from verigrad.continual.gate import decide
 from verigrad.continual.generation import Generation
 from verigrad.evaluation.gain import paired_gain
-from verigrad.evaluation.scores import accuracy
+from verigrad.evaluation.regressions import Tally, tallies_by, tally
+from verigrad.evaluation.retention import retention_answers
+from verigrad.evaluation.scores import group_by
 from verigrad.loop.job import Job
+from verigrad.loop.scoring import answer_retention_sets
+from verigrad.policy.policy import Weights
+from verigrad.stages.runtime import Runtime
 from verigrad.store.files import read_json, write_json
-from verigrad.store.parquet import write_table
+from verigrad.store.parquet import read_table, write_table
+from verigrad.tables.columns import Row, make_table
 
 logger = logging.getLogger(__name__)
 
 
 def compare_with_incumbent(job: Job, generation: Generation) -> bool:
-    """Both answer the same fresh tasks. The hold-out has no say, so it stays a fair measure of the whole line."""
-    folder, runtime, tasks = job.folder, job.runtime, generation.spend_test_tasks()
-    training = read_json(folder.training)
-    # The best of round 0 is the incumbent itself. Validation is small, so the test still hears the last policy.
-    candidate, number = ("best", training["best_round"]) if training["best_round"] else ("final", training["rounds"])
-    logger.info("Testing the policy of round %d against the incumbent on %d fresh tasks.", number, len(tasks))
-    with runtime.policy.using(runtime.policy.initial_weights):
-        old = job.stages.evaluate(runtime, 0, tasks, "incumbent", 0)
-    with runtime.policy.using(runtime.read_weights(folder.adapters[candidate])):
-        new = job.stages.evaluate(runtime, number, tasks, "candidate", 0)
+    """The candidate is the last policy. One that was chosen on validation would have an edge in this test."""
+    folder, evidence, policies = job.folder, generation.evidence(), _Policies(job, generation)
+    tasks = make_table("split", evidence.tasks)
+    logger.info("Testing the candidate against the incumbent on %d tasks.", len(tasks))
+    old, new = (policies.answers(number, tasks) for number in (generation.parent, generation.number))
     write_table(folder.split("promotion"), "split", tasks, key="")
-    write_table(folder.promotion_answers, "evaluation", pa.concat_tables([old, new]), job.plan.key("train"))
+    write_table(folder.promotion_answers, "evaluation", make_table("evaluation", old + new), job.plan.key("train"))
 
-    before, after, significance = old.to_pylist(), new.to_pylist(), job.plan.text.promotion.significance
-    gain = paired_gain(before, after)
-    passed = gain is not None and gain["difference"] > 0 and gain["p_value"] < significance
-    test = {
+    fair = {task["id"] for task in evidence.sample}
+    old_sample, new_sample = ([row for row in rows if row["task_id"] in fair] for rows in (old, new))
+    test, significance = tally(old_sample, new_sample), job.plan.text.promotion.significance
+    guarded = {"the test tasks": test, **_by_category(old, new, evidence), **_by_retention_set(policies, generation)}
+    decision = decide(test, guarded, significance)
+
+    starting, incumbent, candidate = map(policies.on_holdout, (0, generation.parent, generation.number))
+    result = {
         "generation": generation.number,
         "parent": generation.parent,
-        "candidate": candidate,
-        "round": number,
-        "incumbent_accuracy": accuracy(before)["accuracy"],
-        "candidate_accuracy": accuracy(after)["accuracy"],
-        "gain": gain,
+        "start": generation.start,
+        "candidate": "final",
+        "round": policies.rounds,
+        "incumbent_accuracy": test.before / test.tasks,
+        "candidate_accuracy": test.after / test.tasks,
+        "gain": paired_gain(old_sample, new_sample),
         "significance": significance,
-        "passed": passed,
+        "passed": decision.outcome == "promoted",
+        **decision._asdict(),
+        "test": _counts(test),
+        "guarded": {name: _counts(each) for name, each in guarded.items()},
+        # It has no say, so it stays a fair measure of the whole line.
+        "holdout": _counts(tally(incumbent, candidate)) | {"starting": tally(starting, candidate).before},
     }
-    write_json(folder.promotion, test)
-    return passed
+    write_json(folder.promotion, result)
+    return decision.outcome == "promoted"
+
+
+def _counts(pair: Tally) -> dict[str, int]:
+    return {"tasks": pair.tasks, "incumbent": pair.before, "candidate": pair.after}
+
+
+def _by_category(old: Sequence[Row], new: Sequence[Row], evidence: Evidence) -> dict[str, Tally]:
+    categories, groups = group_by(new, "category"), {}
+    for name, rows in categories.items():
+        if len(categories) > 1:
+            groups[f"the category {name}"] = tally(old, rows)
+        # New rows with wrong answers could otherwise outvote what the incumbent had right.
+        earlier = [row for row in rows if row["task_id"] in evidence.earlier]
+        if 0 < len(earlier) <= len(rows) / 2:
+            groups[f"the earlier tasks of {name}" if len(categories) > 1 else "the earlier tasks"] = tally(old, earlier)
+    return groups
+
+
+def _by_retention_set(policies: "_Policies", generation: Generation) -> dict[str, Tally]:
+    if not generation.plan.text.retention.sources:
+        return {}
+    starting, incumbent, candidate = map(policies.on_retention_sets, (0, generation.parent, generation.number))
+    since_the_start, groups = tallies_by("source", starting, candidate), {}
+    for name, change in tallies_by("source", incumbent, candidate).items():
+        groups[f"the retention set {name}"] = change
+        # Losses that are each too small to see would otherwise add up.
+        if generation.parent and change.after < change.before:
+            groups[f"the retention set {name}, against the starting policy"] = since_the_start[name]
+    return groups
+
+
+class _Policies:
+    """The greedy answers of a line's policies, by generation. What the run has scored already is not asked again."""
+
+    def __init__(self, job: Job, generation: Generation) -> None:
+        assert isinstance(job.runtime, Runtime)
+        self._runtime, self._stages, self._generation = job.runtime, job.stages, generation
+        folder, own = job.folder, (generation.start, generation.number)
+        self.rounds: int = read_json(folder.training)["rounds"]
+        self._holdout_tasks = read_table(folder.split("holdout"), "split")
+        self._holdout = dict(zip(own, map(_stored, (folder.baseline, folder.trained)), strict=True))
+        self._retention = {
+            number: retention_answers(_stored(path))
+            for number, path in zip(own, folder.benchmarks.values(), strict=True)
+        }
+
+    def answers(self, number: int, tasks: pa.Table) -> list[Row]:
+        with self._runtime.policy.using(self._weights(number)):
+            is_candidate = number == self._generation.number
+            table = self._stages.evaluate(self._runtime, self.rounds * is_candidate, tasks, self._role(number), 0)
+        return list(table.to_pylist())
+
+    def on_holdout(self, number: int) -> list[Row]:
+        if number not in self._holdout:
+            self._holdout[number] = self.answers(number, self._holdout_tasks)
+        return self._holdout[number]
+
+    def on_retention_sets(self, number: int) -> list[Row]:
+        if number not in self._retention:
+            with self._runtime.policy.using(self._weights(number)):
+                self._retention[number] = answer_retention_sets(self._runtime, self._stages, self._role(number), 0)
+        return self._retention[number]
+
+    def _role(self, number: int) -> str:
+        return {self._generation.number: "candidate", self._generation.parent: "incumbent"}.get(number, "starting")
+
+    def _weights(self, number: int) -> Weights:
+        if number == self._generation.start:
+            return self._runtime.policy.initial_weights
+        adapter = self._generation.adapter_of(number)
+        return self._runtime.read_weights(adapter) if adapter else self._runtime.untrained_weights()
+
+
+def _stored(path: Path) -> list[Row]:
+    return [row for row in read_table(path, "evaluation").to_pylist() if row["policy"] in ("baseline", "final")]

@@ -8,6 +8,7 @@ from typing import Any
 from scipy.stats import fisher_exact, linregress
 
 from verigrad.evaluation.gain import clear_direction, paired_gain
+from verigrad.evaluation.regressions import Tally, clear_losses, tallies_by
 from verigrad.evaluation.scores import accuracy, is_well_formed, mean_or_none
 from verigrad.finding import Finding
 from verigrad.tables.columns import Row
@@ -37,6 +38,9 @@ class Evidence:
     stop_reason: str
     # The rounds in a row without signal that stop a run.
     patience: int
+    # Answers to the retention sets.
+    retention_before: Sequence[Row] = ()
+    retention_after: Sequence[Row] = ()
 
     @property
     def late(self) -> Sequence[Row]:
@@ -50,7 +54,7 @@ def diagnose(run: Evidence) -> list[Finding]:
     fall = list(_fall(run))
     # Tasks that a run has unlearned are not too hard for it.
     signal = [finding for finding in _signal(run, gain) if not (fall and finding.kind == "too_hard")]
-    found = [*_failures(run), *fall, *signal, *_cut_off(run), *_format_only(run, gain)]
+    found = [*_failures(run), *_forgetting(run), *fall, *signal, *_cut_off(run), *_format_only(run, gain)]
     alarms, notes = [each for each in found if each.alarm], [each for each in found if not each.alarm]
     return [*alarms, *_outcome(run, gain, {alarm.kind for alarm in alarms}), *notes, *_gradient(run, gain)]
 
@@ -73,6 +77,39 @@ def _failures(run: Evidence) -> Iterator[Finding]:
             # Raising is how many rewards say that an answer is wrong, but a slow answer may well be right.
             alarm=late > MANY_UNSCORED * samples or run.stop_reason == "verifier_errors" or failed == samples,
         )
+
+
+def _forgetting(run: Evidence) -> Iterator[Finding]:
+    """A gain overall can hide the loss of a whole category."""
+    categories = tallies_by("category", run.before, run.after)
+    if len(categories) > 1 and (fallen := clear_losses(categories)):
+        yield Finding(
+            "category_fell",
+            "The model got worse on a category." if len(fallen) == 1 else "The model got worse on some categories.",
+            f"On the hold-out, {_account_of(fallen, categories)}.",
+            "Give it more of the training tasks, or lower training.learning_rate. Check that no other rows' answers "
+            "contradict its own.",
+        )
+    sets = tallies_by("source", run.retention_before, run.retention_after)
+    if fallen := clear_losses(sets):
+        yield Finding(
+            "retention_fell",
+            "The model has lost some of what it could do.",
+            f"Of the retention sets, {_account_of(fallen, sets)}.",
+            "Add tasks like those to tasks.sources, lower training.learning_rate, or raise the KL penalty if any.",
+        )
+    if empty := [name for name, each in sets.items() if not each.before]:
+        yield Finding(
+            "retention_empty",
+            "A retention set cannot show a loss.",
+            f"No answer was right before training on {', '.join(empty)}.",
+            "Its tasks may need retention.prompt, retention.max_new_tokens or verifiers of their own.",
+            alarm=False,
+        )
+
+
+def _account_of(names: Sequence[str], tallies: Mapping[str, Tally]) -> str:
+    return "; ".join(f"{name} went from {tallies[name]}" for name in names)
 
 
 def _signal(run: Evidence, gain: Row | None) -> Iterator[Finding]:
@@ -172,11 +209,11 @@ def _outcome(run: Evidence, gain: dict[str, Any] | None, alarms: set[str]) -> It
         return
     low, high = (f"{100 * end:+.0f}" for end in gain["interval"])
     evidence = f"Hold-out accuracy changed by {100 * gain['difference']:+.1f} points ({low} to {high})."
-    if clear_direction(gain) > 0 and not alarms & {"format_only", "peaked"}:
+    if clear_direction(gain) > 0 and not alarms & {"format_only", "peaked", "category_fell", "retention_fell"}:
         mastered = _mean(run.late, "accuracy") >= MASTERED
         advice = "It now gets nearly all training tasks right: use harder ones to go on." if mastered else ""
         yield Finding("learning", "The model is learning.", evidence, advice, alarm=False)
-    elif clear_direction(gain) < 0 and not alarms:
+    elif clear_direction(gain) < 0 and not alarms - {"category_fell", "retention_fell"}:
         yield Finding("worse", "The model got worse.", evidence, "Lower training.learning_rate.")
     elif not alarms:
         advice = "Raise rounds or training.learning_rate. A larger evaluation.size can show a smaller gain."

@@ -15,6 +15,7 @@ from verigrad.errors import InputError
 from verigrad.policy.locate import pin_adapter, pin_model
 from verigrad.rewards.inputs import pin_verifier
 from verigrad.sources.locate import locate, pin_files
+from verigrad.sources.snapshot import Snapshot, locate_in
 from verigrad.store.damage import check_adapter
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import LINEAGE
@@ -73,16 +74,20 @@ def pin_inputs(config: AnyPipeline) -> Inputs:
     inputs: Inputs = {"tasks": {}, "reward": {}, "benchmarks": {}, "algorithm": {}}
     if isinstance(config, ControlPipeline):
         return inputs | {"tasks": _pin_environment(config.environment)}
-    for source in config.tasks.entries:
-        with pinning("tasks", "sources"):
+    snapshot = config.tasks.snapshot
+    if snapshot:
+        with pinning("tasks", "snapshot"):
+            inputs["tasks"][snapshot] = Snapshot(snapshot).pin()
+    sections = {"tasks": config.tasks.entries, "retention": config.retention.sources}
+    for section, source in ((section, source) for section, entries in sections.items() for source in entries):
+        with pinning(section, "sources"):
             if names_function(source.name):
                 inputs["tasks"][str(file_of(source.name))] = pin_code(source.name)
             elif not source.is_generated:
-                for name, subset in [(source.name, source.subset), (source.holdout, source.holdout_subset)]:
-                    if name:
-                        # Two subsets of one source share its name.
-                        inputs["tasks"][name] = inputs["tasks"].get(name, "") + pin_files(locate(name, subset))
-        with pinning(*(("tasks", "sources") if source.verifiers else ("reward", "verifiers"))):
+                for path, subset in source.locations:
+                    # Two subsets of one source share its name.
+                    inputs["tasks"][path] = inputs["tasks"].get(path, "") + pin_files(locate_in(snapshot, path, subset))
+        with pinning(*((section, "sources") if source.verifiers else ("reward", "verifiers"))):
             for verifier in source.verifiers or config.reward.verifiers:
                 inputs["reward"] |= pin_verifier(verifier)
     for entry in config.benchmarks.sets:

@@ -23,7 +23,9 @@ from verigrad.store.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 _FOR_TASKS = {
-    "tasks": {"families", "sources", "levels", "steps"},
+    "tasks": {"families", "sources", "levels", "steps", "snapshot"},
+    # Their questions are kept out of the splits.
+    "retention": {"sources"},
     "prompt": {"examples"},
     "evaluation": {"size", "validation_size"},
 }
@@ -33,11 +35,13 @@ _FOR_HOLDOUT = {
     "prompt": True,
     "sampler": True,
     "reward": True,
+    "retention": True,
     "benchmarks": True,
     "evaluation": {"size", "k", "temperature"},
 }
 _NOT_FOR_TRAINING = {
     "evaluation": {"size", "k", "temperature", "perturbations", "epsilon"},
+    "retention": {"size", "prompt", "max_new_tokens", "stop"},
     "benchmarks": True,
     "schedule": True,
     "promotion": True,

@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from verigrad.config.schema import Pipeline
+from verigrad.evaluation.retention import marked
 from verigrad.hashing import digest
 from verigrad.loop import summary
 from verigrad.loop.plan import Plan
@@ -16,13 +17,14 @@ from verigrad.loop.runtimes import AnyRuntime
 from verigrad.policy.locate import pin_adapter
 from verigrad.policy.policy import Weights
 from verigrad.sources.benchmarks import as_benchmarks_are_asked, benchmark_tasks
+from verigrad.sources.retention import retention_sets
 from verigrad.stages import Stages
 from verigrad.stages.perturbed import evaluate_perturbed
 from verigrad.stages.runtime import Runtime
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import key_of, read_table, write_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.tables.columns import make_table
+from verigrad.tables.columns import Row, make_table
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,9 @@ class Scoring:
         asked, config = [(runtime, self._holdout())], runtime.pipeline
         if config.benchmarks.sets:
             asked.append((runtime.asking(as_benchmarks_are_asked(config)), benchmark_tasks(config)))
+        if config.retention.sources:
+            sets = retention_sets(config)
+            asked.append((runtime.asking(sets.config, sets.examples), sets.tasks))
         for asking, tasks in asked:
             for task in tasks.to_pylist():
                 asking.prompt_ids(task)
@@ -92,11 +97,13 @@ class Scoring:
         return table, (time.perf_counter() - started) / len(table)
 
     def _score_further(self, name: str, number: int, key: str) -> None:
-        """Benchmarks and perturbations. With neither, the table is empty, since DVC needs every output to exist."""
+        """Retention sets, benchmarks and perturbations. With none the table is empty, as DVC needs it to exist."""
         path, config, answers = self.folder.benchmarks[name], self.plan.config, make_table("evaluation", [])
         if path.exists() and key_of(read_table(path, "evaluation")) == key:
             return
-        if isinstance(config, Pipeline) and (config.benchmarks.sets or config.perturbations):
+        if isinstance(config, Pipeline) and (
+            config.retention.sources or config.benchmarks.sets or config.perturbations
+        ):
             with running(self.plan, self.folder):
                 runtime = self._runtime()
                 assert isinstance(runtime, Runtime)
@@ -116,8 +123,16 @@ class Scoring:
         return read_table(self.folder.split("holdout"), "split")
 
 
+def answer_retention_sets(runtime: Runtime, stages: Stages, name: str, number: int) -> list[Row]:
+    sets = retention_sets(runtime.pipeline)
+    logger.info("Scoring the %s policy on %d retention tasks.", name, len(sets.tasks))
+    return list(stages.evaluate(runtime.asking(sets.config, sets.examples), number, sets.tasks, name, 0).to_pylist())
+
+
 def _further_answers(runtime: Runtime, stages: Stages, holdout: pa.Table, name: str, number: int) -> pa.Table:
     config, tables = runtime.pipeline, []
+    if config.retention.sources:
+        tables.append(make_table("evaluation", map(marked, answer_retention_sets(runtime, stages, name, number))))
     if config.benchmarks.sets:
         tasks = benchmark_tasks(config)
         logger.info("Scoring the %s policy on %d benchmark tasks.", name, len(tasks))

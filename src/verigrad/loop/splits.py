@@ -14,6 +14,8 @@ from verigrad.loop.other_run import key_of_training
 from verigrad.loop.plan import Plan
 from verigrad.problems.source import TaskSource
 from verigrad.sources.mix import task_source
+from verigrad.sources.snapshot import Snapshot
+from verigrad.sources.task_rows import NoRowsError
 from verigrad.store.parquet import key_of, read_table, write_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import read_whole_table
@@ -29,7 +31,9 @@ _EXAMPLES_SEED = -1
 
 def draw_split(config: Pipeline, name: str) -> pa.Table:
     source, sizes = task_source(config), config.evaluation
-    if name == "examples":
+    if name == "examples" and config.tasks.snapshot and (kept := Snapshot(config.tasks.snapshot).examples).exists():
+        tasks = read_table(kept, "split").to_pylist()
+    elif name == "examples":
         alone = (TaskSource([each], source.levels) for each in source.sources)
         drawn = [task for each in alone for task in each.take("train", _EXAMPLES_SEED, config.prompt.examples)]
         # A small file repeats itself, and a task with no answer is no example.
@@ -40,7 +44,7 @@ def draw_split(config: Pipeline, name: str) -> pa.Table:
         tasks = source.take("holdout", config.evaluation_seed, sizes.size)
     if not tasks and name != "examples":
         names = ", ".join(each.name for each in source.sources)
-        raise InputError(f"{names}: no row is in the {name} split. Add rows, or raise the source's {name}_share.")
+        raise NoRowsError(f"{names}: no row is in the {name} split. Add rows, or raise the source's {name}_share.")
     return make_table("split", tasks)
 
 

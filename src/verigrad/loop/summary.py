@@ -9,6 +9,7 @@ from verigrad.evaluation.control_diagnosis import diagnose_control
 from verigrad.evaluation.diagnosis import Evidence, diagnose
 from verigrad.evaluation.gain import gain_by_family, paired_gain
 from verigrad.evaluation.perturbations import score_perturbations
+from verigrad.evaluation.retention import retention_answers, score_retention
 from verigrad.evaluation.returns import paired_return_gain, score_episodes
 from verigrad.evaluation.scores import group_by, is_well_formed, score_split
 from verigrad.loop.curves import read_curves
@@ -33,6 +34,7 @@ _RESULTS = (
     "ema",
     "gain",
     "phases",
+    "retention",
     "benchmarks",
     "perturbations",
     "checks",
@@ -78,14 +80,17 @@ def _of_answers(
     before, after = (read_table(path, "evaluation").to_pylist() for path in folder.benchmarks.values())
     stop = training["stop_reason"], patience_of(config)
     sampled = [row for row in metrics if row["entropy"] is not None]
+    retention = retention_answers(before), retention_answers(after)
+    first_well_formed = _first_well_formed(folder, sampled)
     evidence = Evidence(
-        sampled, group_by(validated, "round"), baseline, policies["final"], _first_well_formed(folder, sampled), *stop
+        sampled, group_by(validated, "round"), baseline, policies["final"], first_well_formed, *stop, *retention
     )
     return {
         "baseline": score_split(baseline),
         **{name: {"round": rows[0]["round"], **score_split(rows)} for name, rows in policies.items()},
         "gain": gain_by_family(baseline, policies["final"]),
         "phases": _phases(config, metrics),
+        "retention": score_retention(*retention),
         "benchmarks": _benchmarks(config, group_by(before, "source"), group_by(after, "source")),
         "perturbations": score_perturbations(before, after, policies["final"]),
         "diagnosis": [asdict(finding) for finding in diagnose(evidence)],

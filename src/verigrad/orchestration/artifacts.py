@@ -50,7 +50,11 @@ class Artifacts:
             if error:
                 account = cards.stopped(error, (self._launch.plan, self._launch.folder) if self._launch else None)
                 self._show(client, "summary", MarkdownArtifact(markdown=account, description="What happened"))
+            elif self._launch and (skip := self._launch.skip):
+                self._show_line(client, self._launch)
+                self._show(client, "summary", MarkdownArtifact(markdown=cards.skipped(skip), description="Skipped"))
             elif self._launch:
+                self._show_line(client, self._launch)
                 self._show_results(client, self._launch)
 
     def watch(self, launch: Launch) -> Watcher:
@@ -82,13 +86,22 @@ class Artifacts:
             "evaluation": (wording.score_rows(results), "Hold-out scores, with 95% intervals"),
             "perturbations": (wording.perturbation_rows(results), "The hold-out, reworded and attacked"),
             "benchmarks": (wording.benchmark_rows(results), "External benchmarks, before and after"),
-            "history": (wording.history_rows(events), "Every generation so far"),
+            "retention": (wording.retention_rows(results), "Retention sets, before and after"),
+            "promotion": (wording.promotion_rows(results), "Right answers in the promotion test"),
         }
         for part, (rows, description) in tables.items():
             if rows:
                 self._show(client, part, TableArtifact(table=rows, description=description))
         summary = cards.summary(launch.plan, folder, results, events[-1] if events else None)
         self._show(client, "summary", MarkdownArtifact(markdown=summary, description=wording.conclusion(results)))
+
+    def _show_line(self, client: SyncPrefectClient, launch: Launch) -> None:
+        events = launch.history.events() if launch.history else []
+        if rows := wording.history_rows(events):
+            about = "Every generation so far. Counts go from the incumbent's right answers to the candidate's"
+            self._show(client, "history", TableArtifact(table=rows, description=about))
+        if plot := cards.line(events):
+            self._show(client, "line", MarkdownArtifact(markdown=plot, description="Hold-out accuracy by generation"))
 
     def _show_curves(self, client: SyncPrefectClient, plan: Plan, metrics: Sequence[Row]) -> None:
         self._drawn_at = time.monotonic()

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from verigrad.continual.history import Event
+from verigrad.continual.history import Event, name_of
 from verigrad.loop.plan import Plan
 from verigrad.report import wording
 from verigrad.report.control import amount
 from verigrad.report.curves import Plot, draw_by_radius, draw_curves
+from verigrad.report.line import draw_line
 from verigrad.report.markdown import escape, fenced
 from verigrad.report.wording import Summary
 from verigrad.store.rollouts import read_rollouts
@@ -30,6 +31,14 @@ def by_radius(results: Summary) -> str:
     return _shown(draw_by_radius(results, "png"))
 
 
+def line(events: Sequence[Event]) -> str | None:
+    return _shown(plot) if (plot := draw_line(events)) else None
+
+
+def skipped(event: Event) -> str:
+    return f"**{escape(event.message)}**\n\nThe incumbent is still {name_of(event.incumbent_after)}."
+
+
 def _shown(plot: Plot) -> str:
     return f"### {plot.title}\n\n{plot.caption}\n\n![{plot.title}]({plot.data_url})"
 
@@ -37,12 +46,12 @@ def _shown(plot: Plot) -> str:
 def summary(plan: Plan, folder: RunFolder, results: Summary, outcome: Event | None) -> str:
     paragraphs = [
         *_checks(results.get("checks") or []),
-        f"**{outcome.message}**" if outcome else "",
-        wording.promotion_test(results),
+        f"**{escape(outcome.message)}**" if outcome else "",
+        escape(wording.promotion_test(results)),
         f"**{wording.conclusion(results)}**",
         f"{results['message']} {wording.best_checkpoint(results)}",
         *map(escape, wording.phase_lines(results)),
-        *(f"**{each['headline']}** {each['evidence']} {each['advice']}" for each in results["diagnosis"]),
+        *(f"**{each['headline']}** {escape(each['evidence'])} {each['advice']}" for each in results["diagnosis"]),
         wording.format_share(results),
         *wording.remarks_on_benchmarks(results),
         _whereabouts(plan, folder),

@@ -17,8 +17,9 @@ def print_closing_table(folder: RunFolder) -> None:
     for line in filter(
         None, (*wording.phase_lines(summary), summary["message"], *(finding(summary) for finding in findings))
     ):
-        console.print(line, soft_wrap=True)
-    for rows in filter(None, (wording.perturbation_rows(summary), wording.benchmark_rows(summary))):
+        console.print(printable(line), soft_wrap=True)
+    tables = (wording.promotion_rows, wording.retention_rows, wording.perturbation_rows, wording.benchmark_rows)
+    for rows in filter(None, (table(summary) for table in tables)):
         console.print(plain_table(rows))
     for line in wording.remarks_on_benchmarks(summary):
         console.print(line, soft_wrap=True)
@@ -30,7 +31,7 @@ def print_closing_table(folder: RunFolder) -> None:
     for finding in summary["diagnosis"]:
         console.print(f"  {finding['headline']}", style="bold yellow" if finding["alarm"] else "bold")
         for line in filter(None, (finding["evidence"], finding["advice"])):
-            console.print(f"    {line}", soft_wrap=True)
+            console.print(f"    {printable(line)}", soft_wrap=True)
     trained = "Policy:  " if summary["kind"] == "control" else "Adapter: "
     console.print(
         f"\n{trained}{folder.adapters['final'].resolve()}\nReport:  {folder.report.resolve()}", soft_wrap=True

@@ -105,7 +105,7 @@ def draw_by_radius(summary: dict[str, Any], kind: Format = "svg") -> Plot:
     axes.axhline(summary["baseline"]["returns"]["clean"], color="#9ca3af", ls=":", label="Untrained, clean")
     axes.legend(frameon=False)
     axes.set(xlabel="radius", ylabel="return")
-    return Plot("Return against radius", "The last policy's mean on the hold-out episodes.", _as_url(axes, kind))
+    return Plot("Return against radius", "The last policy's mean on the hold-out episodes.", as_url(axes, kind))
 
 
 def _draw(curve: _Curve, metrics: Sequence[Row], kind: str) -> str:
@@ -127,10 +127,10 @@ def _draw(curve: _Curve, metrics: Sequence[Row], kind: str) -> str:
     axes.set_xlabel("round")
     axes.set_xlim(-0.3, metrics[-1]["round"] + 0.5)
     axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True, steps=[1, 2, 5, 10]))
-    return _as_url(axes, kind)
+    return as_url(axes, kind)
 
 
-def _as_url(axes: Any, kind: str) -> str:
+def as_url(axes: Any, kind: str) -> str:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e5e7eb")
     image = io.BytesIO()

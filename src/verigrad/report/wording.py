@@ -171,32 +171,73 @@ def phase_lines(summary: Summary) -> list[str]:
     return lines
 
 
+def retention_rows(summary: Summary) -> list[dict[str, str]]:
+    return [
+        {
+            "Retention set": f"{name}, {scores['final']['n']:,} tasks",
+            "Before": accuracy_cell(scores["baseline"]),
+            "After": accuracy_cell(scores["final"]),
+            "Change, points": gain_cell(scores["gain"]),
+        }
+        for name, scores in (summary.get("retention") or {}).items()
+    ]
+
+
 def promotion_test(summary: Summary) -> str:
-    if not (test := summary["promotion"]):
+    if not (test := summary["promotion"]) or not (gain := test["gain"]):
         return ""
-    if not (gain := test["gain"]):
-        return "The promotion test failed: the verifier scored no task for both policies."
-    clear = gain["p_value"] < test["significance"]
-    finding = "better" if test["passed"] else "worse" if clear else "not clearly better"
-    return (
-        f"The promotion test finds this run's policy of round {test['round']} {finding} than "
-        f"{name_of(test['parent'])}: {percent(test['candidate_accuracy'])} against "
-        f"{percent(test['incumbent_accuracy'])} on {gain['n']:,} fresh tasks (p = {gain['p_value']:.2g})."
+    account = (
+        f"{percent(test['candidate_accuracy'])} against {percent(test['incumbent_accuracy'])} on {gain['n']:,} "
+        f"test tasks (p = {gain['p_value']:.2g})"
     )
+    finds = f"The promotion test finds this run's policy of round {test['round']}"
+    if losses := test.get("losses"):
+        groups = "; ".join(f"{name} ({_change(test['guarded'][name])})" for name in losses)
+        return f"{finds} worse than {name_of(test['parent'])} on {groups}. Overall it has {account}."
+    is_worse = gain["difference"] < 0 and gain["p_value"] < test["significance"]
+    finding = "better" if test["passed"] else "worse" if is_worse else "not clearly better"
+    return f"{finds} {finding} than {name_of(test['parent'])}: {account}."
+
+
+def promotion_rows(summary: Summary) -> list[dict[str, str]]:
+    test = summary["promotion"] or {}
+    return [
+        {
+            "Promotion test": name[0].upper() + name[1:],
+            "Tasks": f"{counts['tasks']:,}",
+            "Incumbent": f"{counts['incumbent']:,}",
+            "Candidate": f"{counts['candidate']:,}",
+            "Finding": "worse" if name in test["losses"] else "",
+        }
+        for name, counts in test.get("guarded", {}).items()
+    ]
+
+
+def _change(counts: Summary) -> str:
+    return f"{counts['incumbent']:,} to {counts['candidate']:,} of {counts['tasks']:,}"
 
 
 def history_rows(events: Sequence[Event]) -> list[dict[str, str]]:
+    """`Test` and `Hold-out` have the right answers of the incumbent and then of the candidate, to the same tasks."""
     return [
         {
             "Time (UTC)": event.time[:16].replace("T", " "),
-            "Generation": str(event.generation),
-            "Parent": "-" if event.parent is None else str(event.parent),
+            "Generation": "-" if event.outcome == "skipped" else str(event.generation),
+            "From": "-" if event.parent is None else str(event.parent if event.start is None else event.start),
             "Outcome": event.outcome,
-            "Hold-out": percent(event.holdout_accuracy),
+            "Test": _change(event.test.model_dump()) if event.test else "-",
+            "Hold-out": _change(event.holdout.model_dump()) if event.holdout else percent(event.holdout_accuracy),
             "Incumbent": str(event.incumbent_after),
+            "Why": _cause_of(event),
         }
         for event in events
     ]
+
+
+def _cause_of(event: Event) -> str:
+    if event.losses:
+        return f"Worse on {'; '.join(event.losses)}."
+    return event.message if event.outcome in ("skipped", "abandoned") else ""
 
 
 def format_share(summary: Summary) -> str:

@@ -20,6 +20,8 @@ class DataFile(NamedTuple):
     # As the data set names it.
     split: str | None = None
     sheet: str | None = None
+    # What it is a copy of, which is the name to give in messages.
+    original: Path | None = None
 
 
 def locate(name: str, subset: str | None) -> list[DataFile]:

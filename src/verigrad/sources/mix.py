@@ -5,6 +5,8 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from verigrad.config.reward import VerifierEntry
 from verigrad.config.schema import Pipeline
 from verigrad.config.sources import SourceEntry
@@ -13,9 +15,10 @@ from verigrad.problems.source import Slot, Source, Split, Task, TaskSource
 from verigrad.sources.columns import how_to_map
 from verigrad.sources.generator import generated_source
 from verigrad.sources.left_out import columns_for_rewards, left_out_note, refuse_lost_columns
-from verigrad.sources.locate import DataFile, locate, pin_files
-from verigrad.sources.task_file import TaskFile, leave_out_repeats
-from verigrad.sources.task_rows import TaskRows
+from verigrad.sources.locate import DataFile, pin_files
+from verigrad.sources.snapshot import Snapshot, locate_in, read_keys
+from verigrad.sources.task_file import LEFT_OUT, TaskFile, leave_out_repeats
+from verigrad.sources.task_rows import NoRowsError, TaskRows
 from verigrad.sources.understanding import content_key
 from verigrad.verifiers import NEED_AN_ANSWER
 from verigrad.verifiers.rows import plain_name
@@ -25,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 def task_source(config: Pipeline) -> TaskSource:
     entries, files = config.tasks.entries, files_of(config)
+    all_files = list((files | retention_files(config)).values())
     sources: list[Source] = []
     for entry in entries:
         if entry.label in files:
@@ -32,11 +36,11 @@ def task_source(config: Pipeline) -> TaskSource:
             sources.append(files[entry.label])
         else:
             source = generated_source(entry, steps=config.tasks.steps, shown=config.prompt.columns)
-            sources.append(_WithoutRowsOf(list(files.values()), source) if files else source)
+            sources.append(WithoutRowsOf(all_files, source) if all_files else source)
     return TaskSource(sources, config.tasks.levels, [entry.weight for entry in entries])
 
 
-class _WithoutRowsOf:
+class WithoutRowsOf:
     """A generated question that a file has too could be in another split there."""
 
     def __init__(self, files: Sequence[TaskFile], source: Source) -> None:
@@ -50,41 +54,111 @@ class _WithoutRowsOf:
 
 def files_of(config: Pipeline) -> dict[str, TaskFile]:
     """A pipeline's task files, by label."""
-    return task_files(config.tasks.entries, config.prompt.columns)
+    retained, snapshot = retention_files(config), config.tasks.snapshot
+    # The retention sets are scored as the sources of a pipeline of their own.
+    if any(entry.label in retained for entry in config.tasks.entries):
+        return retained
+    return task_files(config.tasks.entries, config.prompt.columns, snapshot, tuple(retained.values()))
 
 
-def task_files(entries: Sequence[SourceEntry], shown: tuple[str, ...] = ()) -> dict[str, TaskFile]:
+def retention_files(config: Pipeline) -> dict[str, TaskFile]:
+    """By label. Each is read alone and is not split."""
+    shown, snapshot = config.retention_prompt.columns, config.tasks.snapshot
+    return {
+        entry.label: _read_unsplit(
+            entry.model_dump_json(exclude={"verifiers"}), shown, snapshot, _pins([entry], snapshot)
+        )
+        for entry in config.retention.sources
+        if not entry.is_generated
+    }
+
+
+def task_files(
+    entries: Sequence[SourceEntry],
+    shown: tuple[str, ...] = (),
+    snapshot: str | None = None,
+    retained: tuple[TaskFile, ...] = (),
+) -> dict[str, TaskFile]:
     """Read the files among the sources, and report their faults, once for as long as they stay the same.
 
-    They are given by label. `shown` are the columns that the prompt names.
+    They are given by label. `shown` are the columns that the prompt names, and `retained` the retention sets' files.
     """
     files = [entry for entry in entries if not entry.is_generated]
-    pins = tuple(pin_files(_data_files(entry)) for entry in files)
-    return _read(tuple(entry.model_dump_json() for entry in files), shown, len(entries) > 1, pins) if files else {}
+    if not files:
+        return {}
+    dumped = tuple(entry.model_dump_json() for entry in files)
+    return _read(dumped, shown, len(entries) > 1, snapshot, retained, _pins(files, snapshot))
 
 
 @functools.lru_cache(maxsize=4)
 def _read(
-    entries: tuple[str, ...], shown: tuple[str, ...], is_mixed: bool, pins: tuple[str, ...]
+    entries: tuple[str, ...],
+    shown: tuple[str, ...],
+    is_mixed: bool,
+    snapshot: str | None,
+    retained: tuple[TaskFile, ...],
+    pins: tuple[str, ...],
 ) -> dict[str, TaskFile]:
     files = []
     for entry in map(SourceEntry.model_validate_json, entries):
         # In a mix, ids must not clash, and the report should show each source apart.
         prefix, category = (f"{entry.label}#", Path(entry.label).name) if is_mixed else ("", "general")
-        rows = TaskRows(entry.name, _data_files(entry), entry.columns, category, encoding=entry.encoding, shown=shown)
+        rows = _rows_of(entry, category, shown, snapshot)
         files.append(TaskFile(entry.label, rows, prefix, (entry.holdout_share, entry.validation_share)))
     leave_out_repeats(files)
     for file in files:
-        for note in file.notes:
-            logger.warning("%s", note)
-        if file.rows.left_out:
-            logger.warning("%s: %s", file.name, left_out_note(file.rows))
+        for other in retained:
+            cause = f"the question is also in the retention set {other.name}."
+            file.leave_out(np.isin(file.keys, other.keys[other.splits != LEFT_OUT]), cause)
+        if snapshot:
+            _leave_out_trained(file, file.splits > 0, snapshot)
+        _report(file)
     return {file.name: file for file in files}
 
 
-def _data_files(entry: SourceEntry) -> list[DataFile]:
-    held_out = locate(entry.holdout, entry.holdout_subset) if entry.holdout else []
-    return [*locate(entry.name, entry.subset), *(file._replace(split="holdout") for file in held_out)]
+@functools.lru_cache(maxsize=256)
+def _read_unsplit(dumped: str, shown: tuple[str, ...], snapshot: str | None, pins: tuple[str, ...]) -> TaskFile:
+    entry = SourceEntry.model_validate_json(dumped)
+    file = TaskFile(entry.label, _rows_of(entry, Path(entry.label).name, shown, snapshot), shares=None)
+    leave_out_repeats([file])
+    if snapshot:
+        _leave_out_trained(file, file.splits == 0, snapshot)
+    _report(file)
+    return file
+
+
+def _rows_of(entry: SourceEntry, category: str, shown: tuple[str, ...], snapshot: str | None) -> TaskRows:
+    files = _data_files(entry, snapshot)
+    try:
+        return TaskRows(entry.name, files, entry.columns, category, encoding=entry.encoding, shown=shown)
+    except InputError as error:
+        # The file to mend is the user's own, and not the snapshot's copy.
+        for file in files:
+            error.args = (str(error).replace(str(file.path), str(file.original or file.path)),)
+        raise
+
+
+def _leave_out_trained(file: TaskFile, is_scored: np.ndarray, snapshot: str) -> None:
+    """A row can change sides as a file is edited, or its shares are."""
+    is_trained = np.isin(file.keys, read_keys(Snapshot(snapshot).trained))
+    file.leave_out(is_scored & is_trained, "the row would be scored, but an earlier generation trained on it.")
+
+
+def _report(file: TaskFile) -> None:
+    for note in file.notes:
+        logger.warning("%s", note)
+    if file.rows.left_out:
+        logger.warning("%s: %s", file.name, left_out_note(file.rows))
+
+
+def _pins(entries: Sequence[SourceEntry], snapshot: str | None) -> tuple[str, ...]:
+    trained = [[DataFile(Snapshot(snapshot).trained)]] if snapshot else []
+    return tuple(map(pin_files, [*(_data_files(entry, snapshot) for entry in entries), *trained]))
+
+
+def _data_files(entry: SourceEntry, snapshot: str | None) -> list[DataFile]:
+    own, *held_out = (locate_in(snapshot, *location) for location in entry.locations)
+    return [*own, *(file._replace(split="holdout") for files in held_out for file in files)]
 
 
 def _refuse_unfit(file: TaskFile, verifiers: Sequence[VerifierEntry], shown: Sequence[str]) -> None:
@@ -100,4 +174,4 @@ def _refuse_unfit(file: TaskFile, verifiers: Sequence[VerifierEntry], shown: Seq
             raise InputError(f"prompt.question: {{{name}}} would show the model the answers of {file.name}.")
     refuse_lost_columns(file.rows, columns_for_rewards(verifiers))
     if not file.sizes()["train"]:
-        raise InputError(f"{file.name}: none of its {len(file.rows):,} rows is in the training split. Add rows.")
+        raise NoRowsError(f"{file.name}: none of its {len(file.rows):,} rows is in the training split. Add rows.")

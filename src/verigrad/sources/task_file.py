@@ -1,15 +1,15 @@
 """A file as a source of tasks: which split each row is in, and the order in which rows are drawn."""
 
 import itertools
+import json
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from verigrad.errors import InputError
 from verigrad.hashing import derive_seed, digest
 from verigrad.problems.source import SPLITS, Slot, Split, Task
-from verigrad.sources.task_rows import UNSTATED, TaskRows
-from verigrad.sources.understanding import for_table, whole_prompt
+from verigrad.sources.task_rows import UNSTATED, NoRowsError, TaskRows
+from verigrad.sources.understanding import content_key, for_table, whole_prompt
 
 LEFT_OUT = -1
 # Of the hold-out, and of validation.
@@ -17,7 +17,8 @@ Shares = tuple[float, float]
 
 
 class TaskFile:
-    def __init__(self, name: str, rows: TaskRows, id_prefix: str = "", shares: Shares = (0.125, 0.125)) -> None:
+    def __init__(self, name: str, rows: TaskRows, id_prefix: str = "", shares: Shares | None = (0.125, 0.125)) -> None:
+        """Without `shares` the rows are not split, and are all drawn as "train"."""
         self.name, self.rows, self._id_prefix = name, rows, id_prefix
         self.keys = np.frombuffer(rows.keys, ">u8").astype(np.uint64)
         # Of the question alone, without any conversation before it.
@@ -25,10 +26,10 @@ class TaskFile:
         # An index into SPLITS for each row, or LEFT_OUT.
         self.splits = np.full(len(rows), LEFT_OUT, np.int8)
         stated = np.asarray(rows.stated)[~rows.unusable]
-        self.splits[~rows.unusable] = _first_splits(self.keys[~rows.unusable], stated, shares)
+        self.splits[~rows.unusable] = _first_splits(self.keys[~rows.unusable], stated, shares) if shares else 0
         self.notes = rows.notes()
         only = set(np.unique(stated).tolist())
-        if only in ({1}, {2}):
+        if shares and only in ({1}, {2}):
             self.notes.append(f"{name}: every row is marked for {SPLITS[only.pop()]}, yet most will be trained on.")
         # A row whose id an earlier row of its split has goes by its content's hash.
         self._keeps_id = np.zeros(len(rows), bool)
@@ -45,6 +46,15 @@ class TaskFile:
             "id": self._id_prefix + task["id"] if own else digest(whole_prompt(task["question"], task["messages"]))
         }
 
+    def rows_of(self, task: Task) -> np.ndarray:
+        """The rows that have the question of a task from a table."""
+        return np.flatnonzero(self.keys == np.uint64(key_of_task(task)))
+
+    def leave_out(self, marked: np.ndarray, cause: str) -> None:
+        if len(found := np.flatnonzero(marked & (self.splits != LEFT_OUT))):
+            self.splits[found] = LEFT_OUT
+            self.notes.append(f"{self.rows.place(found[0])}: {cause} Rows left out like this: {len(found):,}.")
+
     def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
         """Training goes through the rows again and again, in a new order each time. Other splits go once."""
         members = np.flatnonzero(self.splits == SPLITS.index(split))
@@ -52,15 +62,23 @@ class TaskFile:
             return
         first, skipped = divmod(next(slots).turn, len(members))
         for epoch in itertools.count(first) if split == "train" else range(first, 1):
-            order = members[np.argsort(_scrambled(self.keys[members], derive_seed(seed, epoch)), kind="stable")]
-            tasks = (for_table(self.task(index)) for index in order[skipped:])
+            tasks = (for_table(self.task(index)) for index in shuffled(members, self.keys, seed, epoch)[skipped:])
             wanted = (task for task in tasks if task["id"] not in exclude)
             if task := next(wanted, None):
                 yield task
                 yield from wanted
             elif split == "train" and not skipped:
-                raise InputError(f"{self.name}: its solved examples leave no row to train on. Lower prompt.examples.")
+                raise NoRowsError(f"{self.name}: its solved examples leave no row to train on. Lower prompt.examples.")
             skipped = 0
+
+
+def key_of_task(task: Task) -> int:
+    """What a file's `keys` has for the question of a task from a table."""
+    return int.from_bytes(content_key(whole_prompt(task["question"], json.loads(task.get("messages") or "null"))))
+
+
+def shuffled(rows: np.ndarray, keys: np.ndarray, seed: int, epoch: int) -> np.ndarray:
+    return rows[np.argsort(_scrambled(keys[rows], derive_seed(seed, epoch)), kind="stable")]
 
 
 def _by_content(keys: np.ndarray, shares: Shares) -> np.ndarray:

@@ -63,7 +63,7 @@ class TaskRows:
         # Each row's category, as its number in `category_numbers`.
         self.categories = array("i")
         self.category_numbers: dict[str, int] = {}
-        self._numbers, self._firsts, self._files = array("q"), [], [file.path for file in files]
+        self._numbers, self._firsts, self._files = array("q"), [], [file.original or file.path for file in files]
         # Its columns' names and then its values, which take less room than a dictionary.
         self._rows: list[tuple[Any, ...]] = []
         # By layout, the first row that has it.

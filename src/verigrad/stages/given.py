@@ -12,6 +12,7 @@ from verigrad.hashing import derive_seed
 from verigrad.problems.source import Split, Task
 from verigrad.sources.given import accepted_rollouts, read_pairs
 from verigrad.sources.mix import files_of, task_source
+from verigrad.sources.retention import retention_sets
 from verigrad.sources.understanding import content_key
 from verigrad.stages.prompter import Prompter
 from verigrad.store.parquet import read_table
@@ -69,10 +70,12 @@ def _without_held_back(runtime: Prompter, name: str, tasks: Sequence[Task]) -> l
     # A promotion test draws on the rest of a file's held-back rows.
     for file in files_of(config).values():
         keys |= {key.to_bytes(8) for key in file.question_keys[file.splits > 0].tolist()}
+    if config.retention.sources:
+        keys |= set(map(content_key, retention_sets(config).tasks["question"].to_pylist()))
     kept = [task for task in tasks if content_key(task["question"]) not in keys]
     if len(kept) < len(tasks):
         logger.warning(
-            "%s: %d of its questions are this run's validation or hold-out tasks, and are left out.",
+            "%s: %d of its questions are this run's validation, hold-out or retention tasks, and are left out.",
             name,
             len(tasks) - len(kept),
         )

@@ -11,7 +11,7 @@ from verigrad.config.schema import Model, Pipeline
 from verigrad.errors import InputError
 from verigrad.hashing import derive_seed
 from verigrad.policy.load import choose_device, choose_dtype, load_base, load_dequantized, make_policy
-from verigrad.policy.policy import Policy
+from verigrad.policy.policy import Policy, Weights
 from verigrad.store.adapters import read_adapter
 
 logger = logging.getLogger(__name__)
@@ -47,6 +47,11 @@ def load_policy(config: Pipeline, *, dequantized: bool = False) -> Policy:
     if lora.start:
         policy.start_from(read_adapter(Path(lora.start), policy))
     return policy
+
+
+def load_whole_weights(model: Model) -> Weights:
+    base, _ = load_base(model.name, _commit_of(model), "float32", "cpu")
+    return {name: value.detach() for name, value in base.named_parameters()}
 
 
 def load_tokenizer(model: Model) -> tuple[Any, int | None]:

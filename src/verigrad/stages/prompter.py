@@ -11,7 +11,9 @@ from verigrad.policy.prompts import encode_prompt
 from verigrad.problems.curriculum import Ladder
 from verigrad.problems.source import Task, TaskSource
 from verigrad.sampling.interface import Limits
-from verigrad.sources.mix import task_source
+from verigrad.sources.mix import files_of, task_source
+from verigrad.sources.rehearsal import with_rehearsal
+from verigrad.sources.snapshot import Snapshot, read_keys
 from verigrad.store.run_folder import RunFolder
 from verigrad.tables.columns import Row
 
@@ -54,6 +56,10 @@ class Prompter:
         """The phase's part of the pipeline's sources, whose splits are settled over all of them."""
         tasks = self.config.tasks
         by_name = {source.name: source for source in task_source(self.pipeline).sources}
+        if tasks.snapshot:
+            new = read_keys(Snapshot(tasks.snapshot).new)
+            for name, file in files_of(self.pipeline).items():
+                by_name[name] = with_rehearsal(file, new, tasks.rehearsal, self.examples)
         return TaskSource(
             [by_name[each.label] for each in tasks.entries], tasks.levels, [each.weight for each in tasks.entries]
         )

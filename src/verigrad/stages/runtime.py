@@ -22,7 +22,7 @@ from verigrad.sampling.interface import Completion, Sampler
 from verigrad.sampling.local import LocalSampler
 from verigrad.sampling.vllm.locate import with_chosen_sampler
 from verigrad.sampling.vllm.sampler import Pending, VllmSampler
-from verigrad.stages.loading import load_policy
+from verigrad.stages.loading import load_policy, load_whole_weights
 from verigrad.stages.prompter import PhaseStart, Prompter
 from verigrad.store.adapters import read_adapter
 from verigrad.store.parquet import read_table
@@ -92,6 +92,12 @@ class Runtime(Prompter):
     def read_weights(self, folder: Path) -> Weights:
         return read_adapter(folder, self.policy)
 
+    def untrained_weights(self) -> Weights:
+        """Those with which the policy is `model.name` itself, whatever `lora.start` says."""
+        if self.policy.has_adapter:
+            return {name: torch.zeros_like(value) for name, value in self.policy.initial_weights.items()}
+        return load_whole_weights(self.pipeline.model)
+
     def describe(self) -> Row:
         dtype = str(self.policy.model.dtype).removeprefix("torch.")
         compiler = compiler_version() if self.policy.compiled else None
@@ -115,10 +121,10 @@ class Runtime(Prompter):
         path = self.folder and self.folder.split("validation")
         return Judge.of(self.pipeline, read_table(path, "split").to_pylist() if path and path.exists() else ())
 
-    def asking(self, config: Pipeline) -> "Runtime":
+    def asking(self, config: Pipeline, examples: Sequence[Row] = ()) -> "Runtime":
         """The same policy, with another pipeline's prompts, limits and verifiers."""
         other = copy.copy(self)
-        other.config, other.examples, other.judge = config, [], Judge.of(config)
+        other.config, other.examples, other.judge = config, examples, Judge.of(config)
         return other
 
     def prompting(self, prompts: Mapping[str, tuple[int, ...]], sampler: Sampler) -> "Runtime":

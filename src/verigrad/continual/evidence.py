@@ -1,0 +1,57 @@
+"""The tasks of a promotion test. They come from the validation share, which nothing trains on."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from verigrad.config.schema import Pipeline
+from verigrad.continual.gate import TASKS_A_CATEGORY
+from verigrad.hashing import derive_seed
+from verigrad.problems.source import SPLITS, Task
+from verigrad.sources.mix import files_of, task_source
+from verigrad.sources.task_file import TaskFile, key_of_task, shuffled
+from verigrad.sources.understanding import for_table
+
+# As a multiple of `promotion.size`, so that a file with thousands of categories is not tested for hours.
+_MOST_EXTRA = 4
+
+
+class Evidence(NamedTuple):
+    # A fair sample, which says whether the candidate is better.
+    sample: list[Task]
+    # More of each category that the sample has too few of to show a loss.
+    extra: list[Task]
+    # The ids of those that an earlier test had too.
+    earlier: set[str]
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [*self.sample, *self.extra]
+
+
+def draw_evidence(config: Pipeline, earlier_test: Sequence[Task]) -> Evidence:
+    seed, size = derive_seed(config.training_seed, "promotion"), config.promotion.size
+    sample = task_source(config).take("validation", seed, size)
+    earlier = set(map(key_of_task, earlier_test))
+    counts = Counter((task["category"], key_of_task(task) in earlier) for task in sample)
+    taken = set(map(key_of_task, sample))
+
+    wanted = []
+    for file in files_of(config).values():
+        for index, category, key in _validation_rows(file, seed):
+            if key not in taken and counts[stratum := (category, key in earlier)] < TASKS_A_CATEGORY:
+                counts[stratum] += 1
+                wanted.append((counts[stratum], file, index))
+    # The categories with the fewest tasks come first.
+    wanted.sort(key=lambda each: each[0])
+    extra = [for_table(file.task(index)) | {"source": file.name} for _, file, index in wanted[: _MOST_EXTRA * size]]
+    return Evidence(sample, extra, {task["id"] for task in (*sample, *extra) if key_of_task(task) in earlier})
+
+
+def _validation_rows(file: TaskFile, seed: int) -> Iterator[tuple[int, str, int]]:
+    """The index, the category and the key of each, in a random order."""
+    names = list(file.rows.category_numbers)
+    for index in shuffled(np.flatnonzero(file.splits == SPLITS.index("validation")), file.keys, seed, 0).tolist():
+        yield index, names[file.rows.categories[index]], int(file.keys[index])

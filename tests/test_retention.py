@@ -1,0 +1,123 @@
+"""Retention sets: scored in every run, never trained on, and guarded by the gate."""
+
+from pathlib import Path
+from random import Random
+
+import pandas as pd
+import pytest
+import tickets
+from test_continual import read
+from tiny import assert_refused, write_pipelines
+
+import verigrad
+from verigrad.config.schema import Pipeline
+from verigrad.continual.promotion import _by_retention_set
+from verigrad.sources.mix import task_source
+from verigrad.sources.retention import retention_sets
+
+TICKETS, RIDDLES = Path("data/inputs/tickets.csv"), Path("data/inputs/riddles.csv")
+NAME = str(RIDDLES)
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, ticket_model, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = Random(0)
+    tickets.append(TICKETS, [tickets.ticket(rng, "billing") for _ in range(600)])
+    tickets.append(RIDDLES, [tickets.riddle(rng) for _ in range(60)])
+    write_pipelines(tmp_path, own=tickets.settings(ticket_model, rounds=1, evaluation={"k": 1}))
+
+
+def config_with(model, **changes):
+    return Pipeline.model_validate(tickets.settings(model, **changes))
+
+
+def teach_to_forget():
+    """Training rows that give the riddles a team for an answer, among tickets that it learns."""
+    rng = Random(1)
+    tickets.append(TICKETS, [tickets.riddle(rng) | {"answer": "red", "category": "odd"} for _ in range(600)])
+    return {"algorithm.name": "sft", "algorithm.data": "references", "rounds": 30, "training.learning_rate": 0.01}
+
+
+def test_every_run_reports_its_retention_sets(cli):
+    shown = cli("run", "own", "--no-prefect").stdout
+    run = verigrad.Run("data/runs/own")
+    scores = run.summary["retention"][NAME]
+    assert scores["baseline"] == scores["final"]
+    assert (scores["final"]["n"], scores["final"]["accuracy"]) == (57, 1)
+    assert f"{NAME}, 57 tasks" in shown
+    assert f"{NAME}, 57 tasks" in run.report.read_text()
+    assert not any(finding["kind"].startswith("retention") for finding in run.summary["diagnosis"])
+
+
+@pytest.mark.parametrize("continual", [False, True])
+def test_a_set_that_fell_is_an_alarm_and_bars_a_promotion(continual):
+    run = verigrad.run("own", teach_to_forget(), prefect=False, continual=continual)
+    findings = {finding["kind"]: finding for finding in run.summary["diagnosis"]}
+    assert run.summary["gain"]["interval"][0] > 0
+    assert findings["retention_fell"]["alarm"]
+    assert f"{NAME} went from 57 to " in findings["retention_fell"]["evidence"]
+    assert "learning" not in findings
+    if continual:
+        test = read(run.folder / "promotion.json")
+        assert (test["outcome"], test["losses"]) == ("refused", [f"the retention set {NAME}"])
+
+
+def test_small_losses_that_add_up_are_held_against_the_starting_policy(ticket_model):
+    class Policies:
+        def __init__(self, *wrong):
+            self.wrong = wrong
+
+        def on_retention_sets(self, number):
+            rows = ({"task_id": n, "correct": n >= self.wrong[number]} for n in range(100))
+            return [row | {"greedy": True, "source": "set"} for row in rows]
+
+    class Generation:
+        parent, number = 1, 2
+        plan = type("Plan", (), {"text": config_with(ticket_model)})
+
+    groups = _by_retention_set(Policies(0, 8, 10), Generation)
+    assert [each.lost for each in groups.values()] == [2, 10]
+    # An incumbent that had lost them already does not bar every later candidate.
+    assert len(_by_retention_set(Policies(0, 10, 10), Generation)) == 1
+
+
+def test_a_retention_question_is_in_no_split_of_the_training_files(ticket_model):
+    golden = pd.read_csv(TICKETS).head(200)
+    golden.assign(question=golden.question.str.upper()).to_csv("golden.csv", index=False)
+    config = config_with(ticket_model, retention={"sources": ["golden.csv"], "size": 500})
+    assert len(retention_sets(config).tasks) == 197
+    for split in ("train", "validation", "holdout"):
+        drawn = {task["question"] for task in task_source(config).take(split, 0, 600)}
+        assert drawn
+        assert not drawn & set(golden.question)
+
+
+def test_a_family_is_a_retention_set_with_its_own_verifier_prompt_and_limits(ticket_model):
+    retention = {"sources": ["syllogism", NAME], "size": 10, "prompt": {"examples": 1}, "max_new_tokens": 9}
+    sets = retention_sets(config_with(ticket_model, retention=retention))
+    assert sets.tasks["source"].to_pylist() == ["syllogism"] * 10 + [NAME] * 10
+    assert [task["source"] for task in sets.examples] == ["syllogism", NAME]
+    assert [entry.verifiers and entry.verifiers[0].name for entry in sets.config.tasks.entries] == ["auto", None]
+    assert sets.config.sampler.max_new_tokens == 9
+
+
+def test_check_finds_a_set_on_which_nothing_can_be_lost(cli, monkeypatch):
+    monkeypatch.setattr("verigrad.checks.sampling._MOST_GROUPS", 8)
+    monkeypatch.setattr("verigrad.checks.cost.check_cost", lambda *given: ())
+    shown = cli("check", "own", "--set", f"retention.sources=[{NAME}, agreement]").stdout
+    assert f"ok      The retention set {NAME} can show a loss." in shown
+    assert "PROBLEM The retention set agreement cannot show a loss." in shown
+
+
+@pytest.mark.parametrize(
+    ("sources", "words"),
+    [
+        (f"[./{TICKETS}]", "among the tasks that the pipeline trains on"),
+        ("[missing.csv]", "missing.csv: there is no such file"),
+        (f"[{{name: {NAME}, weight: 2}}]", "only scored, so it takes no weight"),
+    ],
+)
+def test_a_set_that_cannot_serve_is_refused_before_anything_is_written(cli, sources, words):
+    assert_refused(cli("run", "own", "--no-prefect", "--set", f"retention.sources={sources}"), words)
+    assert not Path("data/runs").exists()
