@@ -22,6 +22,7 @@ from verigrad.formats import json_rows, workbook_scan
 from verigrad.formats.any_file import read_rows
 from verigrad.formats.limits import MAX_CELL, MAX_DEPTH, MAX_ROWS, Allowance
 from verigrad.sources.columns import header_score
+from verigrad.sources.locate import locate
 
 # Arrow reserves address space that it never touches, so the cap is above the 1 GB that the peak is held to.
 CAPPED = """
@@ -298,6 +299,14 @@ def test_brackets_in_text_are_not_nested_past_the_limit(cli):
 def test_a_long_python_list_in_a_cell_is_read_under_a_cap():
     text("a.csv", "question,answer\nq,\"['a',", ("0,", 2_000_000), '0]"\n')
     assert capped("tasks", "a.csv").returncode == 0
+
+
+def test_a_file_over_4_gib_is_refused_before_it_is_opened():
+    with Path("a.csv").open("wb") as file:
+        file.truncate(2**32 + 1)
+    with pytest.raises(InputError, match=r"a\.csv: is larger than the limit of 4 GiB"):
+        locate("a.csv", None)
+    assert_refused(capped("score", "a.csv"), "a.csv: is larger than the limit of 4 GiB")
 
 
 def test_a_json_object_may_not_pass_its_limit(monkeypatch):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from judging import SUMS, judging
-from tiny import tiny_settings, write_pipelines
+from tiny import assert_refused, tiny_settings, write_pipelines
 
 from verigrad.tables.values import MAX_REWARD
 
@@ -39,6 +39,11 @@ def test_a_score_past_the_limit_is_a_failure_that_says_so():
 
 def test_an_integer_too_large_for_a_float_is_a_failure():
     assert judging(SUMS, "reward.py:given_for_trl")("9" * 400)[0].status == "error"
+
+
+def test_a_weight_that_would_overflow_the_sum_is_refused(cli):
+    Path("a.csv").write_text("question,answer,completion\nq,1,1\n")
+    assert_refused(cli("score", "a.csv", "--verifier", "{name: exact, weight: 1e308}"), "or equal to 1000000")
 
 
 def signed(size, **entry):

@@ -32,7 +32,7 @@ def _known_verifier(name: str) -> str:
 
 class VerifierEntry(Section):
     name: Annotated[Text, AfterValidator(_known_verifier)]
-    weight: Number = 1.0
+    weight: Annotated[Number, Field(ge=-1e6, le=1e6)] = 1.0
     pass_mark: Number | None = None
     decides: bool | None = None
     options: dict[str, JsonValue] = {}

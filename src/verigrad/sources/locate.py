@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from verigrad.errors import InputError, nearest
 from verigrad.formats.compressed import SUFFIXES
+from verigrad.formats.limits import checked_size
 from verigrad.hashing import digest, hash_file
 from verigrad.problems import FAMILIES
 
@@ -27,8 +28,13 @@ class DataFile(NamedTuple):
 def locate(name: str, subset: str | None) -> list[DataFile]:
     """Only the names come from the `datasets` library, whose own readers would turn the answer 007 into 7."""
     if os.path.isfile(name):  # noqa: PTH113 - Path.is_file raises on a name that is too long for a file
-        return [DataFile(Path(name), sheet=subset)]
-    return _files_in(Path(name) if os.path.isdir(name) else _download(name), name, subset)  # noqa: PTH112
+        files = [DataFile(Path(name), sheet=subset)]
+    else:
+        files = _files_in(Path(name) if os.path.isdir(name) else _download(name), name, subset)  # noqa: PTH112
+    # Before anything hashes or copies them.
+    for file in files:
+        checked_size(file.path)
+    return files
 
 
 def pin_files(files: Sequence[DataFile]) -> str:
