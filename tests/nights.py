@@ -24,6 +24,7 @@ from tiny import command, write_pipelines
 from workspaces import dvc, git
 
 from verigrad.continual.history import History
+from verigrad.policy.four_bits import import_bitsandbytes
 
 LINE = Path("data/continual/nightly")
 # What is unusual about each night. Any other gets 50 good rows.
@@ -105,6 +106,8 @@ class Month:
     def true_accuracies(self, generation):
         model = transformers.AutoModelForCausalLM.from_pretrained(self.model)
         if generation:
+            # PEFT's own import of it would fetch a kernel from the Hub.
+            import_bitsandbytes()
             model = PeftModel.from_pretrained(model, self.history.adapter_of(generation))
         tokenizer, rng = transformers.AutoTokenizer.from_pretrained(self.model), Random(-1)
         examples = pd.read_parquet(self.history.folder_of(1).split("examples")).to_dict("records")
@@ -149,7 +152,10 @@ class Month:
         self.expect("safetensors" not in git(self.root, "ls-files"), "git has taken weights.")
         dvc(self.root, "push")
         git(self.root.parent, "clone", self.root, clone := self.root.parent / "clone")
-        dvc(clone, "pull")
+        pulled = command("pull", cwd=clone, program="dvc")
+        # DVC also reports the outputs of dvc.yaml's experiment, which this workspace has never run.
+        missing = [line for line in pulled.stderr.splitlines() if line.startswith("data/")]
+        self.expect(all(line.startswith("data/experiments/") for line in missing), pulled.stderr)
         self.expect(files_in(clone / LINE) == files_in(self.root / LINE), "The clone's line differs.")
         tickets.append(
             clone / self.file.relative_to(self.root), [tickets.ticket(self.rng, "billing") for _ in range(50)]

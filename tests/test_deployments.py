@@ -106,7 +106,7 @@ def test_the_server_listens_on_this_machine_alone(served):
 
 def test_every_run_reports_under_the_same_keys(served, generations):
     first, second = map(served.artifacts_of, generations)
-    parts = ("progress", "curves", "evaluation", "samples", "summary", "history")
+    parts = ("progress", "curves", "evaluation", "samples", "summary", "history", "line", "promotion")
     assert first.keys() == second.keys() == {f"often-{part}" for part in parts}
     assert first["often-progress"]["data"] == 100
     assert "Generation 1 is promoted" in first["often-summary"]["data"]
@@ -127,8 +127,9 @@ def assert_shows_markup_as_text(page):
     assert page.locator("#injected, b:text-is('bold'), strong:text-is('strong'), a[href='x']").count() == 0
 
 
-def test_the_ui_shows_a_drawn_plot(page, served, generations):
-    open_artifact(page, served, generations[0], "often-curves")
+@pytest.mark.parametrize(("key", "title"), [("often-curves", "Reward"), ("often-line", "The line")])
+def test_the_ui_shows_a_drawn_plot(page, served, generations, key, title):
+    open_artifact(page, served, generations[-1], key)
     count_line_pixels = """async image => {
         await image.decode();
         const canvas = new OffscreenCanvas(image.naturalWidth, image.naturalHeight).getContext("2d");
@@ -136,7 +137,7 @@ def test_the_ui_shows_a_drawn_plot(page, served, generations):
         const pixels = new Uint32Array(canvas.getImageData(0, 0, image.naturalWidth, image.naturalHeight).data.buffer);
         return pixels.filter(pixel => pixel === 0xffa86325).length;
     }"""
-    plot = page.get_by_role("img", name="Reward")
+    plot = page.get_by_role("img", name=title)
     assert plot.evaluate(count_line_pixels) > 200
     assert plot.bounding_box()["width"] > 300
 

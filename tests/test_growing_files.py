@@ -252,3 +252,13 @@ def test_a_generation_can_be_made_again_from_its_snapshot_alone(line):
     with job.folder.locked():
         job.run()
     assert adapter_bytes(job) == (run.adapter / "adapter_model.safetensors").read_bytes()
+
+
+def test_the_incumbent_is_evaluated_on_its_snapshot_and_exported_without_a_path(line, cli, tmp_path):
+    FILE.unlink()
+    scores = json.loads(cli("evaluate", LINE / "promoted").stdout)
+    assert scores["accuracy"] == History(LINE).events()[0].holdout_accuracy
+    assert cli("export", LINE / "promoted", tmp_path / "export").returncode == 0
+    published = "".join(path.read_text() for path in (tmp_path / "export").iterdir() if path.suffix in (".json", ".md"))
+    assert "tickets.csv" in published
+    assert "data/" not in published

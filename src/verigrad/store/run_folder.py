@@ -25,7 +25,7 @@ _EARLY = re.compile(
     r"|(holdout|benchmarks)/baseline\.parquet|timings/baseline\.json"
 )
 _LATER = re.compile(
-    rf"{_ROUND}|(config|training|summary|promotion)\.json|report\.html|promotion\.parquet|history\.png"
+    rf"{_ROUND}|(config|training|summary|promotion)\.json|report\.html|promotion\.parquet"
     r"|holdout/trained\.parquet|benchmarks/final\.parquet|timings/trained\.json"
 )
 # Unfinished writes, the working state, and what DVC, git and file managers leave. Nothing else in .work is touched.
