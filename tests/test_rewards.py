@@ -184,8 +184,7 @@ def test_a_hung_verifier_does_not_outlive_a_run_that_is_killed():
             time.sleep(0.01)
         run.send_signal(signal.SIGKILL)
     worker, child = Path("pids").read_text().split()
-    psutil.Process(int(child)).kill()
-    wait_for(lambda: not is_alive(worker), 30)
+    wait_for(lambda: not is_alive(worker) and not is_alive(child), 30)
 
 
 def test_an_edit_during_a_run_is_not_picked_up_by_a_restart():

@@ -1,3 +1,6 @@
 from verigrad.cli.main import main
+from verigrad.lifeline import end_with_owner
 
+# A comparison starts its runs in this way.
+end_with_owner()
 main()

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from datetime import timedelta
 
+from verigrad.lifeline import end_with
+
 # Followers wait for as long as the leader verifies, or waits for vLLM.
 _PATIENCE = timedelta(days=7)
 _VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_")
@@ -32,6 +34,9 @@ def led_by_first_rank(work: Callable[[], str]) -> str:
 
 def _join() -> None:
     global _rank
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        # torchrun puts each rank in a session of its own, so nothing else ends it if torchrun is killed.
+        end_with(os.getppid())
     import torch
     import torch.distributed as dist
 

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from verigrad.comparison.arms import ArmRun, Arms
 from verigrad.errors import InputError, RunError
+from verigrad.lifeline import owner_environment
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class OwnProcess:
         threads = {"OMP_NUM_THREADS": str(max(1, _cores() // jobs))} if jobs > 1 else {}
         self._process = subprocess.Popen(
             [sys.executable, "-m", "verigrad", *arguments, *([] if environment else ["--no-prefect"])],
-            env={**threads, **os.environ, **(environment or {})},
+            env={**threads, **os.environ, **(environment or {}), **owner_environment()},
             stdout=subprocess.DEVNULL,
         )
 

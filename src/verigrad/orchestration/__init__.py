@@ -3,10 +3,12 @@
 import logging
 import os
 
+from verigrad.lifeline import end_with_owner
 from verigrad.telemetry import turn_off_telemetry
 
 # A deployment's process starts in a flow, and not in the command line.
 turn_off_telemetry()
+end_with_owner()
 # A flow with no server to report to would have Prefect start one that any web page may call.
 os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_ENABLED", "false")
 logging.getLogger("verigrad").setLevel(logging.INFO)

@@ -14,6 +14,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.settings import get_current_settings
 
+from verigrad.lifeline import owner_environment
 from verigrad.orchestration.deployments import make_deployments, read_schedules
 from verigrad.orchestration.server import prefect_server, server_fault
 from verigrad.workspace import Workspace
@@ -32,6 +33,8 @@ def serve_workspace(workspace: Workspace, port: int) -> None:
     with prefect_server(port) as wait_until_ready:
         deployments = make_deployments(workspace, schedules)
         wait_until_ready()
+        # Nothing could cancel a run that outlived this process.
+        os.environ.update(owner_environment())
         try:
             while not _serve(deployments):
                 logger.warning("The Prefect server does not answer. Serving goes on when it is back.")

@@ -86,7 +86,10 @@ class Guarded:
             # Out of Ctrl-C's reach, and a group that can be killed with whatever it has started.
             start_new_session=True,
         )
-        self._stop = weakref.finalize(self, _kill, self._process)
+        # The system closes this pipe however the run ends. A thread in a worker that hangs might never get its turn.
+        watch = ["/bin/sh", "-c", f"read -r _; kill -s KILL -- -{self._process.pid}"]
+        watcher = subprocess.Popen(watch, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
+        self._stop = weakref.finalize(self, _kill, self._process, watcher)
         settings = {"name": self.name, "options": self._options, "rounds": self._rounds, "secrets": known_secrets()}
         try:
             reply = self._ask(settings, START_SECONDS)
@@ -121,6 +124,8 @@ class Guarded:
         return json.loads(line)
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
+def _kill(process: subprocess.Popen[bytes], watcher: subprocess.Popen[bytes]) -> None:
+    with watcher:
+        watcher.kill()
     with contextlib.suppress(BrokenPipeError), process, contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
