@@ -13,8 +13,8 @@ stages:
       # The place for task files, reward functions, a local model or an adapter.
       - data/inputs
       - tasks
-    params:
-      - pipelines.yaml:
+      # Not under `params`, whose values DVC copies into dvc.lock, keys and all.
+      - pipelines.yaml
     outs:
       # Kept when the stage reruns, so that a mistake in pipelines.yaml costs the run nothing.
       - data/experiments/${experiment}/config.json:
@@ -99,6 +99,9 @@ stages:
           cache: false
       - reports/experiment/validation.csv:
           cache: false
+
+params:
+  - pipelines.yaml
 
 metrics:
   - reports/experiment/metrics.json

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from verigrad.config.overrides import as_overrides
 from verigrad.continual.history import History
+from verigrad.credentials import withhold
 from verigrad.errors import InputError, suggest
 from verigrad.launch import Launch, run_directly
 from verigrad.store.files import read_json
@@ -93,7 +94,7 @@ def run(
         with launch.workspace.flows():
             from verigrad.orchestration.starting import start_flow
 
-            return str(start_flow("train", name, settings, folder and str(folder), continual)["folder"])
+            return str(start_flow("train", name, withhold(settings), folder and str(folder), continual)["folder"])
 
     # Paths in pipelines.yaml start from its folder, as they do under DVC and Prefect.
     with contextlib.chdir(root):

@@ -20,6 +20,7 @@ from verigrad.comparison.results import gather
 from verigrad.comparison.running import OwnProcess, run_arms
 from verigrad.config.overrides import as_overrides
 from verigrad.continual.promotion import compare_with_incumbent
+from verigrad.credentials import give_back
 from verigrad.errors import InputError, suggest
 from verigrad.launch import Launch
 from verigrad.loop import runtimes
@@ -27,6 +28,7 @@ from verigrad.loop.job import Job
 from verigrad.orchestration.artifacts import Artifacts, key_prefix
 from verigrad.orchestration.parameters import check_parameters
 from verigrad.orchestration.workers import OnWorker
+from verigrad.redaction import redact
 from verigrad.report.comparison import as_markdown, conclusion, score_rows, write_comparison
 from verigrad.report.markdown import escape
 from verigrad.stages import Stages
@@ -84,7 +86,7 @@ def training(
     continual: bool = False,
 ) -> Iterator[Training]:
     show_log()
-    settings, folder = as_overrides(overrides), Path(out).expanduser() if out else None
+    settings, folder = give_back(as_overrides(overrides)), Path(out).expanduser() if out else None
     with Artifacts(pipeline) as artifacts:
         workspace, deployed = Workspace.enter(), bool(deployment.id)
         if deployed:
@@ -103,7 +105,7 @@ def plain_stages(runtime: Any) -> Stages:
 def run_name() -> str:
     """A comparison's arm has its seed in its name."""
     name, overrides = flow_run.parameters["pipeline"], flow_run.parameters.get("overrides")
-    return " ".join([name, *as_overrides(overrides)]) if "/" in name else str(name)
+    return redact(" ".join([name, *as_overrides(overrides)])) if "/" in name else str(name)
 
 
 class Comparison:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from verigrad.config.schema import Pipeline
 from verigrad.continual.history import Event, History
+from verigrad.credentials import refuse_key_in_dvc_lock
 from verigrad.errors import InputError
 from verigrad.loop.inputs import placing
 from verigrad.loop.other_run import refuse_other_run
@@ -58,6 +59,7 @@ class Launch:
         variant = self.plan.variant if deployed and overrides else None
         self.folder = RunFolder(workspace.folder_for(name, overrides, out, variant))
         self.folder.refuse_if_busy()
+        self.plan = self.plan.continuing(self.folder)
         refuse_other_run(self.plan, self.folder)
 
     @contextmanager
@@ -95,6 +97,8 @@ class Launch:
             # A generation holds the data that it read.
             if not self.generation:
                 self.plan.refuse_changed_inputs(self.folder)
+            if self.workspace.is_experiment_folder(self.folder.path):
+                refuse_key_in_dvc_lock(self.workspace)
         except InputError as error:
             logger.warning("Not recorded in DVC: %s", error)
             return False

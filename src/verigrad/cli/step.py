@@ -4,6 +4,7 @@ from contextlib import closing
 from functools import partial
 
 from verigrad.cli.run import stopping_cleanly
+from verigrad.credentials import refuse_key_in_dvc_lock
 from verigrad.errors import InputError
 from verigrad.launch import write_reports
 from verigrad.loop.plan import Plan
@@ -23,9 +24,10 @@ def run_step(step: str) -> None:
 def _run_step(workspace: Workspace, step: str) -> str:
     name, path = workspace.experiment()
     folder = RunFolder(path)
-    plan = Plan.resolve(workspace.pipelines, name) if step == "plan" else frozen_plan(folder)
+    plan = Plan.resolve(workspace.pipelines, name).continuing(folder) if step == "plan" else frozen_plan(folder)
     with stopping_cleanly(), folder.locked():
         if step == "plan":
+            refuse_key_in_dvc_lock(workspace)
             discard_damaged(folder)
             _refuse_edited_stages(workspace, name)
             plan.write(folder)

@@ -61,7 +61,8 @@ OneOrMore = (Field(min_length=1), BeforeValidator(_as_list))
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    # An error may reach Prefect's log, and its input may hold a key.
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 
 
 def name_alone(value: Any) -> Any:

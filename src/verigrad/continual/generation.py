@@ -109,7 +109,7 @@ class Generation:
 
     def _pin(self) -> None:
         config = reading(self.snapshot, self._config) if self._has_files else self._config
-        self.plan = Plan.pinned(self._line.name, config)
+        self.plan = Plan.pinned(self._line.name, config).continuing(self.folder)
 
     def _start_run(self) -> RunFolder | None:
         """The run that made the adapter that this one trains from, if it is there."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from verigrad.code_version import describe_code, task_code_version
 from verigrad.config.control import ControlPipeline
 from verigrad.config.kinds import AnyPipeline, stored_pipeline
+from verigrad.config.options import WITH_KEYS, without_key_variables
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
@@ -68,6 +69,8 @@ class Plan:
     # A hash of the weights that `lora.start` names.
     parent: str | None
     inputs: Inputs
+    # By today's key of training, the one that stored rounds have. Release 0.1.0 hashed API keys into it.
+    former_keys: dict[str, str] = field(default_factory=dict)
 
     @property
     def text(self) -> Pipeline:
@@ -100,9 +103,20 @@ class Plan:
         stored = read_json(folder.config)
         try:
             config = stored_pipeline(stored["config"])
-            return cls(stored["pipeline"], config, stored["parent"], stored["inputs"])
+            return cls(stored["pipeline"], config, stored["parent"], stored["inputs"], stored.get("former_keys", {}))
         except (AttributeError, KeyError, TypeError, ValidationError) as error:
             raise InputError(f"{folder.config}: is not a configuration that verigrad wrote.") from error
+
+    def continuing(self, folder: RunFolder) -> "Plan":
+        """This plan, able to go on from rounds that were stored while settings still held their API keys."""
+        try:
+            stored = Plan.read(folder)
+        except InputError:
+            return self
+        if stored.config.model_dump_json(context=WITH_KEYS) == stored.config.model_dump_json():
+            return replace(self, former_keys=stored.former_keys)
+        former = digest(stored.identity("train", WITH_KEYS) | {"rounds": None})
+        return replace(self, former_keys={stored.key("train"): former})
 
     def refuse_changed_inputs(self, folder: RunFolder, *, files: bool = True) -> None:
         """For a plan that was read back: what it names must still be as it was."""
@@ -126,27 +140,30 @@ class Plan:
         code = self.code if step == "holdout" else {"task_code": task_code}
         return code | self._pinned(step) | _without_rounding(self.settings(step))
 
-    def identity(self, step: str) -> dict[str, Any]:
+    def identity(self, step: str, context: str | None = None) -> dict[str, Any]:
         """The part of that which the user chose. It holds no code and no default, so it outlasts a release."""
-        chosen = beyond_defaults(self.config, _without_rounding(self._dumped(step)))
+        chosen = beyond_defaults(self.config, _without_rounding(self._dumped(step, context)))
+        if context != WITH_KEYS:
+            chosen = without_key_variables(chosen)
         return self._pinned(step) | chosen | self._derived(step)
 
     def key(self, *steps: str) -> str:
         """Stored results are reused only under the key that they were made with. `rounds` only says where to stop."""
         # Scoring is cheap to redo, and before and after must come from the same code.
         parts = (self.concern(step) if step == "holdout" else self.identity(step) for step in steps)
-        return digest(*(part | {"rounds": None} for part in parts))
+        key = digest(*(part | {"rounds": None} for part in parts))
+        return self.former_keys.get(key, key)
 
     @property
     def variant(self) -> str:
         """Tells apart the folders of runs that have one name."""
         return digest(self.identity("train"), self.identity("holdout"))[:8]
 
-    def _dumped(self, step: str) -> dict[str, Any]:
+    def _dumped(self, step: str, context: str | None = None) -> dict[str, Any]:
         config = self.config
         if isinstance(config, ControlPipeline):
-            return config.model_dump(mode="json", **_CONTROL_CONCERNS[step])
-        settings = config.model_dump(mode="json", **_CONCERNS[step])
+            return config.model_dump(mode="json", context=context, **_CONTROL_CONCERNS[step])
+        settings = config.model_dump(mode="json", context=context, **_CONCERNS[step])
         settings.get("sampler", {}).pop("vllm", None)
         settings.get("reward", {}).pop("retry_seconds", None)
         if step == "holdout" and config.perturbations:
@@ -191,10 +208,8 @@ class Plan:
             # Or the run would pass for one that this code had finished.
             folder.report.unlink(missing_ok=True)
         config = self.config.model_dump(mode="json", exclude={"schedule"})
-        write_json(
-            folder.config,
-            {"pipeline": self.name, "config": config, "parent": self.parent, "inputs": self.inputs, **self.code},
-        )
+        stored = {"pipeline": self.name, "config": config, "parent": self.parent, "inputs": self.inputs, **self.code}
+        write_json(folder.config, stored | ({"former_keys": self.former_keys} if self.former_keys else {}))
         for step in _CONCERNS:
             write_json(folder.plan(step), self.concern(step))
 

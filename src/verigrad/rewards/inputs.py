@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from verigrad.config.reward import VerifierEntry
+from verigrad.credentials import options_of
 from verigrad.errors import InputError
 from verigrad.hashing import hash_file
 from verigrad.user_code import file_of, names_function, pin_code
@@ -10,6 +11,8 @@ from verigrad.user_code import file_of, names_function, pin_code
 
 def pin_verifier(entry: VerifierEntry) -> dict[str, str]:
     """Their hashes, by path."""
+    # A variable that is not set is refused now, before anything is written.
+    options_of(entry)
     if names_function(entry.name):
         return {str(file_of(entry.name)): pin_code(entry.name)}
     if entry.name == "json" and isinstance(schema := entry.options.get("schema"), str):
