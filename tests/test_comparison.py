@@ -203,3 +203,22 @@ def test_a_plots_percentages_are_where_their_ticks_are(monkeypatch):
     axis = drawn["accuracy_by_time"].yaxis
     axis.set_ticks([0.475, 0.55])
     assert [label.get_text() for label in axis.get_ticklabels()] == ["47.5%", "55%"]
+
+
+@pytest.mark.slow
+def test_a_comparison_mends_a_damaged_run_and_replaces_no_file_of_the_users(declare, started, cli):
+    declare(samples=16, arms={name: ARMS[name] for name in ("grpo", "sft")})
+    mine = Path("reports/all/gains.png")
+    mine.parent.mkdir(parents=True)
+    mine.write_text("Mine.")
+    assert_refused(cli("compare", "all", "--no-prefect"), f"{mine}: would be replaced")
+    assert mine.read_text() == "Mine."
+    mine.unlink()
+
+    (weights,) = Path("data/comparisons/all/grpo").glob("seed-1-*/adapter/adapter_model.safetensors")
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:-64] + bytes(64))
+    started.clear()
+    assert cli("compare", "all", "--no-prefect").returncode == 0
+    assert [name for name, _ in started] == ["all/grpo, seed 1"]
+    assert weights.read_bytes() == whole

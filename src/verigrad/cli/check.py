@@ -11,7 +11,6 @@ from verigrad.config.schema import Pipeline
 from verigrad.continual.history import History
 from verigrad.errors import RunError
 from verigrad.finding import Finding
-from verigrad.loop.inputs import unwatched_inputs
 from verigrad.loop.plan import Plan, require_text
 from verigrad.store.run_folder import RunFolder
 from verigrad.terminal import printable
@@ -26,7 +25,7 @@ def print_checks(name: str, overrides: list[str], *, continual: bool) -> None:
     plan, alarms = Plan.resolve(workspace.pipelines, name, overrides), 0
     schedule = plan.config.schedule if isinstance(plan.config, Pipeline) else None
     is_line = continual or bool(schedule and (schedule.cron or schedule.interval))
-    for finding in _of_line(workspace, plan, overrides) if is_line else _findings(workspace, plan):
+    for finding in _of_line(workspace, plan, overrides) if is_line else _findings(plan):
         alarms += finding.alarm
         print(f"{'PROBLEM' if finding.alarm else 'ok':<8}{printable(finding.headline)}")
         for line in filter(None, (finding.evidence, finding.advice)):
@@ -56,15 +55,12 @@ def _of_line(workspace: Workspace, line: Plan, overrides: list[str]) -> Iterator
         yield from _with_the_model(generation.plan.text)
 
 
-def _findings(workspace: Workspace, plan: Plan) -> Iterator[Finding]:
+def _findings(plan: Plan) -> Iterator[Finding]:
     from verigrad.checks.environment import check_environment
     from verigrad.checks.tasks import check_tasks
 
     config = plan.config
     yield from check_tasks(config) if isinstance(config, Pipeline) else check_environment(config)
-    if outside := unwatched_inputs(config, plan.inputs, workspace.inputs):
-        evidence, advice = f"It does not watch {', '.join(outside)}.", "Keep inputs in data/inputs."
-        yield Finding("unwatched", "`dvc repro` will not notice every change.", evidence, advice, alarm=False)
     if isinstance(config, Pipeline):
         yield from _with_the_model(config)
 

@@ -13,8 +13,10 @@ from verigrad.errors import InputError
 from verigrad.loop.plan import Plan
 from verigrad.loop.splits import split_for
 from verigrad.rewards.judge import Judge, verifiers_of
+from verigrad.store.damage import is_whole
 from verigrad.store.files import read_json, replacing
 from verigrad.store.run_folder import RunFolder
+from verigrad.store.side_inputs import has_changed_inputs
 from verigrad.tables.columns import Row
 from verigrad.workspace import Workspace, shown
 
@@ -51,7 +53,7 @@ class ArmRun:
     @property
     def is_finished(self) -> bool:
         folder = self.folder
-        if not all(path.exists() for path in (folder.report, folder.summary, folder.config)):
+        if not folder.report.exists() or not is_whole(folder) or has_changed_inputs(folder):
             return False
         # One that other verifiers judged keeps its rounds, and is scored again.
         is_current = read_json(folder.config)["task_code"] == self.plan.code["task_code"]

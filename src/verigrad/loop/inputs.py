@@ -121,14 +121,3 @@ def _pin_given(config: Pipeline, *place: str) -> dict[str, str]:
             return {rule.pairs: pin_files(locate(rule.pairs, None))}
     with pinning(*place, "algorithm", "run"):
         return {rule.run: pin_rollouts(rule.run)} if isinstance(rule, Sft) and rule.run else {}
-
-
-def unwatched_inputs(config: AnyPipeline, inputs: Inputs, watched: Path) -> list[str]:
-    """The local files and folders that lie outside the one that DVC watches."""
-    policy = [config.model.name, config.lora.start] if isinstance(config, Pipeline) else []
-    names = [*policy, *(name for pins in inputs.values() for name in pins)]
-    return [name for name in names if name and _is_outside(Path(name).absolute(), watched)]
-
-
-def _is_outside(path: Path, folder: Path) -> bool:
-    return path.exists() and not (path.is_relative_to(folder) or path.resolve().is_relative_to(folder.resolve()))

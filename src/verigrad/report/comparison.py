@@ -12,17 +12,19 @@ from verigrad.report import compared_accuracies, compared_returns
 from verigrad.report.compared import Rows
 from verigrad.report.comparison_plots import ComparisonPlot, draw_comparison
 from verigrad.report.markdown import escape
-from verigrad.store.files import replacing, write_json, write_text
+from verigrad.store.files import refuse_foreign_report, replacing, write_json, write_text
 
 REPORT, RESULTS = "COMPARISON_REPORT.md", "full_results.json"
 
 
 def write_comparison(results: Results, out: Path) -> list[ComparisonPlot]:
     plots = draw_comparison(results)
+    names = ["comparison_table.csv", REPORT, *(plot.file_name for plot in plots)]
+    refuse_foreign_report(out / RESULTS, [out / name for name in names])
+    write_json(out / RESULTS, results)
     for plot in plots:
         with replacing(out / plot.file_name) as temporary:
             temporary.write_bytes(plot.png)
-    write_json(out / RESULTS, results)
     write_text(out / "comparison_table.csv", _as_csv(results))
     write_text(out / REPORT, as_markdown(results, plots, lambda plot: plot.file_name))
     return plots

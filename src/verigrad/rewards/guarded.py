@@ -19,6 +19,7 @@ from verigrad.errors import InputError, RunError
 from verigrad.redaction import known_secrets
 from verigrad.rewards.inputs import pin_verifier
 from verigrad.rewards.protocol import Calling, Outage, Reply, Score
+from verigrad.user_code import file_use
 from verigrad.verifiers import BUILT_IN
 from verigrad.verifiers.verdict import Answer
 
@@ -121,7 +122,10 @@ class Guarded:
             # Also on Ctrl-C, after which a late reply would be taken for the next answer's.
             self._stop()
             raise
-        return json.loads(line)
+        reply = json.loads(line)
+        if "files" in reply:
+            file_use.report(reply["files"])
+        return reply
 
 
 def _kill(process: subprocess.Popen[bytes], watcher: subprocess.Popen[bytes]) -> None:

@@ -14,6 +14,7 @@ from verigrad.rewards.built_in import load_built_in, scores_of
 from verigrad.rewards.functions import RewardFunction
 from verigrad.rewards.protocol import Calling, Reply
 from verigrad.rewards.watching import NetworkUse
+from verigrad.user_code.file_use import expect_data_files, watching_process
 from verigrad.verifiers import BUILT_IN
 from verigrad.verifiers.verdict import Answer
 
@@ -62,19 +63,29 @@ def main() -> None:
         remember(secret)
     try:
         name, options = settings["name"], settings["options"]
-        scorer = _BuiltIn(name, options) if name in BUILT_IN else RewardFunction(name, options, settings["rounds"])
+        with watching_process() as files:
+            expect_data_files(options.values())
+            scorer = _BuiltIn(name, options) if name in BUILT_IN else RewardFunction(name, options, settings["rounds"])
     except InputError as error:
         reply({"refusal": str(error)})
         return
-    reply({"takes_groups": scorer.takes_groups, "parameters": scorer.parameters, "literals": scorer.literals})
+    reply(
+        {
+            "takes_groups": scorer.takes_groups,
+            "parameters": scorer.parameters,
+            "literals": scorer.literals,
+            "files": files,
+        }
+    )
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for request in map(json.loads, requests):
         faulthandler.dump_traceback_later(request["seconds"] + _GRACE_SECONDS, file=nowhere, exit=True)
         answers = [Answer(*answer) for answer in request["answers"]]
         attempts = scorer.network.attempts
-        found = scorer(request["task"], answers, Calling(*request["calling"]), watch=request["watch"])
+        with watching_process() as files:
+            found = scorer(request["task"], answers, Calling(*request["calling"]), watch=request["watch"])
         faulthandler.cancel_dump_traceback_later()
-        reply({"reply": found, "has_connected": scorer.network.attempts > attempts})
+        reply({"reply": found, "has_connected": scorer.network.attempts > attempts, "files": files})
 
 
 if __name__ == "__main__":
