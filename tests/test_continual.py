@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -250,6 +251,14 @@ def test_a_rollback_during_training_is_not_undone_by_its_result(root, monkeypatc
     monkeypatch.setattr("verigrad.loop.job.with_progress", in_round(1, lambda: History(root / LINE).roll_back(None)))
     generation(root, rounds=1)
     assert outcomes(root)[2:] == [(1, "rolled back", 0), (3, "abandoned", 0)]
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("")])
+def test_a_lost_history_does_not_undo_a_rollback(root, cli, damage):
+    History(root / LINE).roll_back(None)
+    damage(root / LINE / "history.json")
+    assert_refused(cli("run", "tiny", "--continual", "--no-prefect"), "history.json", "from git")
+    assert not (root / LINE / "promoted").exists()
 
 
 def test_generations_never_overlap(root):

@@ -128,3 +128,16 @@ def test_attention_stays_off_the_backend_that_plans_each_shape(tokenizer):
     torch.backends.cuda.enable_cudnn_sdp(True)
     policy_for(make_model(), tokenizer)
     assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_no_text_within_the_context_changes_the_scores_of_its_batch_under_longrope(tokenizer):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "factor": 4.0}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 16, **factors}
+    policy = policy_for(make_model(rope_parameters=rope, max_position_embeddings=64), tokenizer, fast=False)
+    short = Exchange((5, 6, 7), (8, 9))
+
+    def score_beside(length):
+        return policy.score([short, Exchange((5,) * (length - 1), (8,))], 1.0).logprobs[0]
+
+    assert torch.allclose(score_beside(policy.context_length), score_beside(4), atol=1e-5)
+    assert not torch.allclose(score_beside(40), score_beside(4), atol=1e-3)

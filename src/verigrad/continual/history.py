@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from verigrad.continual.gate import Outcome
 from verigrad.errors import InputError
 from verigrad.policy.locate import pin_adapter
-from verigrad.store.files import holding, read_json, write_json, write_text
+from verigrad.store.files import DamagedError, holding, read_json, write_json, write_text
 from verigrad.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -68,8 +68,19 @@ class History:
             return []
         try:
             return [Event.model_validate(event) for event in read_json(self._file)["events"]]
-        except (KeyError, TypeError, ValidationError) as error:
+        except (DamagedError, KeyError, TypeError, ValidationError) as error:
             raise InputError(f"{self._file}: is not a history that verigrad wrote. Restore it from git.") from error
+
+    def refuse_lost_events(self) -> None:
+        """A generation loses its working state once its outcome is entered. Deciding it again could undo a rollback."""
+        known = self.next_generation() - 1
+        for folder in map(RunFolder, sorted(self.path.glob("[0-9][0-9][0-9][0-9]*/"))):
+            is_over = folder.promotion.exists() and not RunFolder(folder.mirror).finished_rounds()
+            if is_over and folder.path.name.isdigit() and int(folder.path.name) > known:
+                raise InputError(
+                    f"{self._file}: has no outcome for {folder.path}, which has had one. "
+                    "Restore the history from git, or move that folder away."
+                )
 
     def incumbent(self) -> int:
         return events[-1].incumbent_after if (events := self.events()) else 0
@@ -125,6 +136,7 @@ class History:
     def editing(self) -> Iterator[None]:
         """A lock of its own, so that a rollback need not wait for a generation."""
         with holding(self.path / ".work" / "history.lock", f"{self._file}: is being changed.", _WAIT_SECONDS):
+            self.refuse_lost_events()
             self._link(self.events())
             yield
 

@@ -87,8 +87,7 @@ def _forgetting(run: Evidence) -> Iterator[Finding]:
             "category_fell",
             "The model got worse on a category." if len(fallen) == 1 else "The model got worse on some categories.",
             f"On the hold-out, {_account_of(fallen, categories)}.",
-            "Give it more of the training tasks, or lower training.learning_rate. Check that no other rows' answers "
-            "contradict its own.",
+            "Train on more such tasks, or lower training.learning_rate. Check that no other rows contradict them.",
         )
     sets = tallies_by("source", run.retention_before, run.retention_after)
     if fallen := clear_losses(sets):

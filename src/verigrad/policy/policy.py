@@ -22,6 +22,19 @@ from verigrad.policy.sharding import Lockstep
 Weights = dict[str, torch.Tensor]
 
 
+def context_length_of(config: Any) -> int | None:
+    """The most tokens that a prompt and its answer may have together."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    # Past this, transformers changes the frequencies for a whole batch, so a text's score would depend on the others.
+    limits = [
+        each["original_max_position_embeddings"]
+        for each in (rope, *rope.values())
+        if isinstance(each, dict) and each.get("rope_type") == "longrope"
+    ]
+    return min(limits, default=getattr(text, "max_position_embeddings", None))
+
+
 class Policy:
     def __init__(
         self, model: Any, tokenizer: Any, *, fast: bool, compiled: bool = False, lockstep: Lockstep | None = None
@@ -59,7 +72,7 @@ class Policy:
 
     @property
     def context_length(self) -> int | None:
-        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        return context_length_of(self.model.config)
 
     def score(self, rows: Sequence[Exchange], temperature: float, *, entropy: bool = False) -> Scores:
         return self.predict(rows).scores(temperature, entropy=entropy)

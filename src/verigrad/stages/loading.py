@@ -11,7 +11,7 @@ from verigrad.config.schema import Model, Pipeline
 from verigrad.errors import InputError
 from verigrad.hashing import derive_seed
 from verigrad.policy.load import choose_device, choose_dtype, load_base, load_dequantized, make_policy
-from verigrad.policy.policy import Policy, Weights
+from verigrad.policy.policy import Policy, Weights, context_length_of
 from verigrad.store.adapters import read_adapter
 
 logger = logging.getLogger(__name__)
@@ -59,11 +59,11 @@ def load_tokenizer(model: Model) -> tuple[Any, int | None]:
     source: dict[str, Any] = {"revision": _commit_of(model), "trust_remote_code": False}
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model.name, **source)
-        settings = transformers.AutoConfig.from_pretrained(model.name, **source).get_text_config()
+        settings = transformers.AutoConfig.from_pretrained(model.name, **source)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"model.name: the tokenizer of '{model.name}' does not load: {cause}") from error
-    return tokenizer, getattr(settings, "max_position_embeddings", None)
+    return tokenizer, context_length_of(settings)
 
 
 def _commit_of(model: Model) -> str | None:
