@@ -7,13 +7,14 @@ reused every night. The decisions are made by verigrad's own rules.
 
 import argparse
 from collections.abc import Callable, Iterator
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
 
 from verigrad.config.schema import Promotion
-from verigrad.continual.gate import Outcome, decide, next_start
+from verigrad.continual.gate import Outcome, against_records, decide, next_holders, next_start
 from verigrad.evaluation.regressions import Tally
 
 # The validation share of 500 rows, and of 50 more a night.
@@ -32,8 +33,9 @@ class Policy(NamedTuple):
 
 class Night(NamedTuple):
     outcome: Outcome
-    # In true accuracy, over the incumbent.
-    gain: float
+    # In each category's true accuracy: the candidate over the incumbent, and the incumbent afterwards over the first.
+    gains: np.ndarray
+    in_service: np.ndarray
 
 
 class World:
@@ -52,11 +54,13 @@ class World:
         hardness = DIFFICULTY**0.5 * self.difficulty + (1 - DIFFICULTY) ** 0.5 * policy.luck
         return np.asarray(hardness < ndtri(policy.accuracies)[self.categories])
 
-    def outcome(self, incumbent: Policy, candidate: Policy, tasks: np.ndarray) -> Outcome:
-        old, new, categories = self.marks(incumbent)[tasks], self.marks(candidate)[tasks], self.categories[tasks]
-        test = _tally(old, new)
-        groups = {str(each): _tally(old[categories == each], new[categories == each]) for each in np.unique(categories)}
-        return decide(test, {"all": test} | (groups if len(groups) > 1 else {}), DEFAULTS.significance).outcome
+    def tallies(self, before: Policy, after: Policy, tasks: np.ndarray) -> dict[str, Tally]:
+        """By category."""
+        old, new, categories = self.marks(before)[tasks], self.marks(after)[tasks], self.categories[tasks]
+        return {str(each): _tally(old[categories == each], new[categories == each]) for each in np.unique(categories)}
+
+    def overall(self, before: Policy, after: Policy, tasks: np.ndarray) -> Tally:
+        return _tally(self.marks(before)[tasks], self.marks(after)[tasks])
 
 
 def _tally(old: np.ndarray, new: np.ndarray) -> Tally:
@@ -67,41 +71,76 @@ def play_line(
     seed: int,
     nights: int,
     likeness: float,
-    gain: Callable[[int], float] = lambda night: 0.0,
+    gain: Callable[[int, np.ndarray], np.ndarray | float] = lambda night, so_far: 0.0,
     *,
+    categories: int = 2,
+    first_tasks: int = FIRST_TASKS,
     growth: int = TASKS_A_NIGHT,
     goes_on: bool = True,
     tries: int = 1,
 ) -> Iterator[Night]:
-    """With `tries`, the candidate is the best of so many checkpoints on the test tasks, which verigrad never does."""
-    world = World(seed, FIRST_TASKS + growth * nights, categories=2)
+    """`gain` is a night's, given what its starting point has gained so far.
+
+    With `tries`, the candidate is the best of so many checkpoints on the test tasks, which verigrad never does.
+    """
+    world = World(seed, first_tasks + growth * nights, categories)
     policies, incumbent, start, outcome = [world.first], 0, 0, ""
+    losses: list[str] = []
+    holders: dict[str, int] = {}
     for night in range(nights):
-        tasks = world.rng.permutation(FIRST_TASKS + growth * night)[: DEFAULTS.size]
-        checkpoints = [world.trained(policies[start], gain(night), likeness) for _ in range(tries)]
-        candidate = max(checkpoints, key=lambda each: world.marks(each)[tasks].sum())
+        tasks = world.rng.permutation(first_tasks + growth * night)
+        sample = tasks[: DEFAULTS.size]
+        gains = gain(night, policies[start].accuracies - ACCURACY)
+        checkpoints = [world.trained(policies[start], gains, likeness) for _ in range(tries)]
+        candidate = max(checkpoints, key=lambda each: world.marks(each)[sample].sum())
         policies.append(candidate)
-        was_refused, outcome = outcome == "refused", world.outcome(policies[incumbent], candidate, tasks)
-        yield Night(outcome, float((candidate.accuracies - policies[incumbent].accuracies).mean()))
-        incumbent = night + 1 if outcome == "promoted" else incumbent
+
+        old = policies[incumbent]
+        test, changes = world.overall(old, candidate, sample), world.tallies(old, candidate, tasks)
+        by_holder = {holder: world.tallies(policies[holder], candidate, tasks) for holder in set(holders.values())}
+        records = {name: by_holder[holder][name] for name, holder in holders.items()}
+        guarded = {"all": test, **changes, **against_records(changes, records)}
+        decision = decide(test, guarded, DEFAULTS.significance, losses)
+
+        was_refused, outcome = outcome == "refused", decision.outcome
+        losses += decision.losses
+        if outcome == "promoted":
+            holders, losses, incumbent = next_holders(changes, records, holders, incumbent), [], night + 1
         start = next_start(outcome, night + 1, start, incumbent, was_refused=was_refused) if goes_on else incumbent
+        yield Night(outcome, candidate.accuracies - old.accuracies, policies[incumbent].accuracies - ACCURACY)
 
 
 def false_promotions(lines: int, nights: int, likeness: float, **options: Any) -> np.ndarray:
     """By line and night, whether the candidate was promoted. It is NaN where the candidate was truly better."""
     played = (play_line(seed, nights, likeness, **options) for seed in range(lines))
-    return np.array([[np.nan if each.gain > 0 else each.outcome == "promoted" for each in line] for line in played])
+    return np.array([[np.nan if n.gains.mean() > 0 else n.outcome == "promoted" for n in line] for line in played])
+
+
+def fixed_file(categories: int, tasks_each: int = 50) -> dict[str, Any]:
+    return {"categories": categories, "first_tasks": categories * tasks_each, "growth": 0}
 
 
 def refusals(trials: int, likeness: float, categories: int, loss: float) -> float:
-    """The first category loses `loss`, the last gains 29 points, any others stay, and each has 50 test tasks."""
-    gains, refused = np.zeros(categories), 0
+    """In one night, the first category loses `loss`, the last gains 29 points, and any others stay."""
+    gains = np.zeros(categories)
     gains[0], gains[-1] = -loss, 0.29
-    for seed in range(trials):
-        world = World(seed, 50 * categories, categories)
-        candidate = world.trained(world.first, gains, likeness)
-        refused += world.outcome(world.first, candidate, np.arange(50 * categories)) == "refused"
-    return refused / trials
+    played = (play_line(seed, 1, likeness, lambda *_: gains, **fixed_file(categories)) for seed in range(trials))
+    return fmean(night.outcome == "refused" for (night,) in played)
+
+
+def in_service(lines: int, nights: int, likeness: float, gain: Callable[..., Any], **options: Any) -> np.ndarray:
+    """By line and category, what the last incumbent has truly gained."""
+    return np.array([list(play_line(seed, nights, likeness, gain, **options))[-1].in_service for seed in range(lines)])
+
+
+def harmed_lines(lines: int, likeness: float, *, sudden: bool) -> float:
+    """The share that serve a loss of 20 points after 30 nights, where one category of five falls as the others rise.
+
+    Either every candidate has the whole loss, or each night adds 2 points to it.
+    """
+    signs = np.array([-1, 1, 1, 1, 1])
+    gain = (lambda night, so_far: 0.2 * signs - so_far) if sudden else (lambda *_: 0.02 * signs)
+    return float((in_service(lines, 30, likeness, gain, **fixed_file(5))[:, 0] < -0.199).mean())
 
 
 def changed_answers(likeness: float) -> float:
@@ -109,10 +148,9 @@ def changed_answers(likeness: float) -> float:
     return float((world.marks(world.first) != world.marks(world.trained(world.first, 0, likeness))).mean())
 
 
-def promoted_gain(lines: int, nights: int, **options: Any) -> float:
-    """The true gain that is in service after so many nights, where each night's training adds one point."""
-    played = (play_line(seed, nights, 0.9, lambda night: 0.01, **options) for seed in range(lines))
-    return sum(each.gain for line in played for each in line if each.outcome == "promoted") / lines
+def promoted_gain(lines: int, likeness: float, **options: Any) -> float:
+    """The true gain that is in service after 20 nights, where each night's training adds one point."""
+    return float(in_service(lines, 20, likeness, lambda *_: 0.01, **options).mean())
 
 
 def main() -> None:
@@ -128,7 +166,7 @@ def main() -> None:
         f"{changed_answers(each):.0%} of answers change a night": {"likeness": each} for each in likenesses
     } | {
         "the test tasks never grow": {"likeness": 0.9, "growth": 0},
-        "after 20 nights of real gains": {"likeness": 0.9, "gain": lambda night: 0.01 * (night < 20)},
+        "after 20 nights of real gains": {"likeness": 0.9, "gain": lambda night, so_far: 0.01 * (night < 20)},
         "control: best of 5 checkpoints on the test tasks": {"likeness": 0.9, "tries": 5},
     }
     for name, options in cases.items():
@@ -143,9 +181,17 @@ def main() -> None:
         shares = ", ".join(f"{refusals(10 * lines, likeness, *case):.1%}" for case in settings)
         print(f"  {changed_answers(likeness):.0%} of answers change by chance: {shares}")
 
-    print("Points in service after 20 nights that each add 1 point")
-    print(f"  going on from an undecided candidate: {100 * promoted_gain(lines, 20):.1f}")
-    print(f"  always starting from the incumbent: {100 * promoted_gain(lines, 20, goes_on=False):.1f}")
+    print("Lines that serve a loss of 20 points after 30 nights: every candidate has it, or it grows by 2 a night")
+    for likeness in likenesses:
+        shares = ", ".join(f"{harmed_lines(lines, likeness, sudden=sudden):.0%}" for sudden in (True, False))
+        print(f"  {changed_answers(likeness):.0%} of answers change by chance: {shares}")
+
+    print("Points in service after 20 nights that each add 1: the growing file, the same if every night started from")
+    print("the incumbent, 10 categories of 50 test tasks, and 30 of 20")
+    for likeness in likenesses:
+        kinds: list[dict[str, Any]] = [{}, {"goes_on": False}, fixed_file(10), fixed_file(30, 20)]
+        points = ", ".join(f"{100 * promoted_gain(lines // 5, likeness, **options):.1f}" for options in kinds)
+        print(f"  {changed_answers(likeness):.0%} of answers change by chance: {points}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ Whether a model is better or harmful is not taken from verigrad. Plain transform
 """
 
 import argparse
+import json
 import os
 import sys
 import time
@@ -37,9 +38,11 @@ MONTH = {
     15: "kill",
     18: "flood",
     22: "restart",
+    24: "contradict",
+    25: "mend",
     26: "wrong",
 }
-SHORT = {2: "empty", 3: "wrong", 4: "flood append kill", 5: "restart"}
+SHORT = {2: "empty", 3: "contradict", 4: "mend flood append kill", 5: "restart"}
 # A true loss of this much on a category, or on the retention set, is harm.
 HARM = 0.1
 
@@ -72,10 +75,14 @@ class Month:
                 state = self.play_night(served, 500 if night == 1 else 50, events)
                 said = "killed" if "kill" in events else self.history.events()[-1].message
                 print(
-                    f"{night:>2} {' '.join(events):<8} {state:<9} {time.monotonic() - started:3.0f} s  {said}",
+                    f"{night:>2} {' '.join(events):<10} {state:<9} {time.monotonic() - started:3.0f} s  {said}",
                     flush=True,
                 )
                 self.expect(state == ("CRASHED" if "kill" in events else "COMPLETED"), f"Night {night} ended {state}.")
+                if "contradict" in events:
+                    test = json.loads(self.history.earlier_runs()[0].promotion.read_text())
+                    self.expect(test["gain"]["interval"][0] > 0, f"Night {night} did not tempt the gate.")
+                    self.expect(test["outcome"] == "refused", f"Night {night}: {said}")
                 was_skipped = self.history.events()[-1].outcome == "skipped"
                 self.expect(was_skipped == ("empty" in events) or "kill" in events, f"Night {night}: {said}")
 
@@ -83,6 +90,12 @@ class Month:
         if "flood" in events:
             self.categories.append("accounts")
             tickets.append(self.file, [tickets.ticket(self.rng, "accounts") for _ in range(4000)])
+        if "contradict" in events:
+            # To learn this flood is a gain overall, and ruins billing, whose topics it sends to other teams.
+            rows_of_flood = [tickets.ticket(self.rng, "billing", wrong=True) for _ in range(4000)]
+            tickets.append(self.file, [row | {"category": "legacy"} for row in rows_of_flood])
+        if "mend" in events:
+            pd.read_csv(self.file).query("category != 'legacy'").to_csv(self.file, index=False)
         if "empty" not in events:
             self.add_rows(rows, wrong="wrong" in events)
         folder = self.history.folder_of(number := self.history.next_generation())

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from promotion_rates import false_promotions, promoted_gain, refusals
+from promotion_rates import false_promotions, fixed_file, harmed_lines, promoted_gain, refusals
 from scipy.stats import binomtest
 
-from verigrad.continual.gate import decide, next_start
+from verigrad.continual.gate import against_records, decide, next_holders, next_start
 from verigrad.evaluation.regressions import Tally, clear_losses, sign_test
 
 BETTER = Tally(300, 150, won=100, lost=20)
@@ -25,11 +25,27 @@ def test_the_sign_test_is_scipys(more, fewer):
         (Tally(1000, 900, won=2, lost=30), "refused"),
         (Tally(1000, 900, won=20, lost=30), "promoted"),
         (Tally(50, 40, won=4, lost=6), "promoted"),
+        (Tally(13, 9, won=0, lost=3), "promoted"),
+        (Tally(4, 4, won=0, lost=4), "refused"),
         (Tally(2, 2, won=0, lost=2), "promoted"),
     ],
 )
 def test_a_gain_overall_does_not_pay_for_a_loss_on_a_group(group, outcome):
     assert decide(BETTER, {"all": BETTER, "one": group}, 0.05) == (outcome, ["one"] * (outcome == "refused"))
+
+
+def test_after_two_refusals_on_a_group_a_candidate_may_not_be_behind_there():
+    behind, level = {"one": Tally(50, 40, won=4, lost=5)}, {"one": Tally(50, 40, won=5, lost=5)}
+    assert decide(BETTER, behind, 0.05, ["one", "other"]).outcome == "promoted"
+    assert decide(BETTER, behind, 0.05, ["one", "one"]).outcome == "undecided"
+    assert decide(BETTER, level, 0.05, ["one", "one"]).outcome == "promoted"
+
+
+def test_a_record_stands_until_it_is_matched_and_bars_only_a_further_loss():
+    down, up = Tally(50, 40, won=0, lost=2), Tally(50, 40, won=2, lost=0)
+    changes, records = {"a": down, "b": up, "c": down, "d": up}, {"b": down, "c": down, "d": up}
+    assert against_records(changes, records) == {"c, against its record": down}
+    assert next_holders(changes, records, {"b": 0, "c": 1, "d": 1}, incumbent=3) == {"a": 3, "b": 0, "c": 1}
 
 
 def test_a_loss_is_less_clear_among_many_groups_but_tiny_groups_do_not_hide_it():
@@ -61,5 +77,14 @@ def test_a_loss_of_20_points_on_50_tasks_is_refused_four_times_in_five(likeness)
 
 
 def test_gains_too_small_to_see_add_up_until_they_are_promoted():
-    assert promoted_gain(30, 20) > 0.1
-    assert promoted_gain(30, 20, goes_on=False) < 0.02
+    assert promoted_gain(30, 0.9) > 0.1
+    assert promoted_gain(30, 0.9, goes_on=False) < 0.02
+
+
+def test_many_small_categories_do_not_hold_a_line_up():
+    assert promoted_gain(10, 0.9, **fixed_file(30, 20)) > 0.1
+
+
+@pytest.mark.parametrize(("sudden", "most"), [(True, 0.2), (False, 0.15)])
+def test_a_loss_seldom_gets_through_by_trying_every_night_or_by_creeping(sudden, most):
+    assert harmed_lines(60, 0.9, sudden=sudden) <= most

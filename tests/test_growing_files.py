@@ -17,6 +17,7 @@ from workspaces import dvc, git
 import verigrad
 from verigrad.config.schema import Pipeline
 from verigrad.continual.evidence import draw_evidence
+from verigrad.continual.gate import Decision
 from verigrad.continual.history import History
 from verigrad.loop.job import Job
 from verigrad.loop.plan import Plan
@@ -137,9 +138,38 @@ def test_a_flood_of_wrong_labels_cannot_outvote_the_earlier_rows(line):
     assert test["losses"] == ["the earlier tasks"]
 
 
+def test_a_minority_of_wrong_labels_cannot_outvote_them_either(line):
+    topics = ("credit", "balance", "overdraft")
+    wrong = [row for row in rows(3600, wrong=True) if row["question"].endswith(topics)]
+    test = read(night(wrong, rounds=20).folder / "promotion.json")
+    assert test["gain"]["interval"][0] > 0
+    assert test["losses"] == ["the earlier tasks"]
+
+
+def test_the_first_tasks_are_guarded_after_later_promotions(line, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("verigrad.continual.promotion.decide", lambda *given: Decision("promoted", []))
+        night(rows(400))
+    guarded = read(night(rows(200)).folder / "promotion.json")["guarded"]
+    tests = [len(pd.read_parquet(LINE / name / "splits/promotion.parquet")) for name in ("0001", "0002")]
+    assert [guarded[f"the {age} tasks"]["tasks"] for age in ("first", "earlier")] == tests
+
+
+def test_a_line_waits_for_a_source_whose_rows_are_all_solved_examples(line):
+    tickets.append(Path("few.csv"), rows(2, "shipping"))
+    assert "leave no row to train on" in night(**{"tasks.sources": [str(FILE), "few.csv"]}).summary["message"]
+
+
+def test_the_examples_outlast_a_new_name_and_prompt_shows_them(line, cli):
+    tickets.append(FILE, rows(4000, "shipping"))
+    FILE.rename("renamed.csv")
+    shown = cli("prompt", "line", "--continual", "--count", 1, "--set", "tasks.sources=renamed.csv").stdout
+    assert all(question in shown for question in pd.read_parquet(LINE / "0001/splits/examples.parquet").question)
+
+
 def test_a_rare_category_is_tested_on_fifty_tasks(new_line, ticket_model):
     tickets.append(FILE, rows(8000) + rows(600, "shipping") + rows(80, "accounts"))
-    evidence = draw_evidence(Pipeline.model_validate(tickets.settings(ticket_model, retention={})), [])
+    evidence = draw_evidence(Pipeline.model_validate(tickets.settings(ticket_model, retention={})))
     counts = Counter(task["category"] for task in evidence.tasks)
     assert (len(evidence.sample), counts["shipping"]) == (300, 50)
     assert 5 <= counts["accounts"] <= 20
@@ -200,6 +230,13 @@ def test_a_row_that_is_still_being_written_waits(line, age, is_read):
     copy = verigrad.run("line", QUICK, prefect=False, continual=True).folder / "snapshot/0/tickets.csv"
     assert copy.read_text().endswith("van,gre") == is_read
     assert len(pd.read_csv(copy)) == 1010 + is_read
+
+
+@pytest.mark.parametrize("ending", ['"please\nhelp van",green,shipping', '"please\nhel'])
+def test_a_row_of_several_lines_waits_whole(line, ending):
+    with FILE.open("a") as file:
+        file.write(ending)
+    assert verigrad.run("line", prefect=False, continual=True).summary["status"] == "skipped"
 
 
 def test_rows_that_are_appended_during_a_run_wait_and_the_generation_is_recorded(line, monkeypatch):

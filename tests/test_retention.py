@@ -1,5 +1,6 @@
 """Retention sets: scored in every run, never trained on, and guarded by the gate."""
 
+import json
 from pathlib import Path
 from random import Random
 
@@ -11,7 +12,6 @@ from tiny import assert_refused, write_pipelines
 
 import verigrad
 from verigrad.config.schema import Pipeline
-from verigrad.continual.promotion import _by_retention_set
 from verigrad.sources.mix import task_source
 from verigrad.sources.retention import retention_sets
 
@@ -63,23 +63,43 @@ def test_a_set_that_fell_is_an_alarm_and_bars_a_promotion(continual):
         assert (test["outcome"], test["losses"]) == ("refused", [f"the retention set {NAME}"])
 
 
-def test_small_losses_that_add_up_are_held_against_the_starting_policy(ticket_model):
-    class Policies:
-        def __init__(self, *wrong):
-            self.wrong = wrong
+def test_a_candidate_is_compared_with_the_policy_that_holds_a_groups_record():
+    tickets.append(TICKETS, [tickets.ticket(Random(seed), "shipping") for seed in range(400)])
+    verigrad.run("own", {"rounds": 20}, prefect=False, continual=True)
+    history, names = (
+        read(path := Path("data/continual/own/history.json")),
+        [f"the retention set {NAME}", "the category shipping"],
+    )
+    assert history["events"][0]["record_holders"] == {}
+    history["events"][0]["record_holders"] = dict.fromkeys(names, 0)
+    path.write_text(json.dumps(history))
 
-        def on_retention_sets(self, number):
-            rows = ({"task_id": n, "correct": n >= self.wrong[number]} for n in range(100))
-            return [row | {"greedy": True, "source": "set"} for row in rows]
+    tickets.append(TICKETS, [tickets.ticket(Random(-seed), "shipping", wrong=True) for seed in range(1000, 1300)])
+    guarded = read(verigrad.run("own", teach_to_forget(), prefect=False, continual=True).folder / "promotion.json")[
+        "guarded"
+    ]
+    assert guarded[f"{names[0]}, against its record"]["incumbent"] == 57
+    first, record = (guarded[names[1] + ending] for ending in ("", ", against its record"))
+    assert (record["tasks"], record["candidate"]) == (first["tasks"], first["candidate"])
+    assert record["incumbent"] != first["incumbent"]
 
-    class Generation:
-        parent, number = 1, 2
-        plan = type("Plan", (), {"text": config_with(ticket_model)})
 
-    groups = _by_retention_set(Policies(0, 8, 10), Generation)
-    assert [each.lost for each in groups.values()] == [2, 10]
-    # An incumbent that had lost them already does not bar every later candidate.
-    assert len(_by_retention_set(Policies(0, 10, 10), Generation)) == 1
+def test_a_retention_question_is_not_trained_on_behind_a_system_message(ticket_model):
+    rows = pd.read_csv(TICKETS).to_dict("records")
+    turns = [[("system", "route"), ("user", row["question"]), ("assistant", row["answer"])] for row in rows]
+    chats = [{"messages": [{"role": role, "content": text} for role, text in each]} for each in turns]
+    Path("chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    tickets.append(Path("golden.csv"), rows[:100])
+    config = config_with(ticket_model, tasks={"sources": ["chats.jsonl"]}, retention={"sources": ["golden.csv"]})
+    drawn = {task["question"] for task in task_source(config).take("train", 0, 600)}
+    assert drawn < {row["question"] for row in rows[100:]}
+
+
+def test_rows_that_a_line_trained_on_can_become_a_retention_set():
+    first = verigrad.run("own", prefect=False, continual=True)
+    pd.read_parquet(first.folder / "rounds/tasks")[["question", "answer"]].to_csv("kept.csv", index=False)
+    second = verigrad.run("own", {"retention.sources": "kept.csv"}, prefect=False, continual=True)
+    assert second.summary["retention"]["kept.csv"]["final"]["n"] == 6
 
 
 def test_a_retention_question_is_in_no_split_of_the_training_files(ticket_model):

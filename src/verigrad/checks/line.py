@@ -39,9 +39,9 @@ def check_generation(generation: Generation) -> Iterator[Finding]:
         more = f", and {len(thin) - _CATEGORIES_NAMED:,} more" if len(thin) > _CATEGORIES_NAMED else ""
         yield Finding(
             "guard",
-            "On some categories the gate sees only a large loss.",
+            "On some categories the gate sees only a large loss, or none.",
             f"These have under {TASKS_A_CATEGORY} test tasks: {named}{more}.",
-            "Add rows, raise validation_share, or give such tasks in retention.sources.",
+            "Add such rows to the validation split, or give them in retention.sources.",
             alarm=False,
         )
 

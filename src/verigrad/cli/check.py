@@ -23,8 +23,7 @@ def print_checks(name: str, overrides: list[str], *, continual: bool) -> None:
     """Writes nothing but its findings."""
     workspace = Workspace.enter()
     plan, alarms = Plan.resolve(workspace.pipelines, name, overrides), 0
-    schedule = plan.config.schedule if isinstance(plan.config, Pipeline) else None
-    is_line = continual or bool(schedule and (schedule.cron or schedule.interval))
+    is_line = continual or (isinstance(plan.config, Pipeline) and plan.config.schedule.is_set)
     for finding in _of_line(workspace, plan, overrides) if is_line else _findings(plan):
         alarms += finding.alarm
         print(f"{'PROBLEM' if finding.alarm else 'ok':<8}{printable(finding.headline)}")

@@ -9,6 +9,7 @@ import typer
 from verigrad import __version__
 from verigrad.cli.options import (
     Columns,
+    NextGeneration,
     Overrides,
     PipelineName,
     RunPath,
@@ -70,9 +71,7 @@ def run(
 def check(
     name: PipelineName,
     overrides: Overrides = None,
-    continual: Annotated[
-        bool, typer.Option("--continual", help="Check the next generation, as for a pipeline with a schedule.")
-    ] = False,
+    continual: NextGeneration = False,
 ) -> None:
     """Find what would waste a run, before it starts."""
     from verigrad.cli.check import print_checks
@@ -217,11 +216,12 @@ def prompt(
     name: PipelineName,
     count: Annotated[int, typer.Option(min=1, max=10**6, metavar="N", help="How many to print.")] = 3,
     overrides: Overrides = None,
+    continual: NextGeneration = False,
 ) -> None:
     """Print the first training prompts, exactly as the model gets them."""
     from verigrad.cli.prompt import print_prompts
 
-    print_prompts(name, count, overrides or [])
+    print_prompts(name, count, overrides or [], continual=continual)
 
 
 @app.command()

@@ -63,3 +63,6 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one key. May be repeated.")
 ]
 WhichAdapter = Annotated[AdapterName | None, typer.Option(help="Which of a run's adapters. By default, final.")]
+NextGeneration = Annotated[
+    bool, typer.Option("--continual", help="For the next generation, as if the pipeline had a schedule.")
+]

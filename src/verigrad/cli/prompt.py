@@ -3,6 +3,8 @@
 import itertools
 import sys
 
+from verigrad.continual.history import History
+from verigrad.continual.snapshotting import examples_of_line
 from verigrad.loop.inputs import pin_policy, placing
 from verigrad.loop.plan import require_text
 from verigrad.loop.splits import draw_split
@@ -10,13 +12,17 @@ from verigrad.terminal import printable_lines
 from verigrad.workspace import Workspace
 
 
-def print_prompts(name: str, count: int, overrides: list[str]) -> None:
+def print_prompts(name: str, count: int, overrides: list[str], *, continual: bool) -> None:
     """Print the prompts of the first rounds, decoded from the ids that training would send."""
-    pipelines = Workspace.enter().pipelines
+    workspace = Workspace.enter()
+    pipelines = workspace.pipelines
     config = require_text(pipelines.resolve(name, overrides), name)
     with placing(pipelines, name, overrides):
         config, _ = pin_policy(config)
-    examples = draw_split(config, "examples").to_pylist()
+    if continual or config.schedule.is_set:
+        examples = examples_of_line(config, History(workspace.line_of(name)).earlier_runs())
+    else:
+        examples = draw_split(config, "examples").to_pylist()
 
     from verigrad.stages.generation import generate_tasks
     from verigrad.stages.loading import load_tokenizer

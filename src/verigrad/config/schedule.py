@@ -47,6 +47,10 @@ class Schedule(Section):
     interval: Annotated[Number, Field(ge=1, le=366 * _SECONDS["d"]), BeforeValidator(_as_seconds)] | None = None
     timezone: Annotated[Text, AfterValidator(_known_zone)] = "UTC"
 
+    @property
+    def is_set(self) -> bool:
+        return bool(self.cron or self.interval)
+
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if self.cron and self.interval:

@@ -1,6 +1,6 @@
 """The tasks of a promotion test. They come from the validation share, which nothing trains on."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,31 +23,33 @@ class Evidence(NamedTuple):
     sample: list[Task]
     # More of each category that the sample has too few of to show a loss.
     extra: list[Task]
-    # The ids of those that an earlier test had too.
-    earlier: set[str]
+    # By id: 2 if the first test of its category had it, 1 if the incumbent's test did, and otherwise 0.
+    ages: dict[str, int]
 
     @property
     def tasks(self) -> list[Task]:
         return [*self.sample, *self.extra]
 
 
-def draw_evidence(config: Pipeline, earlier_test: Sequence[Task]) -> Evidence:
+def draw_evidence(config: Pipeline, earlier: Sequence[Task] = (), first: Sequence[Task] = ()) -> Evidence:
+    """`earlier` are the tasks of the incumbent's test, and `first` those of each category's first test."""
     seed, size = derive_seed(config.training_seed, "promotion"), config.promotion.size
     sample = task_source(config).take("validation", seed, size)
-    earlier = set(map(key_of_task, earlier_test))
-    counts = Counter((task["category"], key_of_task(task) in earlier) for task in sample)
+    ages = defaultdict(int, dict.fromkeys(map(key_of_task, earlier), 1) | dict.fromkeys(map(key_of_task, first), 2))
+    counts = Counter((task["category"], ages[key_of_task(task)]) for task in sample)
     taken = set(map(key_of_task, sample))
 
     wanted = []
     for file in files_of(config).values():
         for index, category, key in _validation_rows(file, seed):
-            if key not in taken and counts[stratum := (category, key in earlier)] < TASKS_A_CATEGORY:
+            stratum = category, ages[key]
+            if key not in taken and counts[stratum] < TASKS_A_CATEGORY:
                 counts[stratum] += 1
                 wanted.append((counts[stratum], file, index))
     # The categories with the fewest tasks come first.
     wanted.sort(key=lambda each: each[0])
     extra = [for_table(file.task(index)) | {"source": file.name} for _, file, index in wanted[: _MOST_EXTRA * size]]
-    return Evidence(sample, extra, {task["id"] for task in (*sample, *extra) if key_of_task(task) in earlier})
+    return Evidence(sample, extra, {task["id"]: ages[key_of_task(task)] for task in (*sample, *extra)})
 
 
 def _validation_rows(file: TaskFile, seed: int) -> Iterator[tuple[int, str, int]]:

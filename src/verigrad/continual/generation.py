@@ -13,16 +13,20 @@ from verigrad.continual.gate import FEWEST_TEST_TASKS, next_start
 from verigrad.continual.history import History, name_of
 from verigrad.continual.snapshotting import names_to_copy, reading, snapshot_of, take_snapshot
 from verigrad.errors import DivergedError, InputError, RewardDownError, RunError
+from verigrad.evaluation.scores import group_by
 from verigrad.hashing import derive_seed, digest
 from verigrad.loop.other_run import OtherRunError, refuse_other_run
 from verigrad.loop.plan import Plan
 from verigrad.loop.splits import draw_split
 from verigrad.policy.locate import pin_adapter
+from verigrad.problems.source import Task, TaskSource
+from verigrad.sources.mix import files_of
 from verigrad.sources.snapshot import read_keys
 from verigrad.sources.task_rows import NoRowsError
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
+from verigrad.tables.schemas import TableError
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +88,7 @@ class Generation:
             if self._has_files:
                 take_snapshot(self.snapshot, self._config, self._start_run(), self.history.earlier_runs())
             self._pin()
-            draw_split(self.plan.text, "holdout")
+            _refuse_too_few_rows(self.plan.text)
         except NoRowsError as error:
             raise NothingToDoError(f"There are too few rows yet. {error}") from error
         tested = self.history.tested()
@@ -131,10 +135,12 @@ class Generation:
         return digest(rows, retained, list(inputs["algorithm"].values()), settings, others)
 
     def evidence(self) -> Evidence:
-        """The tasks that it is tested on. The incumbent's own test, or else the line's first, is the earlier one."""
-        runs = [self.history.folder_of(self.parent)] if self.parent else reversed(self.history.earlier_runs())
-        earlier = next((path for run in runs if (path := run.split("promotion")).exists()), None)
-        return draw_evidence(self.plan.text, read_table(earlier, "split").to_pylist() if earlier else [])
+        """The tasks that it is tested on."""
+        first: dict[str, list[Task]] = {}
+        for run in reversed(self.history.earlier_runs()) if self._has_files else ():
+            first = group_by(_test_tasks(run), "category") | first
+        earlier = _test_tasks(self.history.folder_of(self.parent))
+        return draw_evidence(self.plan.text, earlier, [task for tasks in first.values() for task in tasks])
 
     def note_failure(self, error: Exception) -> None:
         """A fault may pass, but one that comes every time must not hold a schedule up for good."""
@@ -159,7 +165,7 @@ class Generation:
             "adapter": adapter.relative_to(self.history.path).as_posix(),
             "weights": pin_adapter(adapter),
             "holdout_accuracy": test["holdout"]["candidate"] / test["holdout"]["tasks"],
-            **{name: test[name] for name in ("test", "holdout", "losses")},
+            **{name: test[name] for name in ("test", "holdout", "losses", "record_holders")},
         }
         with self.history.editing():
             if (incumbent := self.history.incumbent()) != self.parent:
@@ -170,7 +176,7 @@ class Generation:
             following = next_start(outcome, self.number, self.start, incumbent, was_refused=was_refused)
             message = {
                 "promoted": "is promoted.",
-                "undecided": f"is not clearly better yet, so {name_of(incumbent)} stays. The next one goes on from it.",
+                "undecided": f"is undecided, so {name_of(incumbent)} stays. The next one goes on from it.",
                 "refused": f"is refused, and {name_of(incumbent)} stays.",
             }[outcome]
             details |= {"next_start": following, "origin": self._origin, "basis": self._basis()}
@@ -219,6 +225,21 @@ def _due(history: History, config: Pipeline, line: Plan) -> Generation | None:
         history.skip(f"Nothing was trained. {reason}")
         return None
     return generation
+
+
+def _refuse_too_few_rows(config: Pipeline) -> None:
+    """Drawing raises if there is no hold-out row, or if a file has no row to train on beside its solved examples."""
+    draw_split(config, "holdout")
+    examples = draw_split(config, "examples")["id"].to_pylist()
+    for file in files_of(config).values():
+        TaskSource([file], config.tasks.levels).take("train", 0, 1, exclude=examples)
+
+
+def _test_tasks(run: RunFolder) -> list[Task]:
+    """None if it was not tested, or is gone. A damaged table must not hold up the line."""
+    with suppress(TableError):
+        return list(read_table(run.split("promotion"), "split").to_pylist())
+    return []
 
 
 def _git_commit() -> str | None:

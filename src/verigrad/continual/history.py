@@ -45,6 +45,8 @@ class Event(BaseModel):
     weights: str | None = None
     test: Counts | None = None
     losses: list[str] = []
+    # For each category or retention set on which an earlier incumbent did better than this one, that generation.
+    record_holders: dict[str, int] = {}
     holdout: Counts | None = None
     holdout_accuracy: float | None = None
     commit: str | None = None
@@ -98,6 +100,14 @@ class History:
 
     def tested(self) -> list[Event]:
         return [event for event in self.events() if event.outcome in get_args(Outcome)]
+
+    def losses_against(self, incumbent: int) -> list[str]:
+        return [name for event in self.tested() if event.parent == incumbent for name in event.losses]
+
+    def record_holders(self, incumbent: int) -> dict[str, int]:
+        """Those whose adapters are still there."""
+        holders = self._promotion_of(incumbent).record_holders if incumbent else {}
+        return {name: each for name, each in holders.items() if not each or self.folder_of(each).path.is_dir()}
 
     def start(self, origin: str) -> int:
         """The generation that the next one trains from. It is the incumbent, unless an undecided one can be used."""

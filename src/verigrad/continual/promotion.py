@@ -7,10 +7,10 @@ from pathlib import Path
 import pyarrow as pa
 
 from verigrad.continual.evidence import Evidence
-from verigrad.continual.gate import decide
+from verigrad.continual.gate import against_records, decide, next_holders
 from verigrad.continual.generation import Generation
 from verigrad.evaluation.gain import paired_gain
-from verigrad.evaluation.regressions import Tally, tallies_by, tally
+from verigrad.evaluation.regressions import Tally, tally
 from verigrad.evaluation.retention import retention_answers
 from verigrad.evaluation.scores import group_by
 from verigrad.loop.job import Job
@@ -36,8 +36,9 @@ def compare_with_incumbent(job: Job, generation: Generation) -> bool:
     fair = {task["id"] for task in evidence.sample}
     old_sample, new_sample = ([row for row in rows if row["task_id"] in fair] for rows in (old, new))
     test, significance = tally(old_sample, new_sample), job.plan.text.promotion.significance
-    guarded = {"the test tasks": test, **_by_category(old, new, evidence), **_by_retention_set(policies, generation)}
-    decision = decide(test, guarded, significance)
+    changes, records, holders = _by_group(policies, generation, old, new, evidence)
+    guarded = {"the test tasks": test, **changes, **_by_age(old, new, evidence), **against_records(changes, records)}
+    decision = decide(test, guarded, significance, generation.history.losses_against(generation.parent))
 
     starting, incumbent, candidate = map(policies.on_holdout, (0, generation.parent, generation.number))
     result = {
@@ -52,6 +53,7 @@ def compare_with_incumbent(job: Job, generation: Generation) -> bool:
         "significance": significance,
         "passed": decision.outcome == "promoted",
         **decision._asdict(),
+        "record_holders": next_holders(changes, records, holders, generation.parent),
         "test": _counts(test),
         "guarded": {name: _counts(each) for name, each in guarded.items()},
         # It has no say, so it stays a fair measure of the whole line.
@@ -65,28 +67,39 @@ def _counts(pair: Tally) -> dict[str, int]:
     return {"tasks": pair.tasks, "incumbent": pair.before, "candidate": pair.after}
 
 
-def _by_category(old: Sequence[Row], new: Sequence[Row], evidence: Evidence) -> dict[str, Tally]:
+def _by_group(
+    policies: "_Policies", generation: Generation, old: Sequence[Row], new: Sequence[Row], evidence: Evidence
+) -> tuple[dict[str, Tally], dict[str, Tally], dict[str, int]]:
+    """For each category and retention set: the change from the incumbent, that from any record, and who holds it."""
+    holders = generation.history.record_holders(generation.parent)
+    changes, records = {}, {}
+    categories = group_by(new, "category")
+    for category, rows in categories.items() if len(categories) > 1 else ():
+        name = f"the category {category}"
+        changes[name] = tally(old, rows)
+        if name in holders:
+            tasks = make_table("split", [task for task in evidence.tasks if task["category"] == category])
+            records[name] = tally(policies.answers(holders[name], tasks), rows)
+    for source, rows in group_by(policies.on_retention_sets(generation.number), "source").items():
+        name = f"the retention set {source}"
+        changes[name] = tally(policies.on_retention_sets(generation.parent), rows)
+        if name in holders:
+            records[name] = tally(policies.on_retention_sets(holders[name]), rows)
+    return changes, records, holders
+
+
+def _by_age(old: Sequence[Row], new: Sequence[Row], evidence: Evidence) -> dict[str, Tally]:
+    """Each category's older tasks alone, since new rows with wrong answers could outvote them."""
     categories, groups = group_by(new, "category"), {}
-    for name, rows in categories.items():
-        if len(categories) > 1:
-            groups[f"the category {name}"] = tally(old, rows)
-        # New rows with wrong answers could otherwise outvote what the incumbent had right.
-        earlier = [row for row in rows if row["task_id"] in evidence.earlier]
-        if 0 < len(earlier) <= len(rows) / 2:
-            groups[f"the earlier tasks of {name}" if len(categories) > 1 else "the earlier tasks"] = tally(old, earlier)
-    return groups
-
-
-def _by_retention_set(policies: "_Policies", generation: Generation) -> dict[str, Tally]:
-    if not generation.plan.text.retention.sources:
-        return {}
-    starting, incumbent, candidate = map(policies.on_retention_sets, (0, generation.parent, generation.number))
-    since_the_start, groups = tallies_by("source", starting, candidate), {}
-    for name, change in tallies_by("source", incumbent, candidate).items():
-        groups[f"the retention set {name}"] = change
-        # Losses that are each too small to see would otherwise add up.
-        if generation.parent and change.after < change.before:
-            groups[f"the retention set {name}, against the starting policy"] = since_the_start[name]
+    for category, rows in categories.items():
+        size = len(rows)
+        for adjective, age in (("earlier", 1), ("first", 2)):
+            older = [row for row in rows if evidence.ages[row["task_id"]] >= age]
+            if 0 < len(older) < size:
+                groups[f"the {adjective} tasks" + (f" of {category}" if len(categories) > 1 else "")] = tally(
+                    old, older
+                )
+                size = len(older)
     return groups
 
 
@@ -123,7 +136,7 @@ class _Policies:
         return self._retention[number]
 
     def _role(self, number: int) -> str:
-        return {self._generation.number: "candidate", self._generation.parent: "incumbent"}.get(number, "starting")
+        return {self._generation.number: "candidate", self._generation.parent: "incumbent"}.get(number, "earlier")
 
     def _weights(self, number: int) -> Weights:
         if number == self._generation.start:

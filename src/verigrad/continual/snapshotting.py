@@ -31,7 +31,8 @@ from verigrad.tables.columns import make_table
 _OF_LINES = (".csv", ".tsv", ".jsonl", ".ndjson")
 # A file that was written to this recently may be in the middle of a row.
 _QUIET_SECONDS = 60
-_LONGEST_UNFINISHED_LINE = 1 << 23
+# More than this after the last whole row means a stray quote, and not a row that is being written.
+_LONGEST_UNFINISHED_ROW = 1 << 16
 
 
 def snapshot_of(folder: RunFolder) -> Snapshot:
@@ -80,7 +81,7 @@ def take_snapshot(snapshot: Snapshot, config: Pipeline, start: RunFolder | None,
         new += file.keys[in_use[~np.isin(hashes, known)]].tolist()
     _write_keys(snapshot.rows, rows)
     _write_keys(snapshot.new, new)
-    write_table(snapshot.examples, "split", make_table("split", _examples(config, runs)), key="")
+    write_table(snapshot.examples, "split", make_table("split", examples_of_line(config, runs)), key="")
 
 
 def _pair_files(config: Pipeline) -> list[str]:
@@ -112,17 +113,23 @@ def _copy(original: Path, copy: Path, earlier: Path | None) -> None:
                 return
         shutil.copyfile(original, temporary)
         if original.suffix.lower() in _OF_LINES and time.time() - original.stat().st_mtime < _QUIET_SECONDS:
-            _cut_unfinished_line(temporary)
+            _cut_unfinished_row(temporary, has_quoted_cells=original.suffix.lower().endswith("sv"))
 
 
-def _cut_unfinished_line(path: Path) -> None:
+def _cut_unfinished_row(path: Path, *, has_quoted_cells: bool) -> None:
     """Half a row could read as a whole one with another answer. The next generation gets all of it."""
     with path.open("rb+") as file:
-        start = file.seek(max(0, path.stat().st_size - _LONGEST_UNFINISHED_LINE))
-        finished, newline, rest = file.read().rpartition(b"\n")
+        whole = position = quotes = 0
+        for line in file:
+            position, quotes = position + len(line), quotes + line.count(b'"') * has_quoted_cells
+            if line.endswith(b"\n") and quotes % 2 == 0:
+                whole = position
+        file.seek(whole)
+        rest = file.read(_LONGEST_UNFINISHED_ROW + 1)
         # In UTF-16, a line's end has a zero byte too.
-        if newline and rest and b"\0" not in rest:
-            file.truncate(start + len(finished) + 1)
+        is_a_row = len(rest) <= _LONGEST_UNFINISHED_ROW and b"\0" not in rest
+        if whole and is_a_row and not rest.endswith(b"\n"):
+            file.truncate(whole)
 
 
 def _hash_row(file: TaskFile, index: int) -> int:
@@ -143,7 +150,7 @@ def _trained_on(run: RunFolder) -> Iterator[int]:
         yield from read_keys(earlier).tolist()
 
 
-def _examples(config: Pipeline, runs: Sequence[RunFolder]) -> list[Task]:
+def examples_of_line(config: Pipeline, runs: Sequence[RunFolder]) -> list[Task]:
     """Those of the first of `runs` that has any, for the sources that it had."""
     run = next((run for run in runs if run.split("examples").exists() and run.config.exists()), None)
     kept = []
@@ -151,14 +158,21 @@ def _examples(config: Pipeline, runs: Sequence[RunFolder]) -> list[Task]:
         kept = read_table(run.split("examples"), "split").to_pylist()
     drawn, files = draw_split(config, "examples").to_pylist(), files_of(config)
     examples = []
-    for entry in config.tasks.entries:
-        own = [_corrected(task, files.get(entry.label)) for task in kept if task["source"] == entry.label]
-        examples += own or [task for task in drawn if task["source"] == entry.label]
+    labels = [entry.label for entry in config.tasks.entries]
+    for label in labels:
+        own = []
+        for task in kept:
+            current = _as_in(files[label], task) if label in files else None
+            # A file that was renamed still has its examples.
+            if task["source"] == label or (current and task["source"] not in labels):
+                own.append(current or task)
+        examples += own or [task for task in drawn if task["source"] == label]
     return examples
 
 
-def _corrected(example: Task, file: TaskFile | None) -> Task:
-    """The example as its file has it now, so that a mended answer reaches the prompt."""
-    if file and len(found := file.rows_of(example)) and (task := file.task(found[0]))["answer"]:
-        return for_table(task) | {"source": example["source"]}
-    return example
+def _as_in(file: TaskFile, example: Task) -> Task | None:
+    """The example as the file has it now, so that a mended answer reaches the prompt."""
+    found = file.rows_of(example)
+    if len(found) and (task := file.task(found[0]))["answer"]:
+        return for_table(task) | {"source": file.name}
+    return None

@@ -195,6 +195,8 @@ def promotion_test(summary: Summary) -> str:
         groups = "; ".join(f"{name} ({_change(test['guarded'][name])})" for name in losses)
         return f"{finds} worse than {name_of(test['parent'])} on {groups}. Overall it has {account}."
     is_worse = gain["difference"] < 0 and gain["p_value"] < test["significance"]
+    if gain["difference"] > 0 and gain["p_value"] < test["significance"] and not test["passed"]:
+        return f"{finds} better overall, {account}, but still behind where earlier candidates were refused."
     finding = "better" if test["passed"] else "worse" if is_worse else "not clearly better"
     return f"{finds} {finding} than {name_of(test['parent'])}: {account}."
 

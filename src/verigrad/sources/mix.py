@@ -109,9 +109,11 @@ def _read(
     for file in files:
         for other in retained:
             cause = f"the question is also in the retention set {other.name}."
-            file.leave_out(np.isin(file.keys, other.keys[other.splits != LEFT_OUT]), cause)
+            file.leave_out(_are_in(file, other), cause)
         if snapshot:
-            _leave_out_trained(file, file.splits > 0, snapshot)
+            # A row can change sides as a file is edited, or its shares are.
+            is_trained = np.isin(file.keys, read_keys(Snapshot(snapshot).trained))
+            file.leave_out(is_trained & (file.splits > 0), "the row would be scored, but the line has trained on it.")
         _report(file)
     return {file.name: file for file in files}
 
@@ -121,8 +123,6 @@ def _read_unsplit(dumped: str, shown: tuple[str, ...], snapshot: str | None, pin
     entry = SourceEntry.model_validate_json(dumped)
     file = TaskFile(entry.label, _rows_of(entry, Path(entry.label).name, shown, snapshot), shares=None)
     leave_out_repeats([file])
-    if snapshot:
-        _leave_out_trained(file, file.splits == 0, snapshot)
     _report(file)
     return file
 
@@ -138,10 +138,11 @@ def _rows_of(entry: SourceEntry, category: str, shown: tuple[str, ...], snapshot
         raise
 
 
-def _leave_out_trained(file: TaskFile, is_scored: np.ndarray, snapshot: str) -> None:
-    """A row can change sides as a file is edited, or its shares are."""
-    is_trained = np.isin(file.keys, read_keys(Snapshot(snapshot).trained))
-    file.leave_out(is_scored & is_trained, "the row would be scored, but an earlier generation trained on it.")
+def _are_in(file: TaskFile, other: TaskFile) -> np.ndarray:
+    """Which rows ask a question of `other`, whatever comes before it. One that ends many of its chats tells nothing."""
+    in_use = other.splits != LEFT_OUT
+    questions, counts = np.unique(other.question_keys[in_use], return_counts=True)
+    return np.isin(file.keys, other.keys[in_use]) | np.isin(file.question_keys, questions[counts == 1])
 
 
 def _report(file: TaskFile) -> None:
