@@ -44,6 +44,12 @@ def stored(options, name="judge.py:judge"):
         {"database": f"host=judge.invalid password={KEY}"},
         {"command": ["judge", "--token", KEY]},
         {"anything": f"sk-proj-{KEY}"},
+        {"api_key_openai": KEY, "keys": [KEY], "tokens": {"openai": KEY}, "pwd": f"S3&{KEY}"},
+        {"headers": [f"Authorization: Token {KEY}", "Accept: text/plain"]},
+        {"headers": [["X-Api-Key", KEY]], "more": {"X-Token": f"Token {KEY}"}},
+        {"url": f"postgresql://me:ab/{KEY}@db.invalid/x", "proxy": f"me:{KEY}@proxy.invalid:8080"},
+        {"command": f"judge --api-key {KEY}", "other": f"curl -u me:{KEY}"},
+        {"database": f"Uid=me;Pwd=a&{KEY};", "other": f"host=x password='my {KEY}'"},
     ],
     ids=str,
 )
@@ -59,7 +65,17 @@ def test_innocent_options_are_dumped_whole():
         "answer_key": "Answer2024",
         "key": "ground_truth",
         "sort_key": "Timestamp1",
-        "token": "<think>",
+        "token": "<extra_id_0>",
+        "yes_token": "positive",
+        "output_key": "Solution",
+        "json_key": "finalAnswerExplanation",
+        "signature": "two_sum_fast",
+        "pass": "all_tests",
+        "secret": "apple",
+        "cookies": 1500,
+        "api_key_env": "JUDGE_KEY",
+        "schema": {"properties": {"password": {"type": "string"}}},
+        "profile": "https://judge.invalid:8000/users/@me",
         "eos_token": "end_of_text",
         "tokenizer": "org/some-model-7B",
         "secret_word": "giraffe",
@@ -76,6 +92,32 @@ def test_innocent_options_are_dumped_whole():
 def test_the_rest_of_a_url_is_kept():
     url = "https://me:{}@judge.invalid/v1?key={}&model=small"
     assert stored({"url": url.format(KEY, KEY)}) == {"url": url.format("REDACTED", "REDACTED")}
+
+
+def test_a_weak_password_is_not_dumped():
+    options = {"db_pass": "hunter2", "database": "Uid=me;Pwd=hunter2;", "judge_key": "abcdefghijklmnop"}
+    assert stored(options) == {"db_pass": "REDACTED", "database": "Uid=me;Pwd=REDACTED;", "judge_key": "REDACTED"}
+
+
+@pytest.mark.parametrize(
+    "feedback",
+    [
+        "missing key: 'customerName'; cookies: 1500; Unexpected token: 'function'",
+        "KeyError: key=UserName99. The secret: 4821 was expected, with signature: solve_it2",
+        "tests pass: 10/12.00 for WHERE password='abc123'",
+        "Basic JavaScript: write api_key=read_key() or use the --api-key flag. The answer is positive",
+    ],
+    # A test's name is put in the environment, whose keys are looked for.
+    ids=range(4),
+)
+def test_innocent_feedback_is_kept_whole(feedback):
+    stored({"api_key": "test", "yes_token": "positive"})
+    assert redact(feedback) == feedback
+
+
+def test_a_key_that_no_option_holds_is_found_by_its_look():
+    text = "api_key='{0}', Authorization: Token {0}, https://judge.invalid/?key={0}&n=1, Bearer {0}"
+    assert redact(text.format("Zx81QpLm04TyUv77Rr")) == text.format("REDACTED")
 
 
 def test_vllms_arguments_are_dumped_without_keys():
@@ -153,6 +195,42 @@ def test_nothing_that_a_function_says_holds_a_key(capfd, caplog):
         verdicts("down")
     assert "no answer for REDACTED" in caplog.text
     assert set(capfd.readouterr().err.splitlines()) == {"calling with REDACTED"}
+
+
+PRINTING = """
+import os, subprocess
+
+os.environ["LOADED_TOKEN"] = "from-a-Dotenv-7"
+
+def judge(completion, answer, api_key):
+    if completion == "print":
+        subprocess.run(["echo", api_key, os.environ["LOADED_TOKEN"]])
+        for letter in api_key + "\\n":
+            os.write(2, letter.encode())
+        os.write(1, b"more than a pipe holds\\n" * 5000)
+        os.write(2, f"last {api_key}".encode())
+        os._exit(1)
+    return completion == answer
+"""
+
+
+def test_nothing_that_reaches_a_functions_descriptors_holds_a_key(capfd, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", KEY)
+    Path("judge.py").write_text(PRINTING)
+    verdicts = judging(SUMS, {"name": "judge.py:judge", "options": {"api_key": {"env": "JUDGE_KEY"}}})
+    assert marks(verdicts("print")) == [False]
+    expected = ["REDACTED REDACTED", "REDACTED", *["more than a pipe holds"] * 5000, "last REDACTED"]
+    # An answer that ends the process is tried again.
+    assert capfd.readouterr().err == "\n".join(expected) * 2
+
+
+def test_a_function_that_prints_without_end_is_still_stopped():
+    Path("judge.py").write_text(
+        "def judge(completion, answer):\n    while completion == 'loop':\n        print()\n"
+        "    return completion == answer\n"
+    )
+    verdicts = judging(SUMS, "judge.py:judge", timeout=0.5, retry_seconds=0)
+    assert "was stopped after" in verdicts("17", "loop")[1].feedback
 
 
 def test_two_entries_that_differ_only_in_their_keys_each_get_their_own():

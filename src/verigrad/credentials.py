@@ -1,6 +1,8 @@
 """Get keys to the code that needs them, although the settings that verigrad stores have none."""
 
 import contextlib
+import functools
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,11 +16,14 @@ from verigrad.config.pipelines_file import MAX_BYTES, PipelinesFile
 from verigrad.config.reward import VerifierEntry
 from verigrad.config.yaml_document import parse_yaml
 from verigrad.errors import InputError
-from verigrad.redaction import REDACTED, hide
+from verigrad.redaction import REDACTED, SURELY, hide, variable_in
 from verigrad.text_file import read_text
 from verigrad.workspace import Workspace, find_root
 
 Entry = VerifierEntry | Environment
+
+# How the name of an option's hash starts, among those of a plan's files.
+OPTION_PIN = "the option "
 
 # Overrides that hold a key, by what Prefect is given in their place.
 _withheld: dict[str, str] = {}
@@ -30,6 +35,44 @@ def options_of(entry: Entry) -> dict[str, Any]:
         return entry.options
     lacking = [place for place, value in leaves(entry.options) if isinstance(value, str) and REDACTED in value]
     return with_variables_read(entry.name, _from_workspace(entry, lacking[0]) if lacking else entry.options)
+
+
+def pin_options(config: BaseModel) -> dict[str, str]:
+    """A hash of each option that is not stored and yet may be a setting, as a variable's value may."""
+    by_place: dict[str, list[Any]] = {}
+    for _, place, value in _unstored_options(config):
+        if value != REDACTED:
+            by_place.setdefault(OPTION_PIN + place, []).append(value)
+    return {name: _slow_hash(json.dumps(values), name) for name, values in by_place.items()}
+
+
+def keys_in(config: BaseModel) -> list[str]:
+    """The options that hold a key. The key is no part of what a run is."""
+    unstored = _unstored_options(config)
+    return list(dict.fromkeys(f"{place} of {name}" for name, place, value in unstored if REDACTED in str(value)))
+
+
+def _unstored_options(config: BaseModel) -> Iterator[tuple[str, str, Any]]:
+    """Each one's function, its place, and its value less what surely is a key.
+
+    What only may be a key counts as one if it comes from a variable, since that is where keys are kept.
+    """
+    for entry in _entries_in(config):
+        if isinstance(entry, VerifierEntry) and entry.is_built_in:
+            continue
+        given = options_of(entry)
+        forms = (entry.options, given, hide(given), hide(given, least=SURELY))
+        for (place, written), (_, value), (_, hidden), (_, kept) in zip(*map(leaves, forms), strict=True):
+            if variable := variable_in(written):
+                yield entry.name, place, REDACTED if hide(value, variable) == REDACTED else hidden
+            elif hidden != value:
+                yield entry.name, place, kept
+
+
+@functools.cache
+def _slow_hash(text: str, salt: str) -> str:
+    """The text may be a weak password, which a quick hash would give away."""
+    return hashlib.scrypt(text.encode(), salt=json.dumps(salt).encode(), n=2**14, r=8, p=1, dklen=8).hex()
 
 
 def _from_workspace(stored: Entry, place: str) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def with_variables_read(owner: str, options: dict[str, Any]) -> dict[str, Any]:
                 raise InputError(
                     f"{owner}: its option {name} is read from the environment variable {variable}, which is not set."
                 )
-            remember_variable(name, os.environ[variable])
+            remember_variable(name, variable)
             return os.environ[variable]
         if isinstance(value, dict):
             return {key: read(part, key) for key, part in value.items()}

@@ -13,6 +13,7 @@ from verigrad.config.kinds import AnyPipeline, stored_pipeline
 from verigrad.config.options import WITH_KEYS, without_key_variables
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
+from verigrad.credentials import keys_in, pin_options
 from verigrad.errors import InputError
 from verigrad.hashing import digest
 from verigrad.loop.identity import beyond_defaults, differences
@@ -91,8 +92,8 @@ class Plan:
     def pinned(cls, name: str, config: AnyPipeline) -> "Plan":
         """Fix the exact model, sampler, starting adapter and files."""
         if isinstance(config, ControlPipeline):
-            return cls(name, config, None, pin_inputs(config))
-        inputs, config = pin_inputs(config), with_chosen_sampler(config)
+            return cls(name, config, None, _pin_inputs(config))
+        inputs, config = _pin_inputs(config), with_chosen_sampler(config)
         if config.sampler.name == "vllm" and not config.sampler.vllm.urls:
             with pinning("sampler", "name"):
                 require_vllm(config.sampler.vllm.command)
@@ -116,12 +117,16 @@ class Plan:
         if stored.config.model_dump_json(context=WITH_KEYS) == stored.config.model_dump_json():
             return replace(self, former_keys=stored.former_keys)
         former = digest(stored.identity("train", WITH_KEYS) | {"rounds": None})
+        try:
+            stored = replace(stored, inputs=_with_options(stored.inputs, stored.config))
+        except InputError:
+            return self
         return replace(self, former_keys={stored.key("train"): former})
 
     def refuse_changed_inputs(self, folder: RunFolder, *, files: bool = True) -> None:
         """For a plan that was read back: what it names must still be as it was."""
         config, parent = pin_policy(self.config) if isinstance(self.config, Pipeline) else (self.config, None)
-        now = Plan(self.name, config, parent, pin_inputs(config) if files else self.inputs)
+        now = Plan(self.name, config, parent, _pin_inputs(config) if files else self.inputs)
         if changed := [name for name, pin in self._pins().items() if now._pins().get(name) != pin]:
             raise InputError(f"{folder.config}: what is in {changed[0]} has changed since this run was planned.")
 
@@ -207,6 +212,8 @@ class Plan:
             logger.warning("The code has changed since the stored rounds were trained (%s).", changes)
             # Or the run would pass for one that this code had finished.
             folder.report.unlink(missing_ok=True)
+        if keys := keys_in(self.config):
+            logger.info("Taken for keys, which are not stored and may change before a resume: %s.", ", ".join(keys))
         config = self.config.model_dump(mode="json", exclude={"schedule"})
         stored = {"pipeline": self.name, "config": config, "parent": self.parent, "inputs": self.inputs, **self.code}
         write_json(folder.config, stored | ({"former_keys": self.former_keys} if self.former_keys else {}))
@@ -218,6 +225,15 @@ def require_text(config: AnyPipeline, name: object) -> Pipeline:
     if isinstance(config, ControlPipeline):
         raise InputError(f"{name}: trains in the environment {config.subject}, and this is only for language models.")
     return config
+
+
+def _pin_inputs(config: AnyPipeline) -> Inputs:
+    return _with_options(pin_inputs(config), config)
+
+
+def _with_options(inputs: Inputs, config: AnyPipeline) -> Inputs:
+    """With the hashes of the options whose values the stored settings lack."""
+    return inputs | {"reward": inputs["reward"] | pin_options(config)}
 
 
 def _without_rounding(settings: dict[str, Any]) -> dict[str, Any]:

@@ -8,16 +8,18 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from verigrad.config.reward import VerifierEntry
 from verigrad.credentials import options_of
 from verigrad.errors import InputError, RunError
-from verigrad.redaction import known_secrets
+from verigrad.redaction import known_secrets, remember
 from verigrad.rewards.inputs import pin_verifier
+from verigrad.rewards.printed import PrintedOutput
 from verigrad.rewards.protocol import Calling, Outage, Reply, Score
 from verigrad.user_code import file_use
 from verigrad.verifiers import BUILT_IN
@@ -81,6 +83,7 @@ class Guarded:
             [sys.executable, "-P", "-B", "-m", "verigrad.rewards.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             cwd=self._home,
             # So that a function which iterates over a set gives the same reward after a resume.
             env={"PYTHONHASHSEED": "0", **os.environ},
@@ -90,7 +93,9 @@ class Guarded:
         # The system closes this pipe however the run ends. A thread in a worker that hangs might never get its turn.
         watch = ["/bin/sh", "-c", f"read -r _; kill -s KILL -- -{self._process.pid}"]
         watcher = subprocess.Popen(watch, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
-        self._stop = weakref.finalize(self, _kill, self._process, watcher)
+        assert self._process.stderr
+        self._printed = PrintedOutput(self._process.stderr)
+        self._stop = weakref.finalize(self, _kill, self._process, watcher, self._printed)
         settings = {"name": self.name, "options": self._options, "rounds": self._rounds, "secrets": known_secrets()}
         try:
             reply = self._ask(settings, START_SECONDS)
@@ -112,10 +117,7 @@ class Guarded:
             with contextlib.suppress(BrokenPipeError):
                 to_worker.write(json.dumps(request, default=str).encode() + b"\n")
                 to_worker.flush()
-            with selectors.DefaultSelector() as selector:
-                selector.register(from_worker, selectors.EVENT_READ)
-                if not selector.select(seconds):
-                    raise TimeoutError(f"it took more than {seconds:g} seconds.")
+            self._wait_for(from_worker, seconds)
             if not (line := from_worker.readline()).endswith(b"\n"):
                 raise ChildProcessError(f"its process ended with status {self._process.wait()}.")
         except BaseException:
@@ -123,13 +125,30 @@ class Guarded:
             self._stop()
             raise
         reply = json.loads(line)
+        for secret in reply.get("secrets", ()):
+            remember(secret)
+        self._printed.forward()
         if "files" in reply:
             file_use.report(reply["files"])
         return reply
 
+    def _wait_for(self, reply: IO[bytes], seconds: float) -> None:
+        """Passes on what the process prints meanwhile, or a full pipe would hold it up."""
+        deadline = time.monotonic() + seconds
+        with selectors.DefaultSelector() as selector:
+            selector.register(reply, selectors.EVENT_READ)
+            selector.register(self._printed.pipe, selectors.EVENT_READ)
+            while not any(ready.fileobj is reply for ready, _ in selector.select(deadline - time.monotonic())):
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(f"it took more than {seconds:g} seconds.")
+                if not self._printed.forward() and self._printed.pipe in selector.get_map():
+                    selector.unregister(self._printed.pipe)
 
-def _kill(process: subprocess.Popen[bytes], watcher: subprocess.Popen[bytes]) -> None:
+
+def _kill(process: subprocess.Popen[bytes], watcher: subprocess.Popen[bytes], printed: PrintedOutput) -> None:
     with watcher:
         watcher.kill()
-    with contextlib.suppress(BrokenPipeError), process, contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
+    with contextlib.suppress(BrokenPipeError), process:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        printed.forward(is_last=True)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 from verigrad.errors import InputError
-from verigrad.redaction import redact, remember
+from verigrad.redaction import known_secrets, redact, remember
 from verigrad.rewards.built_in import load_built_in, scores_of
 from verigrad.rewards.functions import RewardFunction
 from verigrad.rewards.protocol import Calling, Reply
@@ -23,7 +23,7 @@ _GRACE_SECONDS = 5
 
 
 class _RedactedStream(io.TextIOWrapper):
-    """An HTTP client's log, or a traceback, may quote a key."""
+    """The run redacts what it is sent too, but cannot know a key that a call has only just loaded."""
 
     def write(self, text: str) -> int:
         super().write(redact(text))
@@ -75,6 +75,8 @@ def main() -> None:
             "parameters": scorer.parameters,
             "literals": scorer.literals,
             "files": files,
+            # With any that the function's file has put in the environment.
+            "secrets": known_secrets(),
         }
     )
     nowhere = os.open(os.devnull, os.O_WRONLY)
