@@ -31,6 +31,9 @@ def test_an_export_holds_no_local_path_or_control_character_and_still_runs(cli, 
         "rubric": "private-two/rubric.txt",
         "run": f"python {tmp_path}/private-two/own.py",
         "judge": "org/j-1.5B",
+        "flags": "--in data/private/x --out=private-two/y/ '/opt/my private docs/a.py' file:///private/{id}.txt",
+        "text": "Give 1/2 and/or </answer> to https://judge.invalid/v1/chat",
+        "password": "apple",
     }
     settings = tiny_settings(
         model,
@@ -50,7 +53,8 @@ def test_an_export_holds_no_local_path_or_control_character_and_still_runs(cli, 
     lineage, card = json.loads(Path("merged/adapter_lineage.json").read_text()), Path("merged/README.md").read_text()
     assert list(lineage["data"]["files"]) == ["sums.jsonl", "2-sums.jsonl", "own.py"]
     (verifier,) = lineage["config"]["reward"]["verifiers"]
-    assert verifier["options"] == {"rubric": "rubric.txt", "run": "python own.py", "judge": "org/j-1.5B"}
+    shortened = {"rubric": "rubric.txt", "run": "python own.py", "flags": "--in x --out=y 'a.py' {id}.txt"}
+    assert verifier["options"] == options | shortened | {"password": "REDACTED"}
     with contextlib.chdir("merged"):
         exec(re.search("```python\n(.*)```", card, re.DOTALL)[1], names := {})
     assert len(names["examples"]) == 1

@@ -5,23 +5,31 @@ import re
 from pathlib import PurePath
 from typing import Any
 
+from verigrad.credentials import OPTION_PIN
 from verigrad.redaction import hide
 from verigrad.results.adapter import TrainedAdapter
 
-# Inside other text, such as a command or a file's URL.
-_ABSOLUTE_PATH = re.compile(r"(?:\w+:///+|(?<![\w/:.<)\]}-])(?:~|\.\.?)?/)(?:[\w.@+-]+/)+(?=[\w.@+-])")
+_PART = r"[\w.@+%~${}#&-]+"
+_PART_WITH_SPACES = r"[\w-]+(?: \w[\w-]*){1,3}(?=/)"
+# Inside other text, such as a command. Only in an absolute path is a space taken for part of a folder's name.
+_URL_OR_PATH = re.compile(
+    r"(?P<url>\b(?!file:)\w+://[^\s/]\S*)"
+    rf"|(?<![\w<\\])(?:(?:\w+://|~)?(?:/+(?:{_PART_WITH_SPACES}|{_PART}))+|{_PART}(?:/+{_PART})+)/?"
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w-]+(?:\.\d[\w-]*)*")
-_RELATIVE_PATH = re.compile(r"(?:[\w.-]+/)+[\w.-]+\.[a-z]{2,7}")
 
 
 class PublicNames:
     """Gives each of a run's files a name without its folders. Files with the same name are numbered."""
 
     def __init__(self, adapter: TrainedAdapter) -> None:
-        self._lineage = lineage = adapter.lineage
+        data = adapter.lineage["data"]
+        # An option's hash may be a password's.
+        files = {name: pin for name, pin in data["files"].items() if not name.startswith(OPTION_PIN)}
+        self._lineage = lineage = adapter.lineage | {"data": data | {"files": files}}
         model = adapter.config.model
         self.is_model_local = (model.revision or "").startswith("sha256:")
-        paths = [name for name in lineage["data"]["files"] if os.path.exists(name) or not _HUB_NAME.fullmatch(name)]  # noqa: PTH110
+        paths = [name for name in files if os.path.exists(name) or not _HUB_NAME.fullmatch(name)]  # noqa: PTH110
         if self.is_model_local:
             paths.append(model.name)
         if lineage["parent"]:
@@ -41,9 +49,7 @@ class PublicNames:
             if text == path or text.startswith((f"{path}:", f"{path} (")):
                 return name + text.removeprefix(path)
         is_here = "/" in text.strip("/") and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111 - any text
-        if is_here or _RELATIVE_PATH.fullmatch(text):
-            return PurePath(text).name
-        return _ABSOLUTE_PATH.sub("", text)
+        return PurePath(text).name if is_here else _URL_OR_PATH.sub(_last_name, text)
 
     def lineage(self) -> dict[str, Any]:
         """The adapter's lineage. One that release 0.1.0 wrote may hold keys too."""
@@ -59,3 +65,10 @@ class PublicNames:
         if isinstance(value, list):
             return list(map(self._within, value))
         return self.of(value) if isinstance(value, str) else value
+
+
+def _last_name(match: re.Match[str]) -> str:
+    """A URL, a fraction and a name such as `org/model` stay whole, unless `org` is a folder here."""
+    path = match[0]
+    is_name = _HUB_NAME.fullmatch(path) and not os.path.isdir(path.partition("/")[0])  # noqa: PTH112 - any text
+    return path if match["url"] or is_name or re.fullmatch(r"[\d/.]+", path) else PurePath(path).name
