@@ -24,6 +24,7 @@ FILES = (
     "work/env/conda-meta/history",
     "disk/inputs/reward.py",
 )
+KEYED = {"url": "https://judge.invalid", "api_key": {"env": "JUDGE_KEY"}}
 TRUSTING = {"sampler": {"vllm": {"command": "/opt/vllm", "arguments": ["--trust-remote-code"]}}}
 
 
@@ -44,6 +45,9 @@ def check(tmp_path, monkeypatch):
         trusting={"extends": "text", **TRUSTING},
         control={"environment": {"name": "CartPole-v1"}},
         imported={"environment": {"name": "ale_py:ALE/Pong-v5"}},
+        keyed={"extends": "text", "reward": {"verifiers": [{"name": "own.py:f", "options": KEYED}]}},
+        simulated={"environment": {"name": "own.py:g", "options": {"api_key": "planted-Key-42", "region": "eu"}}},
+        served={"extends": "text", "sampler": {"vllm": {"urls": ["http://vllm.invalid:8000"]}}},
         broken={"extends": "text", "rounds": "many"},
     )
     monkeypatch.chdir(root)
@@ -100,6 +104,35 @@ def test_outside_code_is_refused_wherever_and_however_it_is_named(check, name, o
 def test_no_path_link_or_import_leads_out(check, tmp_path, reference):
     with pytest.raises(InputError, match=r"^overrides: reward\.verifiers: "):
         check("text", {"reward.verifiers": reference.format(top=tmp_path)})
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("text", {"reward.verifiers": {"name": "own.py:f", "options": {"notes": [{"env": "HOME"}]}}}),
+        ("keyed", {"reward.verifiers": {"name": "own.py:f", "options": KEYED | {"url": "https://other.invalid"}}}),
+        ("keyed", {"reward.verifiers": {"name": "own.py:g", "options": KEYED}}),
+        ("keyed", {"reward.verifiers": {"name": "own.py:f", "options": {"host": "other.invalid"}}}),
+        ("text", {"tasks.sources": {"name": "syllogism", "verifiers": {"name": "own.py:g", "options": KEYED}}}),
+        ("simulated", {"environment.options.region": "us"}),
+        ("served", {"sampler.vllm.urls": "http://other.invalid:8000"}),
+    ],
+)
+def test_a_key_goes_nowhere_that_pipelines_yaml_does_not_send_it(check, monkeypatch, name, overrides):
+    monkeypatch.setenv("VLLM_API_KEY", "planted-Key-43")
+    with pytest.raises(InputError, match=r"^overrides: .*(a key|VLLM_API_KEY).* only if pipelines\.yaml names it"):
+        check(name, overrides)
+
+
+def test_a_key_still_goes_where_pipelines_yaml_sends_it(check, monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    check("text", {"sampler.vllm.urls": "http://other.invalid:8000"})
+    monkeypatch.setenv("VLLM_API_KEY", "planted-Key-43")
+    check("text", {"sampler.vllm.urls": "http://vllm.invalid:8000"})
+    check("text", {"reward.verifiers": {"name": "own.py:f", "options": KEYED, "weight": 2}})
+    check("text", {"reward.verifiers": {"name": "own.py:f", "options": {"url": KEYED["url"], "strict": True}}})
+    for name in ("keyed", "simulated", "served"):
+        check(name, ["seed=1"])
 
 
 def test_verigrads_own_loader_is_no_way_out_of_a_checkout(monkeypatch):

@@ -1,6 +1,8 @@
 """Hold a deployment's parameters to the workspace: whoever starts a run need not be the one who wrote its code."""
 
+import json
 import os
+import re
 import symtable
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -8,9 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from verigrad.config.control import Environment
+from verigrad.config.options import leaves
+from verigrad.config.reward import VerifierEntry
 from verigrad.config.schema import Pipeline
 from verigrad.config.values import Section
 from verigrad.errors import InputError
+from verigrad.redaction import hide, variable_in
 from verigrad.user_code import file_of, names_function
 from verigrad.workspace import Workspace
 
@@ -18,25 +23,29 @@ from verigrad.workspace import Workspace
 _OWN_FOLDERS = (".", "data", "data/runs", "data/comparisons")
 _PACKAGE = Path(__file__).resolve().parents[1]
 
+_ADDRESS_NAME = re.compile(r"(?:ur[li]|host(?:name)?|[._]port|^port|endpoint|server|proxy|address|api_?base)s?$", re.I)
+
 
 class _Outside(NamedTuple):
+    """Something that overrides may ask for only if pipelines.yaml has the same `code`."""
+
     key: str
     code: tuple[str | None, ...]
     cause: str
 
 
 def check_parameters(workspace: Workspace, name: str, overrides: Sequence[str], out: Path | None) -> None:
-    """Refuse a folder outside the workspace, and outside code that pipelines.yaml does not name. Nothing is run."""
+    """Refuse an outside folder, and outside code or a use of a key that pipelines.yaml lacks. Nothing is run."""
     if out and not _is_inside(out, workspace.root):
         raise InputError(f"out: {out} is outside the workspace, where a deployment may not write. Try data/runs/NAME.")
     if not overrides:
         return
-    asked_for = list(_outside_code(workspace.pipelines.resolve(name, overrides), workspace.root))
+    asked_for = list(_restricted(workspace.pipelines.resolve(name, overrides), workspace.root))
     allowed = _named_in_pipelines_file(workspace) if asked_for else set()
     for each in asked_for:
         if each.code not in allowed:
             raise InputError(
-                f"overrides: {each.key}: {each.cause}. A deployment runs such code only if pipelines.yaml names it."
+                f"overrides: {each.key}: {each.cause}. A deployment allows that only if pipelines.yaml names it."
             )
 
 
@@ -49,8 +58,31 @@ def _named_in_pipelines_file(workspace: Workspace) -> set[tuple[str | None, ...]
     named: set[tuple[str | None, ...]] = set()
     for name in names:
         with suppress(InputError):
-            named.update(each.code for each in _outside_code(pipelines.resolve(name), workspace.root))
+            named.update(each.code for each in _restricted(pipelines.resolve(name), workspace.root))
     return named
+
+
+def _restricted(config: Section, root: Path) -> Iterator[_Outside]:
+    yield from _outside_code(config, root)
+    yield from _uses_of_keys(config)
+
+
+def _uses_of_keys(config: Section) -> Iterator[_Outside]:
+    if isinstance(config, Pipeline) and os.environ.get("VLLM_API_KEY"):
+        for url in config.sampler.vllm.urls:
+            yield _Outside("sampler.vllm.urls", ("vllm", url), f"{url} would be sent VLLM_API_KEY")
+    for key, entry in _sections(config):
+        if not (isinstance(entry, Environment) or (isinstance(entry, VerifierEntry) and not entry.is_built_in)):
+            continue
+        name, options = entry.name, entry.options
+        if hide(options) != options or any(variable_in(value) for _, value in leaves(options)):
+            # All of them, since any option might say where the key goes.
+            cause = f"{name} would be given a key or an environment variable, with these very options"
+            yield _Outside(key, (name, json.dumps(options, sort_keys=True)), cause)
+        for place, value in leaves(options):
+            if "://" in str(value) or _ADDRESS_NAME.search(place):
+                cause = f"{name} may read a key itself, and its option {place} would say where that goes"
+                yield _Outside(key, (name, place, str(value)), cause)
 
 
 def _outside_code(config: Section, root: Path) -> Iterator[_Outside]:
