@@ -37,6 +37,7 @@ CELL = "a cell is over the limit of 4 MiB"
 ROWS = "has more than the limit of 5,000,000 rows"
 TEXT = "expands to more than the limit of 256 MiB"
 VALUES = "expands to more than the limit of 10,000,000 values"
+EQUAL_ROWS = "expands to more than the limit of 500,000 rows for a source of its size. If it is meant to, save it as"
 DEEP = "the row is nested too deeply: the limit is 100 levels"
 COLUMNS = "the row has more than the limit of 16,384 columns"
 
@@ -140,6 +141,8 @@ def header(columns):
 QUICK = {
     "dictionary.parquet": (lambda name: columnar(name, repeated(LONG, 1000)), f": column 'question': {TEXT}"),
     "rows.parquet": (lambda name: columnar(name, repeated("q", MAX_ROWS + 1)), f": {ROWS}"),
+    "emoji.parquet": (lambda name: columnar(name, repeated("😀" + LONG, 80)), f": column 'question': {TEXT}"),
+    "equal.parquet": (lambda name: columnar(name, repeated("q", 4_900_000)), f": {EQUAL_ROWS}"),
     "runs.arrow": (lambda name: columnar(name, run(LONG, 1000)), f": {TEXT}"),
     "shared.xlsx": (
         lambda name: workbook(name, *(row(number, A=0) for number in range(3, 1000)), shared=LONG),
@@ -152,6 +155,15 @@ QUICK = {
     "cell.jsonl": (lambda name: text(name, '{"question": "', (LONG, 7), '"}'), f":1: {CELL}"),
 }
 SLOW = {
+    "emoji.arrow": (lambda name: columnar(name, run("😀" + LONG, 80)), f": {TEXT}"),
+    "emoji.csv.xz": (lambda name: text(name, "question\n", (f"😀{LONG}\n", 80)), f": {TEXT}"),
+    "emoji.jsonl.xz": (lambda name: text(name, (json.dumps({"question": "😀" + LONG}) + "\n", 80)), f": {TEXT}"),
+    "emoji.xlsx": (
+        lambda name: workbook(name, *(row(number, A=0) for number in range(3, 80)), shared="😀" + LONG),
+        f":24: {TEXT}",
+    ),
+    "equal.arrow": (lambda name: columnar(name, run("q", 4_900_000)), f": {EQUAL_ROWS}"),
+    "equal.csv.gz": (lambda name: text(name, "question\n", ("q\n" * 100_000, 49)), f": {EQUAL_ROWS}"),
     "cell.parquet": (lambda name: columnar(name, ["q", LONG * 7]), f":2: in column 'question', {CELL}"),
     "page.parquet": (lambda name: columnar(name, [LONG * 70]), f": column 'question': from record 1 on, {CELL}"),
     "pages.parquet": (lambda name: columnar(name, [LONG], 100, use_dictionary=False), ": expands to more than"),
@@ -213,6 +225,18 @@ def test_a_file_past_a_limit_is_refused_under_a_cap(name):
     write, message = (QUICK | SLOW)[name]
     write(name)
     assert_refused(capped("tasks", name), name + message)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_rows_share_one_copy_of_a_long_system_prompt(is_nested):
+    count, prompt = 40_000, "Follow the rules. " * 450
+    system = repeated(prompt, count)
+    if is_nested:
+        system = pa.ListArray.from_arrays(range(count + 1), pa.StructArray.from_arrays([system], ["content"]))
+    table = pa.table({"question": [f"What is {number} + 7?" for number in range(count)], "system": system})
+    pq.write_table(table, "a.parquet", compression="zstd", store_schema=False)
+    found = [row["system"][0]["content"] if is_nested else row["system"] for row in rows_of("a.parquet")]
+    assert (len(found), found[0], len(set(map(id, found)))) == (count, prompt, 1)
 
 
 @pytest.mark.slow

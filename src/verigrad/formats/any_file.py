@@ -1,6 +1,5 @@
 """Choose a reader by what a file holds. Its name only settles a doubt."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -45,9 +44,13 @@ def read_rows(
             if opener := opener_for(_head(path)):
                 path = stack.enter_context(unpacked(path, name, opener, MAX_UNPACKED_BYTES, allowance))
             rows = _rows(path, name, score, sheet, encoding, allowance)
-            yield from itertools.islice(rows, MAX_ROWS)
-            if next(rows, None):
-                raise InputError(f"{name}: {TOO_MANY_ROWS}")
+            for count, row in enumerate(rows, start=1):
+                if count > MAX_ROWS:
+                    raise InputError(f"{name}: {TOO_MANY_ROWS}")
+                if not allowance.rows_left:
+                    allowance.check(name, rows=1)
+                allowance.rows_left -= 1
+                yield row
     except OSError as error:
         raise InputError(f"{name}: cannot be read: {error.strerror}.") from error
 

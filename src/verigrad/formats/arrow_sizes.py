@@ -28,10 +28,20 @@ _DELTAS = {"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"}
 _TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _VIEWS = (pa.string_view(), pa.binary_view())
 _LISTS = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
+_BATCH_ROWS = 4096
+_BATCH_BYTES = 2**26
 
 
-def check_parquet(path: Path, name: str, allowance: Allowance) -> None:
-    """The footer gives most sizes. Text that is stored once for many rows is read without being repeated."""
+def rows_at_once(row_bytes: float) -> int:
+    """How many rows of this size may be expanded together."""
+    return int(np.clip(_BATCH_BYTES // (row_bytes + 1), 1, _BATCH_ROWS))
+
+
+def check_parquet(path: Path, name: str, allowance: Allowance) -> float:
+    """Gives the most bytes that the repeated texts of one row may take.
+
+    The footer has most sizes. Text that is stored once for many rows is read without being repeated.
+    """
     metadata = pq.read_metadata(path)
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     if sum(group.num_rows for group in groups) > MAX_ROWS:
@@ -40,12 +50,13 @@ def check_parquet(path: Path, name: str, allowance: Allowance) -> None:
     _check_schema(metadata.schema.to_arrow_schema(), name)
     chunks = [(index, leaf, group.column(leaf)) for index, group in enumerate(groups) for leaf in leaves]
     stored = sum(chunk.total_uncompressed_size for _, _, chunk in chunks)
-    allowance.check(name, text=stored, values=sum(chunk.num_values for _, _, chunk in chunks))
+    allowance.check(name, text=stored, values=sum(chunk.num_values for _, _, chunk in chunks), rows=metadata.num_rows)
 
     coded = {leaf for _, leaf, chunk in chunks if _DELTAS.intersection(chunk.encodings)}
     options = {"metadata": metadata, "arrow_extensions_enabled": False}
     reader = pq.ParquetFile(path, read_dictionary=[leaf for leaf in leaves if leaf not in coded], **options).reader
-    text = 0.0
+    text = fixed = 0.0
+    widest = np.zeros(len(leaves))
     for index, leaf, chunk in chunks:
         place = f"{name}: column '{chunk.path_in_schema}'"
         # A page's header may repeat its values, and a number takes up to 12 bytes.
@@ -53,16 +64,19 @@ def check_parquet(path: Path, name: str, allowance: Allowance) -> None:
             first = 1 + sum(group.num_rows for group in groups[:index])
             raise InputError(f"{place}: from record {first} on, {CELL_TOO_LARGE}")
         if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY":
-            text += chunk.num_values * metadata.schema.column(leaf).length
+            fixed += chunk.num_values * metadata.schema.column(leaf).length
         elif chunk.physical_type == "BYTE_ARRAY" and set(chunk.encodings) <= {"PLAIN", "RLE", "BIT_PACKED"}:
             text += chunk.total_uncompressed_size
         elif chunk.physical_type == "BYTE_ARRAY":
             # Arrow cannot read a delta encoding as a dictionary, and there each row may repeat the whole chunk.
             rows = min(allowance.text_left, 2**29) // (chunk.total_uncompressed_size + 1) if leaf in coded else MAX_ROWS
             for batch in reader.iter_batches(max(rows, 1), [index], column_indices=[leaf], use_threads=False):
-                text += _sizes(batch.column(0))[0].sum()
-                allowance.check(place, text=text)
-        allowance.check(place, text=text)
+                sizes = _sizes(batch.column(0))[2]
+                text += sizes.sum()
+                widest[leaf] = sizes.max(initial=widest[leaf])
+                allowance.check(place, repeated=text)
+        allowance.check(place, text=fixed, repeated=text)
+    return float(widest.sum())
 
 
 def check_stream(path: Path, name: str, allowance: Allowance) -> None:
@@ -83,24 +97,29 @@ def check_stream(path: Path, name: str, allowance: Allowance) -> None:
                 # A compressed buffer starts with its full length.
                 full = struct.unpack_from("<q", message.body, offset)[0] if length and batch.has(3) else 0
                 stored += max(full, length)
-            allowance.check(name, text=stored, values=values)
+            allowance.check(name, text=stored, values=values, rows=rows)
     text = values = 0
     with pa.ipc.open_stream(path) as batches:
         for each in batches:
             each.validate(full=True)
-            sizes = sum((_sizes(column).sum(axis=1) for column in each.columns), np.zeros(2))
-            text, values = text + sizes[0], values + sizes[1]
-            allowance.check(name, text=text, values=values)
+            sizes = sum((_sizes(column).sum(axis=1) for column in each.columns), np.zeros(3))
+            text, values = text + sizes[2], values + sizes[1]
+            allowance.check(name, repeated=text, values=values)
 
 
-def check_batch(batch: pa.RecordBatch, name: str, first: int, allowance: Allowance) -> None:
-    """Check each cell, and count the batch against the allowance. `first` is the number of its first row."""
-    for column, cells in zip(batch.column_names, batch.columns, strict=True):
-        text, values = _sizes(cells)
+def check_batch(batch: pa.RecordBatch, name: str, first: int, allowance: Allowance) -> np.ndarray:
+    """Check each cell, and count the batch against the allowance. `first` is the number of its first row.
+
+    Gives [columns, rows]: the memory that the text of each cell takes.
+    """
+    memory = np.zeros((batch.num_columns, len(batch)))
+    for index, (column, cells) in enumerate(zip(batch.column_names, batch.columns, strict=True)):
+        text, values, memory[index] = _sizes(cells)
         too_large = np.flatnonzero(text + ITEM_BYTES * (values - 1) > MAX_CELL)
         if len(too_large):
             raise InputError(f"{name}:{first + too_large[0]}: in column '{column}', {CELL_TOO_LARGE}")
-        allowance.spend(name, first, text=int(text.sum()), values=int(values.sum()))
+        allowance.spend(name, first, repeated=int(memory[index].sum()), values=int(values.sum()))
+    return memory
 
 
 def _check_schema(schema: pa.Schema, name: str) -> None:
@@ -114,7 +133,7 @@ def _check_schema(schema: pa.Schema, name: str) -> None:
 
 
 def _sizes(array: Any) -> np.ndarray:
-    """[2, rows]: the bytes of text and the values that each row holds, in floats since they could overflow."""
+    """[3, rows]: each row's bytes of text, its values, and its text's `memory_of`. Floats cannot overflow."""
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType):
         return _sizes(array.storage)
@@ -123,21 +142,26 @@ def _sizes(array: Any) -> np.ndarray:
         return _sizes(array.values)[:, np.searchsorted(array.run_ends.to_numpy(), rows, side="right")]
     if isinstance(kind, pa.DictionaryType):
         # The last entry stands for a null.
-        entries = np.append(_sizes(array.dictionary), [[0], [1]], axis=1)
+        entries = np.append(_sizes(array.dictionary), [[0], [1], [0]], axis=1)
         return entries[:, _numbers(array.indices.cast(pa.int64()), null=-1)]
 
-    sizes = np.zeros((2, len(array)))
+    sizes = np.zeros((3, len(array)))
     sizes[1] = 1
     if not len(array):
         return sizes
     if kind in _TEXTS:
-        sizes[0] = _numbers(pc.binary_length(array))
+        sizes[0] = sizes[2] = _numbers(pc.binary_length(array))
+        if kind in (pa.string(), pa.large_string()):
+            characters = _numbers(pc.utf8_length(array))
+            sizes[2] = np.where(characters == sizes[0], characters, 4.0 * characters)
     elif kind in _VIEWS:
         # A view is four numbers, of which the first is its length.
         views = np.frombuffer(array.buffers()[1], np.uint32, 4 * len(array), 16 * array.offset)
         sizes[0] = views[::4] * array.is_valid().to_numpy(zero_copy_only=False)
+        is_ascii = all(np.frombuffer(data, np.uint8).max(initial=0) < 128 for data in array.buffers()[2:])
+        sizes[2] = sizes[0] * (1 if is_ascii else 4)
     elif pa.types.is_fixed_size_binary(kind):
-        sizes[0] = kind.byte_width
+        sizes[0] = sizes[2] = kind.byte_width
     elif isinstance(kind, pa.StructType):
         for index in range(kind.num_fields):
             sizes += _sizes(array.field(index))
@@ -149,7 +173,7 @@ def _sizes(array: Any) -> np.ndarray:
             ]
     elif isinstance(kind, (*_LISTS, pa.FixedSizeListType)):
         starts, ends = _spans(array)
-        before = np.zeros((2, len(array.values) + 1))
+        before = np.zeros((3, len(array.values) + 1))
         np.cumsum(_sizes(array.values), axis=1, out=before[:, 1:])
         sizes += before[:, ends] - before[:, starts]
     return sizes

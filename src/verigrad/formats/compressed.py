@@ -33,7 +33,9 @@ def unpacked(path: Path, name: str, opener: Any, max_bytes: int, allowance: Allo
                 while piece := packed.read(2**22):
                     if plain.tell() + len(piece) > max_bytes:
                         raise InputError(f"{name}: unpacks to more than the limit of {max_bytes >> 30} GiB.")
-                    allowance.spend(name, text=len(piece))
+                    # Python may need four bytes for each character, and JSON writes a wide one as an escape.
+                    is_narrow = piece.isascii() and b"\\u" not in piece
+                    allowance.spend(name, text=len(piece) * (1 if is_narrow else 4))
                     plain.write(piece)
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise InputError(f"{name}: is compressed, and cannot be unpacked: {error}.") from error

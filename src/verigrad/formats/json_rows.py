@@ -18,6 +18,7 @@ from verigrad.formats.limits import (
     Allowance,
     check_cells,
     count_in,
+    memory_of,
 )
 
 # Of one object, which may be a whole file that wraps its rows.
@@ -87,7 +88,7 @@ def _unwrapped(objects: Iterator[_Object], name: str, score: HeaderScore, allowa
         raise InputError(f"{name}: {TOO_MANY_ROWS}")
     # What stands beside the list, such as an instruction, holds for each row.
     shared = {key: value for key, value in whole.items() if isinstance(value, str) and score([key]) and key != "id"}
-    allowance.spend(name, text=len(rows) * sum(map(len, shared.values())))
+    allowance.spend(name, text=len(rows) * sum(map(memory_of, shared.values())))
     return ((number, shared | row, False) for number, row in enumerate(rows, start=1))
 
 

@@ -24,31 +24,51 @@ TOO_DEEP = f"the row is nested too deeply: the limit is {MAX_DEPTH} levels."
 
 
 class Allowance:
-    """The text and the values that a source's files may expand to: far more than real files of their size hold."""
+    """What a source's files may expand to: far more than real files of their size hold.
+
+    `text` is in bytes of memory. `repeated` is the same, but counts a text that rows share once for each of them.
+    """
 
     def __init__(self, paths: Iterable[Path]) -> None:
         size = sum(map(checked_size, paths))
         self._max_text = self.text_left = max(2**28, 1000 * size)
+        self._max_repeated = self._repeated_left = max(2**28, 10_000 * size)
         self._max_values = self.values_left = max(10_000_000, 20 * size)
+        self._max_rows = self.rows_left = max(500_000, 2 * size)
 
-    def check(self, place: str, *, text: float = 0, values: float = 0) -> None:
-        """Refuse a file that holds this many bytes of text, or values, if they are too many."""
-        if text > MAX_BYTES:
-            limit = f"{MAX_BYTES >> 30} GiB"
-        elif text > self.text_left:
-            limit = f"{self._max_text >> 20:,} MiB for a source of its size"
+    def check(self, place: str, *, text: float = 0, repeated: float = 0, values: float = 0, rows: int = 0) -> None:
+        """Refuse a file that holds this much, if it is too much."""
+        if max(text, repeated) > MAX_BYTES:
+            raise InputError(
+                f"{place}: expands to more than the limit of {MAX_BYTES >> 30} GiB. Split it into several."
+            )
+        if text > self.text_left:
+            limit = f"{self._max_text >> 20:,} MiB"
+        elif repeated > self._repeated_left:
+            limit = f"{self._max_repeated >> 20:,} MiB"
         elif values > self.values_left:
-            limit = f"{self._max_values:,} values for a source of its size"
+            limit = f"{self._max_values:,} values"
+        elif rows > self.rows_left:
+            limit = f"{self._max_rows:,} rows"
         else:
             return
-        raise InputError(f"{place}: expands to more than the limit of {limit}.")
+        raise InputError(
+            f"{place}: expands to more than the limit of {limit} for a source of its size. "
+            "If it is meant to, save it as JSON Lines without compression."
+        )
 
-    def spend(self, name: str, number: int | None = None, *, text: int = 0, values: int = 0) -> None:
+    def spend(self, name: str, number: int | None = None, *, text: int = 0, repeated: int = 0, values: int = 0) -> None:
         """Check and count what a file holds, or its row with this number."""
-        if text > self.text_left or text > MAX_BYTES or values > self.values_left:
-            self.check(name if number is None else f"{name}:{number}", text=text, values=values)
+        if text or repeated or values > self.values_left:
+            self.check(name if number is None else f"{name}:{number}", text=text, repeated=repeated, values=values)
         self.text_left -= text
+        self._repeated_left -= repeated
         self.values_left -= values
+
+
+def memory_of(text: str) -> int:
+    """At most. One emoji makes Python store every character of a text in four bytes."""
+    return len(text) if text.isascii() else 4 * len(text)
 
 
 def checked_size(path: Path, name: str | None = None) -> int:

@@ -19,6 +19,7 @@ from verigrad.formats.limits import (
     TOO_MANY_COLUMNS,
     Allowance,
     check_cells,
+    memory_of,
 )
 from verigrad.formats.workbook_scan import is_ordinary
 
@@ -55,7 +56,7 @@ def workbook_rows(
 def _within_limits(rows: Iterator[NumberedCells], name: str, allowance: Allowance) -> Iterator[NumberedCells]:
     total = 0
     for number, cells in rows:
-        length = sum(map(len, cells))
+        length = sum(map(memory_of, cells))
         total += length
         if length > SHORT_TEXT:
             check_cells(cells, f"{name}:{number}")
