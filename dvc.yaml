@@ -12,7 +12,6 @@ stages:
     deps:
       # The place for task files, reward functions, a local model or an adapter.
       - data/inputs
-      - tasks
       # Not under `params`, whose values DVC copies into dvc.lock, keys and all.
       - pipelines.yaml
     outs:

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from tiny import command, files_of
-from workspaces import ACTIVATED, EXPERIMENT, WEIGHTS, dvc, make_workspace, stages_run_by_repro, write_tiny
+from workspaces import ACTIVATED, EXPERIMENT, WEIGHTS, dvc, git, make_workspace, stages_run_by_repro, write_tiny
 
 import verigrad
 from verigrad.errors import InputError
@@ -69,7 +69,6 @@ def test_a_run_after_a_checkout_is_current_and_dvc_yaml_has_only_gained_marked_l
     [
         ("mine/reward.py", {"plan"}),
         ("mine/helper.py", {"plan"}),
-        ("tasks/stages.py", {"plan"}),
         ("data/inputs/letter.txt", {"plan", "tasks", "baseline", "train", "evaluate"}),
     ],
 )
@@ -82,7 +81,7 @@ def test_an_edit_to_anything_that_the_experiment_reads_is_noticed(root, name, st
 def test_repro_refuses_an_edited_stage_and_a_run_without_it_is_not_recorded(root):
     stages, lock = root / "tasks/stages.py", (root / "dvc.lock").read_text()
     stages.write_text(stages.read_text().replace("return verdicts", "return verdicts.slice(0)"))
-    assert "tasks/stages.py: was edited" in repro(root).stderr
+    assert "tasks/stages.py: was edited" in repro(root, "--force", "--single-item", "train").stderr
     run(root)
     assert (root / "dvc.lock").read_text() == lock
 
@@ -124,6 +123,66 @@ def test_repro_follows_a_file_that_the_reward_reads_and_keeps_every_set_of_round
     assert "Resuming after round 1 of 1" in repro(root, "--single-item", "train").stderr
     for name in ("rounds/metrics/0000001.parquet", str(WEIGHTS)):
         assert (root / EXPERIMENT / name).read_bytes() == first[name]
+
+
+def test_a_workspace_needs_no_tasks_or_flows(root):
+    for name in ("tasks", "flows"):
+        shutil.rmtree(root / name)
+    assert "Running stage 'plan'" in dvc(root, "repro", "--force", "plan")
+    (root / "dvc.lock").unlink()
+    run(root)
+    assert changed_stages(root) == set()
+
+
+def test_a_users_dvc_file_is_kept_and_a_runs_own_is_replaced(root):
+    def run_in(name, seed):
+        return verigrad.run("tiny", {"seed": seed}, out=root / name, workspace=root, prefect=False)
+
+    (root / "data/corpus").mkdir()
+    (root / "data/corpus/a.txt").write_text("Mine.")
+    dvc(root, "add", "data/corpus")
+    shutil.rmtree(root / "data/corpus")
+    mine = (root / "data/corpus.dvc").read_text()
+    with pytest.raises(InputError, match=r"corpus\.dvc: may track data of yours"):
+        run_in("data/corpus", 1)
+
+    shutil.rmtree(run_in("data/own", 1).folder)
+    first = (root / "data/own.dvc").read_text()
+    run_in("data/own", 2)
+    assert (root / "data/own.dvc").read_text() != first
+
+    shutil.rmtree(root / ".dvc/cache")
+    with pytest.raises(InputError, match=r"corpus\.dvc: may track data of yours"):
+        run_in("data/corpus", 1)
+    assert (root / "data/corpus.dvc").read_text() == mine
+    assert not (root / "data/corpus").exists()
+
+
+def test_files_that_no_clone_gets_are_checked_but_not_listed(tmp_path, model_folder):
+    root, outside, clone = (
+        make_workspace(tmp_path / "workspace", model_folder),
+        tmp_path / "letter.txt",
+        tmp_path / "clone",
+    )
+    outside.write_text("e")
+    (root / "private.txt").write_text("")
+    with (root / ".gitignore").open("a") as file:
+        file.write("private.txt\n")
+    letters = f"open({str(outside)!r}).read() + open('private.txt').read()"
+    (root / "data/inputs/reward.py").write_text(f"def reward(completion):\n    return {letters} in completion\n")
+    write_tiny(root, model_folder, **SETTINGS, reward={"verifiers": "data/inputs/reward.py:reward"})
+    run(root)
+    assert ".txt" not in (root / "dvc.yaml").read_text()
+    git(root, "add", "--all")
+    git(root, "commit", "--message", "Run")
+    git(root, "clone", ".", clone)
+    shutil.copytree(root / ".dvc/cache", clone / ".dvc/cache")
+    dvc(clone, "checkout")
+    assert stages_run_by_repro(clone) == ["plan"]
+    assert files_of(run(clone).folder) == files_of(root / EXPERIMENT)
+
+    outside.write_text("a")
+    assert f"{outside}: has changed since the stored results read it" in repro(root).stderr
 
 
 def test_a_line_for_a_file_that_is_gone_is_dropped(root, model_folder):

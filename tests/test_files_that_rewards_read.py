@@ -1,6 +1,9 @@
 """A result never mixes two versions of a file that its reward reads."""
 
+import os
+import shutil
 import sqlite3
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -12,13 +15,13 @@ from tiny import counting_rollouts, files_of
 
 from verigrad.config.reward import VerifierEntry
 from verigrad.errors import InputError, RunError
-from verigrad.loop.files_read import FilesRead
+from verigrad.loop.files_read import FilesRead, refuse_edited
 from verigrad.rewards.guarded import Guarded
 from verigrad.rewards.protocol import Calling
 from verigrad.stages import Stages
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
-from verigrad.store.side_inputs import has_changed_inputs
+from verigrad.store.side_inputs import has_changed_inputs, side_inputs_of_rounds
 from verigrad.user_code.file_use import listening
 from verigrad.verifiers.verdict import Answer
 
@@ -54,6 +57,39 @@ async def reward(completion, table):
     print(completion, file=open("calls.log", "a"))
     return 1
 """
+# It waits in the middle of a call, for as long as the test takes to edit a file.
+WAITING = """
+import os, sqlite3, subprocess
+{start}
+
+def reward(completion):
+    {call}
+    if completion == "wait":
+        open(".pause").read()
+    return 1
+"""
+DOWNLOAD = 'if not os.path.exists("key.csv"): open("key.csv", "w").write("e")'
+CACHING = """
+import hashlib, pathlib
+
+def reward(completion):
+    entry = pathlib.Path("cache", hashlib.md5(completion.encode()).hexdigest())
+    if not entry.exists():
+        entry.parent.mkdir(exist_ok=True)
+        entry.write_text("1" if "e" in completion else "0")
+    return entry.read_text() == "1"
+"""
+
+
+def load_reward():
+    guarded = Guarded(VerifierEntry(name="reward.py:reward"), 60, 1)
+    return lambda completion: guarded({"question": "?"}, [Answer(completion)], Calling()).scores[0].value
+
+
+def add_row(name):
+    with closing(sqlite3.connect(name)) as database, database:
+        database.execute("create table if not exists t (a)")
+        database.execute("insert into t values (1)")
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +115,98 @@ def test_what_a_reward_reads_is_told_from_what_it_writes():
         assert reward({"question": "?"}, [Answer("text")], Calling()).scores[0].value == 1
     read = ["answers.sqlite", "at_call.txt", "check.sh", "named.parquet", "option.parquet"]
     assert list(files.with_earlier({})) == read
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "call"),
+    [
+        ("table.csv", "", 'open("table.csv").read()'),
+        ("table.csv", 'UNSEEN = "table.csv"', "pass"),
+        ("table.csv", "", 'subprocess.run(["true", "table.csv"])'),
+        ("table.db", 'DB = sqlite3.connect("table.db")', 'DB.execute("select * from t").fetchall()'),
+        ("key.csv", DOWNLOAD, 'open("key.csv").read()'),
+    ],
+)
+def test_an_edit_in_the_middle_of_a_call_is_not_taken_for_the_rewards_own(name, start, call):
+    def edit():
+        with Path(".pause").open("w"):
+            add_row(name) if name == "table.db" else Path(name).write_text("edited")
+            os.utime(name, ns=(2**62, 2**62))
+
+    Path("reward.py").write_text(WAITING.format(start=start, call=call))
+    Path("table.csv").write_text("e")
+    add_row("table.db")
+    os.mkfifo(".pause")
+    files = FilesRead(["reward.py"])
+    with listening(files.note):
+        reward = load_reward()
+        reward("go")
+        refuse_edited(files.with_earlier({}), files.own_with_earlier({}))
+        threading.Thread(target=edit, daemon=True).start()
+        assert reward("wait") == 1
+    with pytest.raises(RunError, match=f"{name}: has changed during the run"):
+        refuse_edited(files.with_earlier({}), files.own_with_earlier({}))
+
+
+@pytest.mark.parametrize(
+    ("start", "call"),
+    [
+        ('DB = sqlite3.connect("cache.db")', 'DB.execute("insert into t values (2)"); DB.commit()'),
+        ('LOG = open("letter.txt", "a", buffering=1)', 'print(1, file=LOG); open("letter.txt").read()'),
+        ("", 'os.system("echo 1 >> letter.txt"); open("letter.txt").read()'),
+        ("import pyarrow as pa, pyarrow.parquet as pq", 'pq.write_table(pa.table({"a": [completion]}), "a.parquet")'),
+    ],
+)
+def test_a_file_that_the_reward_goes_on_writing_is_no_input(start, call):
+    Path("reward.py").write_text(WAITING.format(start=start, call=call))
+    add_row("cache.db")
+    for process in "ab":
+        files = FilesRead(["reward.py"])
+        with listening(files.note):
+            reward = load_reward()
+            assert [reward(f"{process}{number}") for number in range(20)] == [1] * 20
+        assert files.with_earlier({}) == {}
+        refuse_edited({}, files.own_with_earlier({}))
+
+
+def test_a_download_may_be_deleted_but_not_edited(run):
+    call = 'return open("key.csv").read() in completion'
+    Path("reward.py").write_text(WAITING.format(start=DOWNLOAD, call=call))
+    folder = run(rounds=1, **SETTINGS).folder
+    Path("key.csv").write_text("a")
+    with pytest.raises(InputError, match=r"trained with another key\.csv"):
+        run(rounds=2, **SETTINGS)
+    Path("key.csv").unlink()
+    assert not has_changed_inputs(folder)
+
+
+@pytest.mark.slow
+def test_a_cache_that_another_command_filled_is_no_input(run, cli):
+    Path("reward.py").write_text(CACHING)
+    Path("pipelines.yaml").write_text("pipelines: {}")
+    Path("rows.jsonl").write_text('{"question": "?", "completion": "yes"}')
+    assert cli("score", "rows.jsonl", "--verifier", "reward.py:reward").returncode == 0
+    files = FilesRead(["reward.py"])
+    with listening(files.note):
+        assert load_reward()("yes") == 1
+    assert files.with_earlier({}) == {}
+    folder = run(rounds=1, **SETTINGS).folder
+    shutil.rmtree("cache")
+    run(rounds=2, **SETTINGS)
+    assert side_inputs_of_rounds(folder).files == {}
+
+
+def test_a_finished_run_stands_without_its_file_but_gains_no_round_or_score(run):
+    folder = run(rounds=1, **SETTINGS).folder
+    before = files_of(folder.path)
+    Path("letter.txt").unlink()
+    assert not has_changed_inputs(folder)
+    assert files_of(run(rounds=1, **SETTINGS).folder.path) == before
+    with pytest.raises(InputError, match=r"trained with letter\.txt, which is missing"):
+        run(rounds=2, **SETTINGS)
+    folder.trained.unlink()
+    with pytest.raises(InputError, match=r"letter\.txt"):
+        run(rounds=1, **SETTINGS)
 
 
 def test_an_edit_blocks_a_resume_and_the_rewards_own_cache_does_not(run):

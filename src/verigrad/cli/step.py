@@ -13,6 +13,7 @@ from verigrad.store.dvc_dependencies import watch_inputs
 from verigrad.store.edited_stages import pin_modules
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import RunFolder
+from verigrad.store.side_inputs import changed_inputs
 from verigrad.torchrun import led_by_first_rank
 from verigrad.workspace import Workspace
 
@@ -26,12 +27,12 @@ def _run_step(workspace: Workspace, step: str) -> str:
     folder = RunFolder(path)
     plan = Plan.resolve(workspace.pipelines, name).continuing(folder) if step == "plan" else frozen_plan(folder)
     with stopping_cleanly(), folder.locked():
+        _refuse_edited_stages(workspace, name)
         if step == "plan":
             refuse_key_in_dvc_lock(workspace)
             discard_damaged(folder)
-            _refuse_edited_stages(workspace, name)
             plan.write(folder)
-            watch_inputs(workspace, folder)
+            _refuse_changed(watch_inputs(workspace, folder), folder)
         elif step == "tasks":
             from verigrad.loop.splits import write_splits
 
@@ -57,6 +58,14 @@ def _run_step(workspace: Workspace, step: str) -> str:
         # DVC is about to store whatever lies among the stage's outputs.
         folder.refuse_foreign_files()
     return str(path)
+
+
+def _refuse_changed(unwatched: set[str], folder: RunFolder) -> None:
+    if unwatched and (changed := unwatched.intersection(changed_inputs(folder))):
+        raise InputError(
+            f"{min(changed)}: has changed since the stored results read it, and DVC does not watch it. "
+            "Put it back, or use `dvc repro --force --downstream tasks`."
+        )
 
 
 def _refuse_edited_stages(workspace: Workspace, name: str) -> None:

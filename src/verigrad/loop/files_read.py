@@ -1,16 +1,16 @@
 """Gather the files that a reward, a generator or an environment reads during a run, with the hashes that they had."""
 
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from verigrad.errors import RunError
-from verigrad.store.side_inputs import changed_files, note_written, pin_file, written_files
+from verigrad.store.side_inputs import changed_files, edited_own_files, missing_files, pin_file
 from verigrad.user_code import code_files
 from verigrad.user_code.file_use import FileUse
+from verigrad.user_code.own_files import OwnFiles
 
-_VERIGRAD = Path(__file__).resolve().parents[1]
-_SYSTEM = (sys.prefix, sys.base_prefix, "/proc", "/sys", "/dev", "/etc", "/usr", "/bin", "/lib", "/run", "/var/run")
+# Downloads are read first, and few. The files after these are the entries of a cache.
+_MOST_OWN_FILES = 100
 
 
 class FilesRead:
@@ -19,37 +19,38 @@ class FilesRead:
         paths = [Path(name) for name in pinned]
         paths += [module for path in paths if path.suffix == ".py" for module in code_files(path)]
         self._pinned = {path.resolve() for path in paths}
-        self._written = written_files()
+        self._own = OwnFiles()
+        self._seen: set[str] = set()
         self._pins: dict[str, str] = {}
+        self._own_pins: dict[str, str] = {}
 
     def note(self, use: FileUse) -> None:
-        for name in _own_files(use["written"]):
-            if name not in self._written:
-                self._written.add(name)
-                note_written(name)
-        for name in _own_files(use["read"]):
-            is_new = name not in self._pins and name not in self._written and Path(name).resolve() not in self._pinned
-            if is_new and (pin := pin_file(name)):
-                self._pins[name] = pin
+        for name in use["read"]:
+            if name in self._seen or Path(name).resolve() in self._pinned:
+                continue
+            self._seen.add(name)
+            self._own.notice_edit(name)
+            is_own = self._own.is_own(name)
+            if self._own.is_rewritten(name) or (is_own and len(self._own_pins) >= _MOST_OWN_FILES):
+                continue
+            if pin := pin_file(name):
+                (self._own_pins if is_own else self._pins)[name] = pin
 
     def with_earlier(self, earlier: Mapping[str, str]) -> dict[str, str]:
-        """These and the `earlier` ones, less any that the code writes itself."""
-        return {name: pin for name, pin in sorted({**self._pins, **earlier}.items()) if name not in self._written}
+        """These and the `earlier` ones, less any that the code turns out to write itself."""
+        pins = {name: pin for name, pin in self._pins.items() if not self._own.is_own(name)} | dict(earlier)
+        return {name: pin for name, pin in sorted(pins.items()) if not self._own.is_rewritten(name)}
+
+    def own_with_earlier(self, earlier: Mapping[str, str]) -> dict[str, str]:
+        """The first files that the code made and then read, such as a download."""
+        later = [(name, pin) for name, pin in self._own_pins.items() if name not in earlier]
+        first = [*earlier.items(), *later][:_MOST_OWN_FILES]
+        return {name: pin for name, pin in first if not self._own.is_rewritten(name)}
 
 
-def refuse_edited(files: Mapping[str, str]) -> None:
-    if changed := changed_files(files):
-        raise RunError(f"{changed[0]}: has changed during the run. Put it back, and run it again.")
-
-
-def _own_files(paths: Iterable[str]) -> list[str]:
-    """From the workspace where they lie in it. Those of libraries and the system are left out, as are hidden ones."""
-    names, workspace = [], Path.cwd()
-    for path in map(Path, paths):
-        if "site-packages" in path.parts or path.is_relative_to(_VERIGRAD):
-            continue
-        name = path.relative_to(workspace) if path.is_relative_to(workspace) else path
-        is_hidden = any(part.startswith(".") for part in name.parts)
-        if not is_hidden and not any(map(name.is_relative_to, _SYSTEM)):
-            names.append(str(name))
-    return names
+def refuse_edited(files: Mapping[str, str], own: Mapping[str, str]) -> None:
+    if changed := [*changed_files(files), *missing_files(files), *edited_own_files(own)]:
+        raise RunError(
+            f"{changed[0]}: has changed during the run. Put it back, and run it again. "
+            "If your code writes this file, give it a name that starts with a dot."
+        )

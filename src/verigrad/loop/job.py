@@ -15,7 +15,7 @@ from verigrad.loop import summary
 from verigrad.loop.files_read import FilesRead, refuse_edited
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.lineage import lineage_of
-from verigrad.loop.other_run import refuse_other_run
+from verigrad.loop.other_run import refuse_missing_input, refuse_other_run
 from verigrad.loop.plan import Plan
 from verigrad.loop.progress import with_progress
 from verigrad.loop.rounds import run_rounds
@@ -75,6 +75,7 @@ class Job:
 
     @cached_property
     def runtime(self) -> AnyRuntime:
+        refuse_missing_input(self.plan, self.folder)
         logger.info("Loading %s.", self.plan.config.subject)
         return start_runtime(self.plan.config, self.folder)
 
@@ -110,7 +111,7 @@ class Job:
         finally:
             if timing.exists() and (files := self._files.with_earlier(files_read_for(self.folder, scores))):
                 write_json(timing, read_json(timing) | {"files_read": files})
-        refuse_edited(files_read_for(self.folder, scores))
+        refuse_edited(self._files.with_earlier({}), self._files.own_with_earlier({}))
 
     def train(self) -> None:
         key = self.plan.key("train")

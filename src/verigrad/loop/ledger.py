@@ -19,7 +19,7 @@ from verigrad.store.edited_stages import pin_stages
 from verigrad.store.parquet import read_table, write_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.safekeeping import keep_round, make_room
-from verigrad.store.side_inputs import SideInputs, side_inputs_of_rounds
+from verigrad.store.side_inputs import SideInputs, own_files_of_rounds, side_inputs_of_rounds
 from verigrad.store.stored_rounds import read_rounds
 from verigrad.tables.columns import Row, columns_of, make_table
 from verigrad.tables.schemas import check_table
@@ -38,6 +38,7 @@ class Ledger:
         earlier = side_inputs_of_rounds(folder)
         self._files = files or FilesRead([])
         self._side_inputs = SideInputs(earlier.files if earlier else {}, edited)
+        self._own_files = own_files_of_rounds(folder)
         stored = read_rounds(folder, key)
         self.metrics = stored["metrics"]
         # Columns of the metrics, by round. Round 0 is the policy that the run starts from.
@@ -96,9 +97,11 @@ class Ledger:
     def finish_round(self, number: int, metrics: pa.Table, seconds: float) -> None:
         """A round is finished once its metrics are written. A checkpoint that then fails can be rebuilt."""
         cost = {"round": number, "seconds": seconds, "peak_memory": peak_memory(self._runtime.device)}
-        self.store("timings", number, make_table("timings", [cost]))
+        self._own_files = self._files.own_with_earlier(self._own_files)
+        timings = make_table("timings", [cost])
+        write_table(self._folder.round_table("timings", number), "timings", timings, self._key, self._own_files)
         self._side_inputs = self._side_inputs._replace(files=self._files.with_earlier(self._side_inputs.files))
-        refuse_edited(self._side_inputs.files)
+        refuse_edited(self._side_inputs.files, self._own_files)
         write_table(
             self._folder.round_table("metrics", number), "metrics", metrics, self._key, self._side_inputs._asdict()
         )

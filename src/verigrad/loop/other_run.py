@@ -8,6 +8,7 @@ from typing import Any
 from verigrad.errors import InputError
 from verigrad.loop.identity import differences, flatten
 from verigrad.loop.plan import Plan
+from verigrad.store.dvc_files import refuse_foreign_dvc_file
 from verigrad.store.files import DamagedError, read_json
 from verigrad.store.run_folder import RunFolder, adapter_files
 
@@ -19,6 +20,8 @@ class OtherRunError(InputError):
 def refuse_other_run(plan: Plan, folder: RunFolder, stages: Mapping[str, str] | None = None) -> None:
     """Raise unless the folder is free, holds no finished round, or holds this very run."""
     folder.refuse_foreign_files()
+    if not folder.is_run():
+        refuse_foreign_dvc_file(folder)
     advice = "Choose another folder with --out, or delete this one."
     key = _stored_key(folder)
     if key is None and any(map(adapter_files, folder.adapters.values())):
@@ -33,6 +36,22 @@ def refuse_other_run(plan: Plan, folder: RunFolder, stages: Mapping[str, str] | 
     finished = max(folder.finished_rounds(), _readable(folder.training).get("rounds", 0))
     if finished > (now := plan.config.total_rounds):
         raise OtherRunError(f"{folder.path}: holds {finished} finished rounds, and rounds is now {now}. {advice}")
+    if _readable(folder.training).get("planned_rounds") != now:
+        refuse_missing_input(plan, folder)
+
+
+def refuse_missing_input(plan: Plan, folder: RunFolder) -> None:
+    """Stored results stand without a file that was read for them, but none is added, since the reward may differ."""
+    if not folder.finished_rounds() or key_of_training(folder) != plan.key("train"):
+        return
+    from verigrad.store.side_inputs import missing_files, side_inputs_of_rounds
+
+    stored = side_inputs_of_rounds(folder)
+    if stored and (missing := missing_files(stored.files)):
+        raise OtherRunError(
+            f"{folder.path}: its rounds were trained with {missing[0]}, which is missing. "
+            "Put that back, choose another folder with --out, or delete this one."
+        )
 
 
 def key_of_training(folder: RunFolder) -> str | None:

@@ -2,8 +2,11 @@
 
 import json
 import logging
+import os
+import shutil
+import subprocess
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ruamel.yaml import YAML, YAMLError
@@ -13,26 +16,64 @@ from verigrad.store.files import read_json, write_text
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.side_inputs import files_read_for, side_inputs_of_rounds
 from verigrad.user_code import code_files
+from verigrad.user_code.own_files import OwnFiles
 from verigrad.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
 _MARK = "  # Added by verigrad.\n"
+_ALWAYS = f"always_changed: true{_MARK}"
 # More files than this in one folder are listed as that folder.
 _MOST_FILES = 10
 
 
-def watch_inputs(workspace: Workspace, folder: RunFolder) -> None:
+def watch_inputs(workspace: Workspace, folder: RunFolder) -> set[str]:
+    """Gives the files that were read and cannot be listed, which the caller has to check."""
     if not workspace.graph.exists():
-        return
+        return set()
     _add_dependencies(workspace, "plan", _planned_inputs(workspace, folder))
     # These are no part of the plan, so each stage that runs the user's code has to depend on them itself.
     files = files_read_for(folder, folder.baseline) | files_read_for(folder, folder.trained)
     if stored := side_inputs_of_rounds(folder):
         files |= stored.files
         _add_dependencies(workspace, "train", stored.stages)
+    local = _local_files(workspace, files)
     for stage in ("tasks", "baseline", "train", "evaluate"):
-        _add_dependencies(workspace, stage, _by_folder(files, folder.path))
+        _add_dependencies(workspace, stage, _by_folder(files.keys() - local, folder.path))
+    _always_plan(workspace, is_needed=bool(local))
+    return local
+
+
+def _local_files(workspace: Workspace, files: Collection[str]) -> set[str]:
+    """Those that no clone gets: outside the workspace, or kept by neither git nor DVC."""
+    outside = {name for name in files if Path(name).is_absolute()}
+    inside = [name for name in files if name not in outside]
+    if not (inside and shutil.which("git")):
+        return outside
+    command, listed = ["git", "check-ignore", "--stdin", "-z"], b"\0".join(map(os.fsencode, inside))
+    answer = subprocess.run(command, input=listed, cwd=workspace.root, capture_output=True, check=False).stdout
+    ignored = [Path(os.fsdecode(name)) for name in answer.split(b"\0") if name]
+    return outside | {
+        str(path)
+        for path in ignored
+        if not any((workspace.root / f"{each}.dvc").is_file() for each in (path, *path.parents))
+    }
+
+
+def _always_plan(workspace: Workspace, *, is_needed: bool) -> None:
+    """As dependencies, local files would break DVC in a clone. So `plan` runs every time, and checks them."""
+    before = workspace.graph.read_text(encoding="utf-8")
+    lines = [line for line in before.splitlines(keepends=True) if not line.endswith(_ALWAYS)]
+    if is_needed:
+        try:
+            stage = YAML().load("".join(lines))["stages"]["plan"]
+            number, column = stage.lc.key("cmd")
+        except (YAMLError, LookupError, TypeError, AttributeError) as error:
+            raise InputError("dvc.yaml: has no stage 'plan' with a `cmd`.") from error
+        if "always_changed" not in stage and not stage.fa.flow_style():
+            lines.insert(number, " " * column + _ALWAYS)
+    if "".join(lines) != before:
+        write_text(workspace.graph, "".join(lines))
 
 
 def _planned_inputs(workspace: Workspace, folder: RunFolder) -> set[str]:
@@ -42,8 +83,6 @@ def _planned_inputs(workspace: Workspace, folder: RunFolder) -> set[str]:
     names += [plan["config"]["model"].get("name"), plan["config"].get("lora", {}).get("start")]
     paths = [workspace.root / name for name in names if name and (workspace.root / name).exists()]
     paths += [module for path in paths if path.suffix == ".py" for module in code_files(path)]
-    if workspace.flows_root() == workspace.root and (workspace.root / "tasks").is_dir():
-        paths.append(workspace.root / "tasks")
     return {str(path.relative_to(workspace.root) if path.is_relative_to(workspace.root) else path) for path in paths}
 
 
@@ -68,10 +107,10 @@ def _add_dependencies(workspace: Workspace, stage: str, paths: Iterable[str]) ->
 
 
 def _is_gone(workspace: Workspace, line: str) -> bool:
-    if not line.endswith(_MARK):
+    if not line.endswith(_MARK) or line.endswith(_ALWAYS):
         return False
     (path,) = YAML().load(line)
-    return not (workspace.root / path).exists()
+    return not (workspace.root / path).exists() or OwnFiles().is_rewritten(str(workspace.root / path))
 
 
 def _by_folder(files: Iterable[str], run: Path) -> set[str]:

@@ -4,6 +4,7 @@ import logging
 import time
 from pathlib import Path
 
+from verigrad.store.dvc_files import refuse_foreign_dvc_file
 from verigrad.store.edited_stages import pin_modules
 from verigrad.store.run_folder import RunFolder
 from verigrad.workspace import Workspace
@@ -70,6 +71,8 @@ def _record(workspace: Workspace, folder: Path) -> None:
 
     if workspace.is_experiment_folder(folder):
         watch_inputs(workspace, RunFolder(folder))
+    else:
+        refuse_foreign_dvc_file(RunFolder(folder))
     deadline = time.monotonic() + _WAIT_SECONDS
     while True:
         try:

@@ -1,7 +1,7 @@
 """What a stored result depends on besides its plan: files that the user's code read, and stages that were edited."""
 
-import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +9,8 @@ from verigrad.hashing import hash_file
 from verigrad.store.files import read_json
 from verigrad.store.parquet import note_of, read_table
 from verigrad.store.run_folder import RunFolder
-
-# Files that the user's code has written, one a line. For the whole workspace, since its runs may share a cache.
-_WRITTEN = Path(".work/written-by-user-code.jsonl")
+from verigrad.tables.schemas import TableError
+from verigrad.user_code.own_files import OwnFiles
 
 
 class SideInputs(NamedTuple):
@@ -29,6 +28,13 @@ def side_inputs_of_rounds(folder: RunFolder) -> SideInputs | None:
     return SideInputs(**note) if note else None
 
 
+def own_files_of_rounds(folder: RunFolder) -> dict[str, str]:
+    """Those that the code made and then read. They are noted with the timings, since a warm cache changes which."""
+    with suppress(TableError):
+        return dict(note_of(read_table(folder.round_table("timings", folder.finished_rounds()), "timings")) or {})
+    return {}
+
+
 def files_read_for(folder: RunFolder, scores: Path) -> dict[str, str]:
     """Those that the user's code read while a hold-out table was scored."""
     path = folder.timing_of(scores)
@@ -36,8 +42,19 @@ def files_read_for(folder: RunFolder, scores: Path) -> dict[str, str]:
 
 
 def changed_files(files: Mapping[str, str]) -> list[str]:
-    changed = [name for name, pin in files.items() if pin_file(name) != pin]
-    return sorted(set(changed) - written_files()) if changed else []
+    """A missing file is not among them: it speaks against no stored result, and a clone may well lack it."""
+    changed = [name for name, pin in files.items() if pin_file(name) not in (pin, None)]
+    return sorted(name for name in changed if not OwnFiles().is_rewritten(name))
+
+
+def missing_files(files: Mapping[str, str]) -> list[str]:
+    return [name for name in files if not Path(name).is_file() and not OwnFiles().was_written(name)]
+
+
+def edited_own_files(files: Mapping[str, str]) -> list[str]:
+    """Those that somebody else has changed since the code made them."""
+    own = OwnFiles()
+    return changed_files({name: pin for name, pin in files.items() if own.was_written(name) and not own.is_own(name)})
 
 
 def changed_side_input(folder: RunFolder, stages: Mapping[str, str] | None = None) -> str | None:
@@ -45,13 +62,22 @@ def changed_side_input(folder: RunFolder, stages: Mapping[str, str] | None = Non
     if (stored := side_inputs_of_rounds(folder)) is None:
         return None
     edited = [] if stages is None else sorted(name for name, _ in stored.stages.items() ^ stages.items())
-    return next(iter([*changed_files(stored.files), *edited]), None)
+    return next(iter([*changed_files(stored.files), *edited_own_files(own_files_of_rounds(folder)), *edited]), None)
+
+
+def changed_inputs(folder: RunFolder) -> list[str]:
+    """The files that were read for the rounds or for the scores, and have changed."""
+    stored = side_inputs_of_rounds(folder)
+    read = [
+        stored.files if stored else {},
+        files_read_for(folder, folder.baseline),
+        files_read_for(folder, folder.trained),
+    ]
+    return [name for files in read for name in changed_files(files)] + edited_own_files(own_files_of_rounds(folder))
 
 
 def has_changed_inputs(folder: RunFolder) -> bool:
-    """Whether a file that was read for the rounds or for the scores has changed."""
-    scored = (files_read_for(folder, scores) for scores in (folder.baseline, folder.trained))
-    return bool(changed_side_input(folder)) or any(map(changed_files, scored))
+    return bool(changed_inputs(folder))
 
 
 def pin_file(name: str) -> str | None:
@@ -59,15 +85,3 @@ def pin_file(name: str) -> str | None:
         return hash_file(Path(name)).hex()[:16]
     except OSError:
         return None
-
-
-def written_files() -> set[str]:
-    lines = _WRITTEN.read_text().splitlines() if _WRITTEN.exists() else []
-    return {json.loads(line) for line in lines if line.endswith('"')}
-
-
-def note_written(name: str) -> None:
-    """At once, so that after a kill a cache is not taken for an input that has changed."""
-    _WRITTEN.parent.mkdir(exist_ok=True)
-    with _WRITTEN.open("a") as file:
-        file.write(json.dumps(name) + "\n")
