@@ -73,7 +73,7 @@ def test_only_the_format_improved(diagnose):
 @pytest.mark.parametrize(("first_marks", "kind"), [([True, False], "format_only"), ([True, *[False] * 9], "learning")])
 def test_where_nothing_was_well_formed_before_the_first_training_answers_show_what_was_known(first_marks, kind):
     def answers(status, is_right):
-        fixed = {"greedy": True, "reward": 0, "stop_reason": "end_token", "status": status}
+        fixed = {"greedy": True, "reward": 0, "stop_reason": "end_token", "status": status, "category": "one"}
         return [{"task_id": number, "correct": is_right(number), **fixed} for number in range(100)]
 
     before, after = answers("malformed", lambda number: False), answers("ok", lambda number: number < 50)
