@@ -68,6 +68,14 @@ def ticket_model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("ticket model"))
 
 
+@pytest.fixture(scope="module")
+def without_plots():
+    """Drawing a report's curves takes a quarter of a tiny run, and other tests look at them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("verigrad.report.page.draw_curves", lambda *given: [])
+        yield
+
+
 @pytest.fixture
 def use_verifier(monkeypatch):
     """Judge every family with the given function. A random model never passes the real verifiers."""

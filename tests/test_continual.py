@@ -17,6 +17,8 @@ from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.source import split_of
 from verigrad.store.files import write_json
 
+pytestmark = pytest.mark.usefixtures("without_plots")
+
 LINE = "data/continual/tiny"
 
 

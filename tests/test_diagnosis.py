@@ -14,6 +14,8 @@ from verigrad.store.files import read_json
 from verigrad.store.stored_rounds import read_whole_table
 from verigrad.verifiers.verdict import malformed, right, wrong
 
+pytestmark = pytest.mark.usefixtures("without_plots")
+
 
 def coin(task):
     return derive_seed(task["id"]) % 2 == 0

@@ -24,8 +24,10 @@ from verigrad.loop.plan import Plan
 from verigrad.stages import Stages
 from verigrad.store.run_folder import RunFolder
 
+pytestmark = pytest.mark.usefixtures("without_plots")
+
 LINE, FILE = Path("data/continual/line"), Path("data/inputs/tickets.csv")
-QUICK = {"rounds": 1, "evaluation.k": 1}
+QUICK = {"rounds": 1, "evaluation.k": 1, "evaluation.validation_size": 8}
 
 
 def rows(count, category="billing", *, wrong=False, seed=0):

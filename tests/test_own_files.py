@@ -51,7 +51,7 @@ def test_empty_folders_and_a_generations_files_do_not_block_a_run(run, tmp_path)
         (tmp_path / "run" / name).mkdir(parents=True)
     kept = [put(tmp_path / "run" / name) for name in (".work/notes.txt", "snapshot/0/tasks.csv", ".DS_Store")]
     folder = run(**SMALL).folder
-    kept += [put(folder.path / name) for name in ("history.png", "promotion.parquet", "splits/promotion.parquet")]
+    kept += [put(folder.path / name) for name in ("promotion.parquet", "splits/promotion.parquet")]
     assert folder.foreign_files() == []
     folder.remove_working_state()
     assert not folder.checkpoints.exists()

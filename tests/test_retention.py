@@ -15,6 +15,8 @@ from verigrad.config.schema import Pipeline
 from verigrad.sources.mix import task_source
 from verigrad.sources.retention import retention_sets
 
+pytestmark = pytest.mark.usefixtures("without_plots")
+
 TICKETS, RIDDLES = Path("data/inputs/tickets.csv"), Path("data/inputs/riddles.csv")
 NAME = str(RIDDLES)
 
