@@ -125,6 +125,18 @@ def test_repro_follows_a_file_that_the_reward_reads_and_keeps_every_set_of_round
         assert (root / EXPERIMENT / name).read_bytes() == first[name]
 
 
+def test_a_setting_that_comes_from_a_variable_is_never_taken_for_current(tmp_path, model_folder, monkeypatch):
+    root = make_workspace(tmp_path / "workspace", model_folder)
+    (root / "data/inputs/reward.py").write_text("def reward(completion, letter):\n    return letter in completion\n")
+    verifier = {"name": "data/inputs/reward.py:reward", "options": {"letter": {"env": "LETTER"}}}
+    write_tiny(root, model_folder, **SETTINGS, reward={"verifiers": [verifier]})
+    monkeypatch.setenv("LETTER", "e")
+    run(root)
+    monkeypatch.setenv("LETTER", "a")
+    dvc(root, "repro", "plan")
+    assert "train" in changed_stages(root)
+
+
 def test_a_workspace_needs_no_tasks_or_flows(root):
     for name in ("tasks", "flows"):
         shutil.rmtree(root / name)

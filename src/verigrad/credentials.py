@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from verigrad.config.control import Environment
-from verigrad.config.options import leaves, with_variables_read, without_key_variables
+from verigrad.config.options import OPTION_PIN, leaves, with_variables_read, without_key_variables
 from verigrad.config.pipelines_file import MAX_BYTES, PipelinesFile
 from verigrad.config.reward import VerifierEntry
 from verigrad.config.yaml_document import parse_yaml
@@ -21,9 +21,6 @@ from verigrad.text_file import read_text
 from verigrad.workspace import Workspace, find_root
 
 Entry = VerifierEntry | Environment
-
-# How the name of an option's hash starts, among those of a plan's files.
-OPTION_PIN = "the option "
 
 # Overrides that hold a key, by what Prefect is given in their place.
 _withheld: dict[str, str] = {}

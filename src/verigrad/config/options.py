@@ -12,6 +12,8 @@ from verigrad.redaction import REDACTED, hide, may_name_secret, remember_variabl
 
 # The context of a dump that keeps literal keys. It is for hashing and comparing, and never for storing.
 WITH_KEYS = "with keys"
+# How the name of an option's hash starts, among those of a plan's files.
+OPTION_PIN = "the option "
 
 
 def checked(options: dict[str, JsonValue]) -> dict[str, JsonValue]:

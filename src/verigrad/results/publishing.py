@@ -5,7 +5,7 @@ import re
 from pathlib import PurePath
 from typing import Any
 
-from verigrad.credentials import OPTION_PIN
+from verigrad.config.options import OPTION_PIN
 from verigrad.redaction import hide
 from verigrad.results.adapter import TrainedAdapter
 

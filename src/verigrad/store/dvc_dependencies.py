@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ruamel.yaml import YAML, YAMLError
 
+from verigrad.config.options import OPTION_PIN
 from verigrad.errors import InputError
 from verigrad.store.files import read_json, write_text
 from verigrad.store.run_folder import RunFolder
@@ -40,7 +41,8 @@ def watch_inputs(workspace: Workspace, folder: RunFolder) -> set[str]:
     local = _local_files(workspace, files)
     for stage in ("tasks", "baseline", "train", "evaluate"):
         _add_dependencies(workspace, stage, _by_folder(files.keys() - local, folder.path))
-    _always_plan(workspace, is_needed=bool(local))
+    has_variables = any(name.startswith(OPTION_PIN) for name in read_json(folder.config)["inputs"]["reward"])
+    _always_plan(workspace, is_needed=bool(local) or has_variables)
     return local
 
 
@@ -61,7 +63,7 @@ def _local_files(workspace: Workspace, files: Collection[str]) -> set[str]:
 
 
 def _always_plan(workspace: Workspace, *, is_needed: bool) -> None:
-    """As dependencies, local files would break DVC in a clone. So `plan` runs every time, and checks them."""
+    """DVC watches no variables, and local files would break it in a clone. So `plan` runs every time, to check them."""
     before = workspace.graph.read_text(encoding="utf-8")
     lines = [line for line in before.splitlines(keepends=True) if not line.endswith(_ALWAYS)]
     if is_needed:
