@@ -31,6 +31,9 @@ LINE = Path("data/continual/nightly")
 # What is unusual about each night. Any other gets 50 good rows.
 MONTH = {
     2: "wrong",
+    # Early, while the model still explores enough to learn it.
+    3: "contradict",
+    4: "mend",
     5: "empty",
     9: "append",
     11: "empty",
@@ -38,8 +41,6 @@ MONTH = {
     15: "kill",
     18: "flood",
     22: "restart",
-    24: "contradict",
-    25: "mend",
     26: "wrong",
 }
 SHORT = {2: "empty", 3: "contradict", 4: "mend flood append kill", 5: "restart"}
