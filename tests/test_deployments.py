@@ -111,7 +111,7 @@ def test_every_run_reports_under_the_same_keys(served, generations):
     assert first["often-progress"]["data"] == 100
     assert "Generation 1 is promoted" in first["often-summary"]["data"]
     assert "worse than generation 1" in second["often-summary"]["data"]
-    assert [row["Outcome"] for row in json.loads(second["often-history"]["data"])] == ["promoted", "refused"]
+    assert [row["Outcome"] for row in json.loads(second["often-history"]["data"])] == ["refused", "promoted"]
     logs = served.call("POST", "/logs/filter", {"logs": {"flow_run_id": {"any_": generations[:1]}}})
     assert any(log["message"].startswith("Round 4/4") for log in logs)
 

@@ -60,6 +60,7 @@ def test_a_set_that_fell_is_an_alarm_and_bars_a_promotion(continual):
     assert findings["retention_fell"]["alarm"]
     assert f"{NAME} went from 57 to " in findings["retention_fell"]["evidence"]
     assert "learning" not in findings
+    assert "But the model clearly got worse" in run.report.read_text()
     if continual:
         test = read(run.folder / "promotion.json")
         assert (test["outcome"], test["losses"]) == ("refused", [f"the retention set {NAME}"])

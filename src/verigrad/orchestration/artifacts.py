@@ -93,12 +93,15 @@ class Artifacts:
             if rows:
                 self._show(client, part, TableArtifact(table=rows, description=description))
         summary = cards.summary(launch.plan, folder, results, events[-1] if events else None)
-        self._show(client, "summary", MarkdownArtifact(markdown=summary, description=wording.conclusion(results)))
+        headline = events[-1].message if events else wording.conclusion(results)
+        self._show(client, "summary", MarkdownArtifact(markdown=summary, description=headline))
 
     def _show_line(self, client: SyncPrefectClient, launch: Launch) -> None:
         events = launch.history.events() if launch.history else []
-        if rows := wording.history_rows(events):
-            about = "Every generation so far. Counts go from the incumbent's right answers to the candidate's"
+        if rows := wording.history_rows(events[::-1]):
+            about = (
+                "Every generation, the latest first. Counts go from the incumbent's right answers to the candidate's"
+            )
             self._show(client, "history", TableArtifact(table=rows, description=about))
         if plot := cards.line(events):
             self._show(client, "line", MarkdownArtifact(markdown=plot, description="Hold-out accuracy by generation"))

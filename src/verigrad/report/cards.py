@@ -45,9 +45,9 @@ def _shown(plot: Plot) -> str:
 
 def summary(plan: Plan, folder: RunFolder, results: Summary, outcome: Event | None) -> str:
     paragraphs = [
-        *_checks(results.get("checks") or []),
         f"**{escape(outcome.message)}**" if outcome else "",
         escape(wording.promotion_test(results)),
+        *_checks(results.get("checks") or []),
         f"**{wording.conclusion(results)}**",
         f"{results['message']} {wording.best_checkpoint(results)}",
         *map(escape, wording.phase_lines(results)),
