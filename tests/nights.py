@@ -101,7 +101,8 @@ class Month:
             self.add_rows(rows, wrong="wrong" in events)
         folder = self.history.folder_of(number := self.history.next_generation())
         self.known[number] = list(self.categories)
-        run = served.start("nightly")
+        # Rehearsal alone holds off that flood, so it is turned off to leave the night to the gate.
+        run = served.start("nightly", *["--param", 'overrides=["tasks.rehearsal=0"]'] * ("contradict" in events))
         if {"append", "kill"} & set(events):
             wait_for(folder.finished_rounds)
             self.expect(folder.finished_rounds() < 20, "The run had finished training before it could be disturbed.")
