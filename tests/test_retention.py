@@ -14,6 +14,7 @@ import verigrad
 from verigrad.config.schema import Pipeline
 from verigrad.sources.mix import task_source
 from verigrad.sources.retention import retention_sets
+from verigrad.stages.prompter import Prompter
 
 pytestmark = pytest.mark.usefixtures("without_plots")
 
@@ -46,9 +47,9 @@ def test_every_run_reports_its_retention_sets(cli):
     run = verigrad.Run("data/runs/own")
     scores = run.summary["retention"][NAME]
     assert scores["baseline"] == scores["final"]
-    assert (scores["final"]["n"], scores["final"]["accuracy"]) == (57, 1)
-    assert f"{NAME}, 57 tasks" in shown
-    assert f"{NAME}, 57 tasks" in run.report.read_text()
+    assert (scores["final"]["n"], scores["final"]["accuracy"]) == (48, 1)
+    assert f"{NAME}, 48 tasks" in shown
+    assert f"{NAME}, 48 tasks" in run.report.read_text()
     assert not any(finding["kind"].startswith("retention") for finding in run.summary["diagnosis"])
 
 
@@ -58,7 +59,7 @@ def test_a_set_that_fell_is_an_alarm_and_bars_a_promotion(continual):
     findings = {finding["kind"]: finding for finding in run.summary["diagnosis"]}
     assert run.summary["gain"]["interval"][0] > 0
     assert findings["retention_fell"]["alarm"]
-    assert f"{NAME} went from 57 to " in findings["retention_fell"]["evidence"]
+    assert f"{NAME} went from 48 to " in findings["retention_fell"]["evidence"]
     assert "learning" not in findings
     assert "But the model clearly got worse" in run.report.read_text()
     if continual:
@@ -81,7 +82,7 @@ def test_a_candidate_is_compared_with_the_policy_that_holds_a_groups_record():
     guarded = read(verigrad.run("own", teach_to_forget(), prefect=False, continual=True).folder / "promotion.json")[
         "guarded"
     ]
-    assert guarded[f"{names[0]}, against its record"]["incumbent"] == 57
+    assert guarded[f"{names[0]}, against its record"]["incumbent"] == 48
     first, record = (guarded[names[1] + ending] for ending in ("", ", against its record"))
     assert (record["tasks"], record["candidate"]) == (first["tasks"], first["candidate"])
     assert record["incumbent"] != first["incumbent"]
@@ -109,18 +110,27 @@ def test_a_retention_question_is_in_no_split_of_the_training_files(ticket_model)
     golden = pd.read_csv(TICKETS).head(200)
     golden.assign(question=golden.question.str.upper()).to_csv("golden.csv", index=False)
     config = config_with(ticket_model, retention={"sources": ["golden.csv"], "size": 500})
-    assert len(retention_sets(config).tasks) == 197
+    assert len(retention_sets(config).tasks) == 188
     for split in ("train", "validation", "holdout"):
         drawn = {task["question"] for task in task_source(config).take(split, 0, 600)}
         assert drawn
         assert not drawn & set(golden.question)
 
 
+def test_the_tasks_of_a_set_do_not_all_have_the_same_solved_examples(ticket_model):
+    sets = retention_sets(config_with(ticket_model))
+    prompter = Prompter(sets.config, sets.examples, None, None)
+    shown = [tuple(prompter.solved_examples(task)) for task in sets.tasks.to_pylist()]
+    assert {len(each) for each in shown} == {3}
+    assert len(set(shown)) > 40
+    assert not {question for each in shown for question, _ in each} & set(sets.tasks["question"].to_pylist())
+
+
 def test_a_family_is_a_retention_set_with_its_own_verifier_prompt_and_limits(ticket_model):
     retention = {"sources": ["syllogism", NAME], "size": 10, "prompt": {"examples": 1}, "max_new_tokens": 9}
     sets = retention_sets(config_with(ticket_model, retention=retention))
     assert sets.tasks["source"].to_pylist() == ["syllogism"] * 10 + [NAME] * 10
-    assert [task["source"] for task in sets.examples] == ["syllogism", NAME]
+    assert [task["source"] for task in sets.examples] == ["syllogism"] * 4 + [NAME] * 4
     assert [entry.verifiers and entry.verifiers[0].name for entry in sets.config.tasks.entries] == ["auto", None]
     assert sets.config.sampler.max_new_tokens == 9
 

@@ -166,7 +166,7 @@ def examples_of_line(config: Pipeline, runs: Sequence[RunFolder]) -> list[Task]:
             # A file that was renamed still has its examples.
             if task["source"] == label or (current and task["source"] not in labels):
                 own.append(current or task)
-        examples += own or [task for task in drawn if task["source"] == label]
+        examples += own[: config.prompt.examples] or [task for task in drawn if task["source"] == label]
     return examples
 
 

@@ -16,6 +16,8 @@ from verigrad.tables.columns import make_table
 _EXAMPLES_SEED = -1
 # A small file gives up at most one row in this many as solved examples.
 _ROWS_AN_EXAMPLE = 4
+# Each task shows its own few of a pool this many times as large. One fixed choice can hide a loss that others show.
+_POOL = 4
 
 
 class RetentionSets(NamedTuple):
@@ -39,8 +41,9 @@ def retention_sets(config: Pipeline) -> RetentionSets:
 
 
 def _draw(source: Source, config: Pipeline) -> tuple[list[Task], list[Task]]:
-    """One set's solved examples, and its tasks. All of a file's rows serve."""
-    alone, wanted, size = TaskSource([source], config.tasks.levels), config.prompt.examples, config.retention.size
+    """One set's pool of solved examples, and its tasks. All of a file's rows serve."""
+    alone = TaskSource([source], config.tasks.levels)
+    wanted, size = _POOL * config.prompt.examples, config.retention.size
     if not isinstance(source, TaskFile):
         shown = alone.take("train", _EXAMPLES_SEED, wanted)
         return shown, alone.take("validation", config.evaluation_seed, size)

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from random import Random
 from typing import Any, NamedTuple
 
 from verigrad.config.schema import Pipeline
 from verigrad.errors import InputError
+from verigrad.hashing import derive_seed
 from verigrad.policy.prompts import encode_prompt
 from verigrad.problems.curriculum import Ladder
 from verigrad.problems.source import Task, TaskSource
@@ -77,6 +79,9 @@ class Prompter:
         """The question and the reply of each. A reply starts with its prefill, as the model's own will."""
         prompt = self.config.prompt
         own = [row for row in self.examples if row["source"] == task["source"]]
+        # Only a retention set has more.
+        if len(own) > prompt.examples:
+            own = Random(derive_seed("examples", task["question"])).sample(own, prompt.examples)
         return [(prompt.asked(row), f"{around_question(row)[1]} {prompt.answered(row)}".strip()) for row in own]
 
     def encode(self, task: Mapping[str, Any], question: str, solved: Sequence[tuple[str, str]]) -> tuple[int, ...]:
