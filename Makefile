@@ -36,7 +36,7 @@ test-vllm: install vllm
 test-gpu:
 	$(BARE_PYTHON) tests/gpu/checks.py $(ARGS)
 
-# Installs, benchmarks, signals, workers and the rest of DVC, which do not fit in CI's half hour. Run them before a release.
+# Installs, benchmarks, signals, workers and the rest of DVC. CI does not run these, so run them before a release.
 test-long: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m long $(ARGS)
 
