@@ -149,7 +149,7 @@ def conclusion(summary: Summary) -> str:
     if not (direction := clear_direction(gain)):
         return f"{change}. That is no clear difference: chance alone could give it."
     account = f"{change}. That {'gain' if direction > 0 else 'loss'} is larger than chance would give."
-    has_forgotten = any(each["kind"] in ("category_fell", "retention_fell") for each in summary["diagnosis"])
+    has_forgotten = any(each["kind"] in ("category_fell", "retention_fell") for each in summary.get("diagnosis", ()))
     return f"{account} But the model clearly got worse on some tasks." if direction > 0 and has_forgotten else account
 
 
