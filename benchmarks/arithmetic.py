@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from verigrad.policy.compiled import CompiledSteps
-from verigrad.policy.linear import product
+from verigrad.model.fast.compiled import CompiledSteps
+from verigrad.model.fast.linear import product
 
 
 def weight_counts(model: Any) -> tuple[int, int]:

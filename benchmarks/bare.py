@@ -22,8 +22,8 @@ def stand_in(name: str, **members: object) -> None:
 
 
 def main() -> None:
-    stand_in("verigrad.tables.schemas", check_table=lambda name, table, place: table, TableError=ValueError)
-    stand_in("verigrad.store.dvc_record", record_in_dvc=lambda workspace, folder: False)
+    stand_in("verigrad.store.schemas", check_table=lambda name, table, place: table, TableError=ValueError)
+    stand_in("verigrad.experiments.dvc_record", record_in_dvc=lambda workspace, folder: False)
     stand_in(
         "verigrad.store.parquet",
         write_table=write_table,

@@ -10,17 +10,19 @@ import tempfile
 from pathlib import Path
 
 from verigrad.config.overrides import with_overrides
-from verigrad.evaluation.gain import paired_gain
-from verigrad.evaluation.scores import accuracy, group_by
+from verigrad.experiments.kinds import require_text
+from verigrad.experiments.plans import resolve_plan
+from verigrad.experiments.workspace import Workspace
 from verigrad.loop.job import Job
-from verigrad.loop.plan import Plan, require_text
 from verigrad.loop.splits import draw_split, write_splits
-from verigrad.stages import Stages
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import read_whole_table
-from verigrad.tables.columns import Row
-from verigrad.terminal import show_log
-from verigrad.workspace import Workspace
+from verigrad.text.evaluation.gain import paired_gain
+from verigrad.text.evaluation.scores import accuracy
+from verigrad.text.stages import TEXT_STAGES
+from verigrad.types import Row
+from verigrad.util.rows import group_by
+from verigrad.util.terminal import show_log
 
 
 def answer_levels_4_and_5(job: Job) -> list[Row]:
@@ -38,8 +40,8 @@ def run_seed(seed: int, overrides: list[str], out: Path) -> None:
     plain: list[Row] = []
     for curriculum, credit in itertools.product((False, True), (0, 1)):
         arm = [f"seed={seed}", f"curriculum.enabled={curriculum}", f"reward.partial_credit={credit}"]
-        plan = Plan.resolve(Workspace.enter().pipelines, "steps", [*overrides, *arm])
-        job = Job(plan, RunFolder(out / "_".join(arm)), Stages())
+        plan = resolve_plan(Workspace.enter().pipelines, "steps", [*overrides, *arm])
+        job = Job(plan, RunFolder(out / "_".join(arm)), TEXT_STAGES)
         with job.folder.locked():
             plan.write(job.folder)
             write_splits(plan, job.folder)

@@ -17,11 +17,11 @@ from random_models import SIZES, random_policy
 
 from verigrad.algorithms.gradient import Objective, accumulate_gradient
 from verigrad.algorithms.steps import Experience
-from verigrad.policy.load import choose_device, choose_dtype
-from verigrad.policy.policy import Policy
-from verigrad.policy.scoring import Exchange
-from verigrad.sampling.interface import Limits, Request
-from verigrad.sampling.local import LocalSampler
+from verigrad.model.build import choose_device, choose_dtype
+from verigrad.model.logprobs import Exchange
+from verigrad.model.policy import Policy
+from verigrad.model.sampling.interface import Limits, Request
+from verigrad.model.sampling.local import LocalSampler
 
 # Samples, and returns the function that computes their gradient.
 Side = Callable[[Policy, list[list[int]], argparse.Namespace], Callable[[], object]]

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import verigrad
-from verigrad.continual.history import History
+from verigrad.experiments.continual.line import History
 from verigrad.report.markdown import table
 from verigrad.report.wording import history_rows
 

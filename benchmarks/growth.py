@@ -16,9 +16,9 @@ import workloads
 from arithmetic import weight_counts
 from step import make_runtime, time_rounds
 
-from verigrad.stages import Stages
 from verigrad.store.run_folder import RunFolder
-from verigrad.tables.columns import make_table
+from verigrad.store.tables import make_table
+from verigrad.text.stages import TEXT_STAGES
 
 _TIMES, _TASKS = 10, 32
 _GROWN = {"Group size": "group_size", "Prompt length": "prompt_tokens", "Answer length": "new_tokens"}
@@ -52,7 +52,7 @@ def cost_of_evaluation(model: str, workload: workloads.Workload, steps: int) -> 
     tasks, seconds = make_table("split", runtime.source.take("validation", 0, workload.prompts)), []
     for _ in range(steps):
         started = time.perf_counter()
-        Stages().evaluate(runtime, 0, tasks, "current", 0)
+        TEXT_STAGES.evaluate(runtime, 0, tasks, "current", 0)
         seconds.append(time.perf_counter() - started)
     operations = operations_to_sample(runtime.policy.model, workload._replace(group_size=1))
     return Cost(median(seconds[1:]), workloads.peak_rss_mb(), operations)

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from verigrad.config.schema import Promotion
-from verigrad.continual.gate import Outcome, against_records, decide, next_holders, next_start
-from verigrad.evaluation.regressions import Tally
+from verigrad.config.text_settings import Promotion
+from verigrad.experiments.continual.gate import Outcome, against_records, decide, next_holders, next_start
+from verigrad.text.evaluation.regressions import Tally
 
 # The validation share of 500 rows, and of 50 more a night.
 FIRST_TASKS, TASKS_A_NIGHT = 62, 6

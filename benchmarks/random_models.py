@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from verigrad.policy.load import make_policy
-from verigrad.policy.policy import Policy
+from verigrad.model.build import make_policy
+from verigrad.model.policy import Policy
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 # The shapes of SmolLM2-135M, and of Qwen2.5 at 0.5B and 7B. Each ends with its vocabulary.

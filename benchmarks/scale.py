@@ -20,16 +20,16 @@ from workloads import MODEL
 
 from verigrad.algorithms.gradient import Objective, accumulate_gradient
 from verigrad.algorithms.steps import Experience
-from verigrad.config.schema import Pipeline
-from verigrad.memory import peak_memory
-from verigrad.policy.scoring import Exchange
-from verigrad.sampling.ending import Ending
-from verigrad.sampling.interface import Completion, Limits, Request
-from verigrad.sampling.vllm.protocol import as_completion
-from verigrad.sampling.vllm.server import Choice
-from verigrad.stages import Stages
-from verigrad.stages.runtime import Runtime
+from verigrad.model.logprobs import Exchange
+from verigrad.model.sampling.interface import Ending, Limits, Request
+from verigrad.model.vllm.client import Choice
+from verigrad.model.vllm.completions_api import as_completion
 from verigrad.store.parquet import write_table
+from verigrad.text.runtime import Runtime
+from verigrad.text.settings import TextPipeline
+from verigrad.text.stages import TEXT_STAGES
+from verigrad.types import Completion
+from verigrad.util.memory import peak_memory
 
 GROUP_SIZE = 16
 _WORKING = "Then 3x + 7 = 22, so we take 7 from both sides and divide by 3. "
@@ -69,7 +69,7 @@ def first_ranks_costs(groups: int, tokens: int, folder: Path) -> dict[str, objec
         "algorithm": {"name": "dapo", "group_size": GROUP_SIZE},
         "training": {"prompts_per_round": groups},
     }
-    runtime, stages, seconds = Runtime(Pipeline.model_validate(settings), examples=[]), Stages(), {}
+    runtime, stages, seconds = Runtime(TextPipeline.model_validate(settings), examples=[]), TEXT_STAGES, {}
     runtime.sampler = MadeUpReplies(runtime, tokens)
     tasks = stages.generate_tasks(runtime, 1, 0)
     # The first answer starts the verifier's process.

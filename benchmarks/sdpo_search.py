@@ -16,20 +16,22 @@ from verigrad.algorithms.reprompt import Hints
 from verigrad.config.algorithms import Sdpo
 from verigrad.config.overrides import as_overrides
 from verigrad.config.pipelines_file import PipelinesFile
+from verigrad.experiments.plans import resolve_plan
 from verigrad.loop.curves import read_curves
 from verigrad.loop.job import Job
 from verigrad.loop.plan import Plan
 from verigrad.loop.splits import draw_split, write_splits
-from verigrad.policy.prompts import encode_answer
+from verigrad.model.adapters import write_adapter
+from verigrad.model.renderer import encode_answer
 from verigrad.problems import VERIFIERS
-from verigrad.stages import Stages
-from verigrad.stages.filtering import judged_groups
-from verigrad.stages.runtime import Runtime
-from verigrad.stages.teaching import teacher_prompt
-from verigrad.store.adapters import write_adapter
+from verigrad.problems.verifiers.verdict import Verifier
 from verigrad.store.run_folder import RunFolder
-from verigrad.tables.columns import make_table
-from verigrad.verifiers.verdict import Verdict, Verifier
+from verigrad.store.tables import make_table
+from verigrad.text.filtering import judged_groups
+from verigrad.text.runtime import Runtime
+from verigrad.text.stages import TEXT_STAGES
+from verigrad.text.teaching import teacher_prompt
+from verigrad.types import Verdict
 
 PIPELINES = Path(__file__).resolve().parents[1] / "pipelines.yaml"
 COMMON = {
@@ -60,12 +62,12 @@ COLD_START_ROUNDS = 3
 
 def plan_for(*settings: dict[str, Any]) -> Plan:
     overrides = [override for each in (COMMON, *settings) for override in as_overrides(each)]
-    return Plan.resolve(PipelinesFile(PIPELINES), "quickstart", overrides)
+    return resolve_plan(PipelinesFile(PIPELINES), "quickstart", overrides)
 
 
 def teach_to_use_feedback(plan: Plan, folder: Path) -> None:
     """Supervised training in which the feedback on a wrong answer is followed by the right one."""
-    examples, stages, rule = draw_split(plan.text, "examples").to_pylist(), Stages(), plan.config.algorithm
+    examples, stages, rule = draw_split(plan.text, "examples").to_pylist(), TEXT_STAGES, plan.config.algorithm
     assert isinstance(rule, Sdpo)
     sampling = Runtime(plan_for({"tasks.seed": 1}).text, examples)
     learning = Runtime(plan_for({"algorithm.name": "sft"}).text, examples)
@@ -101,7 +103,7 @@ def try_out(name: str, settings: dict[str, Any]) -> dict[str, Any]:
             plan = plan_for(settings, {"lora.start": str(start)})
         plan.write(folder)
         write_splits(plan, folder)
-        Job(plan, folder, Stages()).train()
+        Job(plan, folder, TEXT_STAGES).train()
         curves = read_curves(folder)
     figures = {"before": curves[0]["validation_accuracy"], "after": curves[-1]["validation_accuracy"]}
     last = {column: curves[-1][column] for column in ("budget_used", "accuracy", "entropy", "teacher_coverage")}

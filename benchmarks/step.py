@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,20 +20,20 @@ import workloads
 from arithmetic import OperationCounter, peak_operations_a_second
 
 from verigrad.config.reward import VerifierEntry
-from verigrad.config.schema import Pipeline
+from verigrad.envs.rewards.judge import Judge
+from verigrad.envs.rewards.panel import Panel
+from verigrad.envs.rewards.scorers import InProcess
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.rounds import run_rounds
 from verigrad.problems.family import Family, Problem
-from verigrad.problems.source import TaskSource
-from verigrad.rewards.judge import Judge
-from verigrad.rewards.panel import Panel
-from verigrad.rewards.scorers import InProcess
-from verigrad.stages import Stages
-from verigrad.stages.runtime import Runtime
+from verigrad.problems.task_source import TaskSource
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.tables.columns import make_table
-from verigrad.verifiers.verdict import Verdict
+from verigrad.store.tables import make_table
+from verigrad.text.runtime import Runtime
+from verigrad.text.settings import TextPipeline
+from verigrad.text.stages import TEXT_STAGES
+from verigrad.types import Verdict
 
 _SDPO = {
     "alpha": workloads.ALPHA,
@@ -76,7 +77,7 @@ def make_runtime(
         },
         "evaluation": {"every": steps + 1},
     }
-    runtime = Runtime(Pipeline.model_validate(settings), examples=[])
+    runtime = Runtime(TextPipeline.model_validate(settings), examples=[])
     tokenizer = runtime.policy.tokenizer
     pairs.write_text("\n".join(map(json.dumps, workloads.make_pairs(tokenizer, workload, steps))))
     # A new one each time, since some fall in another split.
@@ -102,7 +103,7 @@ def time_rounds(runtime: Runtime, workload: workloads.Workload, steps: int, fold
 
         return run
 
-    stages = Stages(**{name: timed(name, stage) for name, stage in vars(Stages()).items()})
+    stages = replace(TEXT_STAGES, **{name: timed(name, stage) for name, stage in vars(TEXT_STAGES).items()})
     ledger = Ledger(runtime, stages, folder, key="benchmark")
     rounds = run_rounds(runtime, stages, ledger, make_table("split", runtime.source.take("train", 0, 1)))
     times = [time.perf_counter()]

@@ -20,13 +20,13 @@ from typing import Any
 from measuring import VERIGRAD, new_workspace
 
 from verigrad.config.pipelines_file import PipelinesFile
-from verigrad.evaluation.scores import accuracy
-from verigrad.loop.plan import require_text
+from verigrad.experiments.kinds import require_text
 from verigrad.loop.splits import draw_split
-from verigrad.stages import Stages
-from verigrad.stages.runtime import Runtime
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
+from verigrad.text.evaluation.scores import accuracy
+from verigrad.text.runtime import Runtime
+from verigrad.text.stages import TEXT_STAGES
 
 ROOT = Path(__file__).resolve().parents[1]
 # Seconds so far, and the validation accuracy then.
@@ -51,7 +51,7 @@ def our_course(overrides: Sequence[str]) -> Course:
 
 def plan_for_trl(runtime: Runtime, learning_rate: float, prompts_a_step: int) -> dict[str, Any]:
     config, tokenizer = runtime.config, runtime.policy.tokenizer
-    rounds = (Stages().generate_tasks(runtime, number + 1, 0).to_pylist() for number in range(config.rounds))
+    rounds = (TEXT_STAGES.generate_tasks(runtime, number + 1, 0).to_pylist() for number in range(config.rounds))
     tasks = []
     for task in itertools.chain(*rounds):
         text = tokenizer.decode(ids := runtime.prompt_ids(task))
@@ -90,7 +90,10 @@ def trls_course(runtime: Runtime, plan: dict[str, Any]) -> Course:
             for _ in filter("stepped\n".__eq__, run.stdout or ()):
                 seconds += time.perf_counter() - started
                 runtime.policy.load_weights(runtime.read_weights(Path(folder, "adapter")))
-                yield seconds, accuracy(Stages().evaluate(runtime, 0, validation, "current", 0).to_pylist())["accuracy"]
+                yield (
+                    seconds,
+                    accuracy(TEXT_STAGES.evaluate(runtime, 0, validation, "current", 0).to_pylist())["accuracy"],
+                )
                 started = time.perf_counter()
                 print(file=run.stdin, flush=True)
     if run.returncode:

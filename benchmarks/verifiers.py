@@ -12,7 +12,8 @@ from random import Random
 from verigrad.problems import FAMILIES
 from verigrad.problems.family import LEVELS, Family, Problem
 from verigrad.problems.inflection import present
-from verigrad.verifiers.verdict import Verdict, judge
+from verigrad.problems.verifiers.verdict import judge
+from verigrad.types import Verdict
 
 KINDS = ("right", "wrong", "malformed")
 _RAMBLE = "Let me think about this step by step, since there is a great deal to consider here. " * 5

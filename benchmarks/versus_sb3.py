@@ -16,10 +16,10 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from verigrad.config.control import ControlPipeline
+from verigrad.control.settings import ControlPipeline
+from verigrad.experiments.plans import make_plan
 from verigrad.loop.job import Job
 from verigrad.loop.ledger import Ledger
-from verigrad.loop.plan import Plan
 from verigrad.loop.rounds import run_rounds
 from verigrad.loop.runtimes import plain_stages
 from verigrad.loop.splits import draw_episodes
@@ -48,7 +48,7 @@ def configure(environment: str, settings: str, rounds: int, seed: int) -> Contro
 
 def ours(config: ControlPipeline, rounds: int) -> float:
     with tempfile.TemporaryDirectory() as temporary:
-        job = Job(Plan.pinned("benchmark", config), RunFolder(Path(temporary)), plain_stages(config))
+        job = Job(make_plan("benchmark", config), RunFolder(Path(temporary)), plain_stages(config))
         ledger = Ledger(job.runtime, job.stages, job.folder, "key")
         loop = run_rounds(job.runtime, job.stages, ledger, draw_episodes(config, "validation"))
         next(loop)

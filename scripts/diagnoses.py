@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import verigrad
-from verigrad.workspace import Workspace
+from verigrad.experiments.workspace import Workspace
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "failures"
 

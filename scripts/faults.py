@@ -21,7 +21,7 @@ from pathlib import Path
 import httpx
 
 from verigrad.store.run_folder import RunFolder
-from verigrad.telemetry import turn_off_telemetry
+from verigrad.util.telemetry import turn_off_telemetry
 
 SHORT = (
     "rounds=4 training.prompts_per_round=4 training.minibatches=2 tasks.levels=1 prompt.examples=1 ema.enabled=true "

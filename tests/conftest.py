@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from verigrad.problems import FAMILIES, VERIFIERS
-from verigrad.telemetry import turn_off_telemetry
+from verigrad.util.telemetry import turn_off_telemetry
 
 turn_off_telemetry()
 # A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
@@ -91,12 +91,12 @@ def use_verifier(monkeypatch):
 def runtime_with(model_folder):
     from tiny import tiny_settings
 
-    from verigrad.config.schema import Pipeline
     from verigrad.loop.splits import draw_split
-    from verigrad.stages.runtime import Runtime
+    from verigrad.text.runtime import Runtime
+    from verigrad.text.settings import TextPipeline
 
     def runtime_with(**changes):
-        config = Pipeline.model_validate(tiny_settings(model_folder, **changes))
+        config = TextPipeline.model_validate(tiny_settings(model_folder, **changes))
         return Runtime(config, draw_split(config, "examples").to_pylist())
 
     return runtime_with

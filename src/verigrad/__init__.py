@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from verigrad.errors import InputError, RunError
+from verigrad.util.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from verigrad.api import Run, run

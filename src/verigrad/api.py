@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from verigrad.config.credentials import withhold
 from verigrad.config.overrides import as_overrides
-from verigrad.continual.history import History
-from verigrad.credentials import withhold
-from verigrad.errors import InputError, suggest
-from verigrad.launch import Launch, run_directly
+from verigrad.experiments.continual.line import History
+from verigrad.experiments.launch import Launch, run_directly
+from verigrad.experiments.torchrun import led_by_first_rank
+from verigrad.experiments.workspace import Workspace, find_root
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
-from verigrad.telemetry import turn_off_telemetry
-from verigrad.terminal import show_log
-from verigrad.torchrun import led_by_first_rank
-from verigrad.workspace import Workspace, find_root
+from verigrad.util.errors import InputError, suggest
+from verigrad.util.telemetry import turn_off_telemetry
+from verigrad.util.terminal import show_log
 
 if TYPE_CHECKING:
     import pyarrow as pa

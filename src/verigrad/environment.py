@@ -7,11 +7,12 @@ from typing import Any, get_args
 import gymnasium
 from gymnasium.spaces import Text
 
-from verigrad.errors import InputError, suggest
 from verigrad.problems import FAMILIES
 from verigrad.problems.family import LEVELS
-from verigrad.problems.source import Split, Task, TaskSource
 from verigrad.problems.steps import LOGIC_FAMILIES, step_by_step
+from verigrad.problems.task_source import TaskSource
+from verigrad.types import Split, Task
+from verigrad.util.errors import InputError, suggest
 
 _LONGEST_TEXT = 1000
 

@@ -15,26 +15,26 @@ from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from prefect.runtime import deployment, flow_run
 from prefect.settings import get_current_settings
 
-from verigrad.comparison.arms import Arms
-from verigrad.comparison.results import gather
-from verigrad.comparison.running import OwnProcess, run_arms
+from verigrad.config.credentials import give_back
 from verigrad.config.overrides import as_overrides
-from verigrad.continual.promotion import compare_with_incumbent
-from verigrad.credentials import give_back
-from verigrad.errors import InputError, suggest
-from verigrad.launch import Launch
+from verigrad.experiments.comparison.arms import Arms
+from verigrad.experiments.comparison.gather import gather
+from verigrad.experiments.comparison.report_files import as_markdown, conclusion, score_rows, write_comparison
+from verigrad.experiments.comparison.scheduling import OwnProcess, run_arms
+from verigrad.experiments.continual.promotion import compare_with_incumbent
+from verigrad.experiments.launch import Launch
+from verigrad.experiments.workspace import Workspace
 from verigrad.loop import runtimes
 from verigrad.loop.job import Job
+from verigrad.loop.stages import Stages
 from verigrad.orchestration.artifacts import Artifacts, key_prefix
 from verigrad.orchestration.parameters import check_parameters
 from verigrad.orchestration.workers import OnWorker
-from verigrad.redaction import redact
-from verigrad.report.comparison import as_markdown, conclusion, score_rows, write_comparison
 from verigrad.report.markdown import escape
-from verigrad.stages import Stages
 from verigrad.store.files import read_json
-from verigrad.terminal import show_log
-from verigrad.workspace import Workspace
+from verigrad.util.errors import InputError, suggest
+from verigrad.util.redaction import redact
+from verigrad.util.terminal import show_log
 
 __all__ = ["Comparison", "Training", "plain_stages", "run_name", "training"]
 

@@ -22,12 +22,12 @@ from verigrad.algorithms.dpo import Pair, accumulate_dpo_gradient
 from verigrad.algorithms.gradient import Objective, accumulate_gradient
 from verigrad.algorithms.sdpo import Distillation, accumulate_sdpo_gradient
 from verigrad.algorithms.steps import Experience
-from verigrad.memory import TokenBudget
-from verigrad.policy.head import CHUNK_VALUES
-from verigrad.policy.load import choose_dtype
-from verigrad.policy.scoring import Exchange
-from verigrad.sampling.interface import Limits, Request
-from verigrad.sampling.local import LocalSampler
+from verigrad.model.build import choose_dtype
+from verigrad.model.head import CHUNK_VALUES
+from verigrad.model.logprobs import Exchange
+from verigrad.model.sampling.interface import Limits, Request
+from verigrad.model.sampling.local import LocalSampler
+from verigrad.util.memory import TokenBudget
 
 OBJECTIVE = Objective(temperature=0.8, max_length=16, aggregation="token_mean", eps_low=0.2, eps_high=0.28, beta=0.1)
 RNG = random.Random(0)

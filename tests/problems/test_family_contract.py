@@ -9,7 +9,7 @@ import pytest
 
 from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.family import LEVELS
-from verigrad.problems.source import TaskSource
+from verigrad.problems.task_source import TaskSource
 
 pytestmark = [pytest.mark.parametrize("level", LEVELS), pytest.mark.parametrize("name", FAMILIES)]
 

@@ -9,8 +9,8 @@ from gymnasium.utils.env_checker import check_env
 
 from verigrad.problems import FAMILIES
 from verigrad.problems.family import LEVELS
-from verigrad.problems.source import TaskSource
 from verigrad.problems.steps import LOGIC_FAMILIES, step_by_step
+from verigrad.problems.task_source import TaskSource
 
 CHAIN = {
     "question": "If Amy is calm, so is Ben. If Ben is calm, Dan is not. If Dan is not calm, Eva is. Amy is calm. "

@@ -2,11 +2,11 @@ import itertools
 
 import pytest
 
-from verigrad.errors import InputError
 from verigrad.problems import FAMILIES
 from verigrad.problems.family import LEVELS, Family, Problem, task_id
-from verigrad.problems.source import TaskSource
-from verigrad.verifiers import exact
+from verigrad.problems.task_source import TaskSource
+from verigrad.problems.verifiers import exact
+from verigrad.util.errors import InputError
 
 SPLITS = ("train", "validation", "holdout")
 # So few questions that unrelated draws are sure to meet.

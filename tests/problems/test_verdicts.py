@@ -3,9 +3,10 @@ import math
 import pytest
 
 from verigrad.problems import FAMILIES, VERIFIERS
-from verigrad.verifiers.exact import verify as exact
-from verigrad.verifiers.sentence import first_sentence
-from verigrad.verifiers.verdict import Verdict, judge, malformed, right, wrong
+from verigrad.problems.verifiers.exact import verify as exact
+from verigrad.problems.verifiers.sentence import first_sentence
+from verigrad.problems.verifiers.verdict import judge, malformed, right, wrong
+from verigrad.types import Verdict
 
 
 @pytest.mark.parametrize("completion", ["", "1", "312", "11 or 12", "12 or 11", "12.5", "-12", "11\n12"])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from verigrad.tables.values import AggregationMode
+from verigrad.types import AggregationMode
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import logging
 import math
 from typing import NamedTuple
 
-from verigrad.config.kinds import AnyPipeline, planned_rounds
 from verigrad.config.robustness import Scheduled
+from verigrad.config.schema import Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +44,11 @@ def value_after(value: Scheduled, updates: int, horizon: int) -> float:
     )
 
 
-def strength_in(config: AnyPipeline, round_in_phase: int) -> Strength:
+def strength_in(config: Pipeline, round_in_phase: int) -> Strength:
     """A round is one update, and counts itself, so the last round trains at the final values."""
     rule, draw = config.robustness, config.samples_a_draw
     assert rule
-    length = horizon(rule.max_updates, planned_rounds(config) * draw, round_in_phase * draw, draw)
+    length = horizon(rule.max_updates, config.planned_rounds * draw, round_in_phase * draw, draw)
     epsilon, coefficient, steps = (
         value_after(value, round_in_phase, length) for value in (rule.epsilon, rule.robust_kl_coef, rule.pgd_steps)
     )

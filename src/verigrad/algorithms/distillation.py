@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from verigrad.algorithms.losses import ratio_of, truncated_weight
-from verigrad.policy.scoring import pick
+from verigrad.model.logprobs import pick
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ import torch
 
 from verigrad.algorithms.micro_batches import own_micro_batches
 from verigrad.algorithms.steps import Stats, mask_of
-from verigrad.policy.policy import Policy, Weights
-from verigrad.policy.scoring import Exchange
+from verigrad.model.logprobs import Exchange
+from verigrad.model.policy import Policy
+from verigrad.types import Weights
 
 
 class Pair(NamedTuple):

@@ -1,6 +1,6 @@
 """An exponential moving average of the trained weights."""
 
-from verigrad.policy.policy import Weights
+from verigrad.types import Weights
 
 
 def ema_update(average: Weights, current: Weights, tau: float) -> Weights:

@@ -7,10 +7,10 @@ import torch
 
 from verigrad.algorithms.adversary import climb, uniform_noise
 from verigrad.algorithms.steps import own_pieces
-from verigrad.hashing import derive_seed
-from verigrad.policy.policy import Policy
-from verigrad.policy.scoring import Chunk, Exchange, Predictions, tempered
-from verigrad.policy.shifting import Prompt, Shiftable
+from verigrad.model.embedding_shift import Prompt, Shiftable
+from verigrad.model.logprobs import Chunk, Exchange, Predictions, tempered
+from verigrad.model.policy import Policy
+from verigrad.util.hashing import derive_seed
 
 Pieces = Callable[[Policy, Sequence[Exchange], int], Iterator[tuple[list[int], list[Exchange]]]]
 

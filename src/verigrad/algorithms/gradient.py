@@ -8,9 +8,9 @@ import torch
 
 from verigrad.algorithms.losses import kl_k3, policy_loss
 from verigrad.algorithms.steps import Experience, Stats, aggregation_over, each_own_piece, mask_of, padded
-from verigrad.policy.policy import Policy, Weights
-from verigrad.policy.scoring import Exchange, Scores
-from verigrad.tables.values import AggregationMode
+from verigrad.model.logprobs import Exchange, Scores
+from verigrad.model.policy import Policy
+from verigrad.types import AggregationMode, Weights
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
-from verigrad import ranks
-from verigrad.policy.policy import Policy
-from verigrad.policy.prefix_tree import shared_length
-from verigrad.policy.scoring import LONG_TOKENS, Exchange
+from verigrad.model.fast.prefix_tree import shared_length
+from verigrad.model.logprobs import LONG_TOKENS, Exchange
+from verigrad.model.policy import Policy
+from verigrad.util import ranks
 
 Rows = Sequence[Exchange | tuple[Exchange, Exchange]]
 

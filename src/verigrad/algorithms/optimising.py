@@ -7,13 +7,13 @@ import torch
 
 from verigrad.algorithms.schedule import learning_rate_factor
 from verigrad.algorithms.steps import Stats
-from verigrad.config.kinds import AnyPipeline, follows_run_length, planned_rounds
-from verigrad.errors import DivergedError
-from verigrad.tables.columns import Row
+from verigrad.config.schema import Pipeline
+from verigrad.types import Row
+from verigrad.util.errors import DivergedError
 
 
 def take_steps(
-    optimizer: torch.optim.Optimizer, gradients: Iterable[Stats | None], config: AnyPipeline, done: int, per_round: int
+    optimizer: torch.optim.Optimizer, gradients: Iterable[Stats | None], config: Pipeline, done: int, per_round: int
 ) -> list[Stats]:
     """Each of `gradients` has left its gradient in the weights, or is None and is skipped. `done` counts rounds."""
     training, (group,), applied = config.training, optimizer.param_groups, []
@@ -24,14 +24,14 @@ def take_steps(
         if not norm.isfinite():
             raise DivergedError("the gradient")
         group["lr"] = training.learning_rate * learning_rate_factor(
-            update, planned_rounds(config) * per_round, training.warmup_updates, training.decay_fraction
+            update, config.planned_rounds * per_round, training.warmup_updates, training.decay_fraction
         )
         optimizer.step()
         applied.append({**stats, "grad_norm": norm.item(), "learning_rate": group["lr"]})
     return applied
 
 
-def summarise(applied: Sequence[Stats], config: AnyPipeline) -> Row:
+def summarise(applied: Sequence[Stats], config: Pipeline) -> Row:
     """Means over the steps, as a row of the `update` table."""
     names = {name for stats in applied for name in stats}
     return {
@@ -39,5 +39,5 @@ def summarise(applied: Sequence[Stats], config: AnyPipeline) -> Row:
         # Only before the first update are the sampler and the trainer the same policy.
         "logprob_gap": applied[0].get("logprob_gap") if applied else None,
         "updates": len(applied),
-        "horizon": config.rounds if follows_run_length(config) else None,
+        "horizon": config.rounds if config.follows_run_length else None,
     }

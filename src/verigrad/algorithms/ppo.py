@@ -10,9 +10,10 @@ from verigrad.algorithms.gradient import Objective, PolicyTerms
 from verigrad.algorithms.losses import ClippedLoss
 from verigrad.algorithms.rescoring import for_each_token
 from verigrad.algorithms.steps import Experience, Stats, each_own_piece, mask_of, padded
-from verigrad.memory import TokenBudget
-from verigrad.policy.policy import Policy, Weights
-from verigrad.policy.scoring import Exchange, Predictions
+from verigrad.model.logprobs import Exchange, Predictions
+from verigrad.model.policy import Policy
+from verigrad.types import Weights
+from verigrad.util.memory import TokenBudget
 
 if TYPE_CHECKING:
     from verigrad.config.algorithms import Ppo

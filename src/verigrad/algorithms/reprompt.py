@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from verigrad.config.algorithms import Reprompt
-from verigrad.tables.columns import Row
-from verigrad.tables.values import FAILURES
+from verigrad.types import FAILURES, Row
 
 _THINKING = re.compile(r"<think>.*?</think>\s*", re.DOTALL)
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from verigrad import ranks
 from verigrad.algorithms.steps import Stats, own_pieces
-from verigrad.memory import TokenBudget
-from verigrad.policy.policy import Policy
-from verigrad.policy.scoring import Exchange
+from verigrad.model.logprobs import Exchange
+from verigrad.model.policy import Policy
+from verigrad.util import ranks
+from verigrad.util.memory import TokenBudget
 
 
 @torch.no_grad()

@@ -9,9 +9,9 @@ import torch
 from verigrad.algorithms.distillation import Divergence, Side, distillation_loss
 from verigrad.algorithms.gradient import Objective, PolicyTerms
 from verigrad.algorithms.steps import Experience, Stats, aggregation_over, each_own_piece, pieces_of
-from verigrad.policy.policy import Policy, Weights
-from verigrad.policy.scoring import Chunk, Exchange, Predictions, tempered
-from verigrad.tables.values import AggregationMode
+from verigrad.model.logprobs import Chunk, Exchange, Predictions, tempered
+from verigrad.model.policy import Policy
+from verigrad.types import AggregationMode, Weights
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from verigrad import ranks
 from verigrad.algorithms.aggregation import Aggregation
 from verigrad.algorithms.micro_batches import micro_batches_for, own_micro_batches
-from verigrad.policy.policy import Policy
-from verigrad.policy.scoring import Exchange, completion_mask
-from verigrad.tables.values import AggregationMode
+from verigrad.model.logprobs import Exchange, completion_mask
+from verigrad.model.policy import Policy
+from verigrad.types import AggregationMode
+from verigrad.util import ranks
 
 # Columns of the `update` table.
 Stats = dict[str, float]

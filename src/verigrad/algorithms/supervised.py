@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from verigrad.algorithms.steps import Stats, own_pieces
-from verigrad.policy.four_bits import import_bitsandbytes
-from verigrad.policy.policy import Policy
-from verigrad.policy.prefix_tree import ROOT, PrefixTree
-from verigrad.policy.scoring import Exchange
+from verigrad.model.fast.prefix_tree import ROOT, PrefixTree
+from verigrad.model.logprobs import Exchange
+from verigrad.model.policy import Policy
+from verigrad.model.quantization import import_bitsandbytes
 
 _NO_LABEL = -100
 

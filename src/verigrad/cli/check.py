@@ -7,14 +7,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from verigrad.config.algorithms import Sdpo, Sft
-from verigrad.config.schema import Pipeline
-from verigrad.continual.history import History
-from verigrad.errors import RunError
-from verigrad.finding import Finding
-from verigrad.loop.plan import Plan, require_text
+from verigrad.control.settings import ControlPipeline
+from verigrad.experiments.continual.line import History
+from verigrad.experiments.kinds import require_text
+from verigrad.experiments.plans import resolve_plan
+from verigrad.experiments.workspace import Workspace
+from verigrad.loop.plan import Plan
 from verigrad.store.run_folder import RunFolder
-from verigrad.terminal import printable
-from verigrad.workspace import Workspace
+from verigrad.text.settings import TextPipeline
+from verigrad.types import Finding
+from verigrad.util.errors import RunError
+from verigrad.util.terminal import printable
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +25,8 @@ logger = logging.getLogger(__name__)
 def print_checks(name: str, overrides: list[str], *, continual: bool) -> None:
     """Writes nothing but its findings."""
     workspace = Workspace.enter()
-    plan, alarms = Plan.resolve(workspace.pipelines, name, overrides), 0
-    is_line = continual or (isinstance(plan.config, Pipeline) and plan.config.schedule.is_set)
+    plan, alarms = resolve_plan(workspace.pipelines, name, overrides), 0
+    is_line = continual or (isinstance(plan.config, TextPipeline) and plan.config.schedule.is_set)
     for finding in _of_line(workspace, plan, overrides) if is_line else _findings(plan):
         alarms += finding.alarm
         print(f"{'PROBLEM' if finding.alarm else 'ok':<8}{printable(finding.headline)}")
@@ -36,9 +39,9 @@ def print_checks(name: str, overrides: list[str], *, continual: bool) -> None:
 
 def _of_line(workspace: Workspace, line: Plan, overrides: list[str]) -> Iterator[Finding]:
     """Tries the generation that would begin now, with a snapshot in a temporary folder."""
-    from verigrad.checks.line import check_generation
-    from verigrad.checks.tasks import check_tasks
-    from verigrad.continual.generation import Generation, NothingToDoError
+    from verigrad.experiments.continual.generation import Generation, NothingToDoError
+    from verigrad.experiments.continual.readiness import check_generation
+    from verigrad.text.checks.task_quality import check_tasks
 
     config = require_text(workspace.pipelines.resolve(line.name, overrides), f"--continual: {line.name}")
     with TemporaryDirectory() as scratch:
@@ -55,24 +58,26 @@ def _of_line(workspace: Workspace, line: Plan, overrides: list[str]) -> Iterator
 
 
 def _findings(plan: Plan) -> Iterator[Finding]:
-    from verigrad.checks.environment import check_environment
-    from verigrad.checks.tasks import check_tasks
+    from verigrad.control.checks import check_environment
+    from verigrad.text.checks.task_quality import check_tasks
 
     config = plan.config
-    yield from check_tasks(config) if isinstance(config, Pipeline) else check_environment(config)
-    if isinstance(config, Pipeline):
+    assert isinstance(config, TextPipeline | ControlPipeline)
+    yield from check_tasks(config) if isinstance(config, TextPipeline) else check_environment(config)
+    if isinstance(config, TextPipeline):
         yield from _with_the_model(config)
 
 
-def _with_the_model(config: Pipeline) -> Iterator[Finding]:
-    from verigrad.checks.cost import check_cost
-    from verigrad.checks.reprompt import check_reprompt
-    from verigrad.checks.retention import check_retention
-    from verigrad.checks.sampling import check_answers, probe
-    from verigrad.checks.verifiers import check_verifiers
+def _with_the_model(config: TextPipeline) -> Iterator[Finding]:
+    from verigrad.envs.rewards.judge import Judge
     from verigrad.loop.splits import draw_split
-    from verigrad.rewards.judge import Judge
-    from verigrad.stages.runtime import PhaseStart, Runtime
+    from verigrad.text.checks.answers import check_answers, probe
+    from verigrad.text.checks.cost import check_cost
+    from verigrad.text.checks.retention_floor import check_retention
+    from verigrad.text.checks.reward_quality import check_verifiers
+    from verigrad.text.checks.teacher import check_reprompt
+    from verigrad.text.runtime import Runtime
+    from verigrad.types import PhaseStart
 
     judge = Judge.of(config)
     yield from check_verifiers(config, judge, thorough=True)
@@ -96,7 +101,7 @@ def _with_the_model(config: Pipeline) -> Iterator[Finding]:
     yield from check_cost(runtime, found)
 
 
-def _has_own_checks(phase: Pipeline) -> bool:
+def _has_own_checks(phase: TextPipeline) -> bool:
     """The rollouts of earlier phases do not exist yet."""
     rule = phase.algorithm
     if isinstance(rule, Sft):

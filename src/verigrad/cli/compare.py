@@ -1,12 +1,12 @@
 """`verigrad compare`."""
 
 from verigrad.cli.run import stopping_cleanly
-from verigrad.comparison.arms import Arms
-from verigrad.comparison.running import OwnProcess, run_arms
-from verigrad.errors import InputError
+from verigrad.experiments.comparison.arms import Arms
+from verigrad.experiments.comparison.scheduling import OwnProcess, run_arms
+from verigrad.experiments.workspace import Workspace
 from verigrad.store.files import read_json
-from verigrad.terminal import plain_table, results_console
-from verigrad.workspace import Workspace
+from verigrad.util.errors import InputError
+from verigrad.util.terminal import plain_table, results_console
 
 
 def compare_arms(name: str, jobs: int, *, prefect: bool, workers: bool) -> None:
@@ -14,8 +14,8 @@ def compare_arms(name: str, jobs: int, *, prefect: bool, workers: bool) -> None:
         raise InputError("--workers hands the runs to Prefect, so it does not go with --no-prefect.")
     arms = Arms(Workspace.enter(), name)
 
-    from verigrad.comparison.results import gather
-    from verigrad.report import comparison
+    from verigrad.experiments.comparison import report_files as comparison
+    from verigrad.experiments.comparison.gather import gather
 
     with stopping_cleanly():
         if prefect:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from verigrad.errors import InputError
+from verigrad.util.errors import InputError
 
 Entry = TypeVar("Entry", bound=BaseModel)
 

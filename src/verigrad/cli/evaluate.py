@@ -9,16 +9,17 @@ from typing import Any
 from verigrad.cli.entries import entry_from_options
 from verigrad.cli.stored import enter_workspace_of
 from verigrad.config.overrides import apply_overrides, as_overrides, validate, with_overrides
-from verigrad.config.schema import Pipeline
-from verigrad.config.sources import BenchmarkEntry
-from verigrad.errors import InputError
+from verigrad.config.tasks import BenchmarkEntry
+from verigrad.experiments.kinds import require_text
+from verigrad.experiments.plans import resolve_plan
+from verigrad.experiments.trained_adapter import TrainedAdapter, find_trained, is_control_policy
+from verigrad.experiments.workspace import Workspace
 from verigrad.loop.inputs import pin_policy
-from verigrad.loop.plan import Plan, require_text
-from verigrad.policy.locate import ADAPTER_CONFIG
-from verigrad.results.adapter import TrainedAdapter, find_trained, is_control_policy
+from verigrad.model.pinning import ADAPTER_CONFIG
 from verigrad.store.damage import check_adapter
 from verigrad.store.run_folder import LINEAGE, RunFolder
-from verigrad.workspace import Workspace
+from verigrad.text.settings import TextPipeline
+from verigrad.util.errors import InputError
 
 
 def print_scores(
@@ -51,7 +52,7 @@ def print_scores(
             alone = as_overrides({"model.revision": None, "lora.start": None}) if key == "model.name" else []
             pipeline, config = _of_pipeline(pipeline, [*alone, *named, *overrides])
 
-    from verigrad.results.scoring import score_on_benchmarks, score_on_split
+    from verigrad.text.rescore import score_on_benchmarks, score_on_split
 
     scored = {"model": config.model.name, "revision": config.model.revision, "adapter": config.lora.start}
     scores = score_on_benchmarks(config) if sets else score_on_split(config, split, own)
@@ -64,7 +65,7 @@ def _print_returns(policy: Path, split: str, overrides: list[str], *, has_tasks:
     check_adapter(policy)
     enter_workspace_of(policy)
 
-    from verigrad.results.control import score_policy
+    from verigrad.control.rescore import score_policy
 
     print(json.dumps(score_policy(policy, split, overrides), indent=2))
 
@@ -75,7 +76,7 @@ def _benchmark_entry(given: str) -> dict[str, Any]:
     return entry_from_options(BenchmarkEntry, name=name, path=str(Path(path).absolute()) if path else None).model_dump()
 
 
-def _of_adapter(adapter: TrainedAdapter, pipeline: str | None, overrides: list[str]) -> tuple[str, Pipeline]:
+def _of_adapter(adapter: TrainedAdapter, pipeline: str | None, overrides: list[str]) -> tuple[str, TextPipeline]:
     if pipeline:
         own = adapter.config.model_dump(include={"model": {"name", "revision"}, "lora": True})
         return _of_pipeline(pipeline, [*as_overrides(own), *overrides])
@@ -84,10 +85,10 @@ def _of_adapter(adapter: TrainedAdapter, pipeline: str | None, overrides: list[s
     return adapter.lineage["pipeline"], adapter.pinned(require_text(config, adapter.path))
 
 
-def _of_pipeline(name: str | None, overrides: list[str]) -> tuple[str, Pipeline]:
+def _of_pipeline(name: str | None, overrides: list[str]) -> tuple[str, TextPipeline]:
     pipelines = Workspace.enter().pipelines
     if (name := name or pipelines.experiment) is None:
         raise InputError("--pipeline: name the pipeline whose tasks and prompts to use.")
     if pipelines.has_environment(name):
         require_text(pipelines.resolve(name), f"--pipeline {name}")
-    return name, Plan.resolve(pipelines, name, overrides).text
+    return name, resolve_plan(pipelines, name, overrides).text

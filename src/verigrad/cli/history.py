@@ -1,10 +1,10 @@
 """`verigrad history` and `rollback`."""
 
-from verigrad.continual.history import History, name_of
-from verigrad.errors import InputError, suggest
+from verigrad.experiments.continual.line import History, name_of
+from verigrad.experiments.workspace import Workspace
 from verigrad.report import wording
-from verigrad.terminal import plain_table, results_console
-from verigrad.workspace import Workspace
+from verigrad.util.errors import InputError, suggest
+from verigrad.util.terminal import plain_table, results_console
 
 
 def print_history(name: str) -> None:

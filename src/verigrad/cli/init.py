@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from verigrad.errors import InputError, RunError
-from verigrad.workspace import TEMPLATE
+from verigrad.experiments.workspace import TEMPLATE
+from verigrad.util.errors import InputError, RunError
 
 logger = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from verigrad.errors import InputError, suggest
-from verigrad.loop.plan import Plan
+from verigrad.experiments.plans import read_plan
 from verigrad.store.rollouts import read_rollouts
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import read_whole_table
-from verigrad.tables.columns import Row
-from verigrad.terminal import printable
+from verigrad.types import Row
+from verigrad.util.errors import InputError, suggest
+from verigrad.util.terminal import printable
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def print_rollouts(
     folder = RunFolder.existing(run.expanduser())
     for number in rounds:
         folder.refuse_unfinished_round(number)
-    if Plan.read(folder).config.kind == "control":
+    if read_plan(folder).config.kind == "control":
         if families or verdicts:
             raise InputError(f"{run}: has episodes, which have no family or verdict. Use --round and --limit.")
         _print_episodes(folder, rounds, limit, as_json=as_json)

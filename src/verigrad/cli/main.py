@@ -21,8 +21,8 @@ from verigrad.cli.options import (
     VerdictName,
     WhichAdapter,
 )
-from verigrad.errors import InputError, RunError
-from verigrad.telemetry import turn_off_telemetry
+from verigrad.util.errors import InputError, RunError
+from verigrad.util.telemetry import turn_off_telemetry
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -38,7 +38,7 @@ def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Improve a language model with rewards that a program can verify."""
-    from verigrad.terminal import show_log
+    from verigrad.util.terminal import show_log
 
     show_log()
 
@@ -206,7 +206,7 @@ def tasks(
     steps: Steps = False,
 ) -> None:
     """Print tasks as JSON Lines, as they are understood."""
-    from verigrad.cli.tasks import print_tasks
+    from verigrad.cli.preview import print_tasks
 
     print_tasks(source, count, difficulty, split and split.value, seed, columns or [], subset, encoding, steps=steps)
 
@@ -219,7 +219,7 @@ def prompt(
     continual: NextGeneration = False,
 ) -> None:
     """Print the first training prompts, exactly as the model gets them."""
-    from verigrad.cli.prompt import print_prompts
+    from verigrad.cli.preview import print_prompts
 
     print_prompts(name, count, overrides or [], continual=continual)
 
@@ -261,7 +261,7 @@ def main() -> None:
     try:
         app(prog_name="verigrad")
     except (InputError, RunError, OSError) as error:
-        from verigrad.terminal import printable_lines
+        from verigrad.util.terminal import printable_lines
 
         print(f"Error: {printable_lines(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -5,8 +5,8 @@ from collections import Counter
 from pathlib import Path
 
 from verigrad.cli.stored import enter_workspace_of
-from verigrad.errors import RunError
 from verigrad.store.run_folder import RunFolder
+from verigrad.util.errors import RunError
 
 _DIFFERENCES_SHOWN = 10
 
@@ -16,7 +16,7 @@ def print_replay(run: Path, number: int, stage: str) -> None:
     folder.refuse_unfinished_round(number)
     enter_workspace_of(folder.path)
 
-    from verigrad.results.replay import Replay, differences
+    from verigrad.experiments.stage_replay import Replay, differences
 
     stored, replayed = getattr(Replay(folder, number), stage)()
     found = list(differences(stored, replayed))

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from verigrad.errors import RunError, stop_behind
+from verigrad.experiments.torchrun import is_follower
 from verigrad.store.run_folder import RunFolder
-from verigrad.terminal import printable
-from verigrad.torchrun import is_follower
+from verigrad.util.errors import RunError, stop_behind
+from verigrad.util.terminal import printable
 
 
 def stop_like_ctrl_c() -> None:

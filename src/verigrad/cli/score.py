@@ -11,27 +11,26 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from verigrad.checks.verifiers import blindness
 from verigrad.cli.entries import entry_from_options, pairs
 from verigrad.config.prompt import Prompt
 from verigrad.config.reward import BUILT_IN_VERIFIERS, Reward, VerifierEntry
-from verigrad.config.sources import SourceEntry
+from verigrad.config.tasks import SourceEntry
 from verigrad.config.yaml_document import parse_yaml
-from verigrad.errors import InputError, suggest
-from verigrad.evaluation.scores import group_by
-from verigrad.formats.any_file import read_rows
-from verigrad.formats.limits import checked_size
+from verigrad.envs.formats.any_file import read_rows
+from verigrad.envs.formats.limits import checked_size
+from verigrad.envs.rewards.calibration import Sample
+from verigrad.envs.rewards.judge import SAMPLE_SIZE, for_functions, is_table, make_panel
+from verigrad.envs.rewards.scorers import Processes
+from verigrad.envs.sources.columns import RowError, header_score
+from verigrad.envs.sources.row_reader import Interpreter, for_table
 from verigrad.problems import FAMILIES
-from verigrad.problems.source import Task
-from verigrad.rewards.calibration import Sample
-from verigrad.rewards.judge import SAMPLE_SIZE, for_functions, is_table, make_panel
-from verigrad.rewards.scorers import Processes
-from verigrad.sources.columns import RowError, header_score
-from verigrad.sources.understanding import Interpreter, for_table
-from verigrad.tables.values import FAILURES
-from verigrad.verifiers import NEED_AN_ANSWER
-from verigrad.verifiers.rows import plain_name
-from verigrad.verifiers.verdict import Answer, Verdict
+from verigrad.problems.verifiers import NEED_AN_ANSWER
+from verigrad.problems.verifiers.cells import plain_name
+from verigrad.problems.verifiers.verdict import Answer
+from verigrad.text.checks.reward_quality import blindness
+from verigrad.types import FAILURES, Task, Verdict
+from verigrad.util.errors import InputError, suggest
+from verigrad.util.rows import group_by
 
 logger = logging.getLogger(__name__)
 

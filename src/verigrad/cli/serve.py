@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from verigrad.cli.run import stop_like_ctrl_c
-from verigrad.workspace import Workspace
+from verigrad.experiments.workspace import Workspace
 
 
 def serve_deployments(port: int) -> None:
@@ -13,7 +13,7 @@ def serve_deployments(port: int) -> None:
     # Nothing else would say here that a run failed or crashed.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "ERROR")
     with contextlib.suppress(KeyboardInterrupt), workspace.flows():
-        from verigrad.orchestration.serve import serve_workspace
+        from verigrad.orchestration.serving import serve_workspace
 
         serve_workspace(workspace, port)
 

@@ -4,18 +4,19 @@ from contextlib import closing
 from functools import partial
 
 from verigrad.cli.run import stopping_cleanly
-from verigrad.credentials import refuse_key_in_dvc_lock
-from verigrad.errors import InputError
-from verigrad.launch import write_reports
+from verigrad.config.credentials import refuse_key_in_dvc_lock
+from verigrad.experiments.dvc_dependencies import watch_inputs
+from verigrad.experiments.launch import write_reports
+from verigrad.experiments.plans import read_plan, resolve_plan
+from verigrad.experiments.torchrun import led_by_first_rank
+from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan
 from verigrad.store.damage import discard_damaged
-from verigrad.store.dvc_dependencies import watch_inputs
 from verigrad.store.edited_stages import pin_modules
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.side_inputs import changed_inputs
-from verigrad.torchrun import led_by_first_rank
-from verigrad.workspace import Workspace
+from verigrad.util.errors import InputError
 
 
 def run_step(step: str) -> None:
@@ -25,7 +26,7 @@ def run_step(step: str) -> None:
 def _run_step(workspace: Workspace, step: str) -> str:
     name, path = workspace.experiment()
     folder = RunFolder(path)
-    plan = Plan.resolve(workspace.pipelines, name).continuing(folder) if step == "plan" else frozen_plan(folder)
+    plan = resolve_plan(workspace.pipelines, name).continuing(folder) if step == "plan" else frozen_plan(folder)
     with stopping_cleanly(), folder.locked():
         _refuse_edited_stages(workspace, name)
         if step == "plan":
@@ -43,10 +44,10 @@ def _run_step(workspace: Workspace, step: str) -> str:
             write_reports(workspace, folder)
             print_closing_table(folder)
         else:
-            from verigrad.checks.before_training import check_before_training
             from verigrad.loop.job import Job
             from verigrad.loop.runtimes import plain_stages
-            from verigrad.store.adapters import remove_adapter
+            from verigrad.model.adapters import remove_adapter
+            from verigrad.text.checks.before_training import check_before_training
 
             if step == "train" and not folder.training.exists():
                 # They may be those of other settings, whose rounds can make them again.
@@ -78,7 +79,7 @@ def _refuse_edited_stages(workspace: Workspace, name: str) -> None:
 
 def frozen_plan(folder: RunFolder) -> Plan:
     """Refuses one that a change outside DVC's sight has put out of date."""
-    plan, advice = Plan.read(folder), "Use `dvc repro --force`."
+    plan, advice = read_plan(folder), "Use `dvc repro --force`."
     if read_json(folder.plan("train")) != plan.concern("train"):
         raise InputError(
             f"{folder.config}: verigrad, a task family or a verifier has changed since this plan. {advice}"

@@ -4,8 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from verigrad.errors import InputError
-from verigrad.workspace import find_root
+from verigrad.experiments.workspace import find_root
+from verigrad.util.errors import InputError
 
 
 def enter_workspace_of(path: Path) -> None:

@@ -17,7 +17,7 @@ from verigrad.config.values import (
     Text,
     holding,
 )
-from verigrad.tables.values import AggregationMode
+from verigrad.types import AggregationMode
 
 _MOST_IN_A_GROUP = 4096
 

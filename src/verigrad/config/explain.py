@@ -6,13 +6,13 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from verigrad.config.comparison import Comparison
-from verigrad.config.control import ControlPipeline
 from verigrad.config.robustness import Robustness
-from verigrad.config.schema import Phase, Pipeline
-from verigrad.config.sources import PhaseTasks, Tasks
+from verigrad.config.schema import Comparison
+from verigrad.config.tasks import PhaseTasks, Tasks
 from verigrad.config.yaml_document import KeyPath
-from verigrad.errors import suggest
+from verigrad.control.settings import ControlPipeline
+from verigrad.text.settings import Phase, TextPipeline
+from verigrad.util.errors import suggest
 
 _MAX_LISTED = 10
 
@@ -22,7 +22,7 @@ def place_of(path: KeyPath, origins: dict[KeyPath, str]) -> str:
     return next(origins[path[:length]] for length in range(len(path), -1, -1) if path[:length] in origins)
 
 
-def explain(error: ValidationError, origins: dict[KeyPath, str], root: type[BaseModel] = Pipeline) -> str:
+def explain(error: ValidationError, origins: dict[KeyPath, str], root: type[BaseModel] = TextPipeline) -> str:
     lines = []
     faults = error.errors()
     # A phase repeats the faults of what it inherits.
@@ -38,7 +38,7 @@ def explain(error: ValidationError, origins: dict[KeyPath, str], root: type[Base
         elif fault["type"] == "union_tag_invalid":
             indexed, tag = (*indexed, "name"), fault["ctx"]["tag"]
             cause = f"{key}.name: '{tag}' is unknown. {suggest(tag, _variants(section, path[-1]))}"
-            if root is Pipeline and tag.replace("_", "-") == "sa-ppo":
+            if root is TextPipeline and tag.replace("_", "-") == "sa-ppo":
                 cause = f"{key}.name: sa-ppo needs an environment. For a language model, set algorithm.robustness."
         elif fault["type"] in ("model_type", "model_attributes_type"):
             keys = ", ".join(Phase.model_fields if path[0] == "phases" and len(path) < 3 else _keys(section, path[-1]))
@@ -96,12 +96,12 @@ def _follow(location: Sequence[int | str], root: type[BaseModel]) -> tuple[KeyPa
 
 
 def _nearest_key(key: str, section: type[BaseModel], root: type[BaseModel]) -> str:
-    kind: type[BaseModel] = ControlPipeline if root is ControlPipeline else Pipeline
+    kind: type[BaseModel] = ControlPipeline if root is ControlPipeline else TextPipeline
     algorithms = _variants(kind, "algorithm")
     owners = [name for name, rule in algorithms.items() if key in rule.model_fields]
     if owners and section in algorithms.values():
         return f"It is a key of {', '.join(owners)}, and not of {section.model_fields['name'].default}."
-    if section in (Phase, PhaseTasks) and key in (*Pipeline.model_fields, *Tasks.model_fields):
+    if section in (Phase, PhaseTasks) and key in (*TextPipeline.model_fields, *Tasks.model_fields):
         return f"It holds for the whole pipeline. Here a phase may set {', '.join(section.model_fields)}."
     if section is Comparison:
         return f"A pipeline's keys go under 'shared' or an arm. {suggest(key, section.model_fields)}"
@@ -110,7 +110,7 @@ def _nearest_key(key: str, section: type[BaseModel], root: type[BaseModel]) -> s
         return "It belongs directly under a pipeline's name in pipelines.yaml."
     if homes:
         return f"Did you mean {' or '.join(map(repr, homes))}?"
-    if kind is ControlPipeline and _homes(key, Pipeline):
+    if kind is ControlPipeline and _homes(key, TextPipeline):
         return "It is for a language model, and this pipeline has an environment."
     return suggest(key, [*section.model_fields, *(["extends"] if section is kind else [])])
 

@@ -9,11 +9,12 @@ from pydantic import ValidationError
 
 from verigrad.config.algorithms import Dpo
 from verigrad.config.explain import explain, place_of
-from verigrad.config.kinds import AnyPipeline, class_for
+from verigrad.config.kinds import class_for
 from verigrad.config.merging import merge
+from verigrad.config.schema import Pipeline
 from verigrad.config.values import Section
 from verigrad.config.yaml_document import KeyPath, parse_yaml
-from verigrad.errors import InputError, suggest
+from verigrad.util.errors import InputError, suggest
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def with_overrides(config: AnyPipeline, place: str, overrides: Sequence[str]) -> AnyPipeline:
+def with_overrides(config: Pipeline, place: str, overrides: Sequence[str]) -> Pipeline:
     return validate(*apply_overrides(config.model_dump(mode="json"), {(): place}, overrides))
 
 
@@ -59,7 +60,7 @@ def apply_overrides(
     return values, origins
 
 
-def validate(values: dict[str, Any], origins: Origins) -> AnyPipeline:
+def validate(values: dict[str, Any], origins: Origins) -> Pipeline:
     kind = class_for(values)
     try:
         # A section whose keys are all commented out reads as null.
@@ -72,9 +73,9 @@ def validate(values: dict[str, Any], origins: Origins) -> AnyPipeline:
     return pipeline
 
 
-def _check_dpo_beta(pipeline: AnyPipeline, values: dict[str, Any], origins: Origins) -> None:
+def _check_dpo_beta(pipeline: Pipeline, values: dict[str, Any], origins: Origins) -> None:
     """In a file, a 0 may be left from another algorithm's KL penalty, when only the name was edited."""
-    sections: dict[KeyPath, tuple[AnyPipeline, dict[str, Any]]] = {(): (pipeline, values)}
+    sections: dict[KeyPath, tuple[Pipeline, dict[str, Any]]] = {(): (pipeline, values)}
     for name in pipeline.phases:
         sections["phases", name] = pipeline.in_phase(name), values["phases"][name] or {}
     for at, (config, written) in sections.items():
@@ -91,7 +92,7 @@ def _all_state_rounds(phases: Any) -> bool:
     return bool(own) and all(isinstance(phase, dict) and "rounds" in phase for phase in own)
 
 
-def _is_section(kind: type[AnyPipeline], key: str) -> bool:
+def _is_section(kind: type[Pipeline], key: str) -> bool:
     return key in kind.model_fields and isinstance(kind.model_fields[key].default, Section | dict)
 
 

@@ -6,15 +6,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from verigrad.config.comparison import Comparison
 from verigrad.config.explain import explain, place_of
-from verigrad.config.kinds import AnyPipeline, is_control
+from verigrad.config.kinds import is_control
 from verigrad.config.merging import merge
 from verigrad.config.overrides import Origins, apply_overrides, validate
+from verigrad.config.schema import Comparison, Pipeline
 from verigrad.config.values import check_name
 from verigrad.config.yaml_document import KeyPath, parse_yaml
-from verigrad.errors import InputError, suggest
-from verigrad.text_file import read_text
+from verigrad.util.errors import InputError, suggest
+from verigrad.util.text_file import read_text
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**20
@@ -55,7 +55,7 @@ class PipelinesFile:
     def _place(self, *keys: str) -> str:
         return f"{self._path}:{self._line_of.get(keys, 1)}"
 
-    def resolve(self, name: str, overrides: Sequence[str] = ()) -> AnyPipeline:
+    def resolve(self, name: str, overrides: Sequence[str] = ()) -> Pipeline:
         """`name` is a pipeline's, or COMPARISON/ARM."""
         values, origins = self._gather(name, overrides)
         config = validate(values, origins)

@@ -8,8 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from verigrad.config.values import Integer, Section, Text, holding
-from verigrad.verifiers.cells import RowError, as_passage, follow
-from verigrad.verifiers.rows import plain_name
+from verigrad.problems.verifiers.cells import RowError, as_passage, follow, plain_name
 
 # Braces after a LaTeX command are its argument, as in \boxed{x}.
 _SLOT = re.compile(r"\\[A-Za-z]+\{(?!question\})[^{}]*\}|\{(\w[\w .-]*)\}")

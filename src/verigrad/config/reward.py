@@ -13,12 +13,12 @@ from pydantic import (
     model_validator,
 )
 
-from verigrad.config.options import checked, dumped
+from verigrad.config.function_options import checked, dumped
 from verigrad.config.values import Fraction, Number, OneOrMore, Section, Text, name_alone
-from verigrad.errors import suggest
 from verigrad.problems import FAMILIES
-from verigrad.user_code import names_function
-from verigrad.verifiers import BUILT_IN
+from verigrad.problems.verifiers import BUILT_IN
+from verigrad.util.errors import suggest
+from verigrad.util.user_code import names_function
 
 BUILT_IN_VERIFIERS = ("auto", *BUILT_IN, *FAMILIES)
 TRL_REWARD = re.compile(r"trl\.rewards[.:](\w+)")

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, field_serializer, model_validator
 
 from verigrad.config.values import Count, CountOrZero, Integer, Listed, Number, Positive, Section, Text
-from verigrad.redaction import REDACTED, hide
+from verigrad.util.redaction import REDACTED, hide
 
 
 def _server_url(url: str) -> str:

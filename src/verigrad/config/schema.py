@@ -1,19 +1,11 @@
-"""A language model's pipeline: its sections, and which values conflict. docs/configuration.md explains each key."""
+"""What every kind of pipeline has, and a comparison of pipelines. docs/configuration.md explains each key."""
 
-import math
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field
 
-from verigrad.config.algorithms import Algorithm, Grpo, PolicyGradient, Sdpo, Sft
-from verigrad.config.merging import merge
-from verigrad.config.prompt import Prompt
-from verigrad.config.reward import Reward
-from verigrad.config.robustness import Robustness
-from verigrad.config.sampler import Sampler
 from verigrad.config.schedule import Schedule
-from verigrad.config.sources import Benchmarks, Curriculum, PhaseTasks, Retention, Tasks
 from verigrad.config.values import (
     Budget,
     Count,
@@ -29,29 +21,10 @@ from verigrad.config.values import (
     Text,
     check_name,
 )
-from verigrad.tables.values import Kind
+from verigrad.types import KindName
 
-MAX_TASKS_PER_FAMILY = 5000
-Perturbation = Literal["embedding", "typos", "case", "reordered", "irrelevant"]
-
-
-class Model(Section):
-    name: Text
-    revision: Text | None = None
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    fast_path: bool = True
-    quantization: Literal["nf4"] | None = None
-    activation_checkpointing: bool = False
-    parallel: Literal["ddp", "fsdp"] = "ddp"
-
-
-class Lora(Section):
-    enabled: bool = True
-    rank: Annotated[Integer, Field(ge=1, le=1024)] = 8
-    alpha: Count = 16
-    targets: Annotated[list[Text], Field(min_length=1), *Listed] | None = None
-    start: Text | None = None
+MAX_ARMS, MAX_SEEDS = 50, 100
+_Keys = dict[str, Any]
 
 
 class Optimiser(Section):
@@ -66,28 +39,6 @@ class Optimiser(Section):
     max_grad_norm: Positive = 1.0
 
 
-class Training(Optimiser):
-    prompts_per_round: Count = 8
-    micro_batch_tokens: Count = 1024
-    max_rounds_without_signal: Count = 3
-
-
-class Ema(Section):
-    enabled: bool = False
-    tau: Annotated[Number, Field(gt=0, le=1)] = 0.05
-
-
-class Evaluation(Section):
-    seed: Seed | None = None
-    size: Count = 300
-    validation_size: Count = 96
-    every: Count = 5
-    k: Annotated[Integer, Field(ge=1, le=4096)] = 4
-    temperature: Annotated[Number, Field(ge=0.01, le=100)] = 1.0
-    perturbations: Annotated[list[Perturbation], *Listed] | None = None
-    epsilon: Positive = 0.075
-
-
 class Plateau(Section):
     enabled: bool = True
     window: Annotated[Integer, Field(ge=2, le=1000)] = 4
@@ -95,216 +46,107 @@ class Plateau(Section):
     min_rounds: CountOrZero = 20
 
 
-class Promotion(Section):
-    size: Count = 300
-    significance: Annotated[Number, Field(gt=0, le=1)] = 0.05
+class Validation(Section):
+    """What the `evaluation` section of every kind has."""
 
-
-class Phase(Section):
-    rounds: Count = 20
-    tasks: PhaseTasks = PhaseTasks()
-    algorithm: Algorithm = Grpo()
-    training: Training = Training()
+    seed: Seed | None = None
+    size: int
+    validation_size: int
+    every: int
 
 
 class Pipeline(Section):
+    """The settings that the loop reads. Each kind's own class extends it."""
+
     seed: Seed = 0
     rounds: Count = 20
     max_samples: Budget | None = None
-    model: Model
-    lora: Lora = Lora()
-    tasks: Tasks = Tasks()
-    reward: Reward = Reward()
-    curriculum: Curriculum = Curriculum()
-    prompt: Prompt = Prompt()
-    sampler: Sampler = Sampler()
-    algorithm: Algorithm = Grpo()
-    training: Training = Training()
-    ema: Ema = Ema()
-    evaluation: Evaluation = Evaluation()
-    retention: Retention = Retention()
-    benchmarks: Benchmarks = Benchmarks()
-    plateau: Plateau = Plateau()
-    schedule: Schedule = Schedule()
-    promotion: Promotion = Promotion()
-    phases: dict[Annotated[str, AfterValidator(check_name)], Phase] = {}
 
-    kind: ClassVar[Kind] = "text"
-    # The column of the metrics that the best checkpoint and a plateau are judged by.
-    score: ClassVar[str] = "validation_accuracy"
+    kind: ClassVar[KindName]
 
-    @model_validator(mode="before")
-    @classmethod
-    def _phases_inherit(cls, values: Any) -> Any:
-        """From the values as they were written, so that one algorithm's defaults do not pass to another."""
-        if not isinstance(values, dict) or not isinstance(phases := values.get("phases"), dict):
-            return values
-        shared = {key: values[key] for key in ("rounds", "algorithm", "training") if key in values}
-        whole = {name: merge(shared, own or {}) if isinstance(own or {}, dict) else own for name, own in phases.items()}
-        return values | {"phases": whole}
-
-    def in_phase(self, name: str | None) -> "Pipeline":
-        """The settings that hold while that phase runs. None is the one phase of a pipeline that names none."""
-        if name is None:
-            return self
-        phase = self.phases[name]
-        return self.model_copy(update={**dict(phase), "tasks": phase.tasks.narrow(self.tasks), "phases": {}})
+    if TYPE_CHECKING:
+        # Each kind declares these itself.
+        @property
+        def algorithm(self) -> Any: ...
+        @property
+        def robustness(self) -> Any: ...
+        @property
+        def training(self) -> Optimiser: ...
+        @property
+        def evaluation(self) -> Validation: ...
+        @property
+        def plateau(self) -> Plateau: ...
+        @property
+        def schedule(self) -> Schedule: ...
+        @property
+        def phases(self) -> dict[str, Any]: ...
 
     @property
-    def by_phase(self) -> dict[str | None, "Pipeline"]:
+    @abstractmethod
+    def subject(self) -> str:
+        """The name of the model or the environment."""
+
+    @property
+    @abstractmethod
+    def method(self) -> str:
+        """The algorithms by name, such as "SFT, then GRPO"."""
+
+    @property
+    @abstractmethod
+    def score(self) -> str:
+        """The column of the metrics that the best checkpoint and a plateau are judged by."""
+
+    @property
+    @abstractmethod
+    def groups_a_round(self) -> int:
+        """How many groups fill a batch."""
+
+    @property
+    @abstractmethod
+    def samples_a_draw(self) -> int:
+        """What one draw of tasks takes from `max_samples`."""
+
+    @abstractmethod
+    def conflicts(self) -> dict[tuple[str, ...], str]:
+        """Keys whose value is in range but does not go with another section's, each with the cause."""
+
+    def in_phase(self, name: str | None) -> Self:
+        """The settings that hold while that phase runs. None is the one phase of a pipeline that names none."""
+        return self
+
+    @property
+    def by_phase(self) -> dict[str | None, Self]:
         return {name: self.in_phase(name) for name in self.phases or [None]}
 
     @property
     def total_rounds(self) -> int:
-        return sum(phase.rounds for phase in self.phases.values()) or self.rounds
+        return sum(phase.rounds for phase in self.by_phase.values())
 
     @property
-    def samples_a_draw(self) -> int:
-        """What a draw takes from `max_samples`, whether its answers are sampled or given."""
-        return self.training.prompts_per_round * self.algorithm.group_size
+    def planned_rounds(self) -> int:
+        """What every schedule runs towards: `rounds`, unless `max_samples` is spent sooner."""
+        return min(self.rounds, self.max_samples // self.samples_a_draw) if self.max_samples else self.rounds
 
     @property
-    def groups_a_round(self) -> int:
-        return self.training.prompts_per_round
-
-    @property
-    def subject(self) -> str:
-        return self.model.name
+    def follows_run_length(self) -> bool:
+        """Whether an update depends on how many rounds are planned."""
+        return bool(self.training.decay_fraction or (self.robustness and self.robustness.follows_run_length))
 
     @property
     def saved_policies(self) -> tuple[str, ...]:
-        return ("final", "best", "ema") if self.ema.enabled else ("final", "best")
-
-    @property
-    def robustness(self) -> Robustness | None:
-        return getattr(self.algorithm, "robustness", None)
-
-    @property
-    def perturbations(self) -> list[str]:
-        """What the hold-out is also scored under: unless stated, everything if any phase trains under attack."""
-        if self.evaluation.perturbations is not None:
-            return list(self.evaluation.perturbations)
-        return list(get_args(Perturbation)) if any(each.robustness for each in self.by_phase.values()) else []
-
-    @property
-    def retention_prompt(self) -> Prompt:
-        return self.retention.prompt or self.prompt
-
-    @property
-    def method(self) -> str:
-        """Such as "SFT, then GRPO"."""
-        return ", then ".join(phase.algorithm.name.upper() for phase in self.by_phase.values())
-
-    @property
-    def tis_cap(self) -> float | None:
-        """None where the sampler is the trainer's own model, and needs no correction."""
-        return self.sampler.tis_cap if self.sampler.name == "vllm" else None
-
-    @property
-    def keeps_average(self) -> bool:
-        rule = self.algorithm
-        return self.ema.enabled or (isinstance(rule, Sdpo) and rule.teacher == "ema" and rule.weight > 0)
+        return "final", "best"
 
     @property
     def evaluation_seed(self) -> int:
         """For the validation and hold-out tasks, and their samples."""
         return self.seed if self.evaluation.seed is None else self.evaluation.seed
 
-    @property
-    def training_seed(self) -> int:
-        """For the training tasks and their samples."""
-        return self.seed if self.tasks.seed is None else self.tasks.seed
 
-    @property
-    def overlong_cache(self) -> int:
-        """A fifth of the limit unless stated, as in DAPO's published settings."""
-        stated = self.algorithm.overlong_cache if isinstance(self.algorithm, PolicyGradient) else None
-        return max(1, self.sampler.max_new_tokens // 5) if stated is None else stated
-
-    def conflicts(self) -> dict[tuple[str, ...], str]:
-        """Keys whose value is in range, but does not go with another section's."""
-        found: dict[tuple[str, ...], str] = {}
-        entries = self.tasks.entries
-        most = MAX_TASKS_PER_FAMILY * len(entries)
-        for section, key in [("evaluation", "size"), ("evaluation", "validation_size"), ("promotion", "size")]:
-            if getattr(getattr(self, section), key) > most and any(entry.is_generated for entry in entries):
-                found[section, key] = f"the limit is {MAX_TASKS_PER_FAMILY:,} tasks a family, so {most:,} here"
-        found |= self._model_conflicts() | self._retention_conflicts()
-        if self.tasks.steps and {".", ". "} & set(self.sampler.stop):
-            found["tasks", "steps"] = "a full stop in sampler.stop would end every answer after its first step"
-        if self.curriculum.enabled:
-            found |= self._curriculum_conflicts()
-        has_sampled = False
-        for name, phase in self.by_phase.items():
-            own = phase._algorithm_conflicts(has_sampled)
-            if phase.robustness and phase.robustness.follows_run_length and self._may_end_at_any_round:
-                cause = "max_samples may end the run before its schedules. Give algorithm.robustness.max_updates"
-                own["algorithm", "robustness"] = cause
-            if phase.training.decay_fraction and self._may_end_at_any_round:
-                own["training", "decay_fraction"] = (
-                    "with phases or dynamic sampling, max_samples may end the run before its learning rate has decayed"
-                )
-            if name:
-                own |= self.phases[name].tasks.conflicts(self.tasks, curriculum=self.curriculum.enabled)
-            chooses = (phase.tasks.entries, phase.tasks.levels) != (entries, self.tasks.levels)
-            if isinstance(phase.algorithm, Sft) and phase.algorithm.data == "rollouts" and chooses:
-                own["tasks",] = "a phase on accepted rollouts takes them all, so it cannot choose among the tasks"
-            found |= {(*(("phases", name) if name else ()), *path): cause for path, cause in own.items()}
-            has_sampled |= not phase.algorithm.is_given_answers
-        return found
-
-    @property
-    def _may_end_at_any_round(self) -> bool:
-        """Whether the budget can run out, after a number of rounds that is not known beforehand."""
-        most = sum(each.rounds * each.samples_a_draw * each.algorithm.draws for each in self.by_phase.values())
-        return most > (self.max_samples or most) and (bool(self.phases) or self.algorithm.draws > 1)
-
-    def _model_conflicts(self) -> dict[tuple[str, ...], str]:
-        model = self.model
-        if not self.lora.enabled and model.dtype == "bfloat16":
-            return {("lora", "enabled"): "bfloat16 would round most updates away. Use model.dtype: float32"}
-        if not self.lora.enabled and model.quantization:
-            return {("model", "quantization"): "weights in 4 bits cannot be trained, so it needs lora.enabled"}
-        if model.parallel == "fsdp" and (model.quantization or not self.lora.enabled):
-            return {("model", "parallel"): "fsdp needs lora.enabled, and does not go with model.quantization"}
-        if model.parallel == "fsdp" and (
-            "embedding" in self.perturbations or any(phase.robustness for phase in self.by_phase.values())
-        ):
-            return {("model", "parallel"): "fsdp does not go with an attack on the embeddings"}
-        if self.sampler.overlap and self.sampler.name == "local":
-            return {("sampler", "overlap"): "the local sampler is the trainer's own model. It needs vLLM"}
-        return {}
-
-    def _retention_conflicts(self) -> dict[tuple[str, ...], str]:
-        retention = self.retention
-        trained = {(Path(entry.name), entry.subset) for entry in self.tasks.entries}
-        for entry in retention.sources:
-            if (Path(entry.name), entry.subset) in trained:
-                return {("retention", "sources"): f"'{entry.label}' is among the tasks that the pipeline trains on"}
-        if retention.size > MAX_TASKS_PER_FAMILY and any(entry.is_generated for entry in retention.sources):
-            return {("retention", "size"): f"the limit is {MAX_TASKS_PER_FAMILY:,} tasks a family"}
-        return {}
-
-    def _algorithm_conflicts(self, has_sampled: bool) -> dict[tuple[str, ...], str]:
-        rule, draw = self.algorithm, self.samples_a_draw
-        if self.overlong_cache > self.sampler.max_new_tokens:
-            return {
-                ("algorithm", "overlong_cache"): f"it is over sampler.max_new_tokens ({self.sampler.max_new_tokens})"
-            }
-        if isinstance(rule, Sft) and rule.data == "rollouts" and not (rule.run or has_sampled):
-            return {("algorithm", "data"): "it needs algorithm.run, or an earlier phase that samples"}
-        if isinstance(rule, Sdpo) and rule.reprompt.in_examples and not self.prompt.examples:
-            return {("algorithm", "reprompt", "in_examples"): "it needs prompt.examples"}
-        if self.max_samples is not None and self.max_samples < draw:
-            return {("training", "prompts_per_round"): f"a round takes {draw:,} samples, which is over max_samples"}
-        prompts = max(1, self.training.prompts_per_round // self.training.minibatches)
-        return self.robustness.conflicts(prompts, "prompts") if self.robustness else {}
-
-    def _curriculum_conflicts(self) -> dict[tuple[str, ...], str]:
-        entries = self.tasks.entries
-        if not (weights := [entry.weight for entry in entries if entry.is_generated]):
-            return {("curriculum", "enabled"): "it needs a task family or a generator, and every source is a file"}
-        least = math.ceil(len(self.tasks.levels) * sum(entry.weight for entry in entries) / min(weights))
-        if self.evaluation.validation_size < least:
-            return {("evaluation", "validation_size"): f"the curriculum needs {least} or more, to see every level"}
-        return {}
+class Comparison(Section):
+    extends: Text | None = None
+    seeds: Annotated[list[Seed], Field(min_length=2, max_length=MAX_SEEDS), *Listed] = [0, 1, 2]
+    samples: Budget
+    shared: _Keys | None = None
+    arms: Annotated[
+        dict[Annotated[str, AfterValidator(check_name)], _Keys | None], Field(min_length=2, max_length=MAX_ARMS)
+    ]

@@ -7,7 +7,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent, NodeEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from verigrad.errors import InputError
+from verigrad.util.errors import InputError
 
 MAX_DEPTH = 32
 # Counted after aliases are expanded, since a few lines of them can stand for billions of values.

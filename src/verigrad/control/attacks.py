@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from verigrad.algorithms.adversary import pgd, robust_kl, uniform_noise
-from verigrad.control.policy import ControlPolicy
+from verigrad.control.networks import ControlPolicy
 
 STEPS = 10
 

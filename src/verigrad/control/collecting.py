@@ -8,13 +8,13 @@ import pyarrow.compute as pc
 import torch
 
 from verigrad.algorithms.gae import step_gae
+from verigrad.control.arrays import as_array, from_arrays
 from verigrad.control.lanes import Outcome
-from verigrad.control.policy import LIMIT, one_thread
+from verigrad.control.networks import LIMIT, one_thread
 from verigrad.control.runtime import ControlRuntime
-from verigrad.errors import DivergedError
-from verigrad.hashing import derive_seed
-from verigrad.tables.arrays import as_array, from_arrays
-from verigrad.tables.columns import make_table
+from verigrad.store.tables import make_table
+from verigrad.util.errors import DivergedError
+from verigrad.util.hashing import derive_seed
 
 
 def generate_tasks(runtime: ControlRuntime, round_number: int, draw: int) -> pa.Table:

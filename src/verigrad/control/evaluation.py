@@ -8,11 +8,12 @@ import torch
 
 from verigrad.control.attacks import ATTACKS
 from verigrad.control.collecting import is_solved
-from verigrad.control.environment import Simulation
-from verigrad.control.policy import one_thread
+from verigrad.control.networks import one_thread
 from verigrad.control.runtime import ControlRuntime
-from verigrad.hashing import derive_seed
-from verigrad.tables.columns import Row, make_table
+from verigrad.control.simulation import Simulation
+from verigrad.store.tables import make_table
+from verigrad.types import Row
+from verigrad.util.hashing import derive_seed
 
 _SIDE_BY_SIDE = 64
 

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from verigrad.config.control import ControlPipeline
-from verigrad.control.environment import Simulation, episode_seed
-from verigrad.tables.arrays import as_array
+from verigrad.control.arrays import as_array
+from verigrad.control.settings import ControlPipeline
+from verigrad.control.simulation import Simulation, episode_seed
 
 
 class Outcome(NamedTuple):

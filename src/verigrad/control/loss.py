@@ -10,8 +10,8 @@ from verigrad.algorithms.attack_schedule import Strength
 from verigrad.algorithms.losses import ClippedLoss, kl_k3, policy_loss
 from verigrad.algorithms.ppo import value_loss
 from verigrad.algorithms.steps import Stats
-from verigrad.config.control import Adversary, ControlPpo
-from verigrad.control.policy import ControlPolicy
+from verigrad.control.networks import ControlPolicy
+from verigrad.control.settings import Adversary, ControlPpo
 
 
 class Steps(NamedTuple):

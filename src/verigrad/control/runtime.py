@@ -8,16 +8,14 @@ from pathlib import Path
 import pyarrow as pa
 import torch
 
-from verigrad.config.control import ControlPipeline
-from verigrad.control.environment import Simulation
 from verigrad.control.lanes import Lane
-from verigrad.control.policy import ControlPolicy
-from verigrad.hashing import derive_seed
-from verigrad.policy.policy import Weights
-from verigrad.stages.runtime import PhaseStart
+from verigrad.control.networks import ControlPolicy
+from verigrad.control.settings import ControlPipeline
+from verigrad.control.simulation import Simulation
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.tables.columns import Row
+from verigrad.types import PhaseStart, Row, Weights
+from verigrad.util.hashing import derive_seed
 
 logger = logging.getLogger(__name__)
 

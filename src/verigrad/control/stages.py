@@ -1,9 +1,12 @@
 """The eight stages of a control pipeline. The average and the plateau check are those of any pipeline."""
 
-from verigrad.control import collecting, evaluation, training
-from verigrad.stages import Stages
+from dataclasses import replace
 
-CONTROL_STAGES = Stages(
+from verigrad.control import collecting, evaluation, training
+from verigrad.text.stages import TEXT_STAGES
+
+CONTROL_STAGES = replace(
+    TEXT_STAGES,
     generate_tasks=collecting.generate_tasks,
     roll_out=collecting.roll_out,
     verify=collecting.verify,

@@ -9,12 +9,13 @@ from verigrad.algorithms.attack_schedule import strength_in
 from verigrad.algorithms.optimising import summarise, take_steps
 from verigrad.algorithms.ppo import Estimate, explained_variance
 from verigrad.algorithms.steps import Stats
+from verigrad.control.arrays import as_array
 from verigrad.control.loss import Attack, Steps, minibatch_loss
-from verigrad.control.policy import one_thread
+from verigrad.control.networks import one_thread
 from verigrad.control.runtime import ControlRuntime
-from verigrad.hashing import derive_seed
-from verigrad.tables.arrays import as_array
-from verigrad.tables.columns import Row, make_table
+from verigrad.store.tables import make_table
+from verigrad.types import Row
+from verigrad.util.hashing import derive_seed
 
 _COLUMNS = ("observation", "discounted_return", "action", "sampler_logprob", "value", "advantage", "target")
 

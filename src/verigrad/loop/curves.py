@@ -1,10 +1,11 @@
 """A run's metrics as its curves need them."""
 
-from verigrad.evaluation.validation import validation_figures
+from verigrad.loop.validation import validation_figures
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import read_metrics
-from verigrad.tables.columns import Row, kind_of
+from verigrad.store.tables import kind_of
+from verigrad.types import Row
 
 
 def read_curves(folder: RunFolder) -> list[Row]:

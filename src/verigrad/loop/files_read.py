@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from verigrad.errors import RunError
 from verigrad.store.side_inputs import changed_files, edited_own_files, missing_files, pin_file
-from verigrad.user_code import code_files
-from verigrad.user_code.file_use import FileUse
-from verigrad.user_code.own_files import OwnFiles
+from verigrad.util.errors import RunError
+from verigrad.util.user_code import code_files
+from verigrad.util.user_code.file_use import FileUse
+from verigrad.util.user_code.own_files import OwnFiles
 
 # Downloads are read first, and few. The files after these are the entries of a cache.
 _MOST_OWN_FILES = 100

@@ -6,20 +6,21 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from verigrad.config.algorithms import Dpo, Sft
-from verigrad.config.control import ControlPipeline, Environment
-from verigrad.config.kinds import AnyPipeline, is_control
+from verigrad.config.kinds import is_control
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
 from verigrad.config.yaml_document import KeyPath
-from verigrad.errors import InputError
-from verigrad.policy.locate import pin_adapter, pin_model
-from verigrad.rewards.inputs import pin_verifier
-from verigrad.sources.locate import locate, pin_files
-from verigrad.sources.snapshot import Snapshot, locate_in
+from verigrad.control.settings import ControlPipeline, Environment
+from verigrad.envs.rewards.verifier_files import pin_verifier
+from verigrad.envs.sources.locate import locate, pin_files
+from verigrad.envs.sources.snapshot import Snapshot, locate_in
+from verigrad.model.pinning import pin_adapter, pin_model
 from verigrad.store.damage import check_adapter
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import LINEAGE
-from verigrad.user_code import file_of, names_function, pin_code
+from verigrad.text.settings import TextPipeline
+from verigrad.util.errors import InputError
+from verigrad.util.user_code import file_of, names_function, pin_code
 
 # By the section that names them, and then by name.
 Inputs = dict[str, dict[str, str]]
@@ -50,7 +51,7 @@ def placing(pipelines: PipelinesFile, name: str, overrides: Sequence[str]) -> It
         raise InputError(f"{pipelines.place_of(name, overrides, error.key)}: {error}") from error
 
 
-def pin_policy(config: Pipeline) -> tuple[Pipeline, str | None]:
+def pin_policy(config: TextPipeline) -> tuple[TextPipeline, str | None]:
     """With the model's revision, and the starting adapter's hash. An adapter of verigrad's keeps its own model."""
     model, start, base = config.model, config.lora.start, {}
     with pinning("lora", "start"):
@@ -70,10 +71,11 @@ def pin_policy(config: Pipeline) -> tuple[Pipeline, str | None]:
     return config.model_copy(update={"model": model.model_copy(update={"revision": revision})}), parent
 
 
-def pin_inputs(config: AnyPipeline) -> Inputs:
+def pin_inputs(config: Pipeline) -> Inputs:
     inputs: Inputs = {"tasks": {}, "reward": {}, "benchmarks": {}, "algorithm": {}}
     if isinstance(config, ControlPipeline):
         return inputs | {"tasks": _pin_environment(config.environment)}
+    assert isinstance(config, TextPipeline)
     snapshot = config.tasks.snapshot
     if snapshot:
         with pinning("tasks", "snapshot"):
@@ -91,7 +93,7 @@ def pin_inputs(config: AnyPipeline) -> Inputs:
             for verifier in source.verifiers or config.reward.verifiers:
                 inputs["reward"] |= pin_verifier(verifier)
     for entry in config.benchmarks.sets:
-        from verigrad.sources.benchmarks import benchmark_files
+        from verigrad.envs.sources.benchmarks import benchmark_files
 
         with pinning("benchmarks", "sets"):
             inputs["benchmarks"][entry.path or entry.name] = pin_files(benchmark_files(entry))
@@ -102,18 +104,18 @@ def pin_inputs(config: AnyPipeline) -> Inputs:
 
 def _pin_environment(settings: Environment) -> dict[str, str]:
     """Makes it too, so that a fault is found before anything is written."""
-    from verigrad.control.environment import Simulation
+    from verigrad.control.simulation import Simulation
 
     with pinning("environment", "name"):
         Simulation(settings).close()
         return {str(file_of(settings.name)): pin_code(settings.name)} if names_function(settings.name) else {}
 
 
-def _pin_given(config: Pipeline, *place: str) -> dict[str, str]:
+def _pin_given(config: TextPipeline, *place: str) -> dict[str, str]:
     """Reads them too, so that a fault is found before the model loads."""
     if not (rule := config.algorithm).is_given_answers:
         return {}
-    from verigrad.sources.given import pin_rollouts, read_pairs
+    from verigrad.envs.sources.given import pin_rollouts, read_pairs
 
     if isinstance(rule, Dpo) and rule.pairs:
         with pinning(*place, "algorithm", "pairs"):

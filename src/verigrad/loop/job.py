@@ -7,10 +7,7 @@ from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
-from verigrad import ranks
-from verigrad.config.schema import Pipeline
-from verigrad.errors import RunError
-from verigrad.finding import Finding
+from verigrad.envs.rewards.judge import Judge
 from verigrad.loop import summary
 from verigrad.loop.files_read import FilesRead, refuse_edited
 from verigrad.loop.ledger import Ledger
@@ -19,16 +16,14 @@ from verigrad.loop.other_run import refuse_missing_input, refuse_other_run
 from verigrad.loop.plan import Plan
 from verigrad.loop.progress import with_progress
 from verigrad.loop.rounds import run_rounds
-from verigrad.loop.running import running
 from verigrad.loop.runtimes import AnyRuntime, start_runtime
 from verigrad.loop.scoring import Scoring
 from verigrad.loop.splits import write_splits
+from verigrad.loop.stages import Stages
 from verigrad.loop.stopping import stop_reason
-from verigrad.policy.locate import weights_file
-from verigrad.rewards.judge import Judge
-from verigrad.stages import Stages
-from verigrad.stages.runtime import Runtime
-from verigrad.store.adapters import remove_adapter, write_adapter
+from verigrad.loop.summary import running
+from verigrad.model.adapters import remove_adapter, write_adapter
+from verigrad.model.pinning import weights_file
 from verigrad.store.damage import cause_of, check_adapter, discard_damaged
 from verigrad.store.edited_stages import pin_stages
 from verigrad.store.files import DamagedError, read_json, write_json
@@ -36,15 +31,19 @@ from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.side_inputs import changed_files, changed_side_input, files_read_for
 from verigrad.store.stored_rounds import read_rounds
-from verigrad.tables.columns import Row
-from verigrad.user_code.file_use import listening
+from verigrad.text.runtime import Runtime
+from verigrad.text.settings import TextPipeline
+from verigrad.types import Finding, Row
+from verigrad.util import ranks
+from verigrad.util.errors import RunError
+from verigrad.util.user_code.file_use import listening
 
 logger = logging.getLogger(__name__)
 
 # Called after each round with the metrics so far, from a row for round 0.
 Watcher = Callable[[Sequence[Row]], None]
 # Tries a pipeline's tasks and verifiers before training, and raises if its scores would mean nothing.
-Checks = Callable[[Pipeline, Judge], Sequence[Finding]]
+Checks = Callable[[TextPipeline, Judge], Sequence[Finding]]
 
 
 class Job:
@@ -139,7 +138,7 @@ class Job:
     def _check(self) -> Sequence[Finding]:
         """Before the model is loaded, which may take minutes."""
         config = self.plan.config
-        if not (self._checks and isinstance(config, Pipeline)):
+        if not (self._checks and isinstance(config, TextPipeline)):
             return []
         judge = Judge.of(config)
         findings = self._checks(config, judge)

@@ -5,24 +5,25 @@ from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
-from verigrad.config.kinds import AnyPipeline
-from verigrad.evaluation.scores import group_by
-from verigrad.evaluation.validation import validation_figures
-from verigrad.hashing import digest
+from verigrad.config.schema import Pipeline
 from verigrad.loop.files_read import FilesRead, refuse_edited
+from verigrad.loop.resume import courses_of, restore_state, save_state
 from verigrad.loop.runtimes import AnyRuntime
 from verigrad.loop.splits import Prompt, prompts_of, refuse_leak
-from verigrad.loop.state import courses_of, restore_state, save_state
-from verigrad.memory import peak_memory
-from verigrad.stages import Stages
+from verigrad.loop.stages import Stages
+from verigrad.loop.validation import validation_figures
 from verigrad.store.edited_stages import pin_stages
 from verigrad.store.parquet import read_table, write_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.safekeeping import keep_round, make_room
+from verigrad.store.schemas import check_table
 from verigrad.store.side_inputs import SideInputs, own_files_of_rounds, side_inputs_of_rounds
 from verigrad.store.stored_rounds import read_rounds
-from verigrad.tables.columns import Row, columns_of, make_table
-from verigrad.tables.schemas import check_table
+from verigrad.store.tables import columns_of, make_table
+from verigrad.types import Row
+from verigrad.util.hashing import digest
+from verigrad.util.memory import peak_memory
+from verigrad.util.rows import group_by
 
 logger = logging.getLogger(__name__)
 
@@ -111,7 +112,7 @@ class Ledger:
         save_state(self._runtime, self._folder, number, self._course, self.best_weights)
 
 
-def plateau_history(validation: Mapping[int, Row], number: int, config: AnyPipeline) -> pa.Table:
+def plateau_history(validation: Mapping[int, Row], number: int, config: Pipeline) -> pa.Table:
     """Leaves out a validation that was made only because a run ended there, so that extending it changes nothing."""
     every, (_, column) = config.evaluation.every, columns_of("history", config.kind)
     regular = {past: row[config.score] for past, row in validation.items() if past % every == 0 and past <= number}

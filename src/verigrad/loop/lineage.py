@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from verigrad.config.schema import Pipeline
-from verigrad.hashing import digest
 from verigrad.loop.plan import Plan
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
+from verigrad.text.settings import TextPipeline
+from verigrad.util.hashing import digest
 
 
 def lineage_of(plan: Plan, folder: RunFolder, rounds: int) -> dict[str, Any]:
     """Of the policy as it was after `rounds`."""
     config, files = plan.config, plan.concern("train")["inputs"]
-    if isinstance(config, Pipeline):
+    if isinstance(config, TextPipeline):
         parent, data = plan.parent and {"adapter": config.lora.start, "weights": plan.parent}, _tasks(folder, rounds)
     else:
         parent, data = None, {"steps": rounds * config.samples_a_draw}

@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from verigrad.errors import InputError
 from verigrad.loop.identity import differences, flatten
 from verigrad.loop.plan import Plan
 from verigrad.store.dvc_files import refuse_foreign_dvc_file
 from verigrad.store.files import DamagedError, read_json
 from verigrad.store.run_folder import RunFolder, adapter_files
+from verigrad.util.errors import InputError
 
 
 class OtherRunError(InputError):

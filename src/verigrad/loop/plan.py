@@ -7,20 +7,23 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from verigrad.code_version import describe_code, task_code_version
-from verigrad.config.control import ControlPipeline
-from verigrad.config.kinds import AnyPipeline, stored_pipeline
-from verigrad.config.options import WITH_KEYS, without_key_variables
+from verigrad.config.credentials import keys_in, pin_options
+from verigrad.config.function_options import WITH_KEYS, without_key_variables
+from verigrad.config.kinds import stored_pipeline
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
-from verigrad.credentials import keys_in, pin_options
-from verigrad.errors import InputError
-from verigrad.hashing import digest
+from verigrad.control.settings import ControlPipeline
+from verigrad.experiments.kinds import kind_of, require_text
+from verigrad.loop.code_version import describe_code, task_code_version
 from verigrad.loop.identity import beyond_defaults, differences
 from verigrad.loop.inputs import Inputs, pin_inputs, pin_policy, pinning, placing
-from verigrad.sampling.vllm.locate import require_vllm, with_chosen_sampler
+from verigrad.loop.kind import Kind
+from verigrad.model.vllm.discovery import require_vllm, with_chosen_sampler
 from verigrad.store.files import read_json, write_json
 from verigrad.store.run_folder import RunFolder
+from verigrad.text.settings import TextPipeline
+from verigrad.util.errors import InputError
+from verigrad.util.hashing import digest
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +69,7 @@ _INPUTS = {"tasks": ("tasks",), "holdout": ("tasks", "reward", "benchmarks"), "t
 @dataclass(frozen=True)
 class Plan:
     name: str
-    config: AnyPipeline
+    config: Pipeline
     # A hash of the weights that `lora.start` names.
     parent: str | None
     inputs: Inputs
@@ -74,7 +77,11 @@ class Plan:
     former_keys: dict[str, str] = field(default_factory=dict)
 
     @property
-    def text(self) -> Pipeline:
+    def kind(self) -> Kind:
+        return kind_of(self.config)
+
+    @property
+    def text(self) -> TextPipeline:
         """The settings, for what only a language model has."""
         return require_text(self.config, self.name)
 
@@ -89,10 +96,11 @@ class Plan:
             return cls.pinned(name, config)
 
     @classmethod
-    def pinned(cls, name: str, config: AnyPipeline) -> "Plan":
+    def pinned(cls, name: str, config: Pipeline) -> "Plan":
         """Fix the exact model, sampler, starting adapter and files."""
         if isinstance(config, ControlPipeline):
             return cls(name, config, None, _pin_inputs(config))
+        assert isinstance(config, TextPipeline)
         inputs, config = _pin_inputs(config), with_chosen_sampler(config)
         if config.sampler.name == "vllm" and not config.sampler.vllm.urls:
             with pinning("sampler", "name"):
@@ -125,7 +133,7 @@ class Plan:
 
     def refuse_changed_inputs(self, folder: RunFolder, *, files: bool = True) -> None:
         """For a plan that was read back: what it names must still be as it was."""
-        config, parent = pin_policy(self.config) if isinstance(self.config, Pipeline) else (self.config, None)
+        config, parent = pin_policy(self.config) if isinstance(self.config, TextPipeline) else (self.config, None)
         now = Plan(self.name, config, parent, _pin_inputs(config) if files else self.inputs)
         if changed := [name for name, pin in self._pins().items() if now._pins().get(name) != pin]:
             raise InputError(f"{folder.config}: what is in {changed[0]} has changed since this run was planned.")
@@ -134,6 +142,7 @@ class Plan:
         files: dict[str | None, str | None] = {name: pin for pins in self.inputs.values() for name, pin in pins.items()}
         if isinstance(self.config, ControlPipeline):
             return files
+        assert isinstance(self.config, TextPipeline)
         return {self.config.lora.start: self.parent, self.config.model.name: self.config.model.revision} | files
 
     def settings(self, step: str) -> dict[str, Any]:
@@ -141,7 +150,7 @@ class Plan:
 
     def concern(self, step: str) -> dict[str, Any]:
         """All that a step depends on. DVC runs the step again when this changes."""
-        task_code = task_code_version() if isinstance(self.config, Pipeline) else None
+        task_code = task_code_version() if isinstance(self.config, TextPipeline) else None
         code = self.code if step == "holdout" else {"task_code": task_code}
         return code | self._pinned(step) | _without_rounding(self.settings(step))
 
@@ -168,6 +177,7 @@ class Plan:
         config = self.config
         if isinstance(config, ControlPipeline):
             return config.model_dump(mode="json", context=context, **_CONTROL_CONCERNS[step])
+        assert isinstance(config, TextPipeline)
         settings = config.model_dump(mode="json", context=context, **_CONCERNS[step])
         settings.get("sampler", {}).pop("vllm", None)
         settings.get("reward", {}).pop("retry_seconds", None)
@@ -183,7 +193,7 @@ class Plan:
         if step == "train":
             return {}
         derived: dict[str, Any] = {"seed": config.evaluation_seed}
-        if step == "tasks" and isinstance(config, Pipeline) and config.prompt.columns:
+        if step == "tasks" and isinstance(config, TextPipeline) and config.prompt.columns:
             # They are read as parts of a file's tasks.
             derived["columns"] = list(config.prompt.columns)
         if step == "holdout" and isinstance(config, ControlPipeline):
@@ -198,7 +208,7 @@ class Plan:
         pinned: dict[str, Any] = {
             "inputs": {name: pin for section in _INPUTS[step] for name, pin in self.inputs[section].items()},
             # A pipeline that lists none trains on every family that there is.
-            "sources": [entry.label for entry in config.tasks.entries] if isinstance(config, Pipeline) else [],
+            "sources": [entry.label for entry in config.tasks.entries] if isinstance(config, TextPipeline) else [],
         }
         if step != "tasks":
             pinned["parent"] = self.parent
@@ -221,17 +231,11 @@ class Plan:
             write_json(folder.plan(step), self.concern(step))
 
 
-def require_text(config: AnyPipeline, name: object) -> Pipeline:
-    if isinstance(config, ControlPipeline):
-        raise InputError(f"{name}: trains in the environment {config.subject}, and this is only for language models.")
-    return config
-
-
-def _pin_inputs(config: AnyPipeline) -> Inputs:
+def _pin_inputs(config: Pipeline) -> Inputs:
     return _with_options(pin_inputs(config), config)
 
 
-def _with_options(inputs: Inputs, config: AnyPipeline) -> Inputs:
+def _with_options(inputs: Inputs, config: Pipeline) -> Inputs:
     """With the hashes of the options whose values the stored settings lack."""
     return inputs | {"reward": inputs["reward"] | pin_options(config)}
 

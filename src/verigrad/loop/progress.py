@@ -7,16 +7,15 @@ from collections.abc import Iterable, Iterator
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from verigrad.tables.columns import Row
-from verigrad.tables.values import Kind
-from verigrad.terminal import STDERR
+from verigrad.types import KindName, Row
+from verigrad.util.terminal import STDERR
 
 logger = logging.getLogger(__name__)
 
 _ROUNDS_FOR_ESTIMATE = 10
 
 
-def with_progress(rounds: Iterable[Row], done: int, total: int, kind: Kind = "text") -> Iterator[Row]:
+def with_progress(rounds: Iterable[Row], done: int, total: int, kind: KindName = "text") -> Iterator[Row]:
     """A line for each round, under a live bar where there is a terminal."""
     times = deque([time.perf_counter()], maxlen=_ROUNDS_FOR_ESTIMATE + 1)
     columns = (TextColumn("Training"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())

@@ -6,12 +6,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verigrad.config.algorithms import Dpo, Sdpo
-from verigrad.config.kinds import AnyPipeline
 from verigrad.config.schema import Pipeline
-from verigrad.evaluation.scores import is_well_formed, mean_or_none
-from verigrad.stages.filtering import have_signal, judged_groups
-from verigrad.tables.columns import Row
-from verigrad.tables.values import FAILURES
+from verigrad.text.evaluation.scores import is_well_formed
+from verigrad.text.filtering import have_signal, judged_groups
+from verigrad.text.settings import TextPipeline
+from verigrad.types import FAILURES, Row
+from verigrad.util.rows import mean_or_none
 
 
 def count_groups(table: pa.Table) -> int:
@@ -19,9 +19,9 @@ def count_groups(table: pa.Table) -> int:
 
 
 def sampling_metrics(
-    config: AnyPipeline, budget_used: int, tasks: pa.Table, rollouts: pa.Table, verdicts: pa.Table, batch: pa.Table
+    config: Pipeline, budget_used: int, tasks: pa.Table, rollouts: pa.Table, verdicts: pa.Table, batch: pa.Table
 ) -> Row:
-    if isinstance(config, Pipeline):
+    if isinstance(config, TextPipeline):
         return _of_answers(config, budget_used, tasks, rollouts, verdicts, batch)
     means = {"mean_reward": "reward", "accuracy": "correct", "mean_length": "length"}
     return {
@@ -33,7 +33,7 @@ def sampling_metrics(
 
 
 def _of_answers(
-    config: Pipeline, budget_used: int, tasks: pa.Table, rollouts: pa.Table, verdicts: pa.Table, batch: pa.Table
+    config: TextPipeline, budget_used: int, tasks: pa.Table, rollouts: pa.Table, verdicts: pa.Table, batch: pa.Table
 ) -> Row:
     groups = judged_groups(rollouts.select(["group", "sample", "completion", "stop_reason"]), verdicts)
     judged = verdicts.to_pylist()
@@ -70,7 +70,7 @@ def _of_answers(
     }
 
 
-def _own_figures(config: Pipeline, batch: pa.Table) -> Row:
+def _own_figures(config: TextPipeline, batch: pa.Table) -> Row:
     if isinstance(config.algorithm, Sdpo) and config.algorithm.weight:
         return {"teacher_coverage": pc.count(batch["teacher_prompt_ids"]).as_py() / max(len(batch), 1)}
     if isinstance(config.algorithm, Dpo):

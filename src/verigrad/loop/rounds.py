@@ -12,13 +12,14 @@ import pyarrow as pa
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.round_metrics import count_groups, sampling_metrics
 from verigrad.loop.runtimes import AnyRuntime
+from verigrad.loop.stages import Stages
 from verigrad.loop.stopping import budget_used, draws_allowed, ends_phase, phase_after, stop_reason
-from verigrad.stages import Stages
-from verigrad.stages.generation import generate_tasks
-from verigrad.stages.rollout import begin_rollout
-from verigrad.stages.runtime import Runtime
-from verigrad.tables.columns import Row, make_table
-from verigrad.tables.schemas import check_table
+from verigrad.store.schemas import check_table
+from verigrad.store.tables import make_table
+from verigrad.text.generation import generate_tasks
+from verigrad.text.rollout import begin_rollout
+from verigrad.text.runtime import Runtime
+from verigrad.types import Row
 
 
 def run_rounds(runtime: AnyRuntime, stages: Stages, ledger: Ledger, validation: pa.Table) -> Iterator[Row]:

@@ -7,24 +7,24 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from verigrad.config.schema import Pipeline
-from verigrad.evaluation.retention import marked
-from verigrad.hashing import digest
+from verigrad.envs.sources.benchmarks import as_benchmarks_are_asked, benchmark_tasks
+from verigrad.envs.sources.retention_sets import retention_sets
 from verigrad.loop import summary
 from verigrad.loop.plan import Plan
-from verigrad.loop.running import running
 from verigrad.loop.runtimes import AnyRuntime
-from verigrad.policy.locate import pin_adapter
-from verigrad.policy.policy import Weights
-from verigrad.sources.benchmarks import as_benchmarks_are_asked, benchmark_tasks
-from verigrad.sources.retention import retention_sets
-from verigrad.stages import Stages
-from verigrad.stages.perturbed import evaluate_perturbed
-from verigrad.stages.runtime import Runtime
+from verigrad.loop.stages import Stages
+from verigrad.loop.summary import running
+from verigrad.model.pinning import pin_adapter
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import key_of, read_table, write_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.tables.columns import Row, make_table
+from verigrad.store.tables import make_table
+from verigrad.text.evaluation.retention import marked
+from verigrad.text.perturbed import evaluate_perturbed
+from verigrad.text.runtime import Runtime
+from verigrad.text.settings import TextPipeline
+from verigrad.types import Row, Weights
+from verigrad.util.hashing import digest
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +89,9 @@ class Scoring:
         """The answers, and the seconds that each took."""
         tasks, runtime, config = self._holdout(), self._runtime(), self.plan.config
         # A language model also samples answers, and the last control policy is also played at other radii.
-        unit, more = ("tasks", config.evaluation.k) if isinstance(config, Pipeline) else ("episodes", name == "final")
+        unit, more = (
+            ("tasks", config.evaluation.k) if isinstance(config, TextPipeline) else ("episodes", name == "final")
+        )
         logger.info("Scoring the %s policy on %d hold-out %s.", name, len(tasks), unit)
         started = time.perf_counter()
         with runtime.policy.using(weights):
@@ -101,7 +103,7 @@ class Scoring:
         path, config, answers = self.folder.benchmarks[name], self.plan.config, make_table("evaluation", [])
         if path.exists() and key_of(read_table(path, "evaluation")) == key:
             return
-        if isinstance(config, Pipeline) and (
+        if isinstance(config, TextPipeline) and (
             config.retention.sources or config.benchmarks.sets or config.perturbations
         ):
             with running(self.plan, self.folder):

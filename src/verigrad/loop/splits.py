@@ -5,22 +5,22 @@ from typing import Any
 
 import pyarrow as pa
 
-from verigrad.config.control import ControlPipeline
-from verigrad.config.schema import Pipeline
-from verigrad.errors import InputError
-from verigrad.hashing import digest
+from verigrad.control.settings import ControlPipeline
+from verigrad.envs.sources.mix import task_source
+from verigrad.envs.sources.snapshot import Snapshot
+from verigrad.envs.sources.task_rows import NoRowsError
 from verigrad.loop.identity import flatten
 from verigrad.loop.other_run import key_of_training
 from verigrad.loop.plan import Plan
-from verigrad.problems.source import TaskSource
-from verigrad.sources.mix import task_source
-from verigrad.sources.snapshot import Snapshot
-from verigrad.sources.task_rows import NoRowsError
+from verigrad.problems.task_source import TaskSource
 from verigrad.store.parquet import key_of, read_table, write_table
 from verigrad.store.run_folder import RunFolder
+from verigrad.store.schemas import TableError
 from verigrad.store.stored_rounds import read_whole_table
-from verigrad.tables.columns import make_table
-from verigrad.tables.schemas import TableError
+from verigrad.store.tables import make_table
+from verigrad.text.settings import TextPipeline
+from verigrad.util.errors import InputError
+from verigrad.util.hashing import digest
 
 # A question, and the conversation that it ends.
 Prompt = tuple[str, str | None]
@@ -29,7 +29,7 @@ Prompt = tuple[str, str | None]
 _EXAMPLES_SEED = -1
 
 
-def draw_split(config: Pipeline, name: str) -> pa.Table:
+def draw_split(config: TextPipeline, name: str) -> pa.Table:
     source, sizes = task_source(config), config.evaluation
     if name == "examples" and config.tasks.snapshot and (kept := Snapshot(config.tasks.snapshot).examples).exists():
         tasks = read_table(kept, "split").to_pylist()
@@ -50,7 +50,7 @@ def draw_split(config: Pipeline, name: str) -> pa.Table:
 
 def draw_episodes(config: ControlPipeline, name: Any) -> pa.Table:
     """The seeds that they start from. `examples` is empty, and is there because DVC needs every output."""
-    from verigrad.control.environment import episode_seed
+    from verigrad.control.simulation import episode_seed
 
     size = {"validation": config.evaluation.validation_size, "holdout": config.evaluation.size}.get(name, 0)
     rows = ({"id": f"{name}-{i}", "seed": episode_seed(name, config.evaluation_seed, i)} for i in range(size))
@@ -67,6 +67,7 @@ def split_for(plan: Plan, folder: RunFolder, name: str) -> pa.Table:
                 return stored
     if isinstance(config, ControlPipeline):
         return draw_episodes(config, name)
+    assert isinstance(config, TextPipeline)
     drawn = draw_split(config, name)
     if goes_on and name != "examples":
         refuse_leak(prompts_of(drawn), read_whole_table(folder, "tasks"), folder)

@@ -1,26 +1,29 @@
 """summary.json, which says at any moment where a run stands."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from verigrad.config.schema import Pipeline
-from verigrad.evaluation.control_diagnosis import diagnose_control
-from verigrad.evaluation.diagnosis import Evidence, diagnose
-from verigrad.evaluation.gain import gain_by_family, paired_gain
-from verigrad.evaluation.perturbations import score_perturbations
-from verigrad.evaluation.retention import retention_answers, score_retention
-from verigrad.evaluation.returns import paired_return_gain, score_episodes
-from verigrad.evaluation.scores import group_by, is_well_formed, score_split
+from verigrad.control.diagnosis import diagnose_control
+from verigrad.control.scores import paired_return_gain, score_episodes
+from verigrad.envs.sources.benchmarks import BENCHMARKS, count_trained_on
 from verigrad.loop.curves import read_curves
 from verigrad.loop.plan import Plan
 from verigrad.loop.stopping import ends_phase, lacks_accepted_answers, patience_of, stop_message
-from verigrad.sources.benchmarks import BENCHMARKS, count_trained_on
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import read_whole_table
-from verigrad.tables.columns import Row
+from verigrad.text.evaluation.diagnosis import Evidence, diagnose
+from verigrad.text.evaluation.gain import gain_by_family, paired_gain
+from verigrad.text.evaluation.perturbations import score_perturbations
+from verigrad.text.evaluation.retention import retention_answers, score_retention
+from verigrad.text.evaluation.scores import is_well_formed, score_split
+from verigrad.text.settings import TextPipeline
+from verigrad.types import Row
+from verigrad.util.errors import InputError, RunError, stop_behind
+from verigrad.util.rows import group_by
 
 _FIRST_WELL_FORMED = 50
 _RESULTS = (
@@ -54,7 +57,7 @@ def mark_stopped(plan: Plan, folder: RunFolder, error: BaseException) -> None:
 
 def mark_completed(plan: Plan, folder: RunFolder, baseline: Sequence[Row], trained: Sequence[Row]) -> None:
     config, training, policies = plan.config, read_json(folder.training), group_by(trained, "policy")
-    if isinstance(config, Pipeline):
+    if isinstance(config, TextPipeline):
         results = _of_answers(config, folder, training, baseline, policies)
     else:
         results = _of_episodes(folder, baseline, policies)
@@ -74,7 +77,7 @@ def _of_episodes(folder: RunFolder, baseline: Sequence[Row], policies: Mapping[s
 
 
 def _of_answers(
-    config: Pipeline, folder: RunFolder, training: Row, baseline: Sequence[Row], policies: Mapping[str, list[Row]]
+    config: TextPipeline, folder: RunFolder, training: Row, baseline: Sequence[Row], policies: Mapping[str, list[Row]]
 ) -> Row:
     metrics, validated = (read_whole_table(folder, name).to_pylist() for name in ("metrics", "evaluation"))
     before, after = (read_table(path, "evaluation").to_pylist() for path in folder.benchmarks.values())
@@ -97,7 +100,7 @@ def _of_answers(
     }
 
 
-def _phases(config: Pipeline, metrics: Sequence[Row]) -> list[Row]:
+def _phases(config: TextPipeline, metrics: Sequence[Row]) -> list[Row]:
     """Those that never ran too."""
     by_phase, done, phases = group_by(metrics, "phase"), 0, []
     for name, phase in config.phases.items():
@@ -126,7 +129,9 @@ def _first_well_formed(folder: RunFolder, sampled: Sequence[Row]) -> list[bool]:
     return marks
 
 
-def _benchmarks(config: Pipeline, before: Mapping[str, list[Row]], after: Mapping[str, list[Row]]) -> dict[str, Any]:
+def _benchmarks(
+    config: TextPipeline, before: Mapping[str, list[Row]], after: Mapping[str, list[Row]]
+) -> dict[str, Any]:
     return {
         name: {
             "title": BENCHMARKS[name].title,
@@ -143,3 +148,20 @@ def _benchmarks(config: Pipeline, before: Mapping[str, list[Row]], after: Mappin
 def _unfinished(plan: Plan, rounds: int) -> dict[str, Any]:
     known = {"pipeline": plan.name, "kind": plan.config.kind, "status": "running", "rounds": rounds}
     return known | dict.fromkeys(_RESULTS)
+
+
+@contextlib.contextmanager
+def running(plan: Plan, folder: RunFolder) -> Iterator[None]:
+    """Takes down scores and a report that are about to go out of date, and notes a failure."""
+    mark_running(plan, folder)
+    folder.report.unlink(missing_ok=True)
+    try:
+        yield
+    except BaseException as error:
+        stop = stop_behind(error)
+        # If the disk is what failed, the first error is the one to report.
+        with contextlib.suppress(InputError, RunError):
+            mark_stopped(plan, folder, stop or error)
+        if stop and stop is not error:
+            raise stop from None
+        raise

@@ -3,8 +3,8 @@
 import logging
 import os
 
-from verigrad.lifeline import end_with_owner
-from verigrad.telemetry import turn_off_telemetry
+from verigrad.util.lifeline import end_with_owner
+from verigrad.util.telemetry import turn_off_telemetry
 
 # A deployment's process starts in a flow, and not in the command line.
 turn_off_telemetry()

@@ -16,14 +16,14 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
-from verigrad.hashing import digest
-from verigrad.launch import Launch
+from verigrad.experiments.launch import Launch
 from verigrad.loop.curves import read_curves
 from verigrad.loop.job import Watcher
 from verigrad.loop.plan import Plan
 from verigrad.report import cards, wording
 from verigrad.report.stored import read_results
-from verigrad.tables.columns import Row
+from verigrad.types import Row
+from verigrad.util.hashing import digest
 
 logger = logging.getLogger("verigrad.flows")
 

@@ -17,10 +17,10 @@ from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
 
-from verigrad.errors import InputError
+from verigrad.experiments.workspace import Workspace
 from verigrad.orchestration.server import check_configured_server
-from verigrad.telemetry import TELEMETRY_OFF
-from verigrad.workspace import Workspace
+from verigrad.util.errors import InputError
+from verigrad.util.telemetry import TELEMETRY_OFF
 
 logger = logging.getLogger("verigrad.flows")
 

@@ -9,15 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from verigrad.config.control import Environment
-from verigrad.config.options import leaves
+from verigrad.config.function_options import leaves
 from verigrad.config.reward import VerifierEntry
-from verigrad.config.schema import Pipeline
 from verigrad.config.values import Section
-from verigrad.errors import InputError
-from verigrad.redaction import hide, variable_in
-from verigrad.user_code import file_of, names_function
-from verigrad.workspace import Workspace
+from verigrad.control.settings import Environment
+from verigrad.experiments.workspace import Workspace
+from verigrad.text.settings import TextPipeline
+from verigrad.util.errors import InputError
+from verigrad.util.redaction import hide, variable_in
+from verigrad.util.user_code import file_of, names_function
 
 # Each of these may be a link to a larger disk.
 _OWN_FOLDERS = (".", "data", "data/runs", "data/comparisons")
@@ -68,7 +68,7 @@ def _restricted(config: Section, root: Path) -> Iterator[_Outside]:
 
 
 def _uses_of_keys(config: Section) -> Iterator[_Outside]:
-    if isinstance(config, Pipeline) and os.environ.get("VLLM_API_KEY"):
+    if isinstance(config, TextPipeline) and os.environ.get("VLLM_API_KEY"):
         for url in config.sampler.vllm.urls:
             yield _Outside("sampler.vllm.urls", ("vllm", url), f"{url} would be sent VLLM_API_KEY")
     for key, entry in _sections(config):
@@ -86,7 +86,7 @@ def _uses_of_keys(config: Section) -> Iterator[_Outside]:
 
 
 def _outside_code(config: Section, root: Path) -> Iterator[_Outside]:
-    if isinstance(config, Pipeline) and (config.sampler.vllm.command or config.sampler.vllm.arguments):
+    if isinstance(config, TextPipeline) and (config.sampler.vllm.command or config.sampler.vllm.arguments):
         vllm, model = config.sampler.vllm, config.model
         # With the model, since a command or its arguments may tell vLLM to trust a model's code.
         program = (vllm.command, *vllm.arguments, model.name, model.revision)

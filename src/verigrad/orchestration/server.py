@@ -18,7 +18,7 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-from verigrad.errors import InputError, RunError
+from verigrad.util.errors import InputError, RunError
 
 logger = logging.getLogger("verigrad.flows")
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from prefect.settings import get_current_settings
 
-from verigrad.errors import InputError
 from verigrad.orchestration.server import prefect_server
+from verigrad.util.errors import InputError
 
 
 def start_flow(name: str, *arguments: object) -> Any:

@@ -7,9 +7,9 @@ from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Cancelling
 
-from verigrad.comparison.arms import ArmRun
-from verigrad.errors import InputError
+from verigrad.experiments.comparison.arms import ArmRun
 from verigrad.orchestration.deployments import ARMS_DEPLOYMENT
+from verigrad.util.errors import InputError
 
 
 class OnWorker:

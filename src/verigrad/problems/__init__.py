@@ -2,7 +2,7 @@
 
 from verigrad.problems import agreement, movement, propositional, syllogism
 from verigrad.problems.family import Family
-from verigrad.verifiers.verdict import Verifier
+from verigrad.problems.verifiers.verdict import Verifier
 
 FAMILIES: dict[str, Family] = {
     family.name: family for family in (syllogism.FAMILY, propositional.FAMILY, agreement.FAMILY, movement.FAMILY)

@@ -15,8 +15,9 @@ from verigrad.problems import words
 from verigrad.problems.family import Family, Problem
 from verigrad.problems.inflection import past, plural, present
 from verigrad.problems.noun_phrase import parse_subject
-from verigrad.verifiers.sentence import capitalise, first_sentence
-from verigrad.verifiers.verdict import Verdict, malformed, right, wrong
+from verigrad.problems.verifiers.sentence import capitalise, first_sentence
+from verigrad.problems.verifiers.verdict import malformed, right, wrong
+from verigrad.types import Verdict
 
 _INSTRUCTION = "Write this in the present tense:"
 _QUESTION = re.compile(rf"{_INSTRUCTION} (.+) \(to (\w+)\)\.", re.IGNORECASE)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
 
-from verigrad.hashing import derive_seed, digest
-from verigrad.problems.source import OutOfTasksError, Slot, Split, Task, split_of
-from verigrad.verifiers.verdict import Verifier
+from verigrad.problems.task_source import OutOfTasksError, Slot, split_of
+from verigrad.problems.verifiers.verdict import Verifier
+from verigrad.types import Split, Task
+from verigrad.util.hashing import derive_seed, digest
 
 LEVELS = (1, 2, 3, 4, 5)
 # A split holds at least an eighth of a level, so this many misses in a row means that it has run dry.

@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
-from verigrad.verifiers.sentence import first_sentence
-from verigrad.verifiers.verdict import Verdict, right, wrong
+from verigrad.problems.verifiers.sentence import first_sentence
+from verigrad.problems.verifiers.verdict import right, wrong
+from verigrad.types import Verdict
 
 Claim = TypeVar("Claim")
 

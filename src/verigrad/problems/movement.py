@@ -12,8 +12,9 @@ from verigrad.problems import words
 from verigrad.problems.clause import PREPOSITIONS, REPORTING_VERBS, Questions, parse_statement, questions_about
 from verigrad.problems.family import Family, Problem
 from verigrad.problems.inflection import is_plural, past, plural, present
-from verigrad.verifiers.sentence import capitalise, first_sentence
-from verigrad.verifiers.verdict import Verdict, malformed, right, wrong
+from verigrad.problems.verifiers.sentence import capitalise, first_sentence
+from verigrad.problems.verifiers.verdict import malformed, right, wrong
+from verigrad.types import Verdict
 
 _INSTRUCTION = "Ask about the words in brackets:"
 _WH_WORDS = frozenset("who whom what which whose where when why how".split())

@@ -17,7 +17,8 @@ from verigrad.problems import words
 from verigrad.problems.categorical import membership_masks
 from verigrad.problems.family import Family, Problem
 from verigrad.problems.inference import Step, judge_conclusion, read_conclusion, read_question, write_question
-from verigrad.verifiers.verdict import Verdict, malformed, wrong
+from verigrad.problems.verifiers.verdict import malformed, wrong
+from verigrad.types import Verdict
 
 _IS, _IS_NOT = "{a} is {state}", "{a} is not {state}"
 _SO_IS, _THEN_NOT = "If {a} is {state}, so is {b}", "If {a} is {state}, {b} is not"

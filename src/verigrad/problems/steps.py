@@ -11,8 +11,9 @@ from typing import Any
 from verigrad.problems import propositional, syllogism
 from verigrad.problems.family import Family, Problem
 from verigrad.problems.inference import Step, steps_needed
-from verigrad.verifiers.sentence import sentences
-from verigrad.verifiers.verdict import Verdict, malformed
+from verigrad.problems.verifiers.sentence import sentences
+from verigrad.problems.verifiers.verdict import malformed
+from verigrad.types import Verdict
 
 _JUDGES: dict[str, Callable[[str, str], Step]] = {
     "syllogism": syllogism.judge_sentence,

@@ -16,7 +16,8 @@ from verigrad.problems.categorical import ModelChecker, Mood, Statement, entails
 from verigrad.problems.family import Family, Problem
 from verigrad.problems.inference import Step, judge_conclusion, read_conclusion, read_question, write_question
 from verigrad.problems.inflection import plural
-from verigrad.verifiers.verdict import Verdict, malformed, wrong
+from verigrad.problems.verifiers.verdict import malformed, wrong
+from verigrad.types import Verdict
 
 _STRONGEST_FIRST: tuple[Mood, ...] = ("all", "no", "some", "some not")
 _GROUPS = [plural(noun) for noun in words.PEOPLE]

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from verigrad.continual.history import Event, name_of
+from verigrad.control.view import amount
+from verigrad.experiments.continual.line import Event, name_of
+from verigrad.experiments.continual.line_plot import draw_line
 from verigrad.loop.plan import Plan
 from verigrad.report import wording
-from verigrad.report.control import amount
 from verigrad.report.curves import Plot, draw_by_radius, draw_curves
-from verigrad.report.line import draw_line
 from verigrad.report.markdown import escape, fenced
 from verigrad.report.wording import Summary
 from verigrad.store.rollouts import read_rollouts
 from verigrad.store.run_folder import RunFolder
-from verigrad.tables.columns import Row
+from verigrad.types import Row
 
 
 def progress_line(metrics: Sequence[Row], rounds: int) -> str:

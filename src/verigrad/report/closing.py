@@ -6,7 +6,7 @@ from rich.table import Table
 from verigrad.report import wording
 from verigrad.report.stored import read_results
 from verigrad.store.run_folder import RunFolder
-from verigrad.terminal import plain_table, printable, results_console
+from verigrad.util.terminal import plain_table, printable, results_console
 
 
 def print_closing_table(folder: RunFolder) -> None:

@@ -10,11 +10,11 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from verigrad.config.kinds import AnyPipeline
 from verigrad.config.schema import Pipeline
-from verigrad.evaluation.returns import ATTACKS
-from verigrad.report.control import LABELS
-from verigrad.tables.columns import Row
+from verigrad.control.scores import ATTACKS
+from verigrad.control.view import LABELS
+from verigrad.text.settings import TextPipeline
+from verigrad.types import Row
 
 
 class _Curve(NamedTuple):
@@ -90,9 +90,9 @@ _COLOURS = ("#2563a8", "#c2570c", "#15703a")
 Format = Literal["svg", "png"]
 
 
-def draw_curves(metrics: Sequence[Row], config: AnyPipeline, kind: Format = "svg") -> list[Plot]:
+def draw_curves(metrics: Sequence[Row], config: Pipeline, kind: Format = "svg") -> list[Plot]:
     known = {column for row in metrics for column, value in row.items() if value is not None}
-    own = [*_CURVES, *([_LEVEL] * config.curriculum.enabled)] if isinstance(config, Pipeline) else _OF_CONTROL
+    own = [*_CURVES, *([_LEVEL] * config.curriculum.enabled)] if isinstance(config, TextPipeline) else _OF_CONTROL
     curves = [curve for curve in (*own, *_OF_ALGORITHMS) if curve is own[0] or known & curve.series.keys()]
     return [Plot(curve.title, curve.caption, _draw(curve, metrics, kind)) for curve in curves]
 

@@ -12,7 +12,7 @@ from verigrad.loop.curves import read_curves
 from verigrad.store.files import read_json, refuse_foreign_report, write_json, write_text
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import has_validated
-from verigrad.tables.columns import Row
+from verigrad.types import Row
 
 _TRAINING = ("round", "mean_reward", "accuracy", "signal_share", "entropy", "mean_length")
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from verigrad.terminal import printable
+from verigrad.util.terminal import printable
 
 
 def escape(text: object) -> str:

@@ -6,16 +6,16 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from verigrad.evaluation.gain import pair_up
+from verigrad.experiments.plans import read_plan
 from verigrad.loop.curves import read_curves
-from verigrad.loop.plan import Plan
 from verigrad.report import wording
 from verigrad.report.curves import draw_by_radius, draw_curves
 from verigrad.report.stored import read_results
 from verigrad.store.files import read_json, write_text
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.tables.columns import Row
+from verigrad.text.evaluation.gain import pair_up
+from verigrad.types import Row
 
 _OUTCOMES = {
     (False, True): "Learned",
@@ -26,7 +26,7 @@ _OUTCOMES = {
 
 
 def write_report(folder: RunFolder) -> None:
-    summary, config, metrics = read_results(folder), Plan.read(folder).config, read_curves(folder)
+    summary, config, metrics = read_results(folder), read_plan(folder).config, read_curves(folder)
     if config.kind == "control":
         name, own = "control", {"by_radius": draw_by_radius(summary)}
     else:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from verigrad.continual.history import Event, name_of
-from verigrad.evaluation.diagnosis import MANY_CUT_OFF
-from verigrad.evaluation.gain import clear_direction
-from verigrad.report import control
+from verigrad.control import view as control
+from verigrad.experiments.continual.line import Event, name_of
+from verigrad.text.evaluation.diagnosis import MANY_CUT_OFF
+from verigrad.text.evaluation.gain import clear_direction
 
 Summary = dict[str, Any]
 

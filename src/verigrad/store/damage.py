@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from verigrad.errors import InputError
-from verigrad.hashing import hash_file
 from verigrad.store.files import REBUILD, DamagedError, files_in, read_json
 from verigrad.store.run_folder import LINEAGE, RunFolder
+from verigrad.util.errors import InputError
+from verigrad.util.hashing import hash_file
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def cause_of(error: InputError) -> str:
 
 
 def _damaged(folder: RunFolder) -> Iterator[tuple[Path, InputError]]:
-    from verigrad.tables.schemas import TableError
+    from verigrad.store.schemas import TableError
 
     for path, read in _readers(folder).items():
         try:

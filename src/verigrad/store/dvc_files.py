@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ruamel.yaml import YAML, YAMLError
 
-from verigrad.errors import InputError
 from verigrad.store.run_folder import RunFolder
+from verigrad.util.errors import InputError
 
 
 def refuse_foreign_dvc_file(folder: RunFolder) -> None:

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from verigrad.errors import InputError
-from verigrad.hashing import digest
-from verigrad.workspace import TEMPLATE
+from verigrad.experiments.workspace import TEMPLATE
+from verigrad.util.errors import InputError
+from verigrad.util.hashing import digest
 
 _PACKAGES = ("tasks", "flows")
 _LOGGING = ("get_run_logger().", "logger.", "logging.", "print(")

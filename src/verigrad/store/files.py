@@ -12,8 +12,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from verigrad.errors import InputError, RunError
-from verigrad.hashing import digest
+from verigrad.util.errors import InputError, RunError
+from verigrad.util.hashing import digest
 
 FORMAT_VERSION = 1
 

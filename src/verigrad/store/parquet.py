@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from verigrad.store.files import FORMAT_VERSION, check_format_version, replacing
-from verigrad.tables.columns import kind_metadata, kind_of
-from verigrad.tables.schemas import TableError, check_table
+from verigrad.store.schemas import TableError, check_table
+from verigrad.store.tables import kind_metadata, kind_of
 
 _VERSION, _KEY = b"verigrad.format_version", b"verigrad.key"
 _NOTE = b"verigrad.side_inputs"

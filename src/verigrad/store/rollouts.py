@@ -2,7 +2,7 @@
 
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.tables.columns import Row
+from verigrad.types import Row
 
 _FROM_TASK = ("category", "difficulty", "question", "answer")
 _FROM_VERDICT = ("reward", "correct", "status", "feedback")

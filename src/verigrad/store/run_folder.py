@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from verigrad.errors import InputError
 from verigrad.store.files import REBUILD, DamagedError, files_in, holding, numbered_files, read_json, remove_files
+from verigrad.util.errors import InputError
 
 ROUND_TABLES = ("tasks", "rollouts", "verdicts", "batch", "metrics", "evaluation")
 # In an adapter's folder.

@@ -9,13 +9,13 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from verigrad.hashing import digest, hash_file
 from verigrad.store.files import numbered_files, remove_files, replacing
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
+from verigrad.store.schemas import TableError
 from verigrad.store.side_inputs import changed_side_input
 from verigrad.store.stored_rounds import key_of_rounds
-from verigrad.tables.schemas import TableError
+from verigrad.util.hashing import digest, hash_file
 
 logger = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from verigrad.hashing import hash_file
 from verigrad.store.files import read_json
 from verigrad.store.parquet import note_of, read_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.tables.schemas import TableError
-from verigrad.user_code.own_files import OwnFiles
+from verigrad.store.schemas import TableError
+from verigrad.util.hashing import hash_file
+from verigrad.util.user_code.own_files import OwnFiles
 
 
 class SideInputs(NamedTuple):

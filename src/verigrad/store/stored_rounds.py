@@ -2,11 +2,12 @@
 
 import pyarrow as pa
 
-from verigrad.errors import InputError
 from verigrad.store.files import numbered_files
 from verigrad.store.parquet import key_of, read_table
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
-from verigrad.tables.columns import Row, kind_of, make_table
+from verigrad.store.tables import kind_of, make_table
+from verigrad.types import Row
+from verigrad.util.errors import InputError
 
 
 def key_of_rounds(folder: RunFolder) -> str | None:

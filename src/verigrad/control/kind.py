@@ -1,0 +1,32 @@
+"""The control kind."""
+
+from typing import TYPE_CHECKING
+
+from verigrad.control.planner import ControlPlanner
+from verigrad.control.settings import ControlPipeline
+from verigrad.loop.kind import Kind
+
+if TYPE_CHECKING:
+    from verigrad.control.view import ControlView
+    from verigrad.loop.stages import Stages
+
+
+class ControlKind(Kind):
+    def __init__(self, config: ControlPipeline) -> None:
+        self.config: ControlPipeline = config
+
+    @property
+    def planner(self) -> ControlPlanner:
+        return ControlPlanner(self.config)
+
+    @property
+    def view(self) -> "ControlView":
+        from verigrad.control.view import ControlView
+
+        return ControlView(self.config)
+
+    @property
+    def stages(self) -> "Stages":
+        from verigrad.control.stages import CONTROL_STAGES
+
+        return CONTROL_STAGES

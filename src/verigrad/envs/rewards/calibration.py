@@ -1,0 +1,258 @@
+"""Try a reward function on answers that are known to be right or wrong.
+
+That shows how it wants to be called, whether it tells the two apart, and what a right answer scores.
+"""
+
+import itertools
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from verigrad.config.reward import VerifierEntry
+from verigrad.envs.rewards import forms
+from verigrad.envs.rewards.messages import AS_WRITTEN, Calling, Score, has_failed
+from verigrad.envs.rewards.pass_mark import Trial, find_scale, value_of
+from verigrad.envs.rewards.retrying import Retrying
+from verigrad.envs.rewards.trl_arguments import OF_THE_TRAINER, answer_columns, columns_of, typed
+from verigrad.problems.verifiers.cells import plain_name
+from verigrad.problems.verifiers.verdict import spelling
+from verigrad.types import Task
+from verigrad.util.errors import InputError, suggest
+from verigrad.util.user_code import file_of, names_function
+
+# How many tasks a form is searched on, and how many it is then tried on.
+_SEARCHED, _TRIED, _TRIED_OVER_A_NETWORK = 2, 16, 8
+# A column with so few values may say what kind of task a row is.
+_KINDS = 8
+
+
+class Sample(NamedTuple):
+    """What is known of a source before anything is scored."""
+
+    tasks: Sequence[Task]
+    # `prompt.answer`, and any system prompt.
+    form: str = "{answer}"
+    system: str = ""
+    # Whether its file keeps every cell as text, as a CSV does.
+    is_table: bool = False
+
+
+@dataclass
+class Calibration:
+    calling: Calling
+    # The parts of a task that the function takes or uses, and whether the answer is among them.
+    read: set[str]
+    reads_answer: bool
+    # Every score of the search, and the trials of the best form on several tasks.
+    searched: list[Trial]
+    trials: list[Trial]
+    # Whether right answers score above wrong ones, and whether a near miss or a hedge passes all the same.
+    is_discerning: bool = False
+    is_lenient: bool = False
+    # The least score of a right answer. None if that differs from task to task, or if nothing showed it.
+    pass_mark: float | None = None
+
+    @property
+    def form(self) -> str | None:
+        return self.trials[0].form if self.trials else None
+
+    @property
+    def all_trials(self) -> list[Trial]:
+        return [*self.searched, *self.trials]
+
+    @property
+    def scores(self) -> list[Score]:
+        return [score for trial in self.all_trials for score in (trial.right, trial.wrong) if score]
+
+    @property
+    def values(self) -> list[float]:
+        return [score.value for score in self.scores if score.value is not None]
+
+    @property
+    def highest_wrong(self) -> float:
+        return max(value_of(trial.wrong) for trial in self.all_trials if trial.gap > 0)
+
+
+def calibrate(entry: VerifierEntry, function: Retrying, sample: Sample, *, may_decide: bool) -> Calibration:
+    """A function that cannot be the one to say what is right is only tried for how it wants to be called."""
+    found = _Calibrator(entry, function, sample, may_decide).run()
+    if not may_decide or any(task["answer"] for task in sample.tasks):
+        return found
+    # One of the columns that it reads may hold right answers under a name of its own, as `sql` does.
+    rows = [json.loads(task.get("row") or "{}") for task in sample.tasks]
+    for column in [name for name, cell in rows[0].items() if name in found.read and isinstance(cell, str)]:
+        tasks = [task | {"answer": str(row.get(column) or "")} for task, row in zip(sample.tasks, rows, strict=True)]
+        guessed = _Calibrator(entry, function, sample._replace(tasks=tasks), may_decide).run()
+        if guessed.pass_mark is not None:
+            return guessed
+    return found
+
+
+def wrong_answer_for(task: Mapping[str, Any], tasks: Sequence[Task]) -> str:
+    """Another task's answer, which has the right form, or else a made-up one."""
+    return next((other["answer"] for other in other_tasks(task, tasks)), None) or forms.far_miss(task["answer"])
+
+
+def other_tasks(task: Mapping[str, Any], tasks: Sequence[Task]) -> Iterator[Task]:
+    """One for each answer that is not this task's."""
+    seen = {"", spelling(task["answer"] or "")}
+    for other in tasks:
+        if (answer := spelling(other["answer"] or "")) not in seen:
+            seen.add(answer)
+            yield other
+
+
+class _Calibrator:
+    def __init__(self, entry: VerifierEntry, function: Retrying, sample: Sample, may_decide: bool) -> None:
+        self._entry, self._function, self._sample, self._may_decide = entry, function, sample, may_decide
+        self._answered = [task for task in sample.tasks if task["answer"]]
+        self._code = file_of(entry.name).read_text(errors="replace") if names_function(entry.name) else ""
+        self._read = set(function.process.parameters) - {*OF_THE_TRAINER, "completion", "task"}
+        self._read |= {name for task in sample.tasks for name in columns_of(task, Calling())} & {
+            *function.process.literals
+        }
+        self._mishaps = 0
+
+    def run(self) -> Calibration:
+        found = []
+        for calling in self._callings():
+            self._mishaps = 0
+            searched = self._search(calling)
+            is_found = bool(self._answered) and any(trial.gap > 0 for trial in searched)
+            found.append(((is_found, -self._mishaps / len(searched)), calling, searched))
+            if not self._mishaps and (is_found or not self._looks_for_a_form()):
+                break
+        (is_found, mishaps), calling, searched = max(found, key=lambda each: each[0])
+        if not is_found and all(rank == (False, mishaps) for rank, *_ in found):
+            # Nothing showed which form it wants, so it may still get either.
+            calling = calling._replace(as_messages=None)
+        result = Calibration(calling, self._read, self._reads_answer(), searched, [])
+        if self._looks_for_a_form():
+            self._confirm(result)
+        return result
+
+    def _callings(self) -> Iterator[Calling]:
+        """The likeliest first."""
+        tasks, columns = self._sample.tasks, self._columns()
+        if not self._function.process.takes_groups:
+            yield Calling(columns=columns)
+            return
+        is_chat = bool(tasks[0].get("messages"))
+        cells = [cell for task in tasks for cell in json.loads(task.get("row") or "{}").values()]
+        typings = [False, True] if any(typed(cell) != cell for cell in cells) else [False]
+        has_lists = any(isinstance(typed(cell), list | dict) for cell in cells if isinstance(cell, str))
+        if self._sample.is_table and has_lists and not re.search(r"loads\(|literal_eval", self._code):
+            typings.reverse()
+        differing = [task[AS_WRITTEN] for task in self._answered if task.get(AS_WRITTEN) not in (None, task["answer"])]
+        finals = [False, True] if differing else [False]
+        # GSM8K's workings have other numbers, which some functions would take for the answer now and then.
+        if differing and all(isinstance(cell, str) and "\n#### " in cell for cell in differing):
+            finals.reverse()
+        for typed_cells, final_answer, as_messages in itertools.product(typings, finals, (is_chat, not is_chat)):
+            yield Calling(as_messages, typed_cells, final_answer, columns)
+
+    def _columns(self) -> tuple[str, ...]:
+        """Those of any row. A function that needs another is refused."""
+        process, tasks = self._function.process, self._sample.tasks
+        own = dict.fromkeys(name for task in tasks for name in json.loads(task.get("row") or "{}"))
+        offered = {name for task in tasks for name in columns_of(task, Calling())} | {*own}
+        if process.takes_groups:
+            offered |= set(OF_THE_TRAINER)
+        else:
+            offered = (offered - {"solution", "ground_truth"}) | {*own, *map(plain_name, own), "completion", "task"}
+        for name, is_required in process.parameters.items():
+            if is_required and name not in offered:
+                raise InputError(
+                    f"{process.name}: needs '{name}', which is no column of the tasks and none of its options. "
+                    f"{suggest(name, own or ['question', 'answer'])}"
+                )
+        return tuple(dict.fromkeys([*own, *map(plain_name, own)]))
+
+    def _reads_answer(self) -> bool:
+        names = {name for task in self._answered for name in answer_columns(task)}
+        return bool(self._answered) and not {*names, *map(plain_name, names), "answer"}.isdisjoint(self._read)
+
+    def _looks_for_a_form(self) -> bool:
+        """What reads nothing of the task cannot tell its answer from another."""
+        return self._may_decide and bool(self._answered) and bool(self._read)
+
+    def _kinds(self) -> list[list[Task]]:
+        """The tasks that have answers, by the labels that the function reads. It may be meant for only one kind."""
+        rows = [json.loads(task.get("row") or "{}") | {"category": task["category"]} for task in self._answered]
+        answers = {name for task in self._answered for name in answer_columns(task)}
+        names = [
+            name for name in {*self._read, "category"} - answers if len({str(r.get(name)) for r in rows}) <= _KINDS
+        ]
+        kinds = defaultdict(list)
+        for task, row in zip(self._answered, rows, strict=True):
+            kinds[tuple(str(row.get(name)) for name in names)].append(task)
+        return list(kinds.values())
+
+    def _search(self, calling: Calling) -> list[Trial]:
+        """Until a task shows a form in which the right answer leads."""
+        searched = self._in_each_form((self._answered or self._sample.tasks)[0], calling)
+        if not self._looks_for_a_form():
+            return searched
+        first, *others = self._kinds()
+        further = [*(kind[0] for kind in others[:_KINDS]), *first[1 : _SEARCHED if self._reads_answer() else 1]]
+        for task in further:
+            if any(trial.gap > 0 for trial in searched):
+                break
+            searched += self._in_each_form(task, calling)
+        return searched
+
+    def _in_each_form(self, task: Task, calling: Calling) -> list[Trial]:
+        messages = json.loads(task.get("messages") or "[]")
+        hints = [self._sample.system, task["question"] or "", *(turn["content"] for turn in messages)]
+        trials: list[Trial] = []
+        mishaps = self._mishaps
+        for form in forms.likely_forms(self._sample.form, self._code, hints):
+            trials.append(trial := self._try(task, form, calling))
+            # Further forms would show any bonuses, which is not worth a slow or a paid call.
+            is_costly = self._function.process.is_networked or (trial.wrong and trial.wrong.status == "timeout")
+            if trial.right and trial.gap > 0 and (trial.right.correct or (is_costly and trial.right.value == 1)):
+                break
+            has_worked = any(each.right and not has_failed(each.right) for each in trials)
+            is_hopeless = self._mishaps - mishaps == len(trials) or not any(each.right for each in trials)
+            if len(trials) > 3 and (is_hopeless or (has_worked and not self._looks_for_a_form())):
+                break
+        return trials
+
+    def _try(self, task: Task, form: str, calling: Calling, wrong: str | None = None) -> Trial:
+        right = task["answer"] or "42"
+        wrong = wrong or wrong_answer_for(task | {"answer": right}, self._answered)
+        reply = self._function(task, [forms.written(form, right), forms.written(form, wrong)], calling, watch=True)
+        self._read.update(reply.read)
+        self._mishaps += reply.met_wrong_type
+        return Trial(task, form, wrong, *reply.scores)
+
+    def _confirm(self, result: Calibration) -> None:
+        """Try the best form on more tasks, each with its neighbour's answer and the other way round."""
+        best = max(result.searched, key=lambda trial: (trial.gap, value_of(trial.right)))
+        kind = next(tasks for tasks in self._kinds() if any(task is best.task for task in tasks))
+        tasks = list({id(task): task for task in (best.task, *kind, *self._answered)}.values())
+        for number, task in enumerate(
+            tasks[: _TRIED_OVER_A_NETWORK if self._function.process.is_networked else _TRIED]
+        ):
+            wrong = wrong_answer_for(task, [*tasks[number ^ 1 :][:1], *self._answered])
+            result.trials.append(trial := self._try(task, best.form, result.calling, wrong))
+            if trial.wrong and trial.wrong.status == "timeout":
+                break
+        applying = [trial for trial in result.trials if trial.right]
+        leading = [trial for trial in applying if trial.gap > 0]
+        # A function that only prefers some texts, such as short ones, leads in half of such pairs and trails in half.
+        never_trails = result.reads_answer and all(trial.gap >= 0 for trial in applying)
+        result.is_discerning = bool(leading) and (never_trails or len(leading) > max(1, len(applying) * 0.6))
+        if result.is_discerning:
+            result.pass_mark, result.is_lenient = find_scale(
+                lambda task, answers: self._function(task, answers, result.calling).scores,
+                result.searched,
+                leading,
+                self._entry.pass_mark,
+            )
+        worked = (leading or applying or [best])[0]
+        for answer, score in ((worked.task["answer"], worked.right), (worked.wrong_answer, worked.wrong)):
+            self._function.keep_as_control((worked.task, forms.written(best.form, answer), result.calling), score)

@@ -1,0 +1,219 @@
+"""Call a user's reward function, or one written for TRL, and read what it returns."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from verigrad.envs.rewards.messages import AS_ASKED, AS_WRITTEN, Calling, Outage, Reply, Score
+from verigrad.envs.rewards.outages import network_outage_behind, outage_behind
+from verigrad.envs.rewards.trl_arguments import Column, trl_arguments
+from verigrad.envs.rewards.watching import NetworkUse, is_of_a_wrong_type, noting_exceptions
+from verigrad.problems.verifiers.cells import with_columns
+from verigrad.problems.verifiers.verdict import Answer, spelling
+from verigrad.types import MAX_REWARD
+from verigrad.util.errors import InputError, suggest
+from verigrad.util.redaction import redact
+from verigrad.util.user_code import describe_failure, load_function, names_function
+
+_OF_A_GROUP = {"completions", "completion_ids", "prompts"}
+_TRL_NAME = re.compile(r"get_\w+|\w+_reward$")
+_LONGEST_TEXT = 2000
+_TRUTH = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+
+
+class _Task(dict[str, Any]):
+    """A task that notes which of its parts were used."""
+
+    def __init__(self, parts: Mapping[str, Any], read: set[str]) -> None:
+        super().__init__(parts)
+        self._read = read
+
+    def __getitem__(self, key: str) -> Any:
+        self._read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
+        return super().get(key, default)
+
+
+class RewardFunction:
+    """Its parameters' names say what it is given: `completion` for one answer, or TRL's lists for a group."""
+
+    def __init__(self, name: str, options: Mapping[str, Any], rounds: int) -> None:
+        self._name, self._rounds = name, rounds
+        # One loop for all calls, and before the import: a module's client or semaphore belongs to the first it meets.
+        self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        self._function = _with_options(name, load_function(name) if names_function(name) else _from_trl(name), options)
+        self.network = NetworkUse()
+        self._options = options.keys()
+        self._parameters = _parameters(self._function)
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in self._parameters.values())
+        self.takes_groups = "completion" not in self._parameters
+        if self.takes_groups and not _is_for_trl(self._function):
+            raise InputError(
+                f"{name}: has no parameter named 'completion', or 'completions' as in TRL. "
+                "Write it as, for example, `def reward(completion, answer)`."
+            )
+
+    @property
+    def parameters(self) -> dict[str, bool]:
+        """Those that a task is to fill, and whether each must be."""
+        return {
+            name: each.default is each.empty
+            for name, each in self._parameters.items()
+            if name not in self._options and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        }
+
+    @property
+    def literals(self) -> list[str]:
+        """The texts in its body, among which are the keys that it takes from `**kwargs`."""
+        function = inspect.unwrap(getattr(self._function, "func", self._function))
+        constants = getattr(getattr(function, "__code__", None), "co_consts", ())
+        return [each for each in constants if isinstance(each, str)] if self._takes_any else []
+
+    def __call__(
+        self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool = False
+    ) -> Reply:
+        """With `watch`, errors that the function catches are noticed too. One that uses a network is always watched."""
+        watch = watch or self.network.attempts > 0
+        read: set[str] = set()
+        raised: list[BaseException] = []
+        try:
+            with noting_exceptions(raised) if watch else contextlib.nullcontext():
+                if self.takes_groups:
+                    returned = self._call_as_trl(task, answers, calling, read)
+                else:
+                    returned = [self._call_alone(task, answer, calling, read) for answer in answers]
+            scores = [self._read(value, answer.text) for value, answer in zip(returned, answers, strict=True)]
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            is_mistyped = any(map(is_of_a_wrong_type, [*raised, error]))
+            return Reply([self._failure(error, outage_behind(error))] * len(answers), sorted(read), is_mistyped)
+        if self.network.attempts and not watch:
+            return self(task, answers, calling)
+        # After a full score, an error that was caught was one that the function got over.
+        is_low = any(score is None or (score.value or 0.0) < 1 for score in scores)
+        lost = [error for error in raised if network_outage_behind(error)] if is_low and self.network.attempts else []
+        caught = self._failure(lost[-1], network_outage_behind(lost[-1])) if lost else None
+        return Reply(scores, sorted(read), any(map(is_of_a_wrong_type, raised)), caught)
+
+    def _failure(self, error: BaseException, outage: Outage) -> Score:
+        return Score(None, False, "error", _redacted(describe_failure(self._name, error)), outage=outage)
+
+    def _call(self, offered: Mapping[str, Any]) -> Any:
+        wanted = {key: value for key, value in offered.items() if self._takes_any or key in self._parameters}
+        result = self._function(**{key: value for key, value in wanted.items() if key not in self._options})
+        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+
+    def _call_alone(self, task: Mapping[str, Any], answer: Answer, calling: Calling, read: set[str]) -> Any:
+        whole = {key: value for key, value in with_columns(task).items() if key not in (AS_WRITTEN, AS_ASKED)}
+        lacking = {name: None for name in calling.columns if self.parameters.get(name)}
+        return self._call({**lacking, **whole, "task": _Task(whole, read), "completion": answer.text})
+
+    def _call_as_trl(
+        self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, read: set[str]
+    ) -> list[Any]:
+        def call(how: Calling) -> list[Any]:
+            arguments = trl_arguments(task, answers, how, self._rounds)
+            try:
+                returned = list(self._call(arguments))
+            finally:
+                read.update(name for name, each in arguments.items() if isinstance(each, Column) and each.is_read)
+            if len(returned) != len(answers):
+                raise ValueError(f"it gave {len(returned)} rewards for {len(answers)} completions")
+            return returned
+
+        if calling.as_messages is not None:
+            return call(calling)
+        is_chat = bool(task.get("messages"))
+        try:
+            return call(calling._replace(as_messages=is_chat))
+        except (TypeError, AttributeError, IndexError) as error:
+            # A function that was written for the other form fails like this.
+            with contextlib.suppress(TypeError, AttributeError, IndexError):
+                return call(calling._replace(as_messages=not is_chat))
+            raise error
+
+    def _read(self, returned: Any, text: str) -> Score | None:
+        fields = dict(returned) if isinstance(returned, Mapping) else {"score": returned}
+        if isinstance(returned, tuple | list) and len(returned) == 2:
+            fields = {"score": returned[0], "feedback": returned[1]}
+        correct = _truth(fields, "correct")
+        score: Any = fields.get("score", fields.get("reward", correct))
+        is_number = hasattr(score, "__float__")
+        if self.takes_groups and (returned is None or (is_number and math.isnan(score))):
+            return None
+        if not is_number or not math.isfinite(score):
+            raise ValueError(f"it returned {redact(repr(returned)):.200}, and not a number or a number with feedback")
+        if abs(float(score)) > MAX_REWARD:
+            raise ValueError(f"it returned {float(score):g}, and a reward may be at most {MAX_REWARD:g} from zero")
+        feedback = fields.get("feedback") or f"{self._name.rpartition(':')[2]} gave {float(score):g}."
+        status: Any = "malformed" if _truth(fields, "malformed") and not correct else "ok"
+        extracted = _redacted(fields["extracted"]) if "extracted" in fields else _storable(spelling(text))
+        return Score(float(score), correct, status, _redacted(feedback), extracted)
+
+
+def _truth(fields: Mapping[str, Any], key: str) -> bool | None:
+    """A judge's JSON may spell it as text, and the text "false" would count as true."""
+    if key not in fields:
+        return None
+    if not isinstance(value := fields[key], str):
+        return bool(value)
+    if value.strip().lower() not in _TRUTH:
+        raise ValueError(f"it returned {redact(repr(value)):.200} as '{key}', and not true or false")
+    return _TRUTH[value.strip().lower()]
+
+
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
+
+
+def _is_for_trl(function: Callable[..., Any]) -> bool:
+    parameters = _parameters(function)
+    only_keywords = bool(parameters) and all(
+        each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in parameters.values()
+    )
+    return only_keywords or not _OF_A_GROUP.isdisjoint(parameters)
+
+
+def _with_options(name: str, function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    """A function that takes no completion, such as TRL's `get_soft_overlong_punishment`, makes the one that does."""
+    try:
+        inspect.signature(function).bind_partial(**options)
+        is_maker = "completion" not in _parameters(function) and not _is_for_trl(function)
+        needs_nothing = all(each.default is not each.empty for each in _parameters(function).values())
+        if inspect.isclass(inspect.unwrap(function)) or (
+            is_maker and (options or needs_nothing or not names_function(name))
+        ):
+            if not callable(made := function(**options)):
+                raise TypeError("it has no parameter named 'completion' or 'completions', and makes no function")
+            return made
+    except Exception as error:
+        raise InputError(describe_failure(name, error)) from error
+    return functools.partial(function, **options)
+
+
+def _from_trl(name: str) -> Callable[..., Any]:
+    try:
+        from trl import rewards
+    except ImportError as error:
+        raise InputError(f"{name}: needs TRL. Install it with `pip install trl`.") from error
+    wanted, known = name[len("trl.rewards.") :], [each for each in dir(rewards) if _TRL_NAME.match(each)]
+    if wanted not in known:
+        raise InputError(f"trl.rewards has no '{wanted}'. {suggest(wanted, known)}")
+    return getattr(rewards, wanted)
+
+
+def _redacted(value: object) -> str:
+    """Redacted before it is cut to length, which could leave half a key."""
+    return _storable(redact(str(value)[: 10 * _LONGEST_TEXT]))
+
+
+def _storable(value: object) -> str:
+    return str(value)[:_LONGEST_TEXT].encode(errors="replace").decode()

@@ -1,0 +1,154 @@
+"""Run a verifier in a process of its own, which is killed if it takes too long."""
+
+import contextlib
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from verigrad.config.credentials import options_of
+from verigrad.config.reward import VerifierEntry
+from verigrad.envs.rewards.messages import Calling, Outage, Reply, Score
+from verigrad.envs.rewards.printed import PrintedOutput
+from verigrad.envs.rewards.verifier_files import pin_verifier
+from verigrad.problems.verifiers import BUILT_IN
+from verigrad.problems.verifiers.verdict import Answer
+from verigrad.util.errors import InputError, RunError
+from verigrad.util.redaction import known_secrets, remember
+from verigrad.util.user_code import file_use
+
+# A reward function may load a model of its own.
+START_SECONDS = 600
+# The system cannot wait much longer in one call.
+_MOST_SECONDS = 2_000_000
+
+
+class Guarded:
+    """The clock starts when an answer's own work does, so waiting in a queue never times one out."""
+
+    def __init__(self, entry: VerifierEntry, seconds: float, rounds: int) -> None:
+        self.name = entry.name
+        # Whether the function has tried to reach a server, and whether a call that did so has worked.
+        self.is_networked = self.has_reached_server = False
+        self._entry, self._seconds, self._rounds = entry, seconds, rounds
+        self._pins, self._home, self._turn = pin_verifier(entry), Path.cwd(), threading.Lock()
+        self._options = options_of(entry)
+        self._start()
+
+    def __call__(
+        self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool = False
+    ) -> Reply:
+        seconds = min(self._seconds * len(answers), _MOST_SECONDS)
+        request = {"task": dict(task), "answers": answers, "calling": calling, "watch": watch, "seconds": seconds}
+        with self._turn:
+            if not self._stop.alive:
+                self._refuse_edited_code()
+                self._start()
+            try:
+                found = self._ask(request, seconds)
+            except TimeoutError:
+                feedback = f"{self.name} was stopped after {seconds:g} seconds."
+                # A built-in verifier waits for nothing but its answer.
+                outage: Outage = None if self.name in BUILT_IN else "possible"
+                return Reply([Score(None, False, "timeout", feedback, outage=outage)] * len(answers), [])
+            except ChildProcessError as error:
+                return Reply([Score(None, False, "error", f"{self.name}: {error}")] * len(answers), [])
+        scores, read, met_wrong_type, caught = found["reply"]
+        reply = Reply([fields and Score(*fields) for fields in scores], read, met_wrong_type, caught and Score(*caught))
+        if found["has_connected"]:
+            self.is_networked = True
+            self.has_reached_server |= not any(score and score.outage for score in (reply.caught, *reply.scores))
+        return reply
+
+    def restart(self) -> None:
+        """Have the next call start from a fresh import, in case an answer has damaged the module's state."""
+        with self._turn:
+            self._stop()
+
+    def _refuse_edited_code(self) -> None:
+        with contextlib.chdir(self._home):
+            if pin_verifier(self._entry) != self._pins:
+                raise RunError(f"{self._entry.name}: has changed during the run. Put it back, and run it again.")
+
+    def _start(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-B", "-m", "verigrad.envs.rewards.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=self._home,
+            # So that a function which iterates over a set gives the same reward after a resume.
+            env={"PYTHONHASHSEED": "0", **os.environ},
+            # Out of Ctrl-C's reach, and a group that can be killed with whatever it has started.
+            start_new_session=True,
+        )
+        # The system closes this pipe however the run ends. A thread in a worker that hangs might never get its turn.
+        watch = ["/bin/sh", "-c", f"read -r _; kill -s KILL -- -{self._process.pid}"]
+        watcher = subprocess.Popen(watch, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
+        assert self._process.stderr
+        self._printed = PrintedOutput(self._process.stderr)
+        self._stop = weakref.finalize(self, _kill, self._process, watcher, self._printed)
+        settings = {"name": self.name, "options": self._options, "rounds": self._rounds, "secrets": known_secrets()}
+        try:
+            reply = self._ask(settings, START_SECONDS)
+        except (TimeoutError, ChildProcessError) as error:
+            raise InputError(f"{self._entry.name}: does not load: {error}") from error
+        if "refusal" in reply:
+            self._stop()
+            raise InputError(reply["refusal"])
+        self.takes_groups: bool = reply["takes_groups"]
+        # The function's parameters, and whether each is required.
+        self.parameters: dict[str, bool] = reply["parameters"]
+        self.literals: list[str] = reply["literals"]
+
+    def _ask(self, request: object, seconds: float) -> Any:
+        to_worker, from_worker = self._process.stdin, self._process.stdout
+        assert to_worker
+        assert from_worker
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                to_worker.write(json.dumps(request, default=str).encode() + b"\n")
+                to_worker.flush()
+            self._wait_for(from_worker, seconds)
+            if not (line := from_worker.readline()).endswith(b"\n"):
+                raise ChildProcessError(f"its process ended with status {self._process.wait()}.")
+        except BaseException:
+            # Also on Ctrl-C, after which a late reply would be taken for the next answer's.
+            self._stop()
+            raise
+        reply = json.loads(line)
+        for secret in reply.get("secrets", ()):
+            remember(secret)
+        self._printed.forward()
+        if "files" in reply:
+            file_use.report(reply["files"])
+        return reply
+
+    def _wait_for(self, reply: IO[bytes], seconds: float) -> None:
+        """Passes on what the process prints meanwhile, or a full pipe would hold it up."""
+        deadline = time.monotonic() + seconds
+        with selectors.DefaultSelector() as selector:
+            selector.register(reply, selectors.EVENT_READ)
+            selector.register(self._printed.pipe, selectors.EVENT_READ)
+            while not any(ready.fileobj is reply for ready, _ in selector.select(deadline - time.monotonic())):
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(f"it took more than {seconds:g} seconds.")
+                if not self._printed.forward() and self._printed.pipe in selector.get_map():
+                    selector.unregister(self._printed.pipe)
+
+
+def _kill(process: subprocess.Popen[bytes], watcher: subprocess.Popen[bytes], printed: PrintedOutput) -> None:
+    with watcher:
+        watcher.kill()
+    with contextlib.suppress(BrokenPipeError), process:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        printed.forward(is_last=True)

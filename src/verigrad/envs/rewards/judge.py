@@ -1,0 +1,143 @@
+"""Give each answer one verdict, from the verifiers of its task's source."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from verigrad.config.prompt import Prompt
+from verigrad.config.reward import BUILT_IN_VERIFIERS, VerifierEntry
+from verigrad.config.tasks import SourceEntry
+from verigrad.config.text_settings import TextSettings
+from verigrad.envs.rewards.calibration import Sample
+from verigrad.envs.rewards.messages import AS_ASKED, AS_WRITTEN, has_failed
+from verigrad.envs.rewards.panel import Panel
+from verigrad.envs.rewards.scorers import Function, Processes, built_in_scorer
+from verigrad.envs.sources.mix import task_source
+from verigrad.envs.sources.row_reader import Interpreter
+from verigrad.problems import FAMILIES
+from verigrad.problems.task_source import OutOfTasksError, TaskSource
+from verigrad.problems.verifiers.verdict import Answer
+from verigrad.types import Task, Verdict
+from verigrad.util.errors import InputError
+
+SAMPLE_SIZE = 200
+# No run has this seed, so every run tries its verifiers on the same tasks.
+_SAMPLE_SEED = -2
+_NEED_A_SAMPLE = ("auto", "json")
+
+Preparer = Callable[[Mapping[str, Any]], Task]
+
+
+class Judge:
+    def __init__(self, panels: Mapping[str, Panel], preparers: Mapping[str, Preparer] | None = None) -> None:
+        """Both are by source. Only a source with reward functions has a preparer."""
+        self.panels, self._preparers = panels, preparers or {}
+
+    @classmethod
+    def of(cls, config: TextSettings, stored: Sequence[Task] = ()) -> "Judge":
+        """A run's `stored` tasks stand in for a source that can no longer be read."""
+        processes = Processes(config.reward, config.total_rounds)
+        # Making it hashes every task file, so that is done once, and only if a sample is needed.
+        mix = functools.cache(lambda: task_source(config))
+        panels: dict[str, Panel] = {}
+        preparers: dict[str, Preparer] = {}
+        for source in config.tasks.entries:
+            entries = verifiers_of(source, config)
+            tasks: list[Task] = []
+            if any(entry.name in _NEED_A_SAMPLE or entry.name not in BUILT_IN_VERIFIERS for entry in entries):
+                try:
+                    tasks = sample_of(mix(), source.label, SAMPLE_SIZE)
+                except InputError:
+                    if not (tasks := [task for task in stored if task["source"] == source.label][:SAMPLE_SIZE]):
+                        raise
+            if any(entry.name not in BUILT_IN_VERIFIERS for entry in entries):
+                interpreter = Interpreter(source.columns, "", needs_question=False)
+                preparers[source.label] = functools.partial(for_functions, interpreter, config.prompt)
+                tasks = list(map(preparers[source.label], tasks))
+            sample = Sample(tasks, config.prompt.answer, config.prompt.system or "", is_table(source.name))
+            panels[source.label] = make_panel(entries, processes, sample, steps=config.tasks.steps)
+            _refuse_broken_functions(panels[source.label])
+        return cls(panels, preparers)
+
+    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Verdict]:
+        """For the answers to one task."""
+        if prepare := self._preparers.get(task["source"]):
+            task = prepare(task)
+        return self.panels[task["source"]](task, answers)
+
+
+def verifiers_of(source: SourceEntry, config: TextSettings) -> list[VerifierEntry]:
+    """For a task family, `auto` is its own verifier."""
+    entries = source.verifiers or config.reward.verifiers
+    own = {"name": source.name if source.name in FAMILIES else "auto"}
+    return [entry.model_copy(update=own) if entry.name == "auto" else entry for entry in entries]
+
+
+def make_panel(entries: Sequence[VerifierEntry], processes: Processes, sample: Sample, *, steps: bool) -> Panel:
+    is_stated = any(entry.decides for entry in entries)
+    return Panel(
+        [
+            built_in_scorer(entry, processes, sample, steps=steps)
+            if entry.name in BUILT_IN_VERIFIERS
+            else Function(
+                entry, processes, sample, may_decide=not is_stated if entry.decides is None else entry.decides
+            )
+            for entry in entries
+        ]
+    )
+
+
+def sample_of(mix: TaskSource, label: str, size: int) -> list[Task]:
+    """Distinct training tasks of one of the sources."""
+    (own,) = (each for each in mix.sources if each.name == label)
+    tasks: dict[str, Task] = {}
+    try:
+        for task in itertools.islice(TaskSource([own], mix.levels).stream("train", _SAMPLE_SEED), size):
+            tasks.setdefault(task["id"], task)
+    except OutOfTasksError:
+        if not tasks:
+            raise
+    return list(tasks.values())
+
+
+def for_functions(interpreter: Interpreter, prompt: Prompt, task: Mapping[str, Any]) -> Task:
+    """The task with what a function written for TRL expects of it: its answer's cell, and its whole prompt."""
+    row = json.loads(task.get("row") or "null")
+    turns = json.loads(task.get("messages") or "null") or [{"role": "user"}]
+    last = max(number for number, turn in enumerate(turns) if turn["role"] == "user")
+    turns[last]["content"] = prompt.asked(task)
+    if prompt.system and turns[0]["role"] != "system":
+        turns.insert(0, {"role": "system", "content": prompt.system})
+    return {**task, AS_WRITTEN: interpreter.answer_as_written(row) if row else None, AS_ASKED: turns}
+
+
+def is_table(name: str) -> bool:
+    return bool(re.search(r"\.(?:[ct]sv|xlsx)(?:\.gz)?$", name, re.IGNORECASE))
+
+
+def _refuse_broken_functions(panel: Panel) -> None:
+    """Every answer would count as wrong, and the scores would be those of an outage."""
+    functions = [scorer for scorer in panel.deciders if isinstance(scorer, Function)]
+    if len(functions) == len(panel.deciders) and not any(scorer.calibration.scores for scorer in functions):
+        names = ", ".join(scorer.entry.name for scorer in functions)
+        raise InputError(
+            f"{names}: gives None for every answer that was tried, so no answer could be right. It may be down, "
+            "or meant for other tasks. If it wants answers in a form of its own, write that in prompt.answer."
+        )
+    for scorer in (scorer for scorer in functions if scorer.calibration.reads_answer):
+        known = scorer.calibration
+        references = [trial.right for trial in known.all_trials if trial.right]
+        if not references or not all(map(has_failed, references)):
+            continue
+        # One that raises for different reasons is reading the answers, and a task's answer may be only its target.
+        reasons = {": ".join(score.feedback.split(": ")[:2]) for score in references}
+        if len(reasons) == 1 or any(score.outage for score in references):
+            cause = next((score for score in references if score.outage), references[0])
+            raise InputError(
+                f"{scorer.entry.name}: fails on the tasks' own answers, in every form that was tried: "
+                f"{cause.feedback}\nMend it. If it wants answers in a form of its own, write that in "
+                "prompt.answer, or return a low score for what it cannot read."
+            )

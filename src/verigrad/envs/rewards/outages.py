@@ -1,0 +1,64 @@
+"""Tell from an exception whether a reward is down. Clients are known by their classes' names, and never imported."""
+
+import errno
+import re
+import socket
+import traceback
+from collections.abc import Iterator
+
+from verigrad.envs.rewards.messages import Outage
+
+# No access, no credit, too many requests, and a gateway with nothing behind it.
+_STATUSES_OF_AN_OUTAGE = (401, 402, 407, 429, 502, 503, 529)
+# One answer can cause these too, by crashing or stalling the server's handler.
+_DROPPED = re.compile(
+    "ConnectionReset|ConnectionAborted|BrokenPipe|Disconnected|RemoteProtocol|ReadError|IncompleteRead"
+)
+_STALLED = re.compile("(?<!Connect)Timeout")
+_UNREACHABLE = re.compile("Connect|RateLimit|Unavailable")
+
+
+def outage_behind(error: BaseException) -> Outage:
+    is_of_the_setup = isinstance(error, OSError | ImportError | NameError) and not _is_in_answer(error)
+    return network_outage_behind(error) or ("possible" if is_of_the_setup else None)
+
+
+def network_outage_behind(error: BaseException) -> Outage:
+    if _is_in_answer(error):
+        return None
+    chain = list(_with_causes(error))
+    names = " ".join(type(each).__name__ for each in chain)
+    statuses = [status for each in chain if (status := _http_status(each))]
+    if any(status in _STATUSES_OF_AN_OUTAGE for status in statuses) or any(map(_has_no_route, chain)):
+        return "sure"
+    if statuses or _DROPPED.search(names) or _STALLED.search(names):
+        return "possible"
+    return "sure" if _UNREACHABLE.search(names) else None
+
+
+def _with_causes(error: BaseException) -> Iterator[BaseException]:
+    chain = [error]
+    for each in chain:
+        yield each
+        inner = [each.__cause__, each.__context__, *getattr(each, "exceptions", ())]
+        chain += [cause for cause in inner if isinstance(cause, BaseException) and cause not in chain]
+
+
+def _http_status(error: BaseException) -> int | None:
+    for holder in (error, getattr(error, "response", None)):
+        for name in ("status_code", "status"):
+            status = getattr(holder, name, None)
+            if isinstance(status, int) and 400 <= status < 600:
+                return status
+    return None
+
+
+def _has_no_route(error: BaseException) -> bool:
+    unreachable = (errno.ECONNREFUSED, errno.ENETUNREACH, errno.EHOSTUNREACH)
+    return isinstance(error, socket.gaierror) or (isinstance(error, OSError) and error.errno in unreachable)
+
+
+def _is_in_answer(error: BaseException) -> bool:
+    """Whether it was raised by text that the function evaluated, which has no file."""
+    files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+    return any(file.startswith("<") and not file.startswith("<frozen") for file in files)

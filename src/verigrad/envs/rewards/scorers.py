@@ -1,0 +1,264 @@
+"""Each verifier of a pipeline, built in or a function, behind one interface."""
+
+import enum
+import itertools
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from verigrad.config.function_options import WITH_KEYS
+from verigrad.config.reward import Reward, VerifierEntry
+from verigrad.envs.rewards import forms
+from verigrad.envs.rewards.built_in import QUICK, load_built_in, scores_of
+from verigrad.envs.rewards.calibration import Sample, calibrate, other_tasks, wrong_answer_for
+from verigrad.envs.rewards.isolated import Guarded
+from verigrad.envs.rewards.messages import AS_WRITTEN, Calling, Score
+from verigrad.envs.rewards.pass_mark import passes, value_of
+from verigrad.envs.rewards.retrying import Retrying
+from verigrad.envs.rewards.trl_arguments import answer_columns
+from verigrad.problems import FAMILIES, VERIFIERS
+from verigrad.problems.steps import LOGIC_FAMILIES, step_by_step
+from verigrad.problems.verifiers.auto import Auto
+from verigrad.problems.verifiers.cells import plain_name, with_columns
+from verigrad.problems.verifiers.verdict import Answer, Verifier
+from verigrad.types import Task
+from verigrad.util.errors import InputError
+
+_NAMED_FOR_FORM = re.compile(
+    r"(?<![a-z])(?:format(?:s|ted|ting)?|tags?|xml\w*|len|length|\w*long|brevity|repetition|penalty|punishment|style)"
+    r"(?![a-z])"
+)
+_NAMED_FOR_CORRECTNESS = re.compile(r"(?<![a-z])(?:acc|accuracy|correct|correctness)(?![a-z])")
+
+
+class Evidence(enum.IntEnum):
+    """Why a verifier might be the one that says whether an answer is right, from the strongest reason."""
+
+    STATED = enum.auto()
+    DISCERNING = enum.auto()
+    LENIENT = enum.auto()
+    HAS_PASS_MARK = enum.auto()
+    NAMED_SO = enum.auto()
+    READS_TASK = enum.auto()
+    READS_COMPLETION = enum.auto()
+    NONE = enum.auto()
+
+
+class Processes:
+    """The verifiers' processes, which sources share."""
+
+    def __init__(self, reward: Reward, rounds: int) -> None:
+        self.reward, self._rounds = reward, rounds
+        self._started: dict[str, Guarded] = {}
+
+    def of(self, entry: VerifierEntry) -> Retrying:
+        key = entry.model_dump_json(include={"name", "options"}, context=WITH_KEYS)
+        if key not in self._started:
+            self._started[key] = Guarded(entry, self.reward.timeout, self._rounds)
+        return Retrying(self._started[key], self.reward.retry_seconds)
+
+
+class Scorer:
+    """One verifier, for the tasks of one source."""
+
+    entry: VerifierEntry
+    evidence = Evidence.DISCERNING
+    # What a wrong answer is known to score, which a failure must not beat.
+    lowest = -1.0
+
+    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
+        """None where it does not apply."""
+        raise NotImplementedError
+
+    def is_right(self, task: Mapping[str, Any], answer: Answer, score: Score) -> bool:
+        return bool(score.correct)
+
+    def describe(self) -> str:
+        return self.entry.name
+
+
+class InProcess(Scorer):
+    """A task family's verifier, or a built-in one that takes linear time."""
+
+    def __init__(self, entry: VerifierEntry, verifier: Verifier) -> None:
+        self.entry, self._verifier = entry, verifier
+
+    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
+        return scores_of(self._verifier, task, answers)
+
+
+class InOwnProcess(Scorer):
+    """A built-in verifier that an answer could stall."""
+
+    def __init__(self, entry: VerifierEntry, processes: Processes) -> None:
+        self.entry, self._function = entry, processes.of(entry)
+
+    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
+        return self._function(task, answers, Calling()).scores
+
+
+class Chosen(Scorer):
+    """`auto`: the built-in verifier that suits each task's reference."""
+
+    def __init__(self, entry: VerifierEntry, processes: Processes, sample: Sample) -> None:
+        self.entry, self._processes, self._sample = entry, processes, sample
+        self._choose = Auto(sample.tasks)
+        self._scorers: dict[str, Scorer] = {}
+
+    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
+        name = self._choose(with_columns(task))
+        if name not in self._scorers:
+            self._scorers[name] = built_in_scorer(VerifierEntry(name=name), self._processes, self._sample)
+        return self._scorers[name](task, answers)
+
+    def describe(self) -> str:
+        counts = Counter(self._choose(with_columns(task)) for task in self._sample.tasks).most_common()
+        shares = [name if len(counts) == 1 else f"{name} for {n} of {len(self._sample.tasks)}" for name, n in counts]
+        return f"auto, which chooses {', '.join(shares)} from the references"
+
+
+class Function(Scorer):
+    """A user's function, or one of TRL's, with what trying it on the references has shown."""
+
+    def __init__(self, entry: VerifierEntry, processes: Processes, sample: Sample, *, may_decide: bool) -> None:
+        self.entry, self._function, self._sample = entry, processes.of(entry), sample
+        self.calibration = calibrate(entry, self._function, sample, may_decide=may_decide)
+        self.evidence = self._evidence()
+        self.lowest = min([0.0, *self.calibration.values])
+        if self.pass_mark is not None and self.lowest >= self.pass_mark:
+            self.lowest = self.pass_mark - 1
+        # The last task's own pass mark, for the answers of one group.
+        self._last_mark: tuple[object, float] = None, 0.0
+
+    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
+        return self._function(task, answers, self.calibration.calling).scores
+
+    @property
+    def pass_mark(self) -> float | None:
+        return self.calibration.pass_mark if self.entry.pass_mark is None else self.entry.pass_mark
+
+    def is_right(self, task: Mapping[str, Any], answer: Answer, score: Score) -> bool:
+        assert score.value is not None
+        if not self.calibration.is_discerning:
+            if self.pass_mark is None:
+                self.refuse_unknown_scale(score)
+            return passes(score, 1.0 if self.pass_mark is None else self.pass_mark)
+        if self.pass_mark is not None and not passes(score, self.pass_mark):
+            return False
+        mark = self._mark_of(task)
+        if mark == math.inf or not passes(score, mark):
+            return False
+        is_stated = score.correct is not None or self.entry.pass_mark is not None
+        return is_stated or self.pass_mark is None or not self._is_only_a_bonus(task, answer, score.value)
+
+    def _is_only_a_bonus(self, task: Mapping[str, Any], answer: Answer, value: float) -> bool:
+        """Bonuses for form may lift a wrong answer to the mark, but then they do so on any other task too."""
+        known = self.calibration
+        is_usual = known.highest_wrong < value <= max(known.values) and not 0 < value < 1
+        if is_usual and (len({value, *known.values}) <= 2 or self._function.process.is_networked):
+            return False
+        others = list(itertools.islice(other_tasks(task, self._sample.tasks), 2)) or (
+            self._made_up(task) if task["answer"] else []
+        )
+        is_compared = False
+        for elsewhere in (self(other, [answer])[0] for other in others):
+            if elsewhere and (elsewhere.value is None or elsewhere.value < value):
+                return False
+            is_compared |= elsewhere is not None
+        return is_compared or value <= known.highest_wrong
+
+    def _made_up(self, task: Mapping[str, Any]) -> list[Task]:
+        """For want of another task, this one with a wrong answer, if the function takes that for its answer."""
+        right, wrong = task["answer"], forms.far_miss(task["answer"])
+        row = json.loads(task.get("row") or "{}")
+        row |= {name: str(row[name]).replace(right, wrong) for name in answer_columns(task) & row.keys()}
+        other = {**task, "answer": wrong, "row": json.dumps(row), AS_WRITTEN: wrong}
+        reference = [forms.written(self.calibration.form or "{answer}", right)]
+        return [other] if value_of(self(other, reference)[0]) < value_of(self(task, reference)[0]) else []
+
+    def refuse_unknown_scale(self, score: Score) -> None:
+        """For a function that no reference has shown the full marks of. Up to 1, they are taken to be 1."""
+        if score.correct is None and score.value is not None and score.value > 1 + 1e-9:
+            raise InputError(
+                f"{self.entry.name}: gave {score.value:g}, and no reference answer showed what a right answer scores. "
+                f'Set its pass_mark, the least score that is right, as in {{name: "{self.entry.name}", '
+                "pass_mark: NUMBER}."
+            )
+
+    def _mark_of(self, task: Mapping[str, Any]) -> float:
+        """This task's pass mark, or infinity if any answer gets full marks, as when a reference cannot be parsed."""
+        key = task["question"], task["answer"], task.get("row")
+        if self._last_mark[0] != key:
+            self._last_mark = key, self._find_mark_of(task)
+        return self._last_mark[1]
+
+    def _find_mark_of(self, task: Mapping[str, Any]) -> float:
+        known = self.calibration
+        usual = max(known.values) if self.pass_mark is None else self.pass_mark
+        is_costly = self._function.process.is_networked or any(score.status == "timeout" for score in known.scores)
+        is_sound = self.pass_mark is not None and not any(passes(trial.wrong, usual) for trial in known.trials)
+        if not task["answer"] or (is_costly and is_sound):
+            return usual
+
+        def score(text: str) -> Score | None:
+            return self(task, [forms.written(known.form or "{answer}", text)])[0]
+
+        if self.pass_mark is None and (own := score(task["answer"])) and own.value is not None:
+            usual = value_of(own)
+        wrong = (forms.far_miss(task["answer"]), wrong_answer_for(task, self._sample.tasks))
+        in_full = (
+            usual if self.pass_mark is None else min(value_of(each.right) for each in known.trials if each.gap > 0)
+        )
+        return math.inf if all(passes(score(text), in_full) for text in wrong) else usual
+
+    def _evidence(self) -> Evidence:
+        found, name = self.calibration, plain_name(self.entry.name.rpartition(":")[2])
+        if found.is_discerning:
+            return Evidence.LENIENT if found.is_lenient else Evidence.DISCERNING
+        if _NAMED_FOR_FORM.search(name) and not _NAMED_FOR_CORRECTNESS.search(name):
+            return Evidence.NONE
+        if self.entry.pass_mark is not None or any(score.correct is not None for score in _unfailed(found.scores)):
+            return Evidence.HAS_PASS_MARK
+        if _NAMED_FOR_CORRECTNESS.search(name):
+            return Evidence.NAMED_SO
+        if found.read:
+            return Evidence.READS_TASK
+        # It cannot tell a task's answer from another, so it is not the judge of tasks that have one.
+        return Evidence.NONE if any(task["answer"] for task in self._sample.tasks) else Evidence.READS_COMPLETION
+
+    def describe(self) -> str:
+        if any(score.correct is not None for score in _unfailed(self.calibration.scores)):
+            return self.entry.name
+        if self.pass_mark is None and self.calibration.is_discerning:
+            return f"{self.entry.name}, where a right answer scores as much as its task's reference"
+        mark = 1 if self.pass_mark is None else self.pass_mark
+        return f"{self.entry.name}, where a right answer scores {mark:g} or more"
+
+
+def _unfailed(scores: Sequence[Score]) -> list[Score]:
+    return [score for score in scores if score.value is not None]
+
+
+def built_in_scorer(entry: VerifierEntry, processes: Processes, sample: Sample, *, steps: bool = False) -> Scorer:
+    if entry.name == "auto":
+        return Chosen(entry, processes, sample)
+    if entry.name in LOGIC_FAMILIES and steps:
+        return InProcess(entry, step_by_step(FAMILIES[entry.name], processes.reward.partial_credit).verify)
+    if entry.name in FAMILIES:
+        return InProcess(entry, VERIFIERS[entry.name])
+    is_quick = entry.name in QUICK
+    scorer = InProcess(entry, load_built_in(entry.name, entry.options)) if is_quick else InOwnProcess(entry, processes)
+    if entry.name == "format":
+        scorer.evidence = Evidence.NONE
+    elif _checks_only_shape(entry, sample):
+        scorer.evidence = Evidence.READS_COMPLETION
+    return scorer
+
+
+def _checks_only_shape(entry: VerifierEntry, sample: Sample) -> bool:
+    if entry.name == "regex":
+        return "pattern" in entry.options and "(?P<answer>" not in str(entry.options["pattern"])
+    return entry.name == "json" and not any(task["answer"] for task in sample.tasks)

@@ -1,0 +1,73 @@
+"""What a file's hold-out cannot show: rows that training nearly repeats, and categories that it lacks."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from verigrad.envs.sources.task_file import TaskFile
+from verigrad.envs.sources.word_overlap import near_duplicates
+from verigrad.types import SPLITS, Finding, Split
+
+# A large file is judged by a sample, so that this takes about a second.
+_HELD_BACK_ROWS, _TRAINING_ROWS, _CHARACTERS = 500, 20_000, 5_000_000
+_CATEGORIES_NAMED = 10
+
+
+def coverage_findings(files: Sequence[TaskFile]) -> Iterator[Finding]:
+    """They are no alarms, since tasks that follow one pattern may be just what is wanted."""
+    training = [row for file in files for row in _sample(file, "train", _TRAINING_ROWS // len(files))]
+    for file in files:
+        yield from _near_duplicates(file, training)
+        yield from _missing_categories(file)
+
+
+def _sample(file: TaskFile, split: Split, count: int) -> list[tuple[str, str]]:
+    """The place and the question of rows from all over a split."""
+    members = np.flatnonzero(file.splits == SPLITS.index(split))
+    rows, characters = [], 0
+    for index in members[np.argsort(file.keys[members], kind="stable")[:count]].tolist():
+        question = file.rows[index]["question"]
+        rows.append((file.rows.place(index), question))
+        characters += len(question)
+        if characters > _CHARACTERS:
+            break
+    return rows
+
+
+def _near_duplicates(file: TaskFile, training: Sequence[tuple[str, str]]) -> Iterator[Finding]:
+    held = {split: _sample(file, split, _HELD_BACK_ROWS) for split in ("holdout", "validation")}
+    rows = [*held["holdout"], *held["validation"]]
+    twins = near_duplicates([question for _, question in rows], [question for _, question in training])
+    if not twins:
+        return
+    in_holdout = sum(place < len(held["holdout"]) for place in twins)
+    first = min(twins)
+    yield Finding(
+        "near_duplicates",
+        f"{file.name}: held-back rows have near-duplicates in training.",
+        f"Of those compared, {in_holdout:,} of {len(held['holdout']):,} hold-out rows and "
+        f"{len(twins) - in_holdout:,} of {len(held['validation']):,} validation rows differ from a training row "
+        f"only in numbers and a few words, as {rows[first][0]} does from {training[twins[first]][0]}.",
+        "A gain on them may not carry over to other wordings. To test that, name a `holdout:` file.",
+        alarm=False,
+    )
+
+
+def _missing_categories(file: TaskFile) -> Iterator[Finding]:
+    categories = np.asarray(file.rows.categories)
+    trained, held = (
+        set(np.unique(categories[file.splits == SPLITS.index(split)]).tolist()) for split in ("train", "holdout")
+    )
+    missing = sorted(
+        name for name, number in file.rows.category_numbers.items() if number in trained and number not in held
+    )
+    if not (missing and held):
+        return
+    more = f", and {len(missing) - _CATEGORIES_NAMED:,} more" if len(missing) > _CATEGORIES_NAMED else ""
+    yield Finding(
+        "categories",
+        f"{file.name}: some categories have no hold-out row.",
+        f"These are trained on and never scored: {', '.join(missing[:_CATEGORIES_NAMED])}{more}.",
+        "Add rows to them, or raise the source's holdout_share.",
+        alarm=False,
+    )

@@ -1,0 +1,131 @@
+"""Tasks that come with the answers to train on: a file of preference pairs, or a run's accepted rollouts."""
+
+import functools
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from verigrad.config.kinds import is_control
+from verigrad.envs.formats.any_file import read_rows
+from verigrad.envs.formats.limits import Allowance
+from verigrad.envs.sources.chat import Messages, as_messages
+from verigrad.envs.sources.locate import locate, pin_files
+from verigrad.envs.sources.row_reader import Interpreter, for_table
+from verigrad.problems.verifiers.cells import RowError, as_text, plain_name
+from verigrad.store.files import read_json
+from verigrad.store.parquet import read_table
+from verigrad.store.run_folder import RunFolder
+from verigrad.types import Task
+from verigrad.util.errors import InputError
+from verigrad.util.hashing import digest
+
+logger = logging.getLogger(__name__)
+
+_PROMPT_NAMES, _SIDES = ("prompt", "question"), ("chosen", "rejected")
+_OTHER_CHAT = re.compile(r"""\[?\{['"](?:role|content|from|value)['"]:""")
+_INTERPRETER = Interpreter({"question": "prompt"}, "pairs")
+
+
+def read_pairs(name: str) -> Sequence[Task]:
+    """`given` holds each one's chosen and rejected answer. The rows are read once for as long as they stay the same."""
+    return _read_pairs(name, pin_files(locate(name, None)))
+
+
+@functools.lru_cache(maxsize=2)
+def _read_pairs(name: str, pin: str) -> list[Task]:
+    files = locate(name, None)
+    tasks, useless = [], []
+    allowance = Allowance(file.path for file in files)
+    for file in [file for file in files if (file.split or "").startswith("train")] or files:
+        for number, row in read_rows(file.path, _header_score, allowance=allowance):
+            if not any(map(as_text, row.values())):
+                continue
+            try:
+                tasks.append(task := _pair({plain_name(column): value for column, value in row.items()}))
+            except RowError as error:
+                raise InputError(f"{file.path}:{number}: {error}") from error
+            if not all(task["given"]) or len(set(task["given"])) == 1:
+                useless.append(f"{file.path}:{number}")
+    if len(useless) == len(tasks):
+        raise InputError(f"{name}: has no pair of two different answers that are not empty.")
+    if useless:
+        cause = "a side is empty, or the two are the same, so the pair is dropped"
+        logger.warning("%s: %s. Rows like this: %s of %s.", useless[0], cause, f"{len(useless):,}", f"{len(tasks):,}")
+    return tasks
+
+
+def _header_score(cells: Sequence[str]) -> int:
+    return len({plain_name(cell) for cell in cells if len(cell) < 200} & {*_PROMPT_NAMES, *_SIDES})
+
+
+def _pair(row: dict[str, Any]) -> Task:
+    needed = f"Pairs need prompt, chosen and rejected, and the columns are: {', '.join(row)}."
+    for side in (side for side in _SIDES if side not in row):
+        raise RowError(f"there is no column '{side}'. {needed}")
+    (before, chosen), (also_before, rejected) = (_side(side, row[side]) for side in _SIDES)
+    if chosen and rejected and before != also_before:
+        raise RowError("the two sides differ before their last message, so they do not answer one prompt.")
+    column = next((name for name in _PROMPT_NAMES if name in row), None)
+    if not (prompt := _whole_prompt(row[column] if column else None, before or also_before)):
+        raise RowError("the prompt is empty." if column else f"there is no column 'prompt'. {needed}")
+    if prompt[-1]["role"] != "user":
+        raise RowError("the prompt does not end with a user's message.")
+    if (system := as_text(row.get("system"))) and prompt[0]["role"] != "system":
+        prompt = [{"role": "system", "content": system}, *prompt]
+    task: Task = _INTERPRETER.read({"prompt": prompt, "category": row.get("category")}) | {"row": None}
+    return for_table(task) | {"id": digest(prompt, chosen, rejected), "answer": chosen, "given": [chosen, rejected]}
+
+
+def _side(name: str, value: Any) -> tuple[Messages, str]:
+    """Any messages before the answer, and the answer."""
+    if turns := as_messages([value] if isinstance(value, dict) else value):
+        if turns[-1]["role"] != "assistant":
+            raise RowError(f"'{name}' does not end with the assistant's message.")
+        return turns[:-1], turns[-1]["content"]
+    text = as_text(value)
+    if (value and isinstance(value, list | dict)) or _OTHER_CHAT.match(text):
+        raise RowError(f"'{name}' should be text, or messages with a role and content, not {text!r:.60}.")
+    return [], "" if value in ([], {}) else text
+
+
+def _whole_prompt(prompt: Any, in_sides: Messages) -> Messages:
+    """Some sets repeat the prompt in both sides, and others go on from it there."""
+    turns = as_messages(prompt)
+    if not turns and ((prompt and isinstance(prompt, list | dict)) or _OTHER_CHAT.match(as_text(prompt))):
+        raise RowError(f"the prompt should be text, or messages with a role and content, not {prompt!r:.60}.")
+    turns = turns or ([{"role": "user", "content": as_text(prompt)}] if prompt != [] and as_text(prompt) else [])
+    return in_sides if in_sides and in_sides[0]["role"] != "assistant" else [*turns, *in_sides]
+
+
+def accepted_rollouts(folder: RunFolder, rounds: int) -> list[Task]:
+    """Each task that was answered right in the first `rounds`, with its distinct right answers in `given`."""
+    found: dict[str, Task] = {}
+    for task, answer in _accepted(folder, rounds):
+        given = found.setdefault(task["id"], task | {"given": []})["given"]
+        if answer not in given:
+            given.append(answer)
+    return list(found.values())
+
+
+def pin_rollouts(run: str) -> str:
+    folder = RunFolder.existing(Path(run))
+    if is_control(read_json(folder.config)["config"]):
+        raise InputError(f"{run}: is a run in an environment, so it has no answers to train on.")
+    if not (accepted := accepted_rollouts(folder, folder.finished_rounds())):
+        raise InputError(f"{run}: has no finished round with a sampled answer that was right.")
+    return digest(accepted)
+
+
+def _accepted(folder: RunFolder, rounds: int) -> Iterator[tuple[Task, str]]:
+    for number in range(1, rounds + 1):
+        tasks, rollouts, verdicts = (
+            read_table(folder.round_table(name, number), name).to_pylist() for name in ("tasks", "rollouts", "verdicts")
+        )
+        sampled = {task.pop("group"): task for task in tasks if task.pop("round") and task["given"] is None}
+        right = {(row["group"], row["sample"]) for row in verdicts if row["correct"]}
+        for row in rollouts:
+            # One that was cut off would teach the model to stop in the middle.
+            if row["group"] in sampled and (row["group"], row["sample"]) in right and row["stop_reason"] != "length":
+                yield sampled[row["group"]], row["completion"].strip()

@@ -1,0 +1,179 @@
+"""A pipeline's sources, as one."""
+
+import functools
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from verigrad.config.reward import VerifierEntry
+from verigrad.config.tasks import SourceEntry
+from verigrad.config.text_settings import TextSettings
+from verigrad.envs.sources.columns import how_to_map
+from verigrad.envs.sources.generator import generated_source
+from verigrad.envs.sources.left_out import columns_for_rewards, left_out_note, refuse_lost_columns
+from verigrad.envs.sources.locate import DataFile, pin_files
+from verigrad.envs.sources.row_reader import content_key
+from verigrad.envs.sources.snapshot import Snapshot, locate_in, read_keys
+from verigrad.envs.sources.task_file import LEFT_OUT, TaskFile, leave_out_repeats
+from verigrad.envs.sources.task_rows import NoRowsError, TaskRows
+from verigrad.problems.task_source import Slot, Source, TaskSource
+from verigrad.problems.verifiers import NEED_AN_ANSWER
+from verigrad.problems.verifiers.cells import plain_name
+from verigrad.types import Split, Task
+from verigrad.util.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def task_source(config: TextSettings) -> TaskSource:
+    entries, files = config.tasks.entries, files_of(config)
+    all_files = list((files | retention_files(config)).values())
+    sources: list[Source] = []
+    for entry in entries:
+        if entry.label in files:
+            _refuse_unfit(files[entry.label], entry.verifiers or config.reward.verifiers, config.prompt.columns)
+            sources.append(files[entry.label])
+        else:
+            source = generated_source(entry, steps=config.tasks.steps, shown=config.prompt.columns)
+            sources.append(WithoutRowsOf(all_files, source) if all_files else source)
+    return TaskSource(sources, config.tasks.levels, [entry.weight for entry in entries])
+
+
+class WithoutRowsOf:
+    """A generated question that a file has too could be in another split there."""
+
+    def __init__(self, files: Sequence[TaskFile], source: Source) -> None:
+        self.name, self._source = source.name, source
+        self._taken = {key for file in files for key in file.question_keys.tolist()}
+
+    def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
+        tasks = self._source.tasks(split, seed, slots, exclude)
+        return (task for task in tasks if int.from_bytes(content_key(task["question"])) not in self._taken)
+
+
+def files_of(config: TextSettings) -> dict[str, TaskFile]:
+    """A pipeline's task files, by label."""
+    retained, snapshot = retention_files(config), config.tasks.snapshot
+    # The retention sets are scored as the sources of a pipeline of their own.
+    if any(entry.label in retained for entry in config.tasks.entries):
+        return retained
+    return task_files(config.tasks.entries, config.prompt.columns, snapshot, tuple(retained.values()))
+
+
+def retention_files(config: TextSettings) -> dict[str, TaskFile]:
+    """By label. Each is read alone and is not split."""
+    shown, snapshot = config.retention_prompt.columns, config.tasks.snapshot
+    return {
+        entry.label: _read_unsplit(
+            entry.model_dump_json(exclude={"verifiers"}), shown, snapshot, _pins([entry], snapshot)
+        )
+        for entry in config.retention.sources
+        if not entry.is_generated
+    }
+
+
+def task_files(
+    entries: Sequence[SourceEntry],
+    shown: tuple[str, ...] = (),
+    snapshot: str | None = None,
+    retained: tuple[TaskFile, ...] = (),
+) -> dict[str, TaskFile]:
+    """Read the files among the sources, and report their faults, once for as long as they stay the same.
+
+    They are given by label. `shown` are the columns that the prompt names, and `retained` the retention sets' files.
+    """
+    files = [entry for entry in entries if not entry.is_generated]
+    if not files:
+        return {}
+    dumped = tuple(entry.model_dump_json() for entry in files)
+    return _read(dumped, shown, len(entries) > 1, snapshot, retained, _pins(files, snapshot))
+
+
+@functools.lru_cache(maxsize=4)
+def _read(
+    entries: tuple[str, ...],
+    shown: tuple[str, ...],
+    is_mixed: bool,
+    snapshot: str | None,
+    retained: tuple[TaskFile, ...],
+    pins: tuple[str, ...],
+) -> dict[str, TaskFile]:
+    files = []
+    for entry in map(SourceEntry.model_validate_json, entries):
+        # In a mix, ids must not clash, and the report should show each source apart.
+        prefix, category = (f"{entry.label}#", Path(entry.label).name) if is_mixed else ("", "general")
+        rows = _rows_of(entry, category, shown, snapshot)
+        files.append(TaskFile(entry.label, rows, prefix, (entry.holdout_share, entry.validation_share)))
+    leave_out_repeats(files)
+    for file in files:
+        for other in retained:
+            cause = f"the question is also in the retention set {other.name}."
+            file.leave_out(_are_in(file, other), cause)
+        if snapshot:
+            # A row can change sides as a file is edited, or its shares are.
+            is_trained = np.isin(file.keys, read_keys(Snapshot(snapshot).trained))
+            file.leave_out(is_trained & (file.splits > 0), "the row would be scored, but the line has trained on it.")
+        _report(file)
+    return {file.name: file for file in files}
+
+
+@functools.lru_cache(maxsize=256)
+def _read_unsplit(dumped: str, shown: tuple[str, ...], snapshot: str | None, pins: tuple[str, ...]) -> TaskFile:
+    entry = SourceEntry.model_validate_json(dumped)
+    file = TaskFile(entry.label, _rows_of(entry, Path(entry.label).name, shown, snapshot), shares=None)
+    leave_out_repeats([file])
+    _report(file)
+    return file
+
+
+def _rows_of(entry: SourceEntry, category: str, shown: tuple[str, ...], snapshot: str | None) -> TaskRows:
+    files = _data_files(entry, snapshot)
+    try:
+        return TaskRows(entry.name, files, entry.columns, category, encoding=entry.encoding, shown=shown)
+    except InputError as error:
+        # The file to mend is the user's own, and not the snapshot's copy.
+        for file in files:
+            error.args = (str(error).replace(str(file.path), str(file.original or file.path)),)
+        raise
+
+
+def _are_in(file: TaskFile, other: TaskFile) -> np.ndarray:
+    """Which rows ask a question of `other`, whatever comes before it. One that ends many of its chats tells nothing."""
+    in_use = other.splits != LEFT_OUT
+    questions, counts = np.unique(other.question_keys[in_use], return_counts=True)
+    return np.isin(file.keys, other.keys[in_use]) | np.isin(file.question_keys, questions[counts == 1])
+
+
+def _report(file: TaskFile) -> None:
+    for note in file.notes:
+        logger.warning("%s", note)
+    if file.rows.left_out:
+        logger.warning("%s: %s", file.name, left_out_note(file.rows))
+
+
+def _pins(entries: Sequence[SourceEntry], snapshot: str | None) -> tuple[str, ...]:
+    trained = [[DataFile(Snapshot(snapshot).trained)]] if snapshot else []
+    return tuple(map(pin_files, [*(_data_files(entry, snapshot) for entry in entries), *trained]))
+
+
+def _data_files(entry: SourceEntry, snapshot: str | None) -> list[DataFile]:
+    own, *held_out = (locate_in(snapshot, *location) for location in entry.locations)
+    return [*own, *(file._replace(split="holdout") for files in held_out for file in files)]
+
+
+def _refuse_unfit(file: TaskFile, verifiers: Sequence[VerifierEntry], shown: Sequence[str]) -> None:
+    needy = [verifier.name for verifier in verifiers if verifier.name in NEED_AN_ANSWER]
+    place = file.rows.without_answer()
+    if place and needy:
+        raise InputError(
+            f"{place}: the row has no answer, which the {needy[0]} verifier needs. Fill it in. "
+            f"If its column has an unusual name: {how_to_map('answer', 'NAME')}"
+        )
+    for name in shown:
+        if plain_name(name) in map(plain_name, file.rows.answer_columns):
+            raise InputError(f"prompt.question: {{{name}}} would show the model the answers of {file.name}.")
+    refuse_lost_columns(file.rows, columns_for_rewards(verifiers))
+    if not file.sizes()["train"]:
+        raise NoRowsError(f"{file.name}: none of its {len(file.rows):,} rows is in the training split. Add rows.")

@@ -1,0 +1,323 @@
+"""Read a row as a task."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from verigrad.envs.formats.arrow_rows import ClassLabel
+from verigrad.envs.sources.chat import BROKEN_CHAT, Messages, as_messages, earlier_turns, is_prefill
+from verigrad.envs.sources.choices import READINGS, AnswerKey, Options, read_options, shuffled_options
+from verigrad.envs.sources.columns import Layout
+from verigrad.problems.verifiers.cells import RowError, as_passage, as_text, listed, plain_name, structure_in
+from verigrad.problems.verifiers.stated import final_box
+from verigrad.types import Task
+
+MAX_LEVEL = 1000
+HIDDEN = "the answer is hidden, so the row is left out."
+REJECTED = "its label says that the reply is a bad one, so the row has no answer and is left out."
+NO_SUCH_OPTION = "the answer names none of the options, and is kept as it is."
+
+_LEVEL_OF = {
+    "": 1,
+    "easy": 1,
+    "medium": 2,
+    "hard": 3,
+    **{form.format(n): n for n in range(1, MAX_LEVEL + 1) for form in ("{}", "{}.0", "level {}")},
+}
+# GSM8K's worked solutions end in one of these.
+_LAST_LINE = re.compile(r"#### *(\S.*)|A: *(-?[\d,.]+)")
+_SEVERAL_LETTERS = re.compile(r"[A-Z](?:[,;\u3001\uff0c]? ?[A-Z])+")
+_MOST_CLASSES_LISTED = 200
+# A shorter text may be in the question by chance.
+_SHORTEST_REPEAT = 20
+_BESIDE_THE_QUESTION = frozenset(
+    ("context", "input", "choices", "wrong_options", "system", "history", "prefill", "is_good")
+)
+
+
+class Essentials(NamedTuple):
+    """All of a task that can make its row faulty."""
+
+    question: str
+    # The conversation, if there is one. It ends with the question, or with a prefill after that.
+    messages: Messages | None
+    answer: str
+    # Any working that stood beside the answer.
+    working: str | None = None
+    also_accepted: Sequence[str] = ()
+    remark: str | None = None
+    # Why the answer could be either of two options, for all that the rows so far have shown.
+    doubt: str | None = None
+
+
+class Interpreter:
+    """Reads the rows of one source, and holds what they share. `shown` are the columns that the prompt names."""
+
+    def __init__(
+        self, mapping: Mapping[str, str], category: str, *, needs_question: bool = True, shown: Sequence[str] = ()
+    ) -> None:
+        self._mapping = mapping
+        self._category = category
+        self._needs_question = needs_question
+        self._shown = shown
+        self._key = AnswerKey(next((role for role in mapping if role in READINGS), None))
+        # Whether a list in the answer's cell holds answers that are each right, and is not itself the answer.
+        self.lists_alternatives = "answer_any_of" in mapping
+        self._layouts: dict[tuple[str, ...], Layout] = {}
+
+    def layout(self, row: Mapping[str, Any]) -> Layout:
+        columns = tuple(row)
+        if columns not in self._layouts:
+            self._layouts[columns] = Layout(row, self._mapping, self._shown)
+        return self._layouts[columns]
+
+    def answer_as_written(self, row: Mapping[str, Any]) -> Any:
+        """The answer's cell, untouched, or None if the row has none."""
+        return self.layout(row).parts(row).get("answer")
+
+    def survey(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Learn from all the rows how their answers count the options. A faulty row is named when it is read."""
+        for row in rows:
+            with suppress(RowError):
+                layout = self.layout(row)
+                self.essentials(layout.parts(row), layout, may_guess=False)
+
+    def read(self, row: Mapping[str, Any]) -> Task:
+        """The task in a row. `id` is empty if the row has none."""
+        layout = self.layout(row)
+        parts = layout.parts(row)
+        found = self.essentials(parts, layout)
+        steps = parts.get("reasoning_steps")
+        if found.also_accepted:
+            row = {"also_accepted": list(found.also_accepted), **row}
+        return {
+            "id": as_text(parts.get("id")),
+            "question": found.question,
+            "answer": found.answer,
+            "category": self.category(parts),
+            "difficulty": level_of(parts.get("difficulty")) or 1,
+            "reasoning_steps": (steps and ("\n".join(listed(steps)) or as_text(steps))) or found.working,
+            "messages": found.messages,
+            "row": row,
+        }
+
+    def category(self, parts: Mapping[str, Any]) -> str:
+        cell = parts.get("category")
+        return (_class_name(cell) if isinstance(cell, ClassLabel) else as_text(cell)) or self._category
+
+    def essentials(self, parts: Mapping[str, Any], layout: Layout, *, may_guess: bool = True) -> Essentials:
+        asked, cell = parts.get("question"), parts.get("answer")
+        # Most rows are no more than this, and a file may have millions.
+        is_text = isinstance(asked, str) and asked[:1].isalnum()
+        is_value = type(cell) is int or (isinstance(cell, str) and not cell.startswith(("[", "{")))
+        if is_text and is_value and _BESIDE_THE_QUESTION.isdisjoint(parts):
+            return Essentials(as_text(asked), None, *split_answer(cell))
+
+        stem = asked if is_text else structure_in(asked)
+        if isinstance(stem, dict) and "stem" in stem:
+            asked = stem["stem"]
+            parts = {"choices": stem.get("choices"), **parts}
+        question, turns, reply = (as_text(asked), None, None) if is_text else _asked(asked)
+        # A passage with options to go on with asks its own question.
+        needs_no_question = "question" not in parts and parts.get("choices") and parts.get("context")
+        if self._needs_question and not (question or needs_no_question):
+            raise RowError("the question is empty." if "question" in parts else layout.lack_of("question"))
+        if "context" in parts or "input" in parts:
+            question = _with_context(question, parts, layout)
+
+        prefill = as_text(parts["prefill"]) if "prefill" in parts else ""
+        is_good = parts.get("is_good") if reply or "reply" in parts else None
+        if is_good is not None:
+            cell = parts.get("reply", reply) if is_good else None
+        elif reply and is_prefill(reply, split_answer(cell)[0], in_prompt=_is_prompt(layout)):
+            prefill = reply
+        elif cell is None:
+            cell = reply
+
+        found = self._answered(question, cell, parts, layout.column_of("answer") or "NAME")
+        if found.doubt and may_guess:
+            self._key.guess(found.doubt)
+        if is_good is False:
+            found = found._replace(remark=REJECTED)
+        if turns is not None or prefill or "system" in parts or "history" in parts:
+            found = Essentials(found.question, _conversation(turns, found.question, prefill, parts), *found[2:])
+        return found
+
+    def _answered(self, question: str, cell: Any, parts: Mapping[str, Any], column: str) -> Essentials:
+        """With any options in the question, and the letter of one as the answer."""
+        if column == "reward_model.ground_truth" and isinstance(cell, dict) and cell.keys() == {"target"}:
+            # As verl's search tasks list their right answers.
+            cell, column = cell["target"], "targets"
+        options = read_options(parts["choices"], question) if "choices" in parts else None
+        if options is None and "wrong_options" in parts:
+            options = shuffled_options(question, split_answer(cell)[0], parts["wrong_options"])
+        if options is None:
+            return _free_answer(question, cell, self.lists_alternatives or _is_plural(column))
+
+        question = options.added_to(question)
+        answer, working = split_answer(cell)
+        if options.marked and (not answer or answer in options.texts):
+            first, *others = map(options.letter, options.marked)
+            return Essentials(question, None, first, working, others)
+        if answer == "-1" and answer not in options.texts:
+            return Essentials(question, None, "", remark=HIDDEN)
+        if not answer:
+            return Essentials(question, None, "")
+        if isinstance(cell, ClassLabel) and (place := _place_of_class(cell, options)) is not None:
+            return Essentials(question, None, options.letter(place))
+
+        letters, doubt = [], None
+        for named in _named_options(cell, answer, options):
+            place, own_doubt = self._key.find(named, options, column)
+            if place is None:
+                return Essentials(question, None, answer, working, remark=NO_SUCH_OPTION)
+            letters.append(options.letter(place))
+            doubt = doubt or own_doubt
+        return Essentials(question, None, ", ".join(sorted(letters)), working, doubt=doubt)
+
+
+def _place_of_class(label: ClassLabel, options: Options) -> int | None:
+    """A class is the option that says its name. Or else, with a class for each option, they are in one order."""
+    name = _class_name(label)
+    if len(name) > 1 and name in options.texts:
+        return options.texts.index(name)
+    return int(label) if name and len(label.names) == len(options.texts) else None
+
+
+def _named_options(cell: Any, answer: str, options: Options) -> list[Any]:
+    """What stands for each option that the answer names. A number among texts stays one, as an index is stored."""
+    if type(cell) is int:
+        return [answer if options.are_numbers else cell]
+    if isinstance(cell, ClassLabel):
+        return [_class_name(cell)]
+    several = structure_in(cell)
+    if isinstance(several, list) and several and answer not in options.texts and not as_messages(several):
+        return several
+    if _SEVERAL_LETTERS.fullmatch(answer) and answer.casefold() not in map(str.casefold, options.texts):
+        letters = re.findall("[A-Z]", answer)
+        # A word in capitals is seldom in the alphabet's order.
+        if letters == sorted(set(letters)) or not answer.isalpha():
+            return letters
+    return [answer]
+
+
+def _free_answer(question: str, cell: Any, lists_alternatives: bool) -> Essentials:
+    """The answer to a question without options: a class's name, the first of several right ones, or the cell."""
+    if isinstance(cell, ClassLabel):
+        if len(cell.names) <= _MOST_CLASSES_LISTED:
+            question += f"\nAnswer with one of: {', '.join(cell.names)}."
+        name = _class_name(cell)
+        return Essentials(question, None, name, remark=None if name else HIDDEN)
+    accepted = _right_answers(structure_in(cell), lists_alternatives)
+    if accepted is not None:
+        return Essentials(question, None, accepted[0] if accepted else "", also_accepted=accepted[1:])
+    return Essentials(question, None, *split_answer(cell))
+
+
+def _is_plural(column: str) -> bool:
+    return plain_name(column).endswith(("answers", "targets", "ideal"))
+
+
+def _right_answers(value: Any, lists_alternatives: bool) -> list[str] | None:
+    """The texts in a cell that lists every right answer, or None if the cell is one answer."""
+    if isinstance(value, dict):
+        fields = {plain_name(str(key)): item for key, item in value.items()}
+        if {"value", "aliases"} <= fields.keys():
+            value, lists_alternatives = [fields["value"], *listed(fields["aliases"])], True
+        elif "answer_start" in fields or lists_alternatives:
+            value, lists_alternatives = fields.get("text"), True
+    if not (lists_alternatives and isinstance(value, list)) or as_messages(value):
+        return None
+    # Records without a text, such as tool calls, are the parts of one answer.
+    if any(isinstance(item, dict) and "text" not in item for item in value):
+        return None
+    texts = (as_text(item["text"] if isinstance(item, dict) else item) for item in value)
+    return list(dict.fromkeys(filter(None, texts)))
+
+
+def _class_name(label: ClassLabel) -> str:
+    return label.names[label] if 0 <= label < len(label.names) else ""
+
+
+def _is_prompt(layout: Layout) -> bool:
+    return not plain_name(layout.column_of("question")).startswith(("message", "conversation"))
+
+
+def _asked(value: Any) -> tuple[str, Messages | None, str | None]:
+    """The question, the turns before it if it is in a conversation, and the assistant's reply if that follows."""
+    if messages := as_messages(value):
+        reply = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
+        if not messages or messages[-1]["role"] != "user":
+            raise RowError("the conversation does not end with a user's message, or with the reply to one.")
+        return messages[-1]["content"], messages[:-1], reply
+    if isinstance(value, list | dict | bytes) or (isinstance(value, str) and BROKEN_CHAT.match(value)):
+        raise RowError(f"the question should be text, or messages with a role and content, not {value!r:.60}.")
+    return as_text(value), None, None
+
+
+def _with_context(question: str, parts: Mapping[str, Any], layout: Layout) -> str:
+    """Passages, the question and an instruction's input, as paragraphs. None is said twice."""
+    paragraphs = []
+    for column, cell in zip(layout.columns_of("context"), parts.get("context", ()), strict=True):
+        passage = as_passage(cell)
+        is_repeat = passage == question or (len(passage) >= _SHORTEST_REPEAT and passage in question)
+        # Sets for fine-tuning have the whole exchange in `text`, with its answer.
+        is_exchange = plain_name(column) == "text" and bool(question) and question in passage
+        if not (is_repeat or is_exchange):
+            paragraphs.append(passage)
+    return "\n\n".join(filter(None, [*paragraphs, question, as_passage(parts.get("input"))]))
+
+
+def _conversation(turns: Messages | None, question: str, prefill: str, parts: Mapping[str, Any]) -> Messages | None:
+    system = as_text(parts.get("system"))
+    history = earlier_turns(parts.get("history"))
+    if turns is None and not (system or history or prefill):
+        return None
+    turns = turns or []
+    if turns and turns[0]["role"] == "system":
+        own, turns = turns[0]["content"], turns[1:]
+        system = own if system in own else f"{system}\n\n{own}"
+    opening = [{"role": "system", "content": system}] if system else []
+    closing = [{"role": "assistant", "content": prefill}] if prefill else []
+    return [*opening, *history, *turns, {"role": "user", "content": question}, *closing]
+
+
+def level_of(difficulty: Any) -> int | None:
+    return _LEVEL_OF.get(as_text(difficulty).lower())
+
+
+def whole_prompt(question: str, messages: Messages | None) -> str:
+    return "\n".join(turn["content"] for turn in messages) if messages else question
+
+
+def content_key(text: str) -> bytes:
+    """A hash that is blind to case, spacing and how accents are encoded, so that such twins fall in one split."""
+    plain = " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    return hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).digest()
+
+
+def for_table(task: Task) -> Task:
+    as_json = {name: task[name] and json.dumps(task[name], default=str) for name in ("messages", "row")}
+    return task | as_json
+
+
+def _reply_text(value: Any) -> str:
+    """A reply's text, also where it is written as messages."""
+    messages = as_messages(value) if isinstance(value, list) else None
+    return messages[-1]["content"] if messages else as_text(value)
+
+
+def split_answer(value: Any) -> tuple[str, str | None]:
+    """The final answer, and the working before it, where one cell holds both."""
+    text = as_text(value) if isinstance(value, str) else _reply_text(value)
+    if "\n" in text:
+        working, _, last = text.rpartition("\n")
+        if match := _LAST_LINE.fullmatch(last):
+            return match[1] or match[2], working.strip()
+    if "\\boxed" in text and (boxed := final_box(text)):
+        return boxed, text
+    return text, None

@@ -1,0 +1,143 @@
+"""A file as a source of tasks: which split each row is in, and the order in which rows are drawn."""
+
+import itertools
+import json
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from verigrad.envs.sources.row_reader import content_key, for_table, whole_prompt
+from verigrad.envs.sources.task_rows import UNSTATED, NoRowsError, TaskRows
+from verigrad.problems.task_source import Slot
+from verigrad.types import SPLITS, Split, Task
+from verigrad.util.hashing import derive_seed, digest
+
+LEFT_OUT = -1
+# Of the hold-out, and of validation.
+Shares = tuple[float, float]
+
+
+class TaskFile:
+    def __init__(self, name: str, rows: TaskRows, id_prefix: str = "", shares: Shares | None = (0.125, 0.125)) -> None:
+        """Without `shares` the rows are not split, and are all drawn as "train"."""
+        self.name, self.rows, self._id_prefix = name, rows, id_prefix
+        self.keys = np.frombuffer(rows.keys, ">u8").astype(np.uint64)
+        # Of the question alone, without any conversation before it.
+        self.question_keys = np.frombuffer(rows.question_keys, ">u8")
+        # An index into SPLITS for each row, or LEFT_OUT.
+        self.splits = np.full(len(rows), LEFT_OUT, np.int8)
+        stated = np.asarray(rows.stated)[~rows.unusable]
+        self.splits[~rows.unusable] = _first_splits(self.keys[~rows.unusable], stated, shares) if shares else 0
+        self.notes = rows.notes()
+        only = set(np.unique(stated).tolist())
+        if shares and only in ({1}, {2}):
+            self.notes.append(f"{name}: every row is marked for {SPLITS[only.pop()]}, yet most will be trained on.")
+        # A row whose id an earlier row of its split has goes by its content's hash.
+        self._keeps_id = np.zeros(len(rows), bool)
+        ids = np.asarray(rows.ids) + self.splits
+        self._keeps_id[np.unique(ids, return_index=True)[1]] = True
+
+    def sizes(self) -> dict[str, int]:
+        return {name: int((self.splits == number).sum()) for number, name in enumerate(SPLITS)}
+
+    def task(self, index: int) -> Task:
+        task = self.rows[index]
+        own = task["id"] and self._keeps_id[index]
+        return task | {
+            "id": self._id_prefix + task["id"] if own else digest(whole_prompt(task["question"], task["messages"]))
+        }
+
+    def rows_of(self, task: Task) -> np.ndarray:
+        """The rows that have the question of a task from a table."""
+        return np.flatnonzero(self.keys == np.uint64(key_of_task(task)))
+
+    def leave_out(self, marked: np.ndarray, cause: str) -> None:
+        if len(found := np.flatnonzero(marked & (self.splits != LEFT_OUT))):
+            self.splits[found] = LEFT_OUT
+            self.notes.append(f"{self.rows.place(found[0])}: {cause} Rows left out like this: {len(found):,}.")
+
+    def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
+        """Training goes through the rows again and again, in a new order each time. Other splits go once."""
+        members = np.flatnonzero(self.splits == SPLITS.index(split))
+        if not len(members):
+            return
+        first, skipped = divmod(next(slots).turn, len(members))
+        for epoch in itertools.count(first) if split == "train" else range(first, 1):
+            tasks = (for_table(self.task(index)) for index in shuffled(members, self.keys, seed, epoch)[skipped:])
+            wanted = (task for task in tasks if task["id"] not in exclude)
+            if task := next(wanted, None):
+                yield task
+                yield from wanted
+            elif split == "train" and not skipped:
+                raise NoRowsError(f"{self.name}: its solved examples leave no row to train on. Lower prompt.examples.")
+            skipped = 0
+
+
+def key_of_task(task: Task) -> int:
+    """What a file's `keys` has for the question of a task from a table."""
+    return int.from_bytes(content_key(whole_prompt(task["question"], json.loads(task.get("messages") or "null"))))
+
+
+def shuffled(rows: np.ndarray, keys: np.ndarray, seed: int, epoch: int) -> np.ndarray:
+    return rows[np.argsort(_scrambled(keys[rows], derive_seed(seed, epoch)), kind="stable")]
+
+
+def _by_content(keys: np.ndarray, shares: Shares) -> np.ndarray:
+    """Each key is a point between 0 and 1. The hold-out takes the first stretch, and validation the next."""
+    # The last three bits lead, so that shares of an eighth agree with `split_of`.
+    points = (keys % 8 + (keys >> np.uint64(32)) / 2**32) / 8
+    holdout, validation = shares
+    return (points < holdout).astype(np.int8) + (points < holdout + validation)
+
+
+def _first_splits(keys: np.ndarray, stated: np.ndarray, shares: Shares) -> np.ndarray:
+    """Splits that the file states are kept, and those that it lacks are taken from its other rows by content."""
+    by_content = _by_content(keys, shares)
+    # A file with one split has nothing to keep apart.
+    if len(stated_splits := np.unique(stated)) == 1:
+        return by_content
+    by_content[np.isin(by_content, stated_splits)] = 0
+    return np.where(np.isin(stated, (UNSTATED, 0)), by_content, stated)
+
+
+def _scrambled(keys: np.ndarray, seed: int) -> np.ndarray:
+    """SplitMix64's last step. A row's rank depends on its content alone, so added rows do not reorder the others."""
+    mixed = keys ^ np.uint64(seed)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def leave_out_repeats(files: Sequence[TaskFile]) -> None:
+    """A question stays only in the most guarded split that has it, and only once, over all the files."""
+    keys, splits = (np.concatenate([getattr(file, name) for file in files]) for name in ("keys", "splits"))
+    questions, answers = (np.concatenate([getattr(f.rows, name) for f in files]) for name in ("questions", "answers"))
+    starts = np.cumsum([0, *(len(file.rows) for file in files)])
+    guarded_first = np.argsort(-splits, kind="stable")
+
+    def keeper(values: np.ndarray) -> np.ndarray:
+        _, first, inverse = np.unique(values[guarded_first], return_index=True, return_inverse=True)
+        kept = np.empty_like(guarded_first)
+        kept[guarded_first] = guarded_first[first][inverse]
+        return kept
+
+    def place(index: int) -> str:
+        number = int(np.searchsorted(starts, index, "right")) - 1
+        return files[number].rows.place(index - starts[number])
+
+    twin, original = keeper(keys), keeper(questions)
+    in_use = splits != LEFT_OUT
+    leaks = in_use & (splits != splits[twin])
+    repeats = in_use & ~leaks & (original != np.arange(len(keys)))
+    clashes = repeats & (answers != answers[original])
+    kinds = [
+        (leaks, twin, "the question would leak: it is also in a held-back split, at {}."),
+        (clashes, original, "the question repeats that of {}, with another answer."),
+        (repeats & ~clashes, original, "the question repeats that of {}."),
+    ]
+    for file, start, end in zip(files, starts, starts[1:], strict=False):
+        for marked, other, note in kinds:
+            if len(found := np.flatnonzero(marked[start:end])):
+                file.splits[found] = LEFT_OUT
+                account = note.format(place(other[start + found[0]]))
+                file.notes.append(f"{file.rows.place(found[0])}: {account} Rows left out like this: {len(found):,}.")

@@ -1,0 +1,1 @@
+"""Starting runs in a workspace, comparing and chaining them, and using what they stored."""

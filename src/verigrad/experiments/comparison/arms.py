@@ -1,0 +1,167 @@
+"""A comparison resolved into its runs."""
+
+import contextlib
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from verigrad.config.reward import VerifierEntry
+from verigrad.config.schema import Pipeline
+from verigrad.envs.rewards.judge import Judge, verifiers_of
+from verigrad.experiments.plans import resolve_plan
+from verigrad.experiments.workspace import Workspace, shown
+from verigrad.loop.plan import Plan
+from verigrad.loop.splits import split_for
+from verigrad.store.damage import is_whole
+from verigrad.store.files import read_json, replacing
+from verigrad.store.run_folder import RunFolder
+from verigrad.store.side_inputs import has_changed_inputs
+from verigrad.text.settings import TextPipeline
+from verigrad.types import Row
+from verigrad.util.errors import InputError
+
+# What decides the questions that the arms are scored on, and how.
+_ALIKE = {
+    "tasks": {"families", "sources", "levels", "steps"},
+    "evaluation": {"seed", "size", "validation_size", "k", "temperature", "epsilon"},
+}
+_ALIKE_IN_CONTROL = {
+    "environment": {"name", "options", "max_episode_steps", "normalize_observations"},
+    "evaluation": {"seed", "size", "validation_size", "epsilon", "radii"},
+}
+_DRAWS = {
+    "text": "training.prompts_per_round times algorithm.group_size",
+    "control": "sampler.n_envs times sampler.n_steps",
+}
+
+
+@dataclass(frozen=True)
+class ArmRun:
+    arm: str
+    seed: int
+    # Its name is COMPARISON/ARM, which `verigrad run` takes too.
+    plan: Plan
+    folder: RunFolder
+
+    def __str__(self) -> str:
+        return f"{self.plan.name}, seed {self.seed}"
+
+    @property
+    def overrides(self) -> list[str]:
+        return [f"seed={self.seed}"]
+
+    @property
+    def is_finished(self) -> bool:
+        folder = self.folder
+        if not folder.report.exists() or not is_whole(folder) or has_changed_inputs(folder):
+            return False
+        # One that other verifiers judged keeps its rounds, and is scored again.
+        is_current = read_json(folder.config)["task_code"] == self.plan.code["task_code"]
+        return is_current and read_json(folder.summary)["status"] == "completed"
+
+    def split(self, name: str) -> list[Row]:
+        """The one that it has, or will draw."""
+        return list(split_for(self.plan, self.folder, name).to_pylist())
+
+
+class Arms:
+    def __init__(self, workspace: Workspace, name: str) -> None:
+        """Refuses a comparison that would not be fair, before any of it runs."""
+        self.workspace, self.name = workspace, name
+        self.declared = workspace.pipelines.comparison(name)
+        self.reports = shown(workspace.root / "reports" / name)
+        self.runs = [self._resolve(arm, seed) for seed in self.declared.seeds for arm in self.declared.arms]
+        for run in self.runs[: len(self.declared.arms)]:
+            self._refuse_unfair(run)
+
+    def _resolve(self, arm: str, seed: int) -> ArmRun:
+        plan = resolve_plan(self.workspace.pipelines, f"{self.name}/{arm}", [f"seed={seed}"])
+        # Other settings get another folder, so a changed arm is run again and the others are not.
+        path = self.workspace.root / "data" / "comparisons" / self.name / arm / f"seed-{seed}-{plan.variant}"
+        return ArmRun(arm, seed, plan, RunFolder(shown(path)))
+
+    def _refuse_unfair(self, run: ArmRun) -> None:
+        config, first, budget = run.plan.config, self.runs[0], self.declared.samples
+
+        def refuse(path: tuple[str, ...], cause: str) -> None:
+            raise InputError(f"{self.workspace.pipelines.place_of(run.plan.name, [], path)}: {cause}.")
+
+        if config.kind != first.plan.config.kind:
+            refuse(("environment",), f"only one of the arms {first.arm} and {run.arm} has an environment")
+        own, expected = _scored_on(config), _scored_on(first.plan.config)
+        for path in (path for path in own if own[path] != expected[path]):
+            refuse(path, f"{'.'.join(path)} differs between the arms {first.arm} and {run.arm}. Set it under 'shared'")
+        if isinstance(config, TextPipeline) and not _judge_alike(config, first.plan.text):
+            cause = f"reward.verifiers differs between the arms {first.arm} and {run.arm} in what says that an answer"
+            refuse(("reward", "verifiers"), f"{cause} is right. Set it under 'shared'")
+        if config.evaluation.size < 2:
+            refuse(("evaluation", "size"), "evaluation.size: an interval needs two tasks or more")
+        if config.evaluation.seed is None:
+            refuse(
+                ("evaluation", "seed"), "evaluation.seed: every seed must answer the same tasks, so it needs a number"
+            )
+        for phase in config.by_phase.values():
+            # How many rounds the budget buys is not known beforehand.
+            if phase.algorithm.draws > 1 and config.phases:
+                refuse(("phases",), f"dynamic sampling in {run.arm} could spend the samples of its later phases")
+        if isinstance(config, TextPipeline) and config.tasks.seed is not None:
+            refuse(("tasks", "seed"), "tasks.seed would give every seed the same training tasks and samples")
+        if (
+            config.phases
+            and (planned := sum(each.rounds * each.samples_a_draw for each in config.by_phase.values())) != budget
+        ):
+            refuse(("phases",), f"the phases of {run.arm} take {planned:,} samples, and the budget is {budget:,}")
+        if not config.phases and budget % config.samples_a_draw:
+            cause = f"{budget:,} is no multiple of the {config.samples_a_draw:,} that {run.arm} draws at a time"
+            refuse(("max_samples",), f"samples: {cause}, which is {_DRAWS[config.kind]}")
+
+    def refuse_other_holdouts(self) -> None:
+        """A stored run keeps its hold-out, and after a change of code a new run may draw another."""
+        stored = [run for run in self.runs if run.folder.finished_rounds()]
+        runs = [*stored, *[run for run in self.runs if not run.folder.finished_rounds()][:1]] if stored else []
+        holdouts = [[task["id"] for task in run.split("holdout")] for run in runs]
+        for run in (run for run, own in zip(runs, holdouts, strict=True) if own != holdouts[-1]):
+            raise InputError(
+                f"{run.folder.path}: has other hold-out tasks than {runs[-1]}, since the code that draws them has "
+                "changed. Move the older runs away, or give the comparison a new name."
+            )
+
+    def share_baseline(self, run: ArmRun) -> None:
+        """Where another run has scored the same untrained model on the same tasks, this one need not."""
+        wanted = run.plan.concern("holdout")
+        for other in self.runs if not run.folder.baseline.exists() else ():
+            # The other run may be writing, or damaged. Scoring again is always safe.
+            with contextlib.suppress(InputError, OSError):
+                if read_json(other.folder.plan("holdout")) == wanted and other.folder.baseline.exists():
+                    if any(other.split(name) != run.split(name) for name in ("examples", "holdout")):
+                        continue
+                    run.folder.work.mkdir(parents=True, exist_ok=True)
+                    scored = other.folder.baseline
+                    for path in (other.folder.timing_of(scored), scored, other.folder.benchmarks["baseline"]):
+                        with replacing(run.folder.path / path.relative_to(other.folder.path)) as temporary:
+                            shutil.copyfile(path, temporary)
+                    return
+
+
+def _scored_on(config: Pipeline) -> dict[tuple[str, ...], Any]:
+    sections = config.model_dump(include=_ALIKE if isinstance(config, TextPipeline) else _ALIKE_IN_CONTROL)
+    alike: dict[tuple[str, ...], Any] = {
+        (section, key): value for section, values in sections.items() for key, value in values.items()
+    }
+    if not isinstance(config, TextPipeline):
+        return alike
+    return alike | {("evaluation", "perturbations"): config.perturbations}
+
+
+def _judge_alike(first: TextPipeline, second: TextPipeline) -> bool:
+    """Arms may be paid differently, so long as the same verifiers say what is right."""
+
+    def unweighted(entries: Iterable[VerifierEntry]) -> set[str]:
+        return {entry.model_dump_json(exclude={"weight", "decides"}) for entry in entries}
+
+    def deciders(config: TextPipeline) -> list[set[str]]:
+        return [unweighted(each.entry for each in panel.deciders) for panel in Judge.of(config).panels.values()]
+
+    listed = [[verifiers_of(source, config) for source in config.tasks.entries] for config in (first, second)]
+    return listed[0] == listed[1] or deciders(first) == deciders(second)

@@ -1,0 +1,59 @@
+"""The tasks of a promotion test. They come from the validation share, which nothing trains on."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from verigrad.envs.sources.mix import files_of, task_source
+from verigrad.envs.sources.row_reader import for_table
+from verigrad.envs.sources.task_file import TaskFile, key_of_task, shuffled
+from verigrad.experiments.continual.gate import TASKS_A_CATEGORY
+from verigrad.text.settings import TextPipeline
+from verigrad.types import SPLITS, Task
+from verigrad.util.hashing import derive_seed
+
+# As a multiple of `promotion.size`, so that a file with thousands of categories is not tested for hours.
+_MOST_EXTRA = 4
+
+
+class Evidence(NamedTuple):
+    # A fair sample, which says whether the candidate is better.
+    sample: list[Task]
+    # More of each category that the sample has too few of to show a loss.
+    extra: list[Task]
+    # By id: 2 if the first test of its category had it, 1 if the incumbent's test did, and otherwise 0.
+    ages: dict[str, int]
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [*self.sample, *self.extra]
+
+
+def draw_evidence(config: TextPipeline, earlier: Sequence[Task] = (), first: Sequence[Task] = ()) -> Evidence:
+    """`earlier` are the tasks of the incumbent's test, and `first` those of each category's first test."""
+    seed, size = derive_seed(config.training_seed, "promotion"), config.promotion.size
+    sample = task_source(config).take("validation", seed, size)
+    ages = defaultdict(int, dict.fromkeys(map(key_of_task, earlier), 1) | dict.fromkeys(map(key_of_task, first), 2))
+    counts = Counter((task["category"], ages[key_of_task(task)]) for task in sample)
+    taken = set(map(key_of_task, sample))
+
+    wanted = []
+    for file in files_of(config).values():
+        for index, category, key in _validation_rows(file, seed):
+            stratum = category, ages[key]
+            if key not in taken and counts[stratum] < TASKS_A_CATEGORY:
+                counts[stratum] += 1
+                wanted.append((counts[stratum], file, index))
+    # The categories with the fewest tasks come first.
+    wanted.sort(key=lambda each: each[0])
+    extra = [for_table(file.task(index)) | {"source": file.name} for _, file, index in wanted[: _MOST_EXTRA * size]]
+    return Evidence(sample, extra, {task["id"]: ages[key_of_task(task)] for task in (*sample, *extra)})
+
+
+def _validation_rows(file: TaskFile, seed: int) -> Iterator[tuple[int, str, int]]:
+    """The index, the category and the key of each, in a random order."""
+    names = list(file.rows.category_numbers)
+    for index in shuffled(np.flatnonzero(file.splits == SPLITS.index("validation")), file.keys, seed, 0).tolist():
+        yield index, names[file.rows.categories[index]], int(file.keys[index])

@@ -1,0 +1,252 @@
+"""One generation: an ordinary run that goes on from the line's last adapter, on a snapshot of the task files."""
+
+import logging
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from verigrad.envs.sources.mix import files_of
+from verigrad.envs.sources.snapshot import read_keys
+from verigrad.envs.sources.task_rows import NoRowsError
+from verigrad.experiments.continual.evidence import Evidence, draw_evidence
+from verigrad.experiments.continual.gate import FEWEST_TEST_TASKS, next_start
+from verigrad.experiments.continual.line import History, name_of
+from verigrad.experiments.continual.snapshotting import names_to_copy, reading, snapshot_of, take_snapshot
+from verigrad.experiments.plans import make_plan
+from verigrad.loop.other_run import OtherRunError, refuse_other_run
+from verigrad.loop.plan import Plan
+from verigrad.loop.splits import draw_split
+from verigrad.model.pinning import pin_adapter
+from verigrad.problems.task_source import TaskSource
+from verigrad.store.files import read_json, write_json
+from verigrad.store.parquet import read_table
+from verigrad.store.run_folder import LINEAGE, RunFolder
+from verigrad.store.schemas import TableError
+from verigrad.text.settings import TextPipeline
+from verigrad.types import Task
+from verigrad.util.errors import DivergedError, InputError, RewardDownError, RunError
+from verigrad.util.hashing import derive_seed, digest
+from verigrad.util.rows import group_by
+
+logger = logging.getLogger(__name__)
+
+# Failures in a row, with no round between them.
+_TRIES = 3
+
+
+class NothingToDoError(Exception):
+    """The line has to wait for more rows. That is no failure."""
+
+
+class Generation:
+    """The first generation that has no outcome yet. `begin` or `take_up` gives it its `plan`."""
+
+    plan: Plan
+
+    def __init__(self, history: History, config: TextPipeline, line: Plan, folder: RunFolder | None = None) -> None:
+        """`config` is the pipeline as it is written, and `line` is the same, pinned."""
+        self.history, self.number, self.parent = history, history.next_generation(), history.incumbent()
+        self.folder = folder or history.folder_of(self.number)
+        self.snapshot = snapshot_of(self.folder)
+        self._line, self._commit = line, _git_commit()
+        self._origin = digest(line.text.model.name, line.text.model.revision, config.lora.model_dump(), line.parent)
+        # The generation that it trains from.
+        self.start = history.start(self._origin)
+        start = self.adapter_of(self.start)
+        seed = derive_seed(config.training_seed, "generation", self.number)
+        changes = {
+            "lora": config.lora.model_copy(update={"start": start and str(start)}),
+            "tasks": config.tasks.model_copy(update={"seed": seed}),
+        }
+        self._config = config.model_copy(update=changes)
+        self._has_files = bool(names_to_copy(config))
+
+    def adapter_of(self, generation: int) -> Path | None:
+        """The starting policy has none, unless the pipeline gives `lora.start`."""
+        if generation == self.number:
+            return self.folder.adapters["final"]
+        if generation:
+            return self.history.adapter_of(generation)
+        return Path(first) if (first := self._line.text.lora.start) else None
+
+    def begin(self) -> None:
+        """Take the snapshot, and find out before any training whether there is enough to train and test on."""
+        self.folder.refuse_foreign_files()
+        self.folder.work.mkdir(parents=True, exist_ok=True)
+        try:
+            self._begin()
+        except BaseException:
+            # Nothing was trained on it. The folders go only if that leaves them empty.
+            shutil.rmtree(self.snapshot.path, ignore_errors=True)
+            with suppress(OSError):
+                self.folder.work.rmdir()
+                self.folder.path.rmdir()
+            raise
+
+    def _begin(self) -> None:
+        try:
+            if self._has_files:
+                take_snapshot(self.snapshot, self._config, self._start_run(), self.history.earlier_runs())
+            self._pin()
+            _refuse_too_few_rows(self.plan.text)
+        except NoRowsError as error:
+            raise NothingToDoError(f"There are too few rows yet. {error}") from error
+        tested = self.history.tested()
+        if tested and self._basis() is not None and self._basis() == tested[-1].basis:
+            raise NothingToDoError(f"No row or setting has changed since generation {tested[-1].generation}.")
+        needed = min(FEWEST_TEST_TASKS, self.plan.text.promotion.size)
+        if (found := len(self.evidence().sample)) < needed:
+            raise NothingToDoError(f"The files have {found} rows to test on, and a decision needs {needed}.")
+
+    def take_up(self) -> bool:
+        """Go on with the rounds that its folder has, on the snapshot that they had. If it cannot, it is abandoned."""
+        try:
+            self._pin()
+            refuse_other_run(self.plan, self.folder)
+        except OtherRunError:
+            self.abandon("It was left unfinished, and its settings or the incumbent have changed since.")
+        except InputError as error:
+            self.abandon(f"It was left unfinished, and cannot go on: {error}")
+        else:
+            return True
+        return False
+
+    def _pin(self) -> None:
+        config = reading(self.snapshot, self._config) if self._has_files else self._config
+        self.plan = make_plan(self._line.name, config).continuing(self.folder)
+
+    def _start_run(self) -> RunFolder | None:
+        """The run that made the adapter that this one trains from, if it is there."""
+        adapter = self.adapter_of(self.start)
+        if not (adapter and (adapter / LINEAGE).exists()):
+            return None
+        run = RunFolder(adapter.resolve().parent)
+        return run if run.split("examples").exists() else None
+
+    def _basis(self) -> str | None:
+        """A hash of the rows and the settings. There is none where tasks are generated, as those are always new."""
+        line, inputs = self._line, self.plan.inputs
+        if any(entry.is_generated for entry in line.text.tasks.entries):
+            return None
+        retained = [inputs["tasks"].get(entry.name) for entry in line.text.retention.sources]
+        settings = line.identity("train") | {"inputs": inputs["reward"]}
+        others = line.text.model_dump(mode="json", include={"promotion", "retention"})
+        rows = read_keys(self.snapshot.rows).tolist()
+        return digest(rows, retained, list(inputs["algorithm"].values()), settings, others)
+
+    def evidence(self) -> Evidence:
+        """The tasks that it is tested on."""
+        first: dict[str, list[Task]] = {}
+        for run in reversed(self.history.earlier_runs()) if self._has_files else ():
+            first = group_by(_test_tasks(run), "category") | first
+        earlier = _test_tasks(self.history.folder_of(self.parent))
+        return draw_evidence(self.plan.text, earlier, [task for tasks in first.values() for task in tasks])
+
+    def note_failure(self, error: Exception) -> None:
+        """A fault may pass, but one that comes every time must not hold a schedule up for good."""
+        if isinstance(error, RewardDownError):
+            return
+        path, rounds = self.folder.work / "failures.json", self.folder.finished_rounds()
+        earlier = read_json(path) if path.exists() else {}
+        count = 1 + (earlier["count"] if earlier.get("rounds") == rounds else 0)
+        if isinstance(error, DivergedError | OtherRunError) or count >= _TRIES:
+            self.abandon(str(error) or type(error).__name__)
+        else:
+            write_json(path, {"rounds": rounds, "count": count})
+
+    def abandon(self, cause: str) -> None:
+        with self.history.editing():
+            self._add("abandoned", self.history.incumbent(), f"Generation {self.number} was abandoned. {cause}")
+
+    def enter_outcome(self) -> None:
+        """The last step of a generation, so that a kill before it leaves one that can be finished."""
+        test, adapter = read_json(self.folder.promotion), self.folder.adapters["final"]
+        details = {
+            "adapter": adapter.relative_to(self.history.path).as_posix(),
+            "weights": pin_adapter(adapter),
+            "holdout_accuracy": test["holdout"]["candidate"] / test["holdout"]["tasks"],
+            **{name: test[name] for name in ("test", "holdout", "losses", "record_holders")},
+        }
+        with self.history.editing():
+            if (incumbent := self.history.incumbent()) != self.parent:
+                cause = f"a rollback made {name_of(incumbent)} the incumbent while it trained"
+                self._add("abandoned", incumbent, f"Generation {self.number} was abandoned: {cause}.", **details)
+                return
+            outcome, was_refused = test["outcome"], [each.outcome for each in self.history.tested()][-1:] == ["refused"]
+            following = next_start(outcome, self.number, self.start, incumbent, was_refused=was_refused)
+            message = {
+                "promoted": "is promoted.",
+                "undecided": f"is undecided, so {name_of(incumbent)} stays. The next one goes on from it.",
+                "refused": f"is refused, and {name_of(incumbent)} stays.",
+            }[outcome]
+            details |= {"next_start": following, "origin": self._origin, "basis": self._basis()}
+            incumbent = self.number if outcome == "promoted" else incumbent
+            self._add(outcome, incumbent, f"Generation {self.number} {message}", **details)
+
+    def _add(self, outcome: str, incumbent: int, message: str, **details: object) -> None:
+        fields = {"generation": self.number, "parent": self.parent, "start": self.start, "commit": self._commit}
+        self.history.add(outcome=outcome, incumbent_after=incumbent, message=message, **fields, **details)
+        logger.log(logging.WARNING if outcome == "abandoned" else logging.INFO, "%s", message)
+        # A generation is never resumed after its outcome, and a week of checkpoints would fill the disk.
+        self.folder.remove_working_state()
+
+
+@contextmanager
+def next_generation(history: History, config: TextPipeline, line: Plan) -> Iterator[Generation | None]:
+    """The caller trains it and tests it. There is none when the line has to wait, and the history then says why."""
+    with history.training():
+        history.keep_out_of_git()
+        if not (generation := _due(history, config, line)):
+            yield None
+            return
+        logger.info("Generation %d starts from %s.", generation.number, name_of(generation.start))
+        with generation.folder.locked():
+            try:
+                yield generation
+            except Exception as error:
+                # If the disk is what failed, the first error is the one to report.
+                with suppress(InputError, RunError):
+                    generation.note_failure(error)
+                raise
+            generation.enter_outcome()
+
+
+def _due(history: History, config: TextPipeline, line: Plan) -> Generation | None:
+    while True:
+        with history.editing():
+            generation = Generation(history, config, line)
+        if not generation.folder.finished_rounds():
+            break
+        if generation.take_up():
+            return generation
+    try:
+        generation.begin()
+    except NothingToDoError as reason:
+        history.skip(f"Nothing was trained. {reason}")
+        return None
+    return generation
+
+
+def _refuse_too_few_rows(config: TextPipeline) -> None:
+    """Drawing raises if there is no hold-out row, or if a file has no row to train on beside its solved examples."""
+    draw_split(config, "holdout")
+    examples = draw_split(config, "examples")["id"].to_pylist()
+    for file in files_of(config).values():
+        TaskSource([file], config.tasks.levels).take("train", 0, 1, exclude=examples)
+
+
+def _test_tasks(run: RunFolder) -> list[Task]:
+    """None if it was not tested, or is gone. A damaged table must not hold up the line."""
+    with suppress(TableError):
+        return list(read_table(run.split("promotion"), "split").to_pylist())
+    return []
+
+
+def _git_commit() -> str | None:
+    """Of the workspace, with `-dirty` if a tracked file has been edited."""
+    if not shutil.which("git"):
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None

@@ -1,0 +1,90 @@
+"""Record a finished run in the workspace's DVC project."""
+
+import logging
+import time
+from pathlib import Path
+
+from verigrad.experiments.workspace import Workspace
+from verigrad.store.dvc_files import refuse_foreign_dvc_file
+from verigrad.store.edited_stages import pin_modules
+from verigrad.store.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+_WAIT_SECONDS = 60
+
+
+def record_in_dvc(workspace: Workspace, folder: Path) -> bool:
+    """The experiment's folder goes into dvc.lock, as if `dvc repro` had made it. Any other gets a .dvc file."""
+    if not folder.resolve().is_relative_to(workspace.root):
+        logger.info("Not recorded in DVC: %s is outside the workspace.", folder)
+        return False
+    if not (workspace.root / ".dvc").is_dir():
+        logger.info("Not recorded in DVC: the workspace is not a DVC project. `dvc init` makes it one.")
+        return False
+    # DVC would store the file's new values beside results that were made with the old ones.
+    if workspace.is_experiment_folder(folder) and workspace.pipelines.was_edited():
+        logger.warning("Not recorded in DVC: pipelines.yaml changed during the run. `dvc repro` brings it up to date.")
+        return False
+    if workspace.is_experiment_folder(folder) and (changed := _changed_side_input(workspace, RunFolder(folder))):
+        logger.warning("Not recorded in DVC: the run was not made with %s as it is now.", changed)
+        return False
+    if foreign := RunFolder(folder).foreign_files():
+        logger.warning(
+            "Not recorded in DVC: %s is not a file of this run. Move it out, and run the command again.",
+            folder / foreign[0],
+        )
+        return False
+
+    import dvc.repo  # noqa: F401 - sets the level that is changed below
+
+    dvc_logger = logging.getLogger("dvc")
+    level = dvc_logger.level
+    # DVC prints its advice to standard output, which is for results.
+    dvc_logger.setLevel(logging.CRITICAL)
+    try:
+        _record(workspace, folder)
+    except Exception as error:
+        # The run itself is whole, so a busy or misconfigured DVC must not fail it.
+        logger.warning("The run is saved, but DVC did not record it: %s Run the command again to retry.", error)
+        return False
+    finally:
+        dvc_logger.setLevel(level)
+    logger.info("Recorded in DVC.")
+    return True
+
+
+def _changed_side_input(workspace: Workspace, folder: RunFolder) -> str | None:
+    from verigrad.store.side_inputs import changed_side_input, side_inputs_of_rounds
+
+    stored = side_inputs_of_rounds(folder)
+    modules = [name.removesuffix(".py").replace("/", ".") for name in stored.stages] if stored else []
+    return changed_side_input(folder, pin_modules(workspace.flows_root(), ["tasks.stages", *modules]))
+
+
+def _record(workspace: Workspace, folder: Path) -> None:
+    """Without relinking, DVC only reads the run's files, so a kill here cannot harm them."""
+    from dvc.lock import LockError
+    from dvc.repo import Repo
+
+    from verigrad.experiments.dvc_dependencies import watch_inputs
+
+    if workspace.is_experiment_folder(folder):
+        watch_inputs(workspace, RunFolder(folder))
+    else:
+        refuse_foreign_dvc_file(RunFolder(folder))
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while True:
+        try:
+            with Repo(str(workspace.root)) as repo:
+                if workspace.is_experiment_folder(folder):
+                    workspace.inputs.mkdir(exist_ok=True)
+                    repo.commit(f"{workspace.graph}:report", with_deps=True, force=True, relink=False)
+                else:
+                    repo.add(str(folder.resolve()), relink=False)
+            return
+        except LockError:
+            # Two pipelines may finish together.
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(1)

@@ -1,0 +1,74 @@
+"""What an export may say of its run: no key, and a file's name in place of its path."""
+
+import os
+import re
+from pathlib import PurePath
+from typing import Any
+
+from verigrad.config.function_options import OPTION_PIN
+from verigrad.experiments.trained_adapter import TrainedAdapter
+from verigrad.util.redaction import hide
+
+_PART = r"[\w.@+%~${}#&-]+"
+_PART_WITH_SPACES = r"[\w-]+(?: \w[\w-]*){1,3}(?=/)"
+# Inside other text, such as a command. Only in an absolute path is a space taken for part of a folder's name.
+_URL_OR_PATH = re.compile(
+    r"(?P<url>\b(?!file:)\w+://[^\s/]\S*)"
+    rf"|(?<![\w<\\])(?:(?:\w+://|~)?(?:/+(?:{_PART_WITH_SPACES}|{_PART}))+|{_PART}(?:/+{_PART})+)/?"
+)
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w-]+(?:\.\d[\w-]*)*")
+
+
+class PublicNames:
+    """Gives each of a run's files a name without its folders. Files with the same name are numbered."""
+
+    def __init__(self, adapter: TrainedAdapter) -> None:
+        data = adapter.lineage["data"]
+        # An option's hash may be a password's.
+        files = {name: pin for name, pin in data["files"].items() if not name.startswith(OPTION_PIN)}
+        self._lineage = lineage = adapter.lineage | {"data": data | {"files": files}}
+        model = adapter.config.model
+        self.is_model_local = (model.revision or "").startswith("sha256:")
+        paths = [name for name in files if os.path.exists(name) or not _HUB_NAME.fullmatch(name)]  # noqa: PTH110
+        if self.is_model_local:
+            paths.append(model.name)
+        if lineage["parent"]:
+            paths.append(lineage["parent"]["adapter"])
+        self._names: dict[str, str] = {}
+        for path in dict.fromkeys(paths):
+            name = own = PurePath(os.path.abspath(path)).name  # noqa: PTH100 - a link keeps its own name
+            number = 1
+            while name in self._names.values():
+                number += 1
+                name = f"{number}-{own}"
+            self._names[path] = name
+
+    def of(self, text: str) -> str:
+        """For a path, a source's label, `FILE.py:function`, or any text that has a path in it."""
+        for path, name in self._names.items():
+            if text == path or text.startswith((f"{path}:", f"{path} (")):
+                return name + text.removeprefix(path)
+        is_here = "/" in text.strip("/") and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111 - any text
+        return PurePath(text).name if is_here else _URL_OR_PATH.sub(_last_name, text)
+
+    def lineage(self) -> dict[str, Any]:
+        """The adapter's lineage. One that release 0.1.0 wrote may hold keys too."""
+        public: dict[str, Any] = self._within(hide(self._lineage))
+        # What looks like a path in these is none.
+        public["config"]["prompt"] = self._lineage["config"]["prompt"]
+        public["pipeline"] = self._lineage["pipeline"]
+        return public
+
+    def _within(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.of(key): self._within(part) for key, part in value.items()}
+        if isinstance(value, list):
+            return list(map(self._within, value))
+        return self.of(value) if isinstance(value, str) else value
+
+
+def _last_name(match: re.Match[str]) -> str:
+    """A URL, a fraction and a name such as `org/model` stay whole, unless `org` is a folder here."""
+    path = match[0]
+    is_name = _HUB_NAME.fullmatch(path) and not os.path.isdir(path.partition("/")[0])  # noqa: PTH112 - any text
+    return path if match["url"] or is_name or re.fullmatch(r"[\d/.]+", path) else PurePath(path).name

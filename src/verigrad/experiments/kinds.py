@@ -1,0 +1,19 @@
+"""The one place that chooses between the kinds of pipeline."""
+
+from verigrad.config.schema import Pipeline
+from verigrad.control.kind import ControlKind
+from verigrad.control.settings import ControlPipeline
+from verigrad.loop.kind import Kind
+from verigrad.text.kind import TextKind
+from verigrad.text.settings import TextPipeline
+from verigrad.util.errors import InputError
+
+
+def kind_of(config: Pipeline) -> Kind:
+    return ControlKind(config) if isinstance(config, ControlPipeline) else TextKind(require_text(config, ""))
+
+
+def require_text(config: Pipeline, name: object) -> TextPipeline:
+    if not isinstance(config, TextPipeline):
+        raise InputError(f"{name}: trains in the environment {config.subject}, and this is only for language models.")
+    return config

@@ -1,0 +1,127 @@
+"""Run one stage of one round again from its stored inputs, and compare it with what was stored."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from verigrad.experiments.kinds import require_text
+from verigrad.experiments.plans import read_plan
+from verigrad.loop.curves import read_curves
+from verigrad.loop.ledger import plateau_history
+from verigrad.loop.resume import restore_state, train_again
+from verigrad.loop.runtimes import AnyRuntime, plain_stages, start_runtime
+from verigrad.loop.stopping import phase_of
+from verigrad.store.parquet import read_table
+from verigrad.store.run_folder import RunFolder
+from verigrad.store.stored_rounds import has_validated, key_of_rounds, read_metrics, read_whole_table
+from verigrad.store.tables import columns_of
+from verigrad.types import Row
+from verigrad.util.errors import InputError
+from verigrad.util.rows import group_by
+
+_IDENTITY = ("group", "sample", "task_id", "greedy", "episode", "attack")
+
+
+class Difference(NamedTuple):
+    row: str
+    column: str
+    stored: object
+    replayed: object
+
+
+class Replay:
+    """Writes nothing. Each public method is a stage, and gives the stored table and the new one."""
+
+    def __init__(self, folder: RunFolder, number: int) -> None:
+        self._folder, self._number, self._plan = folder, number, read_plan(folder)
+        self._stages = plain_stages(self._plan.config)
+        self._metrics = read_metrics(folder, number)
+        self._phase = phase_of(self._plan.config, self._metrics)
+
+    def generate(self) -> tuple[pa.Table, pa.Table]:
+        for number, answers in group_by(read_whole_table(self._folder, "evaluation").to_pylist(), "round").items():
+            if number < self._number:
+                self._runtime.follow_curriculum(number, answers)
+        tables = [self._stages.generate_tasks(self._runtime, self._number, draw) for draw in range(len(self._draws))]
+        return self._stored("tasks"), pa.concat_tables(tables)
+
+    def rollout(self) -> tuple[pa.Table, pa.Table]:
+        self._go_to(self._number - 1)
+        return self._stored("rollouts"), pa.concat_tables(self._stages.roll_out(self._runtime, d) for d in self._draws)
+
+    def verify(self) -> tuple[pa.Table, pa.Table]:
+        verdicts = self._stages.verify(self._runtime, self._stored("tasks"), self._stored("rollouts"))
+        return self._stored("verdicts"), verdicts
+
+    def filter(self) -> tuple[pa.Table, pa.Table]:
+        if self._plan.config.kind == "control":
+            # Rewards are scaled by the statistics of the rounds before.
+            self._go_to(self._number - 1)
+        batch = self._stages.filter_groups(self._runtime, *map(self._stored, ("tasks", "rollouts", "verdicts")))
+        return self._stored("batch"), batch
+
+    def train(self) -> tuple[pa.Table, pa.Table]:
+        self._go_to(self._number - 1)
+        return self._stored_row("update"), train_again(self._runtime, self._stages, self._folder, self._metrics[-1])
+
+    def ema(self) -> tuple[pa.Table, pa.Table]:
+        require_text(self._plan.config, "--stage ema")
+        update, _ = self.train()
+        return self._stored_row("ema"), self._stages.update_ema(self._runtime, update)
+
+    def evaluate(self) -> tuple[pa.Table, pa.Table]:
+        if not has_validated(self._metrics[-1]):
+            every = self._plan.config.evaluation.every
+            raise InputError(f"--round {self._number}: that round did not validate. evaluation.every is {every}.")
+        self._go_to(self._number)
+        tasks = read_table(self._folder.split("validation"), "split")
+        return self._stored("evaluation"), self._stages.evaluate(self._runtime, self._number, tasks, "current", 0)
+
+    def plateau(self) -> tuple[pa.Table, pa.Table]:
+        validated = {row["round"]: row for row in read_curves(self._folder) if has_validated(row)}
+        history = plateau_history(validated, self._number, self._plan.config)
+        return self._stored_row("plateau"), self._stages.check_plateau(self._runtime, history)
+
+    @cached_property
+    def _runtime(self) -> AnyRuntime:
+        # Task files and verifiers may have changed: to show what that does is what a replay is for.
+        self._plan.refuse_changed_inputs(self._folder, files=False)
+        runtime = start_runtime(self._plan.config, self._folder, is_guest=True)
+        runtime.enter(self._phase)
+        return runtime
+
+    @cached_property
+    def _draws(self) -> list[pa.Table]:
+        tasks = self._stored("tasks")
+        draw = pc.divide(tasks["group"], self._runtime.config.groups_a_round)
+        return [tasks.filter(pc.equal(draw, number)) for number in draw.unique()]
+
+    def _go_to(self, rounds: int) -> None:
+        key = key_of_rounds(self._folder) or ""
+        restore_state(self._runtime, self._stages, self._folder, key, self._metrics[:rounds])
+        self._runtime.enter(self._phase)
+
+    def _stored(self, name: str) -> pa.Table:
+        return read_table(self._folder.round_table(name, self._number), name)
+
+    def _stored_row(self, name: str) -> pa.Table:
+        return self._stored("metrics").select(list(columns_of(name, self._plan.config.kind)))
+
+
+def differences(stored: pa.Table, replayed: pa.Table) -> Iterator[Difference]:
+    """Rows are matched by what identifies them, so one that is missing does not put the rest out of step."""
+
+    def by_identity(table: pa.Table) -> dict[str, Row]:
+        rows = table.to_pylist()
+        return {", ".join(f"{name} {row[name]}" for name in _IDENTITY if name in row) or "the row": row for row in rows}
+
+    old, new = by_identity(stored), by_identity(replayed)
+    for row in old | new:
+        if row not in old or row not in new:
+            yield Difference(row, "present", row in old, row in new)
+        else:
+            changed = (column for column, value in old[row].items() if new[row][column] != value)
+            yield from (Difference(row, column, old[row][column], new[row][column]) for column in changed)

@@ -1,0 +1,104 @@
+"""A workspace is a folder with a pipelines.yaml."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from verigrad.config.pipelines_file import PipelinesFile
+from verigrad.util.errors import InputError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the workspace's files. In a checkout they are at its root.
+TEMPLATE = _PACKAGE / "template" if (_PACKAGE / "template").is_dir() else _PACKAGE.parents[1]
+
+# For Prefect to read when it is imported. Its line for every task would bury the progress; its UI still gets them.
+_PREFECT_LOGGING = {
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+    "PREFECT_LOGGING_EXTRA_LOGGERS": "verigrad",
+    "PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW": "ignore",
+}
+
+
+class Workspace:
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self.graph = self.root / "dvc.yaml"
+        self.inputs = self.root / "data" / "inputs"
+        self.experiment_reports = shown(self.root / "reports" / "experiment")
+        self._experiments = self.root / "data" / "experiments"
+        self._lines = self.root / "data" / "continual"
+        self.pipelines = PipelinesFile(shown(self.root / "pipelines.yaml"))
+
+    @classmethod
+    def enter(cls) -> "Workspace":
+        """Paths in pipelines.yaml start from its folder."""
+        os.chdir(root := find_root())
+        return cls(root)
+
+    def experiment(self) -> tuple[str, Path]:
+        """The pipeline that `dvc repro` runs, and its folder."""
+        if self.pipelines.experiment is None:
+            raise InputError("pipelines.yaml: has no 'experiment:' key to name the pipeline that DVC runs.")
+        return self.pipelines.experiment, shown(self._experiments / self.pipelines.experiment)
+
+    def is_experiment_folder(self, folder: Path) -> bool:
+        return folder.resolve().is_relative_to(self._experiments.resolve())
+
+    def folder_for(self, name: str, overrides: Sequence[str], out: Path | None, variant: str | None = None) -> Path:
+        """The experiment shares its folder with `dvc repro`. Other runs keep out, since DVC outputs may not overlap."""
+        is_experiment = name == self.pipelines.experiment and not overrides and self.graph.exists()
+        own_name = f"{name}-{variant}" if variant else name
+        default = self._experiments / name if is_experiment else self.root / "data" / "runs" / own_name
+        if out is not None and self.is_experiment_folder(out) and out.resolve() != default.resolve():
+            raise InputError(f"--out {shown(out)}: data/experiments belongs to `dvc repro`. Choose data/runs/NAME.")
+        if out is not None and out.resolve().is_relative_to(self._lines.resolve()):
+            raise InputError(f"--out {shown(out)}: data/continual belongs to --continual. Choose data/runs/NAME.")
+        return shown(out or default)
+
+    def line_of(self, name: str) -> Path:
+        """Where a pipeline's generations go."""
+        return shown(self._lines / name)
+
+    def flows_root(self) -> Path:
+        """The folder that holds flows/ and tasks/: the workspace's own, or else verigrad's."""
+        return self.root if (self.root / "flows" / "train.py").exists() else TEMPLATE
+
+    @contextmanager
+    def flows(self) -> Iterator[None]:
+        """Makes flows/ importable. Import Prefect only inside it.
+
+        A notebook's own `flows` or `tasks` is put back after.
+        """
+        for name, value in _PREFECT_LOGGING.items():
+            os.environ.setdefault(name, value)
+        others = _forget_flows()
+        sys.path.insert(0, root := str(self.flows_root()))
+        try:
+            yield
+        finally:
+            sys.path.remove(root)
+            _forget_flows()
+            sys.modules.update(others)
+
+
+def _forget_flows() -> dict[str, ModuleType]:
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in ("flows", "tasks")}
+
+
+def find_root(start: Path | None = None) -> Path:
+    start = (start or Path.cwd()).resolve()
+    for folder in (start, *start.parents):
+        if (folder / "pipelines.yaml").exists():
+            return folder
+    raise InputError(f"There is no pipelines.yaml in {start} or in a folder above it. `verigrad init` writes one.")
+
+
+def shown(path: Path) -> Path:
+    """Relative where it can be, to keep messages short. Links inside the current folder are left as they are."""
+    for absolute in (Path(os.path.abspath(path)), path.resolve()):  # noqa: PTH100 - `resolve` follows links
+        if absolute.is_relative_to(Path.cwd()):
+            return absolute.relative_to(Path.cwd())
+    return path.resolve()

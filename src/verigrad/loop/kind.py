@@ -1,0 +1,27 @@
+"""What the loop asks of a kind of pipeline. text/ and control/ each answer it."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from verigrad.config.schema import Pipeline
+
+if TYPE_CHECKING:
+    from verigrad.loop.planner import Planner
+    from verigrad.loop.stages import Stages
+    from verigrad.report.view import View
+
+
+class Kind(ABC):
+    config: Pipeline
+
+    @property
+    @abstractmethod
+    def planner(self) -> "Planner": ...
+
+    @property
+    @abstractmethod
+    def view(self) -> "View": ...
+
+    @property
+    @abstractmethod
+    def stages(self) -> "Stages": ...

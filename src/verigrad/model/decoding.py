@@ -1,0 +1,95 @@
+"""Run a model one token at a time, by the fast path or the plain one."""
+
+from collections.abc import Sequence
+from inspect import signature
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from verigrad.model.fast.compiled import CompiledSteps
+from verigrad.model.fast.kv_cache import growing_cache, stores_with_room
+from verigrad.model.fast.prefix_tree import PrefixTree
+
+# Prompts go through in pieces, so that early tokens do not pay for attention over later ones.
+_PREFILL_TOKENS = 512
+
+
+class NextLogits(NamedTuple):
+    # [N, V]. Rows with the same text so far share one of the N.
+    logits: torch.Tensor
+    index_of_row: dict[int, int]
+
+
+class Decoder(Protocol):
+    def start(self, prompts: Sequence[Sequence[int]]) -> NextLogits:
+        """Begin one row for each prompt."""
+
+    def advance(self, token_of_row: dict[int, int]) -> NextLogits:
+        """Extend the given rows by a token each. The others are finished."""
+
+
+class TreeDecoder:
+    """All rows live in one prefix tree, whose nodes are the entries of one key-value cache."""
+
+    def __init__(self, model: Any, *, compiled: bool = False) -> None:
+        self._model = model
+        self._compiled = CompiledSteps(model) if compiled else None
+        self._tree = PrefixTree()
+        self._cache = growing_cache()
+        self._node_of_row: dict[int, int] = {}
+
+    def start(self, prompts: Sequence[Sequence[int]]) -> NextLogits:
+        self._node_of_row = {row: self._tree.add(prompt)[-1] for row, prompt in enumerate(prompts)}
+        return self._run_from(0)
+
+    def advance(self, token_of_row: dict[int, int]) -> NextLogits:
+        start = len(self._tree)
+        steps = {row: (self._node_of_row[row], token) for row, token in token_of_row.items()}
+        # Always new nodes: an equal one from another prompt has been run already, without its logits.
+        nodes = {step: self._tree.append(*step) for step in dict.fromkeys(steps.values())}
+        self._node_of_row = {row: nodes[step] for row, step in steps.items()}
+        if not self._compiled:
+            return self._run_from(start)
+        logits = self._compiled.run(self._tree, start, stores_with_room(self._cache, len(nodes)))
+        return NextLogits(logits, {row: node - start for row, node in self._node_of_row.items()})
+
+    def _run_from(self, first: int) -> NextLogits:
+        ends = sorted(set(self._node_of_row.values()))
+        pieces = []
+        for start in range(first, len(self._tree), _PREFILL_TOKENS):
+            stop = min(start + _PREFILL_TOKENS, len(self._tree))
+            wanted = [node for node in ends if start <= node < stop]
+            inputs = self._tree.model_inputs(start, stop, wanted, self._model.dtype, self._model.device)
+            pieces.append(self._model(**inputs, cache=self._cache, use_cache=True).logits[0])
+        index_of_node = {node: index for index, node in enumerate(ends)}
+        logits = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        return NextLogits(logits, {row: index_of_node[node] for row, node in self._node_of_row.items()})
+
+
+class PlainDecoder:
+    """An ordinary batch. Its prompts must be equally long, so that it asks nothing of a model's padding."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._ids = torch.empty(0)
+        self._cache: Any = None
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in signature(inner.forward).parameters else {}
+
+    def start(self, prompts: Sequence[Sequence[int]]) -> NextLogits:
+        self._ids = torch.tensor(prompts, device=self._model.device)
+        return self._run(range(len(prompts)))
+
+    def advance(self, token_of_row: dict[int, int]) -> NextLogits:
+        column = self._ids.new_tensor([[token_of_row.get(row, 0)] for row in range(len(self._ids))])
+        self._ids = torch.cat([self._ids, column], dim=1)
+        return self._run(list(token_of_row))
+
+    def _run(self, rows: Sequence[int]) -> NextLogits:
+        if self._cache is None:
+            output = self._model(input_ids=self._ids, use_cache=True, **self._last_only)
+        else:
+            output = self._model(input_ids=self._ids[:, -1:], cache=self._cache, use_cache=True)
+        # A model that returns no such cache is given the whole text again.
+        self._cache = getattr(output, "cache", None)
+        return NextLogits(output.logits[:, -1], {row: row for row in rows})

@@ -1,0 +1,1 @@
+"""The fast path: it computes a shared beginning of several texts only once."""

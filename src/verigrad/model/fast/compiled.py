@@ -1,0 +1,172 @@
+"""Decode a step of a prefix tree with `decode_step.c`, which is built for this processor when it is first needed.
+
+With a few rows, torch's products wait on memory and its many small operations on Python. The C has neither wait.
+"""
+
+import ctypes
+import shutil
+import subprocess
+import tempfile
+from array import array
+from collections.abc import Sequence
+from ctypes import POINTER, Structure, byref, c_char_p, c_float, c_long, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners import lora
+
+from verigrad.model.fast.prefix_tree import PrefixTree
+from verigrad.model.fast.tree_attention import windows_of
+
+_FLAGS = ("-O3", "-march=native", "-fopenmp")
+_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+# A smaller model does not earn back the second that compiling takes.
+_LEAST_MLP_WEIGHTS = 2**16
+_MOST_LANES = 16
+_SECONDS_TO_COMPILE = 120
+# In one pass. The activations of more would not stay in a core's cache.
+_ROWS = 48
+_ATTENTION = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "o_proj"}
+_MLP = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
+
+
+def _structure(*groups: tuple[Any, str]) -> Any:
+    fields = [(name, kind) for kind, names in groups for name in names.split()]
+    return type("Structure", (Structure,), {"_fields_": fields})
+
+
+_Matrix = _structure((c_void_p, "weight bias"), (c_long, "inputs outputs"), (c_float, "scale"))
+_Linear = _structure((_Matrix, "base down up"))
+_Norm = _structure((c_void_p, "weight"), (c_float, "epsilon"))
+_Layer = _structure(
+    (_Norm, "before_attention of_query of_key before_mlp"),
+    (_Linear, "query key value output gate up down"),
+    (c_void_p, "keys values"),
+    (c_long, "capacity"),
+)
+_Model = _structure(
+    (POINTER(_Layer), "layers"),
+    (c_long, "depth head_width widest"),
+    (c_float, "scale"),
+    (_Norm, "norm"),
+    (_Linear, "head"),
+)
+_Rows = _structure((c_void_p, "parents"), (c_long, "first count tiles"), (c_void_p, "cosines sines"))
+
+
+class CompileError(Exception):
+    pass
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """Never stored, so it cannot be stale or have been built for another processor."""
+    if not shutil.which("cc"):
+        raise CompileError("there is no C compiler, such as gcc, under the name `cc`")
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            source, built = Path(__file__).with_name("decode_step.c"), f"{folder}/decode_step.so"
+            command = ["cc", *_FLAGS, "-shared", "-fPIC", str(source), "-o", built, "-lm"]
+            subprocess.run(command, check=True, capture_output=True, input=b"", timeout=_SECONDS_TO_COMPILE)
+            found = ctypes.CDLL(built)
+    except subprocess.CalledProcessError as error:
+        said = error.stderr.decode(errors="replace").splitlines()
+        cause = next((line for line in said if "error" in line), f"exit status {error.returncode}")
+        raise CompileError(f"`cc` could not compile the decoder ({cause})") from error
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise CompileError(f"the decoder could not be compiled and loaded ({error})") from error
+    found.lanes.restype, found.compiler.restype, found.decode_step.restype = c_long, c_char_p, None
+    found.decode_step.argtypes = [*[c_void_p] * 5, c_long]
+    return found
+
+
+def compiler_version() -> str:
+    return str(library().compiler().decode())
+
+
+def is_compilable(model: Any) -> bool:
+    """Whether the C is meant for this model. Only a probe shows that it computes the same."""
+    config = model.config
+    if config.model_type not in _ARCHITECTURES or config.hidden_act != "silu" or any(windows_of(config)):
+        return False
+    layers = model.get_decoder().layers
+    linears = [model.get_output_embeddings(), *(each for layer in layers for each in _linears_of(layer).values())]
+    return (
+        config.hidden_size * config.intermediate_size >= _LEAST_MLP_WEIGHTS
+        and layers[0].self_attn.head_dim % _MOST_LANES == 0
+        and all(type(each.base_layer if type(each) is lora.Linear else each) is torch.nn.Linear for each in linears)
+        and all(each.is_cpu and each.dtype == torch.float32 for each in model.parameters())
+    )
+
+
+class CompiledSteps:
+    """Bound to the weights that the model has now, which may be stand-ins."""
+
+    def __init__(self, model: Any) -> None:
+        self._library = library()
+        self._backbone, self._held = model.get_decoder(), list[torch.Tensor]()
+        layers, attention = self._backbone.layers, self._backbone.layers[0].self_attn
+        self._layers = (_Layer * len(layers))(*map(self._layer, layers))
+        linears = [getattr(layer, name) for layer in self._layers for name in _ATTENTION | _MLP]
+        widest = max(matrix.outputs for each in linears for matrix in (each.base, each.down))
+        norm, head = self._norm(self._backbone.norm), self._linear(model.get_output_embeddings())
+        self._model = _Model(self._layers, len(layers), attention.head_dim, widest, attention.scaling, norm, head)
+
+    def run(self, tree: PrefixTree, first: int, stores: Sequence[Sequence[torch.Tensor]]) -> torch.Tensor:
+        """The logits of the nodes from `first` on, of which none is another's ancestor.
+
+        `stores` has each layer's keys and values, with the earlier nodes' entries and room for these.
+        """
+        for layer, (keys, values) in zip(self._layers, stores, strict=True):
+            layer.keys, layer.values, layer.capacity = keys.data_ptr(), values.data_ptr(), keys.shape[-2]
+        parents = array("l", tree.parents)
+        logits = stores[0][0].new_empty(len(tree) - first, self._model.head.base.outputs)
+        for number, part in enumerate(logits.split(_ROWS)):
+            self._run_into(part, tree, parents.buffer_info()[0], first + number * _ROWS)
+        return logits
+
+    def _run_into(self, logits: torch.Tensor, tree: PrefixTree, parents: int, first: int) -> None:
+        count, lanes = len(logits), self._library.lanes()
+        tiles, nodes = -(-count // lanes), slice(first, first + count)
+        embeddings = self._backbone.embed_tokens.weight[tree.tokens[nodes]]
+        angles = self._backbone.rotary_emb(embeddings, torch.tensor([tree.positions[nodes]]))
+        states, cosines, sines = (
+            torch.nn.functional.pad(each.reshape(count, -1).T, (0, tiles * lanes - count)).contiguous()
+            for each in (embeddings, *angles)
+        )
+        scratch, found = (logits.new_empty(size, tiles * lanes) for size in (5 * self._model.widest, logits.shape[1]))
+        rows = _Rows(parents, first, count, tiles, cosines.data_ptr(), sines.data_ptr())
+        buffers = states.data_ptr(), scratch.data_ptr(), found.data_ptr()
+        self._library.decode_step(byref(self._model), byref(rows), *buffers, torch.get_num_threads())
+        logits.copy_(found.T[:count])
+
+    def _layer(self, layer: Any) -> Any:
+        of_heads = (getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm"))
+        norms = map(self._norm, (layer.input_layernorm, *of_heads, layer.post_attention_layernorm))
+        return _Layer(*norms, **{name: self._linear(each) for name, each in _linears_of(layer).items()})
+
+    def _norm(self, norm: Any) -> Any:
+        return _Norm() if norm is None else _Norm(self._address(norm.weight), norm.variance_epsilon)
+
+    def _linear(self, layer: Any) -> Any:
+        if type(layer) is not lora.Linear:
+            return _Linear(self._matrix(layer))
+        down, up = self._matrix(layer.lora_A["default"]), self._matrix(layer.lora_B["default"])
+        up.scale = layer.scaling["default"]
+        return _Linear(self._matrix(layer.base_layer), down, up)
+
+    def _matrix(self, layer: Any) -> Any:
+        bias = None if layer.bias is None else self._address(layer.bias)
+        return _Matrix(self._address(layer.weight), bias, layer.weight.shape[1], layer.weight.shape[0], 1.0)
+
+    def _address(self, values: torch.Tensor) -> int:
+        """The C is given only addresses, so the tensors are kept alive here."""
+        self._held.append(values.detach().contiguous())
+        return self._held[-1].data_ptr()
+
+
+def _linears_of(layer: Any) -> dict[str, Any]:
+    parts = (layer.self_attn, _ATTENTION), (layer.mlp, _MLP)
+    return {name: getattr(part, theirs) for part, names in parts for name, theirs in names.items()}

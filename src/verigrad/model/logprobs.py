@@ -1,0 +1,185 @@
+"""Log-probabilities of given completions, by the fast path or the plain one.
+
+Shapes: B rows, T completion positions, N positions that need logits, V the vocabulary.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from verigrad.model.fast.fused_head import fused_logprobs
+from verigrad.model.fast.prefix_tree import PrefixTree
+from verigrad.model.head import CHUNK_VALUES, Head, HeadKind, head_of
+
+# Past this, an answer or a pair of them shares little, and a tree's mask would grow with the square of its length.
+LONG_TOKENS = 4096
+
+
+class Exchange(NamedTuple):
+    prompt_ids: Sequence[int]
+    completion_ids: Sequence[int]
+
+
+class Scores(NamedTuple):
+    """[B, T], and zero past the end of each completion."""
+
+    logprobs: torch.Tensor
+    entropy: torch.Tensor | None
+
+
+class Chunk(NamedTuple):
+    """Some m of the M tokens, and the n distributions that predict them."""
+
+    # [n, V] log-probabilities.
+    distributions: torch.Tensor
+    # [m] each: a token's row among the n, its id, and its number among the M.
+    predictors: torch.Tensor
+    tokens: torch.Tensor
+    members: torch.Tensor
+
+    def scores(self, *, entropy: bool) -> list[torch.Tensor]:
+        """[m] log-probabilities, and entropies if they are asked for."""
+        found = [pick(self.distributions, self.predictors, self.tokens[:, None])[:, 0]]
+        if entropy:
+            found.append(-(self.distributions.exp() * self.distributions).sum(-1).index_select(0, self.predictors))
+        return found
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What a model computed before each of a batch's M completion tokens. Equal beginnings share one of the N."""
+
+    # [N, hidden size]: what the output layer reads.
+    states: torch.Tensor
+    # `head` makes logits of these. They are the states, or else the logits themselves if the head is not separable.
+    features: torch.Tensor
+    head: Head
+    chunk_size: int
+    # [M] each.
+    predictors: torch.Tensor
+    tokens: torch.Tensor
+    lengths: list[int]
+    # The output layer, if it can be fused with the log-softmax.
+    fusible: torch.nn.Linear | None = None
+
+    def logits(self, rows: torch.Tensor | slice) -> torch.Tensor:
+        logits = self.head(self.features[rows])
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+    def scores(self, temperature: float, *, entropy: bool = False) -> Scores:
+        if self.fusible and not entropy:
+            found = fused_logprobs(self.states, self.fusible, self.predictors, self.tokens, temperature)
+            return self.as_scores([found])
+        return self.as_scores(self.in_chunks(temperature, lambda chunk: chunk.scores(entropy=entropy)))
+
+    def as_scores(self, values: Sequence[torch.Tensor]) -> Scores:
+        return Scores(self.by_row(values[0]), self.by_row(values[1]) if len(values) > 1 else None)
+
+    def in_chunks(
+        self, temperature: float, compute: Callable[[Chunk], Sequence[torch.Tensor]], *, by_token: bool = False
+    ) -> Sequence[torch.Tensor]:
+        """[M] of each [m] that `compute` gives, with one chunk's logits in memory at a time.
+
+        A chunk has a bounded number of distributions, or with `by_token` of tokens.
+        """
+
+        def run(members: torch.Tensor) -> Sequence[torch.Tensor]:
+            predictors = self.predictors[members]
+            first, last = map(int, predictors.aminmax())
+            distributions = tempered(self.logits(slice(first, last + 1)), temperature)
+            return compute(Chunk(distributions, predictors - first, self.tokens[members], members))
+
+        if len(self.tokens if by_token else self.features) <= self.chunk_size:
+            return run(torch.arange(len(self.tokens), device=self.tokens.device))
+        order = self.predictors.argsort(stable=True)
+        *earlier, last = order.split(self.chunk_size if by_token else self._tokens_in_each_chunk())
+        # The backward pass computes each chunk again, but for the last, which it starts with.
+        parts = [checkpoint(run, members, use_reentrant=False, preserve_rng_state=False) for members in earlier]
+        return [torch.cat(values).index_select(0, order.argsort()) for values in zip(*parts, run(last), strict=True)]
+
+    def _tokens_in_each_chunk(self) -> list[int]:
+        return (self.predictors // self.chunk_size).bincount().tolist()
+
+    def at_tokens(self, values: torch.Tensor) -> torch.Tensor:
+        """[N] to [B, T]."""
+        return self.by_row(values.index_select(0, self.predictors))
+
+    def by_row(self, values: torch.Tensor) -> torch.Tensor:
+        """[M] to [B, T]."""
+        return pad_sequence(list(values.split(self.lengths)), batch_first=True)
+
+
+def pick(distributions: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """[M, K] from [N, V], given [M] and [M, K]."""
+    # Unlike indexing, index_select adds up the gradients of a repeated index in a fixed order.
+    flat = rows[:, None] * distributions.shape[-1] + columns
+    return distributions.flatten().index_select(0, flat.flatten()).view_as(flat)
+
+
+def completion_mask(lengths: Sequence[int]) -> torch.Tensor:
+    """[B, T], from lengths: the padding token may also be the end token, so ids cannot tell."""
+    return torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+
+
+def tempered(logits: torch.Tensor, temperature: float) -> torch.Tensor:
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+def predict(model: Any, rows: Sequence[Exchange], *, fast: bool, head_kind: HeadKind = "inseparable") -> Predictions:
+    """Unless the head is inseparable, no logits are computed yet."""
+    separable = head_kind != "inseparable"
+    is_one_long_text = len(rows) <= 2 and _tokens_in_tree(rows) > LONG_TOKENS
+    inputs, needed, predictors = (_as_tree if fast and not is_one_long_text else _as_padded_batch)(model, rows)
+    layer, read = model.get_output_embeddings(), []
+
+    def take_states(_: Any, given: tuple[torch.Tensor]) -> torch.Tensor:
+        read.append(given[0][needed])
+        return given[0][:, :0] if separable else given[0]
+
+    with layer.register_forward_pre_hook(take_states):
+        logits = model(**inputs, use_cache=False).logits
+    features = read[0] if separable else logits[needed]
+    return Predictions(
+        read[0],
+        features,
+        head_of(model) if separable else torch.nn.Identity(),
+        max(1, CHUNK_VALUES[logits.device.type] // logits.shape[-1]),
+        torch.tensor(predictors, device=logits.device),
+        torch.tensor([token for row in rows for token in row.completion_ids], device=logits.device),
+        [len(row.completion_ids) for row in rows],
+        layer if fast and head_kind == "linear" else None,
+    )
+
+
+def _tokens_in_tree(rows: Sequence[Exchange]) -> int:
+    """At most: only whole prompts count as shared."""
+    return sum(map(len, {tuple(row.prompt_ids) for row in rows})) + sum(len(row.completion_ids) - 1 for row in rows)
+
+
+# The model's arguments, the index that leaves [N, ...] of its output, and each token's row among those N.
+_Layout = tuple[dict[str, Any], torch.Tensor | int, list[int]]
+
+
+def _as_tree(model: Any, rows: Sequence[Exchange]) -> _Layout:
+    tree = PrefixTree()
+    needed: dict[int, int] = {}
+    predictors = []
+    for prompt, completion in rows:
+        # The last token predicts nothing, so it is not run.
+        path = tree.add([*prompt, *completion[:-1]])
+        predictors += [needed.setdefault(node, len(needed)) for node in path[len(prompt) - 1 :]]
+    return tree.model_inputs(0, len(tree), list(needed), model.dtype, model.device), 0, predictors
+
+
+def _as_padded_batch(model: Any, rows: Sequence[Exchange]) -> _Layout:
+    sequences = [torch.tensor([*prompt, *completion[:-1]]) for prompt, completion in rows]
+    ids = pad_sequence(sequences, batch_first=True)
+    present = completion_mask([len(sequence) for sequence in sequences])
+    in_prompt = torch.arange(ids.shape[1]) < torch.tensor([len(row.prompt_ids) - 1 for row in rows])[:, None]
+    inputs = {"input_ids": ids.to(model.device), "attention_mask": present.long().to(model.device)}
+    needed = present & ~in_prompt
+    return inputs, needed.to(model.device), list(range(int(needed.sum())))

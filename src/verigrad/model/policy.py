@@ -1,0 +1,123 @@
+"""One model and its trained weights: a LoRA adapter on a frozen base, or else all of them.
+
+The reference policy, the teacher and the best checkpoint are other values for those weights. They are swapped
+in, never merged, so an adapter's base stays bit for bit as it was loaded.
+"""
+
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+
+from verigrad.model.decoding import Decoder, PlainDecoder, TreeDecoder
+from verigrad.model.head import kind_of_head
+from verigrad.model.logprobs import Exchange, Predictions, Scores, predict
+from verigrad.model.sharding import Lockstep
+from verigrad.types import Weights
+
+
+def context_length_of(config: Any) -> int | None:
+    """The most tokens that a prompt and its answer may have together."""
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    # Past this, transformers changes the frequencies for a whole batch, so a text's score would depend on the others.
+    limits = [
+        each["original_max_position_embeddings"]
+        for each in (rope, *rope.values())
+        if isinstance(each, dict) and each.get("rope_type") == "longrope"
+    ]
+    return min(limits, default=getattr(text, "max_position_embeddings", None))
+
+
+class Policy:
+    def __init__(
+        self, model: Any, tokenizer: Any, *, fast: bool, compiled: bool = False, lockstep: Lockstep | None = None
+    ) -> None:
+        # Training stays in evaluation mode too: dropout would make one completion score two ways.
+        self.model = model.eval()
+        self.tokenizer = tokenizer
+        self.fast, self.compiled = fast, compiled
+        self._lockstep = lockstep
+        self.head_kind = kind_of_head(self.model)
+        self.parameters: dict[str, torch.nn.Parameter] = {
+            name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
+        }
+        self.initial_weights = self.weights()
+
+    @property
+    def has_adapter(self) -> bool:
+        return isinstance(self.model, PeftModel)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._lockstep is not None
+
+    def wait_for_other_ranks(self) -> None:
+        """Call it after a share of work, and before any other exchange between ranks."""
+        if self._lockstep:
+            self._lockstep.finish()
+
+    @property
+    def end_token_ids(self) -> frozenset[int]:
+        """The generation config may stop on tokens that the tokenizer does not name, and the other way round."""
+        configured = getattr(self.model.generation_config, "eos_token_id", None)
+        ids = [*(configured if isinstance(configured, list) else [configured]), self.tokenizer.eos_token_id]
+        return frozenset(token for token in ids if token is not None)
+
+    @property
+    def context_length(self) -> int | None:
+        return context_length_of(self.model.config)
+
+    def score(self, rows: Sequence[Exchange], temperature: float, *, entropy: bool = False) -> Scores:
+        return self.predict(rows).scores(temperature, entropy=entropy)
+
+    def predict(self, rows: Sequence[Exchange]) -> Predictions:
+        return predict(self.model, rows, fast=self.fast, head_kind=self.head_kind)
+
+    def decoder(self) -> Decoder:
+        """A new one, for one batch."""
+        return TreeDecoder(self.model, compiled=self.compiled) if self.fast else PlainDecoder(self.model)
+
+    def weights(self) -> Weights:
+        """A float32 copy of the trained weights."""
+        return {name: parameter.detach().to(torch.float32, copy=True) for name, parameter in self.parameters.items()}
+
+    @torch.no_grad()
+    def load_weights(self, weights: Weights) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.copy_(weights[name])
+
+    def save(self, folder: Path) -> None:
+        """As a standard folder: PEFT's for an adapter, and transformers' for a whole model."""
+        if self.has_adapter:
+            own = {name: parameter.detach() for name, parameter in self.parameters.items()}
+            self.model.save_pretrained(folder, state_dict=own, save_embedding_layers=False)
+            # PEFT's model card is a blank form.
+            (folder / "README.md").unlink(missing_ok=True)
+        else:
+            self.model.save_pretrained(folder, max_shard_size=sys.maxsize)
+            self.tokenizer.save_pretrained(folder)
+        # safetensors ignores the umask, which would keep the weights from a server that runs as another user.
+        for weights in folder.glob("*.safetensors"):
+            shutil.copymode(next(folder.glob("*config.json")), weights)
+
+    def start_from(self, weights: Weights) -> None:
+        self.load_weights(weights)
+        self.initial_weights = self.weights()
+
+    @contextmanager
+    def using(self, weights: Weights) -> Iterator[None]:
+        """Stand in other weights, leaving the trained ones and their gradients untouched."""
+        trained = {name: parameter.data for name, parameter in self.parameters.items()}
+        try:
+            for name, parameter in self.parameters.items():
+                parameter.data = weights[name].to(parameter)
+            yield
+        finally:
+            for name, parameter in self.parameters.items():
+                parameter.data = trained[name]

@@ -1,0 +1,161 @@
+"""One vLLM server: give it weights, and ask it for completions."""
+
+import asyncio
+import os
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from verigrad.model.vllm.own_server import Process
+from verigrad.model.vllm.weight_sync import Snapshot
+from verigrad.util.errors import InputError, RunError
+
+_Reply = TypeVar("_Reply", bound=BaseModel)
+# For a question that takes a server no work, so that one which hangs does not hold up every round.
+_QUICK_SECONDS = 30.0
+
+
+class UnavailableError(Exception):
+    """Another server, or a later try, may do better."""
+
+
+class _Logprobs(BaseModel):
+    token_logprobs: list[float]
+
+
+class Choice(BaseModel):
+    index: int
+    token_ids: list[int]
+    logprobs: _Logprobs
+    finish_reason: str
+
+
+class _Choices(BaseModel):
+    choices: list[Choice]
+
+
+class _Model(BaseModel):
+    id: str
+    parent: str | None = None
+
+
+class _Models(BaseModel):
+    data: list[_Model]
+
+
+class _Reset(BaseModel):
+    success: bool
+
+
+def key_from_environment() -> str:
+    key = os.environ.get("VLLM_API_KEY", "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError("VLLM_API_KEY: holds a character that an HTTP header cannot.")
+    return key
+
+
+class Server:
+    def __init__(self, place: str | Process, timeout: float) -> None:
+        """`place` is a URL, or a process of the run's own."""
+        self.url = place.url if isinstance(place, Process) else place
+        self._timeout = timeout
+        self.process = place if isinstance(place, Process) else None
+        self._key = self.process.key if self.process else key_from_environment()
+        # A connection kept from the last round may be closed just as it is used again.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self._client = httpx.AsyncClient(
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=None,
+            limits=limits,
+            transport=httpx.AsyncHTTPTransport(uds=str(self.process.socket), limits=limits) if self.process else None,
+            trust_env=not self.process and urlsplit(self.url).hostname not in ("127.0.0.1", "localhost", "::1"),
+        )
+
+    async def wait_until_up(self) -> None:
+        assert self.process
+        deadline = asyncio.get_running_loop().time() + self._timeout
+        while self.process.is_running:
+            try:
+                await self._models()
+                return
+            except UnavailableError:
+                if asyncio.get_running_loop().time() > deadline:
+                    raise RunError(f"vLLM did not start within sampler.vllm.timeout ({self._timeout:g} s).") from None
+                await asyncio.sleep(0.5)
+        raise RunError(f"vLLM did not start. {self.process.last_words()}")
+
+    async def hold(self, snapshot: Snapshot) -> str:
+        """Returns the name to sample under. It asks what the server has, since that may have been restarted."""
+        models = await self._models()
+        if not snapshot.is_adapter:
+            advice = "To reload all weights, a server needs VLLM_SERVER_DEV_MODE=1."
+            reload = {"method": "reload_weights", "kwargs": {"weights_path": snapshot.path_on_server}}
+            await self._send("/collective_rpc", reload, if_missing=advice)
+            if not self._read(_Reset, await self._send("/reset_prefix_cache", {}, if_missing=advice)).success:
+                raise UnavailableError("it is busy, so it kept what it had cached for earlier weights")
+            return next(model.id for model in models if model.parent is None)
+        if snapshot.name not in (model.id for model in models):
+            await self._send(
+                "/v1/load_lora_adapter",
+                {"lora_name": snapshot.name, "lora_path": snapshot.path_on_server},
+                if_missing="A server needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and must be able to "
+                "read sampler.vllm.folder.",
+            )
+        await self._unload(models, snapshot.owner, but=snapshot.name)
+        return snapshot.name
+
+    async def complete(self, model: str, request: dict[str, Any]) -> list[Choice]:
+        choices = self._read(_Choices, await self._send("/v1/completions", {"model": model, **request})).choices
+        is_whole = [choice.index for choice in sorted(choices, key=lambda each: each.index)] == [*range(request["n"])]
+        # A server that is shutting down answers with what it has so far.
+        if not is_whole or any(choice.finish_reason not in ("stop", "length") for choice in choices):
+            raise UnavailableError("it broke off an answer")
+        if any(not 0 < len(choice.token_ids) == len(choice.logprobs.token_logprobs) for choice in choices):
+            raise UnavailableError("its tokens and log-probabilities do not match")
+        return sorted(choices, key=lambda choice: choice.index)
+
+    async def release(self, owner: str) -> None:
+        try:
+            if not self.process:
+                await self._unload(await self._models(), owner)
+        finally:
+            await self._client.aclose()
+
+    async def _unload(self, models: list[_Model], owner: str, but: str | None = None) -> None:
+        for name in (model.id for model in models if model.id.startswith(f"{owner}-") and model.id != but):
+            await self._send("/v1/unload_lora_adapter", {"lora_name": name})
+
+    async def _models(self) -> list[_Model]:
+        advice = "sampler.vllm.urls should name vLLM's servers."
+        return self._read(_Models, await self._send("/v1/models", None, if_missing=advice)).data
+
+    async def _send(self, path: str, body: dict[str, Any] | None, if_missing: str | None = None) -> httpx.Response:
+        seconds = min(self._timeout, _QUICK_SECONDS) if body is None else self._timeout
+        try:
+            async with asyncio.timeout(seconds):
+                response = await self._client.request("GET" if body is None else "POST", self.url + path, json=body)
+        except TimeoutError:
+            raise UnavailableError(f"it did not answer within {seconds:g} s") from None
+        except httpx.HTTPError as error:
+            raise UnavailableError(self._without_key(f"{type(error).__name__} {error}".strip())) from None
+        if response.is_success:
+            return response
+        status, said = response.status_code, self._without_key(" ".join(response.text.split()))[:400]
+        if status in (401, 403):
+            raise InputError(f"{self.url}: {'refuses the key in' if self._key else 'needs a key in'} VLLM_API_KEY.")
+        if status == 404 and if_missing:
+            raise InputError(f"{self.url}{path}: {said} {if_missing}")
+        if status in (400, 422):
+            raise InputError(f"{self.url}{path}: refuses the request: {said}")
+        raise UnavailableError(f"it answered {path} with status {status}: {said}")
+
+    def _read(self, shape: type[_Reply], response: httpx.Response) -> _Reply:
+        try:
+            return shape.model_validate_json(response.content)
+        except ValidationError:
+            raise UnavailableError(f"its answer to {response.url.path} is not what vLLM gives") from None
+
+    def _without_key(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text

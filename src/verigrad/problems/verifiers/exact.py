@@ -1,0 +1,85 @@
+"""The `exact` verifier: the stated answer, or else the reply's first line or sentence, is the task's `answer`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from verigrad.problems.verifiers import hedges
+from verigrad.problems.verifiers.phrases import after_phrase, ends_answer, plain
+from verigrad.problems.verifiers.stated import (
+    Statement,
+    accepted_answers,
+    boxes,
+    final_statements,
+    is_remark,
+    reply_of,
+    stated_reference,
+)
+from verigrad.problems.verifiers.verdict import malformed, right, wrong
+from verigrad.types import Verdict
+
+YES_OR_NO = ("yes", "no", "true", "false")
+
+# So many times the words of the answer are a fault of form.
+_WORDY = 3
+_IN_TEXT_COMMAND = re.compile(r"\$?\\(?:text|textbf|mathrm|mbox)\{([^{}]+)\}\$?")
+_LETTER = re.compile(r"\(([A-Za-z])\)|([A-Za-z])")
+_MARKED_LINE = re.compile(r"^[ *]*(?:####|(?:final )?answer[ *]*:|the (?:final |correct )?answer is\b)", re.I | re.M)
+_AS_REPLY = {"true": "yes", "false": "no"}
+_ASKS_YES_OR_NO = re.compile(r"^(?:is|are|was|were|do|does|did|has|have|can|could|will|would|should) ", re.I | re.M)
+_SECOND_ITEM = re.compile(r"\n[ \t]{0,9}2\. ")
+
+
+def verify(task: Mapping[str, Any], completion: str, *, match_case: bool = False) -> Verdict:
+    accepted = accepted_answers(task)
+    spellings = [spelling for answer in accepted for spelling in _spellings(answer)]
+    # A file may store the answer to "Is it so?" as JSON's true or false.
+    if accepted[0] in _AS_REPLY and _ASKS_YES_OR_NO.search(str(task.get("question") or "")):
+        spellings.append(_AS_REPLY[accepted[0]])
+
+    def is_right(text: str) -> bool:
+        return any(_gives(text, spelling, match_case) for spelling in spellings)
+
+    def is_answer(statement: Statement) -> bool:
+        return statement.kind != "phrase" or not is_remark(statement.text) or is_right(statement.text)
+
+    reply = reply_of(completion)
+    texts = [statement.text for statement in final_statements(reply, is_answer)] or [reply]
+    expected = plain(accepted[0], match_case=match_case)
+    # The answer may itself hold a marker or a tag.
+    is_copy = expected in (plain(text, match_case=match_case) for text in (completion, reply))
+    if is_copy or all(map(is_right, texts)):
+        return right("That is the answer.", expected)
+
+    line_count = len(accepted[0].splitlines())
+    given = plain(" or ".join(" ".join(text.splitlines()[:line_count]) for text in texts), match_case=match_case)
+    if not given:
+        return malformed("The answer is empty.")
+    if given == expected:
+        return wrong("Give one answer, without alternatives.", plain(reply, match_case=match_case))
+    if len(given.partition(". ")[0].split()) > _WORDY * len(accepted[0].split()):
+        return malformed('Give the answer alone, or end with "The answer is" and the answer.')
+    return wrong("That is not the answer.", given)
+
+
+def _spellings(answer: str) -> list[str]:
+    """The reference as it is, and without a marker, markup or a full stop of its own."""
+    text = stated_reference(reply_of(answer) or answer)
+    found = boxes(text)
+    text = found[0].text if len(found) == 1 else _MARKED_LINE.split(text)[-1].strip() or text
+    command = _IN_TEXT_COMMAND.fullmatch(text)
+    text = plain(command[1] if command else text, match_case=True)
+    letter = _LETTER.fullmatch(text)
+    if letter:
+        return [letter[1] or letter[2], f"({letter[1] or letter[2]})"]
+    return [text or answer]
+
+
+def _gives(text: str, answer: str, match_case: bool) -> bool:
+    rest = after_phrase(text, answer, match_case=match_case)
+    if rest is None:
+        return False
+    is_numbered_list = answer == "1" and rest.startswith(". ") and _SECOND_ITEM.search(rest)
+    # "Yes, spiders have eight legs" is whole at its comma.
+    is_whole = ends_answer(rest) or (answer.lower() in YES_OR_NO and rest.startswith((", ", "; ")))
+    return is_whole and not is_numbered_list and not hedges.is_hedged(rest, answer)

@@ -1,1 +1,0 @@
-"""The tables that pass between stages: their columns and their checks."""

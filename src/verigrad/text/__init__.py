@@ -1,0 +1,1 @@
+"""The kind of pipeline that trains a language model."""

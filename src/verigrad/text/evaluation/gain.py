@@ -1,0 +1,54 @@
+"""Compare two policies task by task."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from scipy.stats import binomtest, norm
+
+from verigrad.text.evaluation.scores import greedy_rows, is_well_formed
+from verigrad.types import Row
+from verigrad.util.rows import group_by
+
+
+def pair_up(before: Sequence[Row], after: Sequence[Row]) -> list[tuple[Row, Row]]:
+    earlier = {row["task_id"]: row for row in greedy_rows(before)}
+    return [(earlier[row["task_id"]], row) for row in greedy_rows(after) if row["task_id"] in earlier]
+
+
+def paired_gain(before: Sequence[Row], after: Sequence[Row]) -> dict[str, Any] | None:
+    """The change in greedy accuracy, with Agresti and Min's 95% interval and McNemar's exact test.
+
+    A change on a task whose answer was malformed on either side is put down to format. That is generous to
+    format, since the malformed answer may have been wrong as well.
+    """
+    pairs = pair_up(before, after)
+    if not pairs:
+        return None
+    changes = [new["correct"] - old["correct"] for old, new in pairs]
+    by_format = sum(change for change, pair in zip(changes, pairs, strict=True) if not all(map(is_well_formed, pair)))
+    won, lost, n = changes.count(1), changes.count(-1), len(pairs)
+    centre = (won - lost) / (n + 2)
+    margin = float(norm.ppf(0.975)) * math.sqrt(((won + lost + 1) / (n + 2) - centre**2) / (n + 2))
+    return {
+        "difference": (won - lost) / n,
+        "n": n,
+        "interval": [max(-1.0, centre - margin), min(1.0, centre + margin)],
+        "p_value": float(binomtest(won, won + lost).pvalue) if won + lost else 1.0,
+        "from_format": by_format / n,
+        "from_content": (won - lost - by_format) / n,
+    }
+
+
+def clear_direction(gain: dict[str, Any] | None, significance: float = 0.05) -> int:
+    """1 for a gain and -1 for a loss that is larger than chance would give, or else 0."""
+    # With few changed answers the interval is approximate, so the exact test has to agree with it.
+    if gain is None or gain["interval"][0] <= 0 <= gain["interval"][1] or gain["p_value"] >= significance:
+        return 0
+    return 1 if gain["difference"] > 0 else -1
+
+
+def gain_by_family(before: Sequence[Row], after: Sequence[Row]) -> dict[str, Any] | None:
+    overall = paired_gain(before, after)
+    families = {family: paired_gain(before, rows) for family, rows in group_by(after, "category").items()}
+    return overall and {**overall, "by_family": families}

@@ -1,0 +1,32 @@
+"""The text kind."""
+
+from typing import TYPE_CHECKING
+
+from verigrad.loop.kind import Kind
+from verigrad.text.planner import TextPlanner
+from verigrad.text.settings import TextPipeline
+
+if TYPE_CHECKING:
+    from verigrad.loop.stages import Stages
+    from verigrad.text.view import TextView
+
+
+class TextKind(Kind):
+    def __init__(self, config: TextPipeline) -> None:
+        self.config: TextPipeline = config
+
+    @property
+    def planner(self) -> TextPlanner:
+        return TextPlanner(self.config)
+
+    @property
+    def view(self) -> "TextView":
+        from verigrad.text.view import TextView
+
+        return TextView(self.config)
+
+    @property
+    def stages(self) -> "Stages":
+        from verigrad.text.stages import TEXT_STAGES
+
+        return TEXT_STAGES

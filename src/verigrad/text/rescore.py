@@ -1,0 +1,55 @@
+"""Score a policy outside a run, with the stage and the tasks that a run would use."""
+
+import logging
+import time
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from verigrad.envs.rewards.judge import Judge
+from verigrad.envs.sources.benchmarks import BENCHMARKS, as_benchmarks_are_asked, benchmark_tasks
+from verigrad.experiments.trained_adapter import TrainedAdapter
+from verigrad.loop.splits import draw_split
+from verigrad.report.wording import benchmark_remarks
+from verigrad.store.schemas import check_table
+from verigrad.text.evaluation.perturbations import by_perturbation
+from verigrad.text.evaluation.scores import accuracy, score_split
+from verigrad.text.perturbed import evaluate_perturbed
+from verigrad.text.runtime import Runtime
+from verigrad.text.settings import TextPipeline
+from verigrad.text.stages import TEXT_STAGES
+
+logger = logging.getLogger(__name__)
+
+
+def score_on_split(config: TextPipeline, split: str, adapter: TrainedAdapter | None = None) -> dict[str, Any]:
+    """The policy is the one that the pipeline would start from. An adapter's run gives the tasks, if it has them."""
+    split_of = adapter.split if adapter and adapter.has_tasks_of(config) else partial(draw_split, config)
+    tasks, runtime = split_of(split), Runtime(config, split_of("examples").to_pylist())
+    runtime.judge = Judge.of(config, tasks.to_pylist())
+    scores = {"split": split, **_score(runtime, tasks, split)}
+    if config.perturbations:
+        answers = evaluate_perturbed(runtime, tasks, lambda by, own: TEXT_STAGES.evaluate(by, 0, own, "scored", 0))
+        scores["perturbations"] = {name: accuracy(own) for name, own in by_perturbation(answers.to_pylist()).items()}
+    return scores
+
+
+def score_on_benchmarks(config: TextPipeline) -> dict[str, Any]:
+    tasks, results = benchmark_tasks(config), {}
+    runtime = Runtime(as_benchmarks_are_asked(config), examples=[])
+    for name in (entry.name for entry in config.benchmarks.sets):
+        scores = _score(runtime, tasks.filter(pc.field("source") == name), BENCHMARKS[name].title)
+        results[name] = {**scores, "remarks": benchmark_remarks(BENCHMARKS[name].title, scores)}
+        for remark in results[name]["remarks"]:
+            logger.info("%s", remark)
+    return {"max_new_tokens": config.benchmarks.max_new_tokens, "benchmarks": results}
+
+
+def _score(runtime: Runtime, tasks: pa.Table, label: str) -> dict[str, Any]:
+    config, started = runtime.config, time.perf_counter()
+    logger.info("Scoring %s on %d %s tasks.", config.lora.start or config.model.name, len(tasks), label)
+    answers = TEXT_STAGES.evaluate(runtime, 0, tasks, "scored", config.evaluation.k)
+    seconds = (time.perf_counter() - started) / len(answers)
+    return {**score_split(check_table("evaluation", answers, label).to_pylist()), "seconds_per_answer": seconds}

@@ -1,0 +1,55 @@
+"""The errors that the command line prints without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+from verigrad.util.redaction import redact
+
+
+class _RedactedError(Exception):
+    """Its message may quote settings or a user's exception, and ends up in logs, artifacts and summary.json."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class InputError(_RedactedError):
+    """Something that the user gave is wrong. The message names the place and the cause."""
+
+
+class RunError(_RedactedError):
+    """A run cannot go on, for a known reason that is not a fault in its input."""
+
+
+class RewardDownError(RunError):
+    """A reward cannot score anything for now, through no fault of the run's."""
+
+
+class DivergedError(RunError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"Training has diverged: {what} is not finite. Lower training.learning_rate.")
+
+
+def stop_behind(error: BaseException) -> BaseException | None:
+    """A Ctrl-C or a cancel that landed inside a library, which wrapped it in an error of its own as pydantic does."""
+    pending = [error]
+    for each in pending:
+        if isinstance(each, KeyboardInterrupt) or type(each).__name__ == "TerminationSignal":
+            return each
+        faults = each.errors() if type(each).__module__.startswith("pydantic") and hasattr(each, "errors") else []
+        inner = [each.__cause__, *(fault.get("ctx", {}).get("error") for fault in faults)]
+        pending += [cause for cause in inner if isinstance(cause, BaseException) and cause not in pending]
+    return None
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    return by_lower_case[difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.0)[0]]
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that points to the nearest of `choices`."""
+    options = sorted(choices)
+    if not options:
+        return "There are none to choose from."
+    return f"Did you mean '{nearest(word, options)}'? Choose from: {', '.join(options)}."

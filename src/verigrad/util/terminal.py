@@ -1,0 +1,75 @@
+"""Standard error is for progress, and standard output for results. Neither reads text as markup."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from verigrad.util.redaction import redact
+
+# Prefect logs a failed flow or task here, with the exceptions behind the failure.
+_PREFECT_LOGGERS = ("prefect.flow_runs", "prefect.task_runs")
+
+
+class _PlainConsole(Console):
+    """Shows control characters in any text that it prints, a table's cells included, and never sends them."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable_lines(text), **options)
+
+
+STDERR = _PlainConsole(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints through the console, so that lines appear above a live progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        STDERR.print(("Warning: " if warning else "") + record.getMessage(), style="yellow" if warning else None)
+
+
+def results_console() -> Console:
+    console = _PlainConsole(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 160
+    return console
+
+
+def plain_table(rows: Sequence[Mapping[str, str]]) -> Table:
+    table = Table(*map(printable, rows[0]), box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*map(printable, row.values()))
+    return table
+
+
+def printable(text: str) -> str:
+    """On one line, and with no character that a terminal would obey."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    """A log filter. The traceback becomes part of the message, since a handler would format it anew."""
+    message = record.getMessage()
+    if record.exc_info and record.exc_info[0]:
+        message += f"\n{logging.Formatter().formatException(record.exc_info)}"
+    record.msg, record.args, record.exc_info = redact(message), None, None
+    return True
+
+
+def show_log() -> None:
+    for name in _PREFECT_LOGGERS:
+        logging.getLogger(name).addFilter(_redact_record)
+    logger = logging.getLogger("verigrad")
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    if not any(isinstance(handler, _ConsoleHandler) for handler in logger.handlers):
+        logger.addHandler(_ConsoleHandler())

@@ -1,0 +1,263 @@
+"""One optimiser step's gradient: the same by either path, however it is cut, and the same as TRL's."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import EOS, REAL_MODEL, make_model, policy_for, relative_gap, take_gradient
+from torch.nn.utils.rnn import pad_sequence
+
+from verigrad.algorithms.aggregation import Aggregation
+from verigrad.algorithms.gradient import Objective, accumulate_gradient
+from verigrad.algorithms.micro_batches import micro_batches
+from verigrad.algorithms.steps import Experience
+from verigrad.model.build import load_base
+from verigrad.model.logprobs import Exchange, completion_mask
+
+GRPO = Objective(temperature=0.7, max_length=8, aggregation="sequence_mean", eps_low=0.2, eps_high=0.2, beta=0.1)
+DAPO = replace(GRPO, aggregation="token_mean", eps_high=0.28, beta=0.0)
+CONSTANT = replace(DAPO, aggregation="constant_length")
+EVERYTHING = replace(GRPO, entropy_coef=0.05, dual_clip=1.3)
+OBJECTIVES = pytest.mark.parametrize(
+    "objective", [GRPO, DAPO, CONSTANT, EVERYTHING], ids=["grpo", "dapo", "constant", "everything"]
+)
+
+
+def make_step(policy, question_lengths=(3, 110, 60)):
+    """Uneven lengths, shared examples, equal completions, zero advantages, and ratios on both sides of the clip."""
+    rng = random.Random(0)
+    exchanges = []
+    for length in question_lengths:
+        prompt = [1, 40, EOS, 41, *rng.choices(range(50, 300), k=length)]
+        completions = [[*rng.choices((7, 8), k=rng.randrange(8)), EOS] for _ in range(3)]
+        exchanges += [Exchange(prompt, completion) for completion in (*completions, completions[0])]
+    with torch.no_grad():
+        logprobs = policy.score(exchanges, GRPO.temperature).logprobs.tolist()
+    return [
+        Experience(
+            exchange,
+            [value + rng.uniform(-0.4, 0.4) for value in row[: len(exchange.completion_ids)]],
+            advantage=0.0 if index % 5 == 4 else rng.gauss(),
+            in_loss=True,
+        )
+        for index, (exchange, row) in enumerate(zip(exchanges, logprobs, strict=True))
+    ]
+
+
+def gradient(policy, step, objective, *, fast=True, budget=10_000):
+    policy.fast = fast
+    stats = accumulate_gradient(policy, policy.initial_weights, step, objective, budget)
+    return take_gradient(policy), stats
+
+
+def trl_gradient(policy, step, objective, folder):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    config = GRPOConfig(
+        output_dir=folder,
+        use_cpu=True,
+        bf16=False,
+        report_to="none",
+        activation_checkpointing=False,
+        per_device_train_batch_size=len(step),
+        num_generations=4,
+        loss_type={"sequence_mean": "grpo", "token_mean": "dapo", "constant_length": "dr_grpo"}[objective.aggregation],
+        temperature=objective.temperature,
+        max_completion_length=objective.max_length,
+        epsilon=objective.eps_low,
+        epsilon_high=objective.eps_high,
+        beta=objective.beta,
+        use_bias_correction_kl=False,
+    )
+    dataset = Dataset.from_dict({"prompt": ["unused"]})
+    trainer = GRPOTrainer(policy.model, lambda **_: [], config, dataset, processing_class=policy.tokenizer)
+    trainer.current_gradient_accumulation_steps = 1
+
+    def padded(rows, side="right"):
+        return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side=side)
+
+    prompts, completions = zip(*(row.exchange for row in step), strict=True)
+    inputs = {
+        "prompt_ids": padded(prompts, "left"),
+        "prompt_mask": padded([[1] * len(ids) for ids in prompts], "left"),
+        "completion_ids": padded(completions),
+        "completion_mask": padded([[1] * len(ids) for ids in completions]),
+        "advantages": torch.tensor([row.advantage for row in step]),
+        "old_per_token_logps": padded([row.old_logprobs for row in step]),
+        "num_items_in_batch": torch.tensor(sum(map(len, completions))),
+    }
+    with torch.no_grad(), policy.model.disable_adapter():
+        inputs["ref_per_token_logps"] = trainer._get_per_token_logps_and_entropies(
+            trainer.model,
+            torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1),
+            torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1),
+            inputs["completion_ids"].shape[1],
+        )[0]
+    loss = trainer.compute_loss(trainer.model, inputs)
+    loss.backward()
+    return take_gradient(policy), loss.item()
+
+
+@pytest.fixture
+def policy(tokenizer):
+    return policy_for(make_model(), tokenizer)
+
+
+@OBJECTIVES
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2"])
+def test_the_fast_paths_gradient_equals_the_plain_ones(tokenizer, kind, objective):
+    policy = policy_for(make_model(kind), tokenizer)
+    assert policy.fast
+    step = make_step(policy)
+    fast, fast_stats = gradient(policy, step, objective)
+    unchanged = policy_for(make_model(kind), tokenizer, fast=False)
+    plain, plain_stats = gradient(unchanged, step, objective, fast=False)
+    assert relative_gap(fast, plain) < 1e-5
+    assert fast_stats["loss"] == pytest.approx(plain_stats["loss"], abs=1e-5)
+    assert 0 < fast_stats["clip_fraction"] < 1
+
+
+@pytest.mark.parametrize("objective", [GRPO, DAPO, CONSTANT], ids=["grpo", "dapo", "constant"])
+def test_the_gradient_equals_trls_on_the_same_batch(policy, objective, tmp_path):
+    step = make_step(policy)
+    ours, stats = gradient(policy, step, objective)
+    theirs, loss = trl_gradient(policy, step, objective, tmp_path)
+    assert relative_gap(ours, theirs) < 1e-5
+    assert stats["loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def test_on_the_real_model_the_fast_gradient_equals_the_plain_one_and_trls(tmp_path):
+    policy = policy_for(*load_base(REAL_MODEL, None, "float32", "cpu"))
+    assert policy.fast
+    step = make_step(policy, question_lengths=(20, 26, 23))
+    fast, _ = gradient(policy, step, DAPO)
+    policy = policy_for(*load_base(REAL_MODEL, None, "float32", "cpu"), fast=False)
+    # Thirty layers of float32 rounding, summed in another order.
+    assert relative_gap(fast, gradient(policy, step, DAPO, fast=False)[0]) < 1e-4
+    assert relative_gap(fast, trl_gradient(policy, step, DAPO, tmp_path)[0]) < 1e-4
+
+
+@OBJECTIVES
+@pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
+def test_pitfall_08_micro_batches_do_not_change_the_gradient(policy, objective, fast):
+    step = make_step(policy)
+    step[1] = step[1]._replace(in_loss=False)
+    whole, whole_stats = gradient(policy, step, objective, fast=fast)
+    for budget in (1, 20, 125, 300):
+        cut, stats = gradient(policy, step, objective, fast=fast, budget=budget)
+        assert relative_gap(cut, whole) < 1e-5
+        assert stats == pytest.approx(whole_stats, abs=1e-5)
+
+
+def test_pitfall_08_one_token_with_loss_1_and_nine_with_loss_0_give_a_tenth():
+    mask = completion_mask([1, 9])
+    losses = torch.tensor([[1.0] * 9, [0.0] * 9])
+    aggregate = Aggregation.for_step("token_mean", mask)
+    assert aggregate(losses[:1], mask[:1]) + aggregate(losses[1:], mask[1:]) == pytest.approx(0.1)
+
+
+def on_policy(policy, completion, advantage, in_loss=True):
+    exchange = Exchange([1, 5], completion)
+    return Experience(exchange, policy.score([exchange], 0.7).logprobs[0].tolist(), advantage, in_loss)
+
+
+def test_pitfall_09_a_masked_answer_is_not_in_the_denominator(policy):
+    finished, cut_off = on_policy(policy, [7] * 10, 1.0), on_policy(policy, [8] * 90, -1.0, in_loss=False)
+    both, stats = gradient(policy, [finished, cut_off], DAPO)
+    assert stats["loss"] == pytest.approx(-10 / 10, abs=1e-5)
+    assert torch.equal(both, gradient(policy, [finished], DAPO)[0])
+
+
+@OBJECTIVES
+def test_pitfall_09_a_step_that_is_all_masked_gives_no_gradient(policy, objective):
+    assert (
+        accumulate_gradient(
+            policy, policy.initial_weights, [on_policy(policy, [8] * 5, 1.0, in_loss=False)], objective, 100
+        )
+        is None
+    )
+    assert all(parameter.grad is None for parameter in policy.parameters.values())
+    empty = torch.zeros(2, 3, dtype=torch.bool)
+    assert Aggregation.for_step(objective.aggregation, empty, 8)(torch.full((2, 3), torch.nan), empty) == 0
+
+
+def test_an_answer_without_advantage_is_skipped_but_still_in_the_denominator(policy):
+    _, stats = gradient(policy, [on_policy(policy, [7] * 2, 1.0), on_policy(policy, [8] * 6, 0.0)], DAPO)
+    assert stats["loss"] == pytest.approx(-2 / 8, abs=1e-5)
+
+
+def test_the_entropy_bonus_is_the_whole_vocabularys_entropy(policy):
+    _, stats = gradient(policy, [on_policy(policy, [7, 8], 0.0)], replace(DAPO, entropy_coef=0.5))
+    logits = policy.model(torch.tensor([[1, 5, 7]])).logits[0, 1:] / 0.7
+    assert stats["loss"] == pytest.approx(-0.5 * torch.distributions.Categorical(logits=logits).entropy().mean().item())
+
+
+token_lists = st.lists(st.integers(3, 5), min_size=1, max_size=6)
+exchange_lists = st.lists(st.builds(Exchange, token_lists, token_lists), min_size=1, max_size=8)
+
+
+@pytest.fixture(scope="module")
+def shared_policy(tokenizer):
+    return policy_for(make_model(), tokenizer)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(rows=exchange_lists)
+def test_any_tree_of_sequences_scores_as_each_would_alone(shared_policy, rows):
+    with torch.no_grad():
+        together = shared_policy.score(rows, 1.0).logprobs
+        for scores, (prompt, completion) in zip(together, rows, strict=True):
+            alone = shared_policy.model(torch.tensor([prompt + completion])).logits[0].log_softmax(-1)
+            expected = [alone[len(prompt) - 1 + index, token].item() for index, token in enumerate(completion)]
+            assert scores[: len(completion)].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(rows=exchange_lists, budget=st.integers(1, 30))
+def test_micro_batches_hold_each_row_once_and_keep_to_the_budget(rows, budget):
+    pieces = micro_batches(rows, budget, shared_prefixes=True)
+    assert sorted(row for piece in pieces for row in piece) == list(range(len(rows)))
+    for piece in pieces:
+        sequences = [(*rows[row].prompt_ids, *rows[row].completion_ids[:-1]) for row in piece]
+        computed = {sequence[: end + 1] for sequence in sequences for end in range(len(sequence))}
+        longest_prompt = max(len(rows[row].prompt_ids) for row in piece)
+        assert len(piece) == 1 or len(computed) <= max(budget, longest_prompt + budget // 2)
+
+
+def test_a_prompt_longer_than_the_budget_is_not_computed_again_for_every_answer():
+    rows = [Exchange(range(2000), [token] * 49) for token in range(16)]
+    assert list(map(len, micro_batches(rows, 1024, shared_prefixes=True))) == [10, 6]
+    assert list(map(len, micro_batches(rows, 1, shared_prefixes=True))) == [1] * 16
+
+
+@pytest.mark.parametrize(("shared", "sizes"), [(0, [2, 2, 2]), (2, [2, 2, 2]), (30, [6])])
+def test_a_piece_grows_past_enough_only_to_share_work(shared, sizes):
+    prompts = [[1] * shared + [own] * (60 - shared) for own in (2, 3, 4)]
+    rows = [Exchange(prompt, [token] * 6) for prompt in prompts for token in (7, 8)]
+    assert list(map(len, micro_batches(rows, 1024, shared_prefixes=True, enough=100))) == sizes
+    assert list(map(len, micro_batches(rows, 1024, shared_prefixes=True))) == [6]
+
+
+def test_a_long_prompt_is_computed_once_in_a_piece_and_a_very_long_one_needs_no_tree(policy):
+    shapes = []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, given, __: shapes.append(given[0].shape))
+    with torch.no_grad():
+        policy.score([Exchange([5] * 2100, [token] * 3) for token in (7, 8)], 1.0)
+    assert shapes == [(1, 2104)]
+    rows = [Exchange(range(6000), [token] * 20) for token in range(4)]
+    assert list(map(len, micro_batches(rows, 1024, shared_prefixes=True))) == [1] * 4
+
+
+def test_training_runs_a_prompt_once_and_takes_logits_only_where_needed(policy):
+    prompt, completions = list(range(10, 60)), [[7, 8, 9], [7, 8, 9], [7, 6, 5], [4]]
+    step = [Experience(Exchange(prompt, ids), [-6.0] * len(ids), 1.0, True) for ids in completions]
+    seen = []
+    for layer in (policy.model.get_input_embeddings(), policy.model.get_output_embeddings()):
+        layer.register_forward_hook(lambda module, inputs, output: seen.append(output.shape[:-1].numel()))
+    # With an entropy bonus, the logits come from the layer itself.
+    gradient(policy, step, replace(DAPO, entropy_coef=0.1))
+    assert [count for count in seen if count] == [50 + 3, 1 + 3]

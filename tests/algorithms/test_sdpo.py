@@ -1,0 +1,150 @@
+"""SDPO's teacher: what it is told, which groups it teaches, and how it moves."""
+
+import pytest
+import torch
+from tiny import has_an_e, one_batch
+
+from verigrad.algorithms.reprompt import Hints, hints_for, write_reprompt
+from verigrad.config.algorithms import Reprompt
+from verigrad.problems.verifiers.verdict import right, wrong
+from verigrad.store.stored_rounds import read_whole_table
+from verigrad.text.checks.answers import probe
+from verigrad.text.checks.teacher import check_reprompt
+from verigrad.text.stages import TEXT_STAGES
+from verigrad.text.teaching import teacher_prompt
+from verigrad.types import Completion
+
+STAGES = TEXT_STAGES
+
+
+def sdpo(**settings):
+    return {"algorithm": {"name": "sdpo", **settings}}
+
+
+def always_wrong(feedback):
+    return lambda task, completion: wrong(feedback, completion)
+
+
+def reprompt_text(runtime, hints):
+    task = STAGES.generate_tasks(runtime, 1, 0).to_pylist()[0]
+    ids = teacher_prompt(runtime, task, hints, runtime.config.algorithm.reprompt)
+    return task, ids, ids and runtime.policy.tokenizer.decode(ids)
+
+
+def test_braces_in_a_question_solution_or_feedback_stay_as_they_are():
+    rule = Reprompt(
+        template="{question}|{solution}|{feedback}|{other}",
+        solution_template="{text}",
+        feedback_template="{attempt}{text}",
+    )
+    hints = Hints("{feedback}", "{question} \\1", "{text}")
+    assert write_reprompt("{solution}", hints, rule) == "{solution}|{feedback}|{text}{question} \\1|{other}"
+
+
+def test_a_wrong_answer_whose_format_earns_a_full_point_is_no_solution():
+    group = [{"completion": text, "reward": 1.0, "correct": False, "status": "ok", "feedback": ""} for text in "ab"]
+    assert hints_for(group, Reprompt()) == [None, None]
+
+
+def test_an_emptied_solution_still_counts_and_an_unpaired_tag_stays():
+    group = [
+        {"completion": text, "reward": 1, "correct": True, "status": "ok", "feedback": "x"}
+        for text in ("<think>a</think> ", "<think>b")
+    ]
+    assert [hints[:2] for hints in hints_for(group, Reprompt())] == [("<think>b", None), ("", None)]
+
+
+def test_a_long_reprompt_loses_the_end_of_its_hint_and_keeps_its_instruction_and_header(runtime_with):
+    runtime = runtime_with(**sdpo(reprompt={"max_tokens": 150}))
+    task, ids, text = reprompt_text(runtime, Hints("START " + "word " * 500 + "END"))
+    assert 140 < len(ids) <= 150
+    assert task["question"] in text
+    assert "START word" in text
+    assert "END" not in text
+    assert text.endswith("Answer the question correctly.</s>assistant:")
+    assert reprompt_text(runtime_with(**sdpo(reprompt={"max_tokens": 5})), Hints("a"))[1] is None
+
+
+@pytest.mark.parametrize("in_examples", [False, True])
+def test_earlier_messages_stay_unless_the_examples_are_to_show_their_solutions(runtime_with, in_examples):
+    runtime = runtime_with(prompt={"examples": 2}, **sdpo(reprompt={"in_examples": in_examples}))
+    task, _, text = reprompt_text(runtime, Hints("Mine."))
+    for question, answer in runtime.solved_examples(task):
+        assert (f"{question}</s>assistant: {answer}" in text) != in_examples
+        assert (f"This answer was right:\n{answer}" in text) == in_examples
+
+
+def test_groups_in_which_every_answer_failed_are_learned_from_when_there_is_feedback(run, use_verifier):
+    use_verifier(always_wrong("Try again."))
+    job = run(rounds=4, **sdpo(dynamic_sampling=True))
+    metrics = read_whole_table(job.folder, "metrics").to_pylist()
+    assert [(row["groups"], row["teacher_coverage"], row["updates"]) for row in metrics] == [(4, 1, 2)] * 4
+    assert "The teacher covered 100% of the answers." in job.folder.report.parent.joinpath("summary.json").read_text()
+
+
+def test_an_answer_that_broke_the_verifier_is_taught_and_is_never_a_solution():
+    broke = {"completion": "a", "reward": 0.0, "correct": False, "status": "error", "feedback": "No such table."}
+    assert hints_for([broke, dict(broke)], Reprompt(threshold=0)) == [Hints(None, "No such table.", "a")] * 2
+
+
+def test_without_coverage_neither_the_student_nor_the_teacher_moves(runtime_with, use_verifier):
+    use_verifier(has_an_e)
+    runtime = runtime_with(**sdpo())
+    STAGES.update_ema(runtime, STAGES.train(runtime, 1, one_batch(runtime)))
+    student, teacher = runtime.policy.weights(), runtime.ema
+    use_verifier(always_wrong(" "))
+    del runtime.judge
+    STAGES.update_ema(runtime, update := STAGES.train(runtime, 2, one_batch(runtime)))
+    assert update["updates"].to_pylist() == [0]
+    torch.testing.assert_close((runtime.policy.weights(), runtime.ema), (student, teacher), atol=0, rtol=0)
+
+
+def test_each_kind_of_teacher_is_the_student_at_first_and_differs_later(runtime_with, use_verifier):
+    use_verifier(has_an_e)
+    losses = {}
+    for teacher in ("ema", "frozen", "trust_region"):
+        runtime = runtime_with(
+            ema={"tau": 0.5}, training={"minibatches": 1, "warmup_updates": 0}, **sdpo(teacher=teacher)
+        )
+        batch = one_batch(runtime)
+        for number in (1, 2):
+            STAGES.update_ema(runtime, update := STAGES.train(runtime, number, batch))
+            losses[teacher, number] = update["loss"][0].as_py()
+        assert (runtime.ema is not None) == (teacher == "ema")
+    assert [len({round(loss, 6) for (_, each), loss in losses.items() if each == number}) for number in (1, 2)] == [
+        1,
+        3,
+    ]
+
+
+def test_a_blend_of_weight_zero_is_exactly_grpo_and_builds_no_teacher(runtime_with, use_verifier):
+    use_verifier(has_an_e)
+    blend, grpo = runtime_with(**sdpo(weight=0)), runtime_with()
+    assert STAGES.train(blend, 1, one_batch(blend)) == STAGES.train(grpo, 1, one_batch(grpo))
+    torch.testing.assert_close(blend.policy.weights(), grpo.policy.weights(), atol=0, rtol=0)
+    assert blend.ema is None
+
+
+@pytest.mark.parametrize("heeds", [True, False])
+def test_check_says_whether_the_reprompt_helps(runtime_with, use_verifier, heeds):
+    """A random model cannot heed a hint, so a sampler stands in for one that does."""
+    use_verifier(lambda task, completion: (right if "e" in completion else wrong)("", completion))
+    runtime = runtime_with(**sdpo())
+    found, sample, tokenizer = probe(runtime), runtime.sampler.sample, runtime.policy.tokenizer
+
+    def heeding(requests, limits):
+        told = Completion(tokenizer("e", add_special_tokens=False)["input_ids"], [0.0], "stop_text")
+        groups = zip(requests, sample(requests, limits), strict=True)
+        return [
+            [told] * len(own) if "was right" in tokenizer.decode(asked.prompt_ids) else own for asked, own in groups
+        ]
+
+    runtime.sampler.sample = heeding if heeds else sample
+    (finding,) = check_reprompt(runtime, found)
+    assert finding.alarm != heeds
+    assert ("100% of answers are right with it" in finding.evidence) == heeds
+
+
+def test_a_run_whose_reprompts_never_fit_stops_and_says_so(run):
+    job = run(rounds=9, **sdpo(reprompt={"max_tokens": 5}))
+    assert "Stopped after round 3: for 3 rounds in a row no answer had a teacher" in job.folder.summary.read_text()

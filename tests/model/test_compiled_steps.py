@@ -1,0 +1,220 @@
+"""Decoding in C against the model's own forward pass."""
+
+import platform
+import random
+import shutil
+
+import pytest
+import torch
+from test_fast_path import WIDE, with_uneven_norms_and_biases
+from tiny import (
+    BY_LENGTH,
+    VOCABULARY,
+    Killed,
+    counting_rollouts,
+    files_of,
+    make_job,
+    make_model,
+    policy_for,
+    relative_gap,
+)
+
+from verigrad.model.build import make_policy
+from verigrad.model.embedding_shift import Shiftable
+from verigrad.model.fast import compiled
+from verigrad.model.sampling.interface import Limits, Request
+from verigrad.model.sampling.local import LocalSampler
+from verigrad.util.errors import DivergedError
+
+pytestmark = pytest.mark.skipif(
+    platform.system() != "Linux" or not shutil.which("cc"), reason="It takes a C compiler with OpenMP."
+)
+
+# No size but a head's is a multiple of a block, and the heads together are not as wide as the model.
+UNEVEN = WIDE | {"hidden_size": 260, "intermediate_size": 283, "head_dim": 48, "vocab_size": VOCABULARY + 1}
+
+
+def wide_model(kind="llama", **settings):
+    return with_uneven_norms_and_biases(make_model(kind, **UNEVEN | settings))
+
+
+def rows_of(count):
+    """Prompts from one token to several vectors of them, which share their beginnings."""
+    rng = random.Random(count)
+    text = rng.choices(range(3, VOCABULARY), k=40)
+    return [text[: rng.choice([1, 15, 16, 40])] + text[: row % 3] for row in range(count)]
+
+
+@torch.no_grad()
+def decode(policy, prompts, steps=3):
+    """Each row's text and its next logits after every step. Some rows stay equal, and some finish early."""
+    decoder, texts, found = policy.decoder(), [list(prompt) for prompt in prompts], []
+    decoder.start(prompts)
+    for step in range(steps):
+        tokens = {row: 3 + row % 97 + step for row in range(len(texts)) if row % 5 != 4 or step == 0}
+        logits, index_of_row = decoder.advance(tokens)
+        for row, token in tokens.items():
+            texts[row].append(token)
+            found.append((texts[row].copy(), logits[index_of_row[row]]))
+    return found
+
+
+@torch.no_grad()
+def largest_gap(policy, plain, prompts):
+    assert policy.compiled
+    found = decode(policy, prompts)
+    return max(relative_gap(logits, plain.model(torch.tensor([text])).logits[0, -1]) for text, logits in found)
+
+
+@pytest.fixture
+def rebuilt():
+    compiled.library.cache_clear()
+    yield
+    compiled.library.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {"mlp_bias": True, "attention_bias": True, "num_key_value_heads": 4}),
+        ("llama", {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "yarn", "factor": 4.0}}),
+        ("mistral", {"sliding_window": None, "num_key_value_heads": 1}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+    ],
+)
+def test_each_architecture_gives_its_own_logits(tokenizer, kind, settings):
+    policy, plain = (policy_for(wide_model(kind, **settings), tokenizer, fast=fast) for fast in (True, False))
+    assert largest_gap(policy, plain, rows_of(5)) < 1e-5
+
+
+@pytest.mark.parametrize("flags", [(), ("-mno-avx512f",), ("-mno-avx",)], ids=["native", "8 lanes", "4 lanes"])
+def test_any_number_of_rows_at_any_width_of_vector(tokenizer, monkeypatch, rebuilt, flags):
+    if flags and platform.machine() != "x86_64":
+        pytest.skip("These flags are x86's.")
+    monkeypatch.setattr(compiled, "_FLAGS", compiled._FLAGS + flags)
+    policy, plain = (policy_for(wide_model(), tokenizer, fast=fast) for fast in (True, False))
+    for count in (1, 21, 110):
+        assert largest_gap(policy, plain, rows_of(count)) < 1e-5
+
+
+def test_scores_and_gates_far_past_the_limits_of_the_exponential(tokenizer):
+    policy, plain = (policy_for(wide_model(), tokenizer, fast=fast) for fast in (True, False))
+    for each in (policy, plain):
+        layer = each.model.get_decoder().layers[0]
+        layer.mlp.gate_proj.weight.data *= 100
+        layer.self_attn.q_proj.weight.data *= 60
+    assert largest_gap(policy, plain, rows_of(5)) < 1e-4
+
+
+@pytest.mark.parametrize("adapter", [True, False], ids=["an adapter on every layer", "no adapter"])
+def test_stand_in_weights_are_used_and_then_left(tokenizer, adapter):
+    targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    policy, plain = (
+        make_policy(wide_model(), tokenizer, rank=300, alpha=90, targets=targets, seed=0, fast=fast, adapter=adapter)
+        for fast in (True, False)
+    )
+    others = {name: values + 0.02 * torch.randn_like(values) for name, values in policy.weights().items()}
+    with policy.using(others):
+        assert largest_gap(policy, plain, rows_of(3)) > 0.01
+        with plain.using(others):
+            assert largest_gap(policy, plain, rows_of(3)) < 1e-5
+    assert largest_gap(policy, plain, rows_of(3)) < 1e-5
+
+
+def test_a_shifted_prompt_is_answered_as_on_the_plain_path(tokenizer):
+    prompt, found = (5, 6, 7, 8), []
+    for fast in (True, False):
+        policy = policy_for(wide_model(), tokenizer, fast=fast)
+        shiftable = Shiftable(policy, {prompt: 1})
+        with shiftable.shifted_by(torch.arange(3 * 260).sin().view(3, 260)):
+            found.append(torch.stack([logits for _, logits in decode(policy, [shiftable.ids[prompt]])]))
+    assert relative_gap(*found) < 1e-5
+
+
+def test_weights_that_are_not_numbers_are_noticed(tokenizer):
+    policy = policy_for(wide_model(), tokenizer)
+    assert policy.compiled
+    # Only answers have these tokens, so the prompt's logits are still finite.
+    policy.model.get_input_embeddings().weight.data[:-1] = torch.nan
+    with pytest.raises(DivergedError):
+        LocalSampler(policy, 1000).sample([Request((VOCABULARY,), count=4, seed=0)], Limits(2, min_new_tokens=2))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: wide_model().bfloat16(),
+        lambda: wide_model(head_dim=24),
+        lambda: wide_model(hidden_act="gelu"),
+        lambda: wide_model("mistral", sliding_window=30),
+        lambda: wide_model("gemma"),
+    ],
+    ids=["bfloat16", "narrow heads", "another activation", "a window", "another architecture"],
+)
+def test_other_models_stay_with_torch_and_say_nothing(tokenizer, caplog, make):
+    policy = policy_for(make(), tokenizer)
+    assert policy.fast
+    assert not policy.compiled
+    assert "slower" not in caplog.text
+
+
+def test_a_model_that_computes_something_else_fails_the_probe(tokenizer, caplog):
+    model = wide_model()
+    model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: output / 2)
+    assert not policy_for(model, tokenizer).compiled
+    assert "compiled steps change this model's log-probabilities" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_reward_function_may_change_torchs_default_type(tokenizer, dtype):
+    policy, plain = (policy_for(wide_model(), tokenizer, fast=fast) for fast in (True, False))
+    torch.set_default_dtype(dtype)
+    try:
+        assert largest_gap(policy, plain, rows_of(5)) < 1e-5
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("cause", ["no C compiler", "-fno-such-option", "timed out"])
+def test_without_a_compiler_torch_decodes(tokenizer, monkeypatch, tmp_path, caplog, rebuilt, cause):
+    if cause == "no C compiler":
+        monkeypatch.setenv("PATH", str(tmp_path))
+    elif cause == "timed out":
+        monkeypatch.setattr(compiled, "_SECONDS_TO_COMPILE", 0)
+    else:
+        monkeypatch.setattr(compiled, "_FLAGS", (cause,))
+    policy = policy_for(wide_model(), tokenizer)
+    assert cause in caplog.text
+    ((text, logits),) = decode(policy, [[5, 6]], steps=1)
+    assert relative_gap(logits, policy.model(torch.tensor([text])).logits[0, -1]) < 1e-5
+
+
+@pytest.fixture
+def model(tokenizer, tmp_path):
+    make_model(**WIDE, head_dim=16).save_pretrained(folder := tmp_path / "model")
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_a_resume_with_other_rounding_says_so(model, tmp_path, monkeypatch, caplog, rebuilt):
+    with pytest.raises(Killed):
+        make_job(model, tmp_path / "run", counting_rollouts([], kill_after=1), **BY_LENGTH).run()
+    version, threads = compiled.compiler_version(), torch.get_num_threads()
+    compiled.library.cache_clear()
+    monkeypatch.setattr(compiled, "_FLAGS", ("-fno-such-option",))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads + 1)
+    make_job(model, tmp_path / "run", **BY_LENGTH).run()
+    assert f"compiler was {version}, is None; threads was {threads}, is {threads + 1}" in caplog.text
+
+
+def test_a_run_resumes_to_the_same_bytes(model, tmp_path, monkeypatch, caplog):
+    steps, run = [], compiled.CompiledSteps.run
+    monkeypatch.setattr(compiled.CompiledSteps, "run", lambda *given: steps.append(1) or run(*given))
+    make_job(model, tmp_path / "whole", **BY_LENGTH).run()
+    with pytest.raises(Killed):
+        make_job(model, tmp_path / "broken", counting_rollouts([], kill_after=1), **BY_LENGTH).run()
+    make_job(model, tmp_path / "broken", **BY_LENGTH).run()
+    assert len(steps) > 20
+    assert "rounding" not in caplog.text
+    assert files_of(tmp_path / "broken") == files_of(tmp_path / "whole")

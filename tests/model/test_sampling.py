@@ -1,0 +1,163 @@
+import logging
+import math
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from tiny import EOS, fix_next_token_probabilities, make_model, policy_for
+
+from verigrad.model.logprobs import Exchange
+from verigrad.model.sampling.interface import Limits, Request
+from verigrad.model.sampling.local import LocalSampler
+from verigrad.util.errors import DivergedError
+
+# A shared beginning, a prompt that is the beginning of another, and one longer than a piece of prefill.
+PROMPTS = [(1, 9, 8, 7), (1, 9, 8, 6, 5), (1, 9, 8), (4,), tuple(3 + index % 300 for index in range(600))]
+REQUESTS = [Request(prompt, 4, seed, temperature=0.6) for seed, prompt in enumerate(PROMPTS)]
+LIMITS = Limits(max_new_tokens=8, stop=("e",))
+
+
+def sample(policy, requests=REQUESTS, limits=LIMITS, batch_tokens=10_000):
+    return LocalSampler(policy, batch_tokens).sample(requests, limits)
+
+
+def ids_of(groups):
+    return [[completion.ids for completion in group] for group in groups]
+
+
+def fixed_policy(tokenizer, probabilities, **generation):
+    model = fix_next_token_probabilities(make_model(), probabilities)
+    model.generation_config.update(**generation)
+    return policy_for(model, tokenizer)
+
+
+def assert_trainer_agrees(policy, requests, groups):
+    for request, group in zip(requests, groups, strict=True):
+        exchanges = [Exchange(request.prompt_ids, completion.ids) for completion in group]
+        for completion, scores in zip(group, policy.score(exchanges, request.temperature).logprobs, strict=True):
+            ratio = (scores[: len(completion.ids)] - torch.tensor(completion.logprobs)).exp()
+            assert ratio.tolist() == pytest.approx([1.0] * len(ratio), abs=1e-4)
+
+
+@pytest.fixture
+def policy(tokenizer):
+    return policy_for(make_model(), tokenizer)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2"])
+def test_the_fast_path_samples_what_the_plain_one_does(tokenizer, kind):
+    policy = policy_for(make_model(kind), tokenizer)
+    assert policy.fast
+    fast = ids_of(sample(policy))
+    policy.fast = False
+    assert fast == ids_of(sample(policy))
+    assert len({len(ids) for group in fast for ids in group}) > 2
+
+
+def test_samples_do_not_depend_on_the_batch(policy):
+    together = ids_of(sample(policy))
+    assert ids_of(sample(policy, batch_tokens=1)) == together
+    assert ids_of(sample(policy, REQUESTS[::-1])) == together[::-1]
+
+
+def test_neighbouring_seeds_do_not_repeat_each_other(policy):
+    first, second = ids_of(sample(policy, [Request((1, 9), 8, seed) for seed in (0, 1)], Limits(8)))
+    assert not set(map(tuple, first)) & set(map(tuple, second))
+
+
+def test_greedy_decoding_equals_generate(policy):
+    groups = sample(policy, [Request(prompt, 1, 0, temperature=0) for prompt in PROMPTS], Limits(8))
+    for prompt, (completion,) in zip(PROMPTS, groups, strict=True):
+        ids = torch.tensor([prompt])
+        output = policy.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=8)
+        assert completion.ids == output[0, len(prompt) :].tolist()
+
+
+def test_a_prompt_is_run_once_for_its_whole_group(policy):
+    seen = []
+    for layer in (policy.model.get_input_embeddings(), policy.model.get_output_embeddings()):
+        layer.register_forward_hook(lambda module, inputs, output: seen.append(output.shape[:2].numel()))
+    sample(policy, [Request(tuple(range(10, 60)), 16, 0)], Limits(1))
+    assert seen == [50, 1]
+
+
+def test_a_sampled_token_may_be_the_next_token_of_another_prompt(tokenizer):
+    policy = fixed_policy(tokenizer, {7: 1.0})
+    assert ids_of(sample(policy, [Request((1, 9), 1, 0), Request((1, 9, 7, 7), 1, 0)], Limits(3))) == [[[7, 7, 7]]] * 2
+
+
+@pytest.mark.parametrize("temperature", [0.5, 1.0, 2.0])
+def test_tokens_are_drawn_at_their_tempered_probabilities(tokenizer, temperature):
+    probabilities = {10: 0.6, 11: 0.3, 399: 0.1}
+    (group,) = sample(fixed_policy(tokenizer, probabilities), [Request((1,), 4000, 0, temperature)], Limits(1))
+    counts = Counter(completion.ids[0] for completion in group)
+    total = sum(value ** (1 / temperature) for value in probabilities.values())
+    expected = {token: value ** (1 / temperature) / total for token, value in probabilities.items()}
+    assert {token: count / 4000 for token, count in counts.items()} == pytest.approx(expected, abs=0.025)
+
+
+def test_pitfall_02_an_end_token_that_only_the_generation_config_names_finishes(tokenizer):
+    policy = fixed_policy(tokenizer, {106: 1.0}, eos_token_id=[EOS, 106])
+    for limit in (1, 5):
+        ((completion,),) = sample(policy, [Request((1,), 1, 0)], Limits(limit))
+        assert (completion.ids, completion.stop_reason) == ([106], "end_token")
+
+
+def test_a_completion_without_an_end_is_cut_off(tokenizer):
+    ((completion,),) = sample(fixed_policy(tokenizer, {106: 1.0}), [Request((1,), 1, 0)], Limits(3))
+    assert (completion.ids, completion.stop_reason) == ([106] * 3, "length")
+
+
+def test_a_stop_text_may_span_tokens(tokenizer):
+    (z,) = tokenizer.encode("z", add_special_tokens=False)
+    ((completion,),) = sample(fixed_policy(tokenizer, {z: 1.0}), [Request((1,), 1, 0)], Limits(9, stop=("zzz",)))
+    assert (completion.ids, completion.stop_reason) == ([z] * 3, "stop_text")
+
+
+def test_no_end_token_comes_before_min_new_tokens(tokenizer):
+    policy = fixed_policy(tokenizer, {EOS: 0.999, 10: 0.001})
+    ((completion,),) = sample(policy, [Request((1,), 1, 0)], Limits(9, min_new_tokens=3))
+    assert completion.ids == [10, 10, 10, EOS]
+
+
+@pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
+def test_pitfall_05_before_any_update_the_ratio_is_one_at_any_temperature(policy, fast):
+    policy.fast = fast
+    assert_trainer_agrees(policy, REQUESTS, sample(policy))
+
+
+@pytest.mark.parametrize("truncation", [{"top_k": 2}, {"top_p": 0.85}])
+def test_pitfall_06_truncation_does_not_leak_into_the_ratio(tokenizer, truncation):
+    policy = fixed_policy(tokenizer, {10: 0.6, 11: 0.3, 12: 0.1})
+    requests = [replace(Request((1,), 200, 0), **truncation)]
+    groups = sample(policy, requests, Limits(1))
+    drawn = {completion.ids[0]: completion.logprobs[0] for completion in groups[0]}
+    assert drawn == pytest.approx({10: math.log(0.6), 11: math.log(0.3)})
+    assert_trainer_agrees(policy, requests, groups)
+
+
+def test_pitfall_06_the_models_own_generation_config_does_not_shape_sampling(tokenizer):
+    policy = fixed_policy(tokenizer, {10: 0.6, 11: 0.3, 12: 0.1}, do_sample=True, top_k=1, temperature=0.1)
+    (group,) = sample(policy, [Request((1,), 200, 0)], Limits(1))
+    assert {completion.ids[0] for completion in group} == {10, 11, 12}
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mamba"])
+def test_a_model_that_cannot_take_the_fast_path_falls_back_and_says_so(tokenizer, caplog, kind):
+    from verigrad.model.build import make_policy
+
+    targets = ["in_proj"] if kind == "mamba" else None
+    with caplog.at_level(logging.WARNING, "verigrad"):
+        model = make_model(kind)
+        policy = make_policy(model, tokenizer, rank=2, alpha=2, targets=targets, seed=0, fast=True)
+    assert not policy.fast
+    assert "takes the plain path" in caplog.text
+    requests = [Request(tuple(range(3, 40)), 3, 0), REQUESTS[0]]
+    assert_trainer_agrees(policy, requests, sample(policy, requests))
+
+
+def test_weights_that_are_not_finite_stop_sampling(policy):
+    policy.load_weights({name: value * torch.nan for name, value in policy.weights().items()})
+    with pytest.raises(DivergedError, match="learning_rate"):
+        sample(policy)

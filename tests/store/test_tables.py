@@ -1,0 +1,130 @@
+import math
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from pandera.errors import SchemaError, SchemaErrors
+
+from verigrad.store.files import read_json, write_json
+from verigrad.store.parquet import read_table, write_table
+from verigrad.store.schemas import TableError, check_table, schema_for
+from verigrad.store.tables import make_table
+from verigrad.util.errors import InputError
+
+GOOD = {
+    "round": 1,
+    "group": 0,
+    "sample": 0,
+    "task_id": "a",
+    "policy_version": 0,
+    "completion": "x",
+    "prompt_ids": [1],
+    "completion_ids": [7, 2],
+    "sampler_logprobs": [-1.0, 0.0],
+    "stop_reason": "end_token",
+    "reward": 1.0,
+    "correct": True,
+    "status": "ok",
+    "feedback": "",
+    "extracted": None,
+    "shaped_reward": 1.0,
+    "advantage": 0.5,
+    "in_loss": True,
+}
+
+
+def two_rows(name, **changes):
+    return make_table(name, [GOOD, GOOD | {"sample": 1} | changes])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("rollouts", {"sampler_logprobs": [-1.0, math.nan]}, "row 1: sampler_logprobs must be finite"),
+        ("rollouts", {"sampler_logprobs": [-1.0, None]}, "row 1: sampler_logprobs must be finite"),
+        ("rollouts", {"sampler_logprobs": [-1.0, 0.5]}, "at most 0"),
+        ("rollouts", {"sampler_logprobs": [-1.0]}, "row 1: sampler_logprobs must have one entry for each"),
+        ("rollouts", {"prompt_ids": []}, "row 1: prompt_ids"),
+        ("rollouts", {"completion_ids": [7, -100]}, "row 1: completion_ids"),
+        ("rollouts", {"stop_reason": "bored"}, "stop_reason"),
+        ("rollouts", {"completion": None}, "completion"),
+        ("rollouts", {"sample": 0}, "unique"),
+        ("verdicts", {"reward": None}, "row 1: reward may be null only when"),
+        ("verdicts", {"status": "error"}, "row 1: an answer whose status is error or timeout must not be correct"),
+        ("verdicts", {"reward": math.nan}, "row 1: reward must be finite"),
+        ("batch", {"advantage": math.inf}, "row 1: advantage must be finite"),
+    ],
+)
+def test_a_bad_row_is_refused_with_its_file_and_cause(name, changes, words):
+    check_table(name, two_rows(name), "here.parquet")
+    with pytest.raises(TableError, match=rf"^here\.parquet: the {name} table fails its schema: .*{words}"):
+        check_table(name, two_rows(name, **changes), "here.parquet")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda table: table.drop_columns(["task_id"]), "task_id"),
+        (lambda table: table.append_column("extra", pa.array([1, 2])), "extra"),
+        (lambda table: table.set_column(0, "round", pa.array(["1", "1"])), "round"),
+        (lambda table: table.set_column(4, "prompt_ids", pa.array([[1.5], [1.0]])), "prompt_ids"),
+    ],
+)
+def test_wrong_columns_are_refused(change, words):
+    with pytest.raises(TableError, match=words):
+        check_table("rollouts", change(two_rows("rollouts")), "here")
+
+
+def test_a_refused_table_does_not_replace_the_stored_one(tmp_path):
+    path = tmp_path / "table.parquet"
+    write_table(path, "verdicts", two_rows("verdicts"), "key")
+    with pytest.raises(TableError):
+        write_table(path, "verdicts", two_rows("verdicts", status="?"), "key")
+    assert read_table(path, "verdicts") == two_rows("verdicts")
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_truncated_file_is_named(tmp_path):
+    path = tmp_path / "table.parquet"
+    write_table(path, "verdicts", two_rows("verdicts"), "key")
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(TableError, match=r"table\.parquet: is not a readable Parquet file"):
+        read_table(path, "verdicts")
+
+
+@pytest.mark.parametrize(
+    ("version", "advice"), [(2, "Upgrade"), (10, "Upgrade"), (0, "no verigrad"), ("x", "no verigrad")]
+)
+def test_the_format_version_is_checked_before_anything_else(tmp_path, version, advice):
+    table, summary = tmp_path / "table.parquet", tmp_path / "summary.json"
+    metadata = {"verigrad.format_version": str(version)}
+    pq.write_table(pa.table({"a later column": [1]}).replace_schema_metadata(metadata), table)
+    write_json(summary, {"format_version": version})
+    for read in (lambda: read_table(table, "verdicts"), lambda: read_json(summary)):
+        with pytest.raises(InputError, match=f"has format version '?{version}.* {advice}") as refused:
+            read()
+        # That would count as damage, for which a generation is abandoned.
+        assert not isinstance(refused.value, TableError)
+
+
+def test_a_file_of_an_earlier_format_is_read(tmp_path, monkeypatch):
+    write_json(tmp_path / "record.json", {"rounds": 1})
+    monkeypatch.setattr("verigrad.store.files.FORMAT_VERSION", 2)
+    assert read_json(tmp_path / "record.json") == {"rounds": 1}
+
+
+@pytest.mark.parametrize("name", ["rollouts", "verdicts", "batch"])
+def test_the_short_check_refuses_what_the_whole_schema_does(name):
+    def passes(check, table):
+        try:
+            check(table)
+        except (TableError, SchemaError, SchemaErrors):
+            return False
+        return True
+
+    odd = {"int64": [-1, 0], "double": [math.nan], "string": [""], "bool": []}
+    for field in two_rows(name).schema:
+        for value in [None, *odd.get(str(field.type), [[]])]:
+            table = two_rows(name, **{field.name: value})
+            expected = passes(schema_for(name, "text").validate, table)
+            assert passes(lambda table: check_table(name, table, ""), table) == expected, (field.name, value)

@@ -1,0 +1,91 @@
+"""Run by torchrun for test_ranks.py: every case in one launch, since a launch takes longer than they do."""
+
+import itertools
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from safetensors.torch import save_file
+from tiny import Killed, counting_rollouts, has_an_e, make_job, one_batch, tiny_settings
+
+from verigrad.algorithms.rescoring import ask_for_logprobs
+from verigrad.experiments.torchrun import led_by_first_rank
+from verigrad.model.logprobs import Exchange
+from verigrad.problems import FAMILIES, VERIFIERS
+from verigrad.text.runtime import Runtime
+from verigrad.text.settings import TextPipeline
+from verigrad.text.training import step_gradients
+
+ALGORITHMS = {
+    "grpo": {"beta": 0.1},
+    "dapo": {"dynamic_sampling": False},
+    "sdpo": {"weight": 0.5, "teacher": "trust_region"},
+    "ppo": {"beta": 0.1},
+    "dpo": {},
+    "sft": {},
+}
+# With one group, the second rank has none.
+CASES = [*itertools.product(["ddp", "fsdp"], ALGORITHMS, [5, 1]), ("ddp", "robust", 5), ("ddp", "robust", 1)]
+ROBUST = {"name": "grpo", "robustness": {"epsilon": 0.3, "robust_kl_coef": 5, "adversarial_ratio": 1, "pgd_steps": 1}}
+RESUMED = {
+    "ema": {"enabled": True},
+    "phases": {
+        "first": {"rounds": 2, "algorithm": {"name": "ppo"}},
+        "second": {"rounds": 2, "algorithm": {"name": "sdpo"}},
+    },
+}
+
+
+def runtime_for(model_folder, parallel, algorithm, groups):
+    changes = {
+        "model": {"parallel": parallel, "activation_checkpointing": algorithm == "dapo"},
+        "algorithm": {"name": algorithm, "group_size": 8, **ALGORITHMS.get(algorithm, ROBUST)},
+        "sampler": {"max_new_tokens": 40 if algorithm == "sft" else 6},
+        "training": {"prompts_per_round": groups, "minibatches": 1, "micro_batch_tokens": 100},
+    }
+    runtime = Runtime(TextPipeline.model_validate(tiny_settings(model_folder, **changes)), [])
+    generator = torch.Generator().manual_seed(1)
+    for parameter in runtime.trained.values():
+        parameter.data += 0.03 * torch.randn(parameter.shape, generator=generator)
+    return runtime
+
+
+def logprobs_asked_of(runtime, batch):
+    """As the vLLM sampler asks for them, outside the train stage."""
+    rows = [Exchange(row["prompt_ids"], row["completion_ids"]) for row in batch.to_pylist()]
+    return torch.tensor([*itertools.chain(*ask_for_logprobs(runtime.policy, rows, 0.7, runtime.budget))])
+
+
+def gradient_of(runtime, batch):
+    (stats,) = step_gradients(runtime, 1, [row | {"question_start": 2} for row in batch.to_pylist()])
+    gradient = torch.cat([parameter.grad.flatten() for parameter in runtime.trained.values()])
+    return {"gradient": gradient, **{name: torch.tensor(value) for name, value in stats.items()}}
+
+
+def lead(model_folder, out):
+    for case in CASES:
+        runtime, name = runtime_for(model_folder, *case), "-".join(map(str, case))
+        pq.write_table(batch := one_batch(runtime), out / f"{name}.parquet")
+        held = sum(getattr(each, "to_local", each.detach)().numel() for each in runtime.policy.model.parameters())
+        others = {"held": torch.tensor(held), "logprobs": logprobs_asked_of(runtime, batch)}
+        save_file(gradient_of(runtime, batch) | others, out / f"{name}.safetensors")
+    for parallel in ("ddp", "fsdp"):
+        settings = {"model": {"parallel": parallel}, **RESUMED}
+        for done in (1, 3):
+            with pytest.raises(Killed):
+                run(make_job(model_folder, out / f"{parallel}-resumed", counting_rollouts([], done), **settings))
+        for name in ("resumed", "unbroken"):
+            run(make_job(model_folder, out / f"{parallel}-{name}", **settings))
+    return ""
+
+
+def run(job):
+    with job.folder.locked():
+        job.run()
+
+
+if __name__ == "__main__":
+    VERIFIERS.update(dict.fromkeys(FAMILIES, has_an_e))
+    led_by_first_rank(lambda: lead(*map(Path, sys.argv[1:])))
