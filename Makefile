@@ -5,7 +5,7 @@ VLLM := .venv-vllm/.installed
 # The GPU targets install nothing. They need only torch, transformers, peft and pyarrow.
 BARE_PYTHON := PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: install vllm run test test-slow test-vllm test-gpu test-long lint bench bench-gpu
+.PHONY: install vllm run test test-slow test-vllm test-gpu lint bench bench-gpu
 
 install: $(INSTALLED)
 
@@ -24,21 +24,17 @@ run: install
 	$(BIN)/verigrad run quickstart $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not vllm and not long" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not vllm" $(ARGS)
 
-# Learning on the real model, faults, two ranks and the tutorial. CI runs these too.
+# Learning on the real model, faults, signals, two ranks, workers, DVC, installs and the tutorial.
 test-slow: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "slow and not long" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m slow $(ARGS)
 
 test-vllm: install vllm
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m vllm $(ARGS)
 
 test-gpu:
 	$(BARE_PYTHON) tests/gpu/checks.py $(ARGS)
-
-# Installs, benchmarks, signals, workers and the rest of DVC. CI does not run these, so run them before a release.
-test-long: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m long $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

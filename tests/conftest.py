@@ -19,6 +19,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_collection_modifyitems(items):
+    """Give a longer time limit to the tests that train the real model, install packages or start servers."""
+    for item in items:
+        if item.get_closest_marker("slow") or item.get_closest_marker("vllm"):
+            item.add_marker(pytest.mark.timeout(1800))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_prefect_and_dvc_state(tmp_path_factory):
     """No test may reach the developer's own Prefect server, or write to their database."""

@@ -104,7 +104,7 @@ def test_a_blend_is_the_weighted_sum_of_sdpo_and_grpo(policy):
     assert relative_gap(sdpo(policy, step, 125, weight=0.3)[0], 0.3 * sdpo(policy, step)[0] + 0.7 * grpo) < 1e-5
 
 
-def test_pitfall_24_prompts_of_5_and_20_tokens_are_compared_at_the_same_three_positions(policy):
+def test_prompts_of_5_and_20_tokens_are_compared_at_the_same_three_positions(policy):
     student, teacher, completion = list(range(10, 15)), list(range(30, 50)), [7, 8, 9]
     row = Experience(Exchange(student, completion), [0.0] * 3, 0.0, True, teacher)
     exact = replace(JSD, alpha=1, top_k=None, is_clip=None)

@@ -143,7 +143,7 @@ def test_on_the_real_model_the_fast_gradient_equals_the_plain_one_and_trls(tmp_p
 
 @OBJECTIVES
 @pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
-def test_pitfall_08_micro_batches_do_not_change_the_gradient(policy, objective, fast):
+def test_micro_batches_do_not_change_the_gradient(policy, objective, fast):
     step = make_step(policy)
     step[1] = step[1]._replace(in_loss=False)
     whole, whole_stats = gradient(policy, step, objective, fast=fast)
@@ -153,7 +153,7 @@ def test_pitfall_08_micro_batches_do_not_change_the_gradient(policy, objective, 
         assert stats == pytest.approx(whole_stats, abs=1e-5)
 
 
-def test_pitfall_08_one_token_with_loss_1_and_nine_with_loss_0_give_a_tenth():
+def test_one_token_with_loss_1_and_nine_with_loss_0_give_a_tenth():
     mask = completion_mask([1, 9])
     losses = torch.tensor([[1.0] * 9, [0.0] * 9])
     aggregate = Aggregation.for_step("token_mean", mask)
@@ -165,7 +165,7 @@ def on_policy(policy, completion, advantage, in_loss=True):
     return Experience(exchange, policy.score([exchange], 0.7).logprobs[0].tolist(), advantage, in_loss)
 
 
-def test_pitfall_09_a_masked_answer_is_not_in_the_denominator(policy):
+def test_a_masked_answer_is_not_in_the_denominator(policy):
     finished, cut_off = on_policy(policy, [7] * 10, 1.0), on_policy(policy, [8] * 90, -1.0, in_loss=False)
     both, stats = gradient(policy, [finished, cut_off], DAPO)
     assert stats["loss"] == pytest.approx(-10 / 10, abs=1e-5)
@@ -173,7 +173,7 @@ def test_pitfall_09_a_masked_answer_is_not_in_the_denominator(policy):
 
 
 @OBJECTIVES
-def test_pitfall_09_a_step_that_is_all_masked_gives_no_gradient(policy, objective):
+def test_a_step_that_is_all_masked_gives_no_gradient(policy, objective):
     assert (
         accumulate_gradient(
             policy, policy.initial_weights, [on_policy(policy, [8] * 5, 1.0, in_loss=False)], objective, 100

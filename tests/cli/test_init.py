@@ -49,7 +49,7 @@ def test_init_adds_what_a_workspace_lacks_and_keeps_its_edits(cli, tmp_path):
     assert before["pipelines.yaml"] == b"pipelines: {}"
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_writes_a_workspace_that_runs(tmp_path, model_folder, source):
     def call(*arguments, cwd=tmp_path):

@@ -45,7 +45,7 @@ def killed_after(rounds):
 
 
 @pytest.mark.parametrize(("terminates", "target"), [(False, 10), (True, 1)])
-def test_pitfall_26_an_episode_that_ends_on_the_clock_is_worth_its_final_observation(terminates, target):
+def test_an_episode_that_ends_on_the_clock_is_worth_its_final_observation(terminates, target):
     environment = {"name": f"{FILE}:Clock", "options": {"terminates": terminates}, "max_episode_steps": 1}
     config = control_config(environment=environment | {"normalize_rewards": False}, algorithm={"gamma": 0.9})
     runtime = ControlRuntime(config)

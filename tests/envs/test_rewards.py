@@ -144,7 +144,7 @@ def test_trls_own_rewards_give_what_they_give_in_trl():
 
 
 @pytest.mark.parametrize("function", ["moody", "trl_moody"])
-def test_pitfall_19_a_failure_costs_only_its_own_answer(function):
+def test_a_failure_costs_only_its_own_answer(function):
     texts = ["raise", "fine", "hang", "12", "crash", "exit", "ask", "nan", "text", "none", "fine"]
     verdicts = judge_of("exact", f"mine.py:{function}", timeout=0.5)(*texts)
     unrated = "ok" if "trl" in function else "error"
@@ -162,7 +162,7 @@ def is_alive(pid):
         return False
 
 
-def test_pitfall_19_math_gives_the_same_score_in_any_thread_and_survives_a_tower():
+def test_math_gives_the_same_score_in_any_thread_and_survives_a_tower():
     judge, texts = judge_of("math", timeout=3), ["\\boxed{\\sqrt{144}}", "\\boxed{7}"]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda text: judge(text)[0], texts * 4)) == judge(*texts) * 4
@@ -170,7 +170,7 @@ def test_pitfall_19_math_gives_the_same_score_in_any_thread_and_survives_a_tower
     assert (tower.status, tower.reward, after.correct) == ("timeout", -1, True)
 
 
-def test_pitfall_19_the_wait_in_a_queue_is_not_timed():
+def test_the_wait_in_a_queue_is_not_timed():
     judge = judge_of("mine.py:moody", timeout=1)
     with ThreadPoolExecutor(200) as pool:
         assert {verdicts[0].status for verdicts in pool.map(judge, ["slow"] * 200)} == {"ok"}

@@ -1,12 +1,12 @@
 """Generations, promotion and rollback, on a tiny model that really learns and unlearns."""
 
-import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from runs import in_round, interrupt, read
 from tiny import LEARNING, Killed, adapter_bytes, assert_refused, files_of, has_an_e, tiny_settings, write_pipelines
 
 import verigrad
@@ -30,29 +30,9 @@ def outcomes(root):
     return [(event.generation, event.outcome, event.incumbent_after) for event in History(root / LINE).events()]
 
 
-def read(path):
-    return json.loads(path.read_text())
-
-
 def rewarding_the_wrong(task, completion):
     verdict = has_an_e(task, completion)
     return replace(verdict, reward=-verdict.reward)
-
-
-def in_round(number, action):
-    """A stand-in for the loop's progress display that does something after a round."""
-
-    def with_progress(rounds, *_):
-        for row in rounds:
-            if row["round"] == number:
-                action()
-            yield row
-
-    return with_progress
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +73,7 @@ def test_a_gain_within_chance_is_not_promoted(root):
     assert not (root / LINE / "promoted").is_symlink()
 
 
-def test_pitfall_16_a_generation_starts_from_the_incumbent_which_is_also_its_reference(root):
+def test_a_generation_starts_from_the_incumbent_which_is_also_its_reference(root):
     first, second = root / LINE / "0001", root / LINE / "0002"
     trained = pd.read_parquet(first / "holdout/trained.parquet").query("policy == 'final'")
     assert pd.read_parquet(second / "holdout/baseline.parquet").completion.tolist() == trained.completion.tolist()

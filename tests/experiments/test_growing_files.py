@@ -10,7 +10,7 @@ from random import Random
 import pandas as pd
 import pytest
 import tickets
-from test_continual import in_round, interrupt, read
+from runs import in_round, interrupt, read
 from tiny import adapter_bytes, assert_refused, files_of, write_pipelines
 from workspaces import dvc, git
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from test_resume import as_dvc_does
+from runs import as_dvc_does
 from tiny import counting_rollouts, files_of
 
 from verigrad.config.reward import VerifierEntry

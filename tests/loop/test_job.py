@@ -116,9 +116,7 @@ def test_when_the_draws_run_out_the_round_trains_on_what_there_is(run):
     ],
     ids=["always fails", "always passes", "always raises"],
 )
-def test_pitfall_12_a_run_without_signal_stops_and_says_why(
-    run, use_verifier, algorithm, draws, verifier, reason, words
-):
+def test_a_run_without_signal_stops_and_says_why(run, use_verifier, algorithm, draws, verifier, reason, words):
     use_verifier(verifier)
     job = run(
         rounds=50, algorithm={"name": algorithm}, training={"prompts_per_round": 1}, sampler={"max_new_tokens": 2}
@@ -133,7 +131,7 @@ def test_pitfall_12_a_run_without_signal_stops_and_says_why(
     assert words in job.folder.report.read_text()
 
 
-def test_pitfall_09_a_round_that_is_all_masked_is_reported(run, caplog):
+def test_a_round_that_is_all_masked_is_reported(run, caplog):
     with caplog.at_level(logging.WARNING, "verigrad"):
         job = run(rounds=1, algorithm={"overlong_filtering": True}, sampler={"min_new_tokens": 6})
     (metrics,) = rounds_table(job, "metrics").itertuples()
@@ -141,7 +139,7 @@ def test_pitfall_09_a_round_that_is_all_masked_is_reported(run, caplog):
     assert "Round 1 made no update: 16 answers were masked" in caplog.text
 
 
-def test_pitfall_10_verifier_errors_are_counted_and_stay_in_the_denominator(run, use_verifier):
+def test_verifier_errors_are_counted_and_stay_in_the_denominator(run, use_verifier):
     use_verifier(lambda task, text: 1 / 0 if task["category"] == "movement" else has_an_e(task, text))
     job = run(rounds=1)
     assert rounds_table(job, "metrics").verifier_errors.tolist() == [4]
@@ -149,7 +147,7 @@ def test_pitfall_10_verifier_errors_are_counted_and_stay_in_the_denominator(run,
     assert (final["n"], final["verifier_errors"]) == (8, 2 * 3)
 
 
-def test_pitfall_15_a_bfloat16_base_is_bit_identical_after_training(run):
+def test_a_bfloat16_base_is_bit_identical_after_training(run):
     runtime = run(model={"dtype": "bfloat16"}, ema={"enabled": True}).runtime
     assert runtime.policy_version > 0
     assert {value.dtype for value in runtime.ema.values()} == {torch.float32}
@@ -165,7 +163,7 @@ def test_a_plateau_stops_the_run(run):
     assert (summary["stop_reason"], summary["rounds"]) == ("plateau", 4)
 
 
-def test_pitfall_25_the_best_checkpoint_is_kept_and_the_report_shows_best_and_last(run):
+def test_the_best_checkpoint_is_kept_and_the_report_shows_best_and_last(run):
     settings = {"stages": with_validation_scores([1, 3, 7, 2]), "evaluation": {"every": 1}}
     job = run(**settings)
     stopped_at_its_peak = run("short", rounds=2, **settings)

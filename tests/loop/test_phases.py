@@ -36,7 +36,7 @@ def metrics_of(job):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_pitfall_17_every_algorithm_killed_after_each_round_ends_as_an_unbroken_run(run, kind):
+def test_every_algorithm_killed_after_each_round_ends_as_an_unbroken_run(run, kind):
     settings = SMALL | {"training": {"epochs": 2}} | KINDS[kind]
     unbroken, rolled_out = run("unbroken", **settings), []
     assert all(row["updates"] for row in metrics_of(unbroken))

@@ -13,9 +13,9 @@ from typing import Annotated
 import pandas as pd
 import pydantic
 import pytest
+from runs import as_dvc_does
 from tiny import Killed, adapter_bytes, counting_rollouts, files_of, make_job, make_model
 
-from verigrad.loop.splits import write_splits
 from verigrad.store.files import read_json
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.util.errors import InputError, RunError
@@ -25,20 +25,8 @@ PLAIN = TEXT_STAGES
 STATEFUL = {"ema": {"enabled": True}, "training": {"epochs": 2}}
 
 
-def as_dvc_does(model_folder, path, stages=None, **changes):
-    """DVC deletes the stage's outputs, but for the rounds, and refuses nothing."""
-    job = make_job(model_folder, path, stages, **changes)
-    job.plan.write(job.folder)
-    write_splits(job.plan, job.folder)
-    job.folder.training.unlink(missing_ok=True)
-    for adapter in job.folder.adapters.values():
-        shutil.rmtree(adapter, ignore_errors=True)
-    job.train()
-    return job
-
-
 @pytest.mark.parametrize("prompts", [5, 4])
-def test_pitfall_17_killed_after_each_round_in_turn(run, prompts):
+def test_a_run_killed_after_each_round_in_turn_ends_as_an_unbroken_one(run, prompts):
     settings = {
         "rounds": 4,
         "ema": {"enabled": True},
@@ -183,7 +171,7 @@ def checkout(saved, folder):
 
 
 @pytest.mark.parametrize("locked", [{"rounds": 2}, {"seed": 1}], ids=["an extension", "other settings"])
-def test_pitfall_18_finished_rounds_outlast_a_checkout(run, model_folder, tmp_path, locked):
+def test_finished_rounds_outlast_a_checkout(run, model_folder, tmp_path, locked):
     saved, rolled_out = shutil.copytree(run(**locked).folder.path, tmp_path / "saved"), []
     with pytest.raises(Killed):
         as_dvc_does(model_folder, tmp_path / "run", counting_rollouts([], kill_after=3), rounds=4)
@@ -209,7 +197,7 @@ def test_a_checkout_under_a_running_job_is_named_and_costs_no_round(run, tmp_pat
     assert files_of(resumed.folder.path) == files_of(run("unbroken", rounds=4).folder.path)
 
 
-def test_pitfall_18_a_resume_after_an_input_file_changed_is_refused(run, model_folder, tmp_path):
+def test_a_resume_after_an_input_file_changed_is_refused(run, model_folder, tmp_path):
     model = {"name": str(shutil.copytree(model_folder, tmp_path / "model"))}
     with pytest.raises(Killed):
         run(stages=counting_rollouts([], kill_after=1), model=model)
@@ -220,7 +208,7 @@ def test_pitfall_18_a_resume_after_an_input_file_changed_is_refused(run, model_f
     assert files_of(tmp_path / "run") == before
 
 
-def test_pitfall_18_dvc_sets_stale_rounds_aside_and_brings_them_back(run, model_folder, tmp_path, caplog):
+def test_dvc_sets_stale_rounds_aside_and_brings_them_back(run, model_folder, tmp_path, caplog):
     path, rolled_out = tmp_path / "by dvc", []
     with pytest.raises(Killed):
         as_dvc_does(model_folder, path, counting_rollouts([], kill_after=2))

@@ -3,8 +3,8 @@
 import pytest
 import torch
 from peft import PeftModel
+from samples import REQUESTS, ids_of, sample
 from test_gradient import GRPO, gradient, make_step
-from test_sampling import REQUESTS, ids_of, sample
 from tiny import has_an_e, make_job, make_model, policy_for, relative_gap
 from transformers import AutoModelForCausalLM
 

@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 import torch
-from test_fast_path import WIDE, with_uneven_norms_and_biases
 from tiny import (
     BY_LENGTH,
     VOCABULARY,
+    WIDE,
     Killed,
     counting_rollouts,
     files_of,
@@ -17,6 +17,7 @@ from tiny import (
     make_model,
     policy_for,
     relative_gap,
+    with_uneven_norms_and_biases,
 )
 
 from verigrad.model.build import make_policy

@@ -9,7 +9,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_gradient import GRPO, gradient, make_step
-from tiny import ROOT, fix_next_token_probabilities, make_model, policy_for, relative_gap
+from tiny import (
+    ROOT,
+    WIDE,
+    fix_next_token_probabilities,
+    make_model,
+    policy_for,
+    relative_gap,
+    with_uneven_norms_and_biases,
+)
 from transformers import DynamicCache
 
 from verigrad.model.build import make_policy
@@ -21,16 +29,6 @@ from verigrad.model.fast.prefix_tree import PrefixTree
 from verigrad.model.head import CHUNK_VALUES
 from verigrad.model.sampling.choose import choose_tokens
 from verigrad.model.sampling.interface import Request
-
-WIDE = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
-
-
-def with_uneven_norms_and_biases(model):
-    """They start at one and at zero, which would hide their being left out."""
-    for values in model.parameters():
-        if values.ndim == 1:
-            values.data += 0.3 * torch.arange(len(values)).sin()
-    return model
 
 
 @pytest.mark.parametrize("on_onednn", [True, False], ids=["onednn", "torch"])

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 import torch
+from samples import REQUESTS, assert_trainer_agrees, sample
 from test_gradient import GRPO, gradient, make_step
-from test_sampling import REQUESTS, assert_trainer_agrees, sample
 from tiny import Killed, counting_rollouts, files_of, make_model, policy_for, relative_gap, tiny_settings
 from transformers import AutoModelForCausalLM
 

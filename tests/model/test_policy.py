@@ -16,7 +16,7 @@ from verigrad.util.errors import InputError
 
 
 @pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
-def test_pitfall_01_the_mask_comes_from_lengths_when_pad_and_end_are_one_token(tokenizer, fast):
+def test_the_mask_comes_from_lengths_when_pad_and_end_are_one_token(tokenizer, fast):
     assert tokenizer.pad_token_id == tokenizer.eos_token_id == 2
     assert completion_mask([2, 4])[0].tolist() == [True, True, False, False]
 
@@ -29,20 +29,20 @@ def test_pitfall_01_the_mask_comes_from_lengths_when_pad_and_end_are_one_token(t
     )
 
 
-def test_pitfall_03_a_template_that_writes_bos_gives_one_bos(tokenizer):
+def test_a_template_that_writes_bos_gives_one_bos(tokenizer):
     assert tokenizer("x")["input_ids"][0] == BOS
     ids = encode_prompt(tokenizer, "Why?", [("How?", "So.")], "Be brief.", chat=True)
     assert tokenizer.decode(ids) == "<s>system: Be brief.</s>user: How?</s>assistant: So.</s>user: Why?</s>assistant:"
 
 
-def test_pitfall_03_a_model_without_a_template_gets_plain_text(tokenizer):
+def test_a_model_without_a_template_gets_plain_text(tokenizer):
     bare = copy.deepcopy(tokenizer)
     bare.chat_template = None
     ids = encode_prompt(bare, "Why?", [("How?", "So.")], None, chat=True)
     assert bare.decode(ids) == "<s>Question: How?\nAnswer: So.\n\nQuestion: Why?\nAnswer:"
 
 
-def test_pitfall_07_dropout_does_not_make_one_completion_score_two_ways(tokenizer):
+def test_dropout_does_not_make_one_completion_score_two_ways(tokenizer):
     policy = policy_for(make_model("gpt2", resid_pdrop=0.1, attn_pdrop=0.1).train(), tokenizer, trained=False)
     exchange = Exchange([1, 5, 6], [7, 8, EOS])
     first, second = (policy.score([exchange], 1.0).logprobs for _ in range(2))
@@ -53,7 +53,7 @@ def test_pitfall_07_dropout_does_not_make_one_completion_score_two_ways(tokenize
     assert (stats["kl"], stats["logprob_gap"]) == (0, 0)
 
 
-def test_pitfall_15_a_small_ema_rate_is_not_rounded_away(tokenizer):
+def test_a_small_ema_rate_is_not_rounded_away(tokenizer):
     policy = policy_for(make_model().bfloat16(), tokenizer)
     average = {name: torch.ones_like(value) for name, value in policy.weights().items()}
     target = {name: torch.full_like(value, 2, dtype=torch.bfloat16) for name, value in average.items()}

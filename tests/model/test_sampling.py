@@ -5,39 +5,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+from samples import PROMPTS, REQUESTS, assert_trainer_agrees, ids_of, sample
 from tiny import EOS, fix_next_token_probabilities, make_model, policy_for
 
-from verigrad.model.logprobs import Exchange
 from verigrad.model.sampling.interface import Limits, Request
-from verigrad.model.sampling.local import LocalSampler
 from verigrad.util.errors import DivergedError
-
-# A shared beginning, a prompt that is the beginning of another, and one longer than a piece of prefill.
-PROMPTS = [(1, 9, 8, 7), (1, 9, 8, 6, 5), (1, 9, 8), (4,), tuple(3 + index % 300 for index in range(600))]
-REQUESTS = [Request(prompt, 4, seed, temperature=0.6) for seed, prompt in enumerate(PROMPTS)]
-LIMITS = Limits(max_new_tokens=8, stop=("e",))
-
-
-def sample(policy, requests=REQUESTS, limits=LIMITS, batch_tokens=10_000):
-    return LocalSampler(policy, batch_tokens).sample(requests, limits)
-
-
-def ids_of(groups):
-    return [[completion.ids for completion in group] for group in groups]
 
 
 def fixed_policy(tokenizer, probabilities, **generation):
     model = fix_next_token_probabilities(make_model(), probabilities)
     model.generation_config.update(**generation)
     return policy_for(model, tokenizer)
-
-
-def assert_trainer_agrees(policy, requests, groups):
-    for request, group in zip(requests, groups, strict=True):
-        exchanges = [Exchange(request.prompt_ids, completion.ids) for completion in group]
-        for completion, scores in zip(group, policy.score(exchanges, request.temperature).logprobs, strict=True):
-            ratio = (scores[: len(completion.ids)] - torch.tensor(completion.logprobs)).exp()
-            assert ratio.tolist() == pytest.approx([1.0] * len(ratio), abs=1e-4)
 
 
 @pytest.fixture
@@ -97,7 +75,7 @@ def test_tokens_are_drawn_at_their_tempered_probabilities(tokenizer, temperature
     assert {token: count / 4000 for token, count in counts.items()} == pytest.approx(expected, abs=0.025)
 
 
-def test_pitfall_02_an_end_token_that_only_the_generation_config_names_finishes(tokenizer):
+def test_an_end_token_that_only_the_generation_config_names_finishes(tokenizer):
     policy = fixed_policy(tokenizer, {106: 1.0}, eos_token_id=[EOS, 106])
     for limit in (1, 5):
         ((completion,),) = sample(policy, [Request((1,), 1, 0)], Limits(limit))
@@ -122,13 +100,13 @@ def test_no_end_token_comes_before_min_new_tokens(tokenizer):
 
 
 @pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
-def test_pitfall_05_before_any_update_the_ratio_is_one_at_any_temperature(policy, fast):
+def test_before_any_update_the_ratio_is_one_at_any_temperature(policy, fast):
     policy.fast = fast
     assert_trainer_agrees(policy, REQUESTS, sample(policy))
 
 
 @pytest.mark.parametrize("truncation", [{"top_k": 2}, {"top_p": 0.85}])
-def test_pitfall_06_truncation_does_not_leak_into_the_ratio(tokenizer, truncation):
+def test_truncation_does_not_leak_into_the_ratio(tokenizer, truncation):
     policy = fixed_policy(tokenizer, {10: 0.6, 11: 0.3, 12: 0.1})
     requests = [replace(Request((1,), 200, 0), **truncation)]
     groups = sample(policy, requests, Limits(1))
@@ -137,7 +115,7 @@ def test_pitfall_06_truncation_does_not_leak_into_the_ratio(tokenizer, truncatio
     assert_trainer_agrees(policy, requests, groups)
 
 
-def test_pitfall_06_the_models_own_generation_config_does_not_shape_sampling(tokenizer):
+def test_the_models_own_generation_config_does_not_shape_sampling(tokenizer):
     policy = fixed_policy(tokenizer, {10: 0.6, 11: 0.3, 12: 0.1}, do_sample=True, top_k=1, temperature=0.1)
     (group,) = sample(policy, [Request((1,), 200, 0)], Limits(1))
     assert {completion.ids[0] for completion in group} == {10, 11, 12}

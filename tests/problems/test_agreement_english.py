@@ -53,13 +53,13 @@ def test_the_verb_agrees_with_the_head(subject, verb, good, bad):
         ("sings", "malformed", "whole sentence"),
     ],
 )
-def test_pitfall_20_wrong_grammar_is_told_apart_from_bad_format(completion, status, reason):
+def test_wrong_grammar_is_told_apart_from_bad_format(completion, status, reason):
     verdict = verify(task("The nurse near the pilots", "sing"), completion)
     assert (verdict.reward, verdict.status) == (-1.0, status)
     assert reason in verdict.feedback
 
 
-def test_pitfall_20_commas_around_a_modifier_are_accepted():
+def test_commas_around_a_modifier_are_accepted():
     assert verify(task("The nurse who met the pilots", "sing"), "The nurse, who met the pilots, sings.").correct
 
 

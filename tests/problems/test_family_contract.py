@@ -53,7 +53,7 @@ def test_the_question_echoed_never_passes(name, level):
         assert VERIFIERS[name](task, task["question"]).reward == -1.0, task
 
 
-def test_pitfall_21_a_repeated_premise_never_passes(name, level):
+def test_a_repeated_premise_never_passes(name, level):
     for task in tasks_of(name, level):
         for sentence in sentences_of(task["question"]):
             assert VERIFIERS[name](task, sentence).reward == -1.0, (task, sentence)
@@ -72,14 +72,14 @@ def test_the_question_never_shows_its_answer(name, level):
         assert task["answer"].lower().rstrip(".?") not in task["question"].lower(), task
 
 
-def test_pitfall_20_a_right_answer_followed_by_400_characters_passes(name, level):
+def test_a_right_answer_followed_by_400_characters_passes(name, level):
     tails = [(" That is all I know." * 20), "\n" + "x" * 399, "x" * 400, "1" * 400, " and so on" * 400]
     for task in tasks_of(name, level)[:20]:
         for tail in tails:
             assert VERIFIERS[name](task, task["answer"] + tail).correct, (task, tail[:20])
 
 
-def test_pitfall_20_decoration_changes_neither_the_verdict_nor_the_vote(name, level):
+def test_decoration_changes_neither_the_verdict_nor_the_vote(name, level):
     for task in tasks_of(name, level)[:10]:
         answer = task["answer"]
         plain = VERIFIERS[name](task, answer)

@@ -65,7 +65,7 @@ def ask(statement, completion):
 
 
 @pytest.mark.parametrize("statement", CASES)
-def test_pitfall_20_every_grammatical_question_passes_and_they_vote_together(statement):
+def test_every_grammatical_question_passes_and_they_vote_together(statement):
     verdicts = [ask(statement, question) for question in CASES[statement][0]]
     assert all(verdict.correct for verdict in verdicts)
     assert len({verdict.extracted for verdict in verdicts}) == 1
@@ -80,5 +80,5 @@ def test_a_wrong_question_is_told_its_fault(statement):
 
 
 @pytest.mark.parametrize("completion", ["The cook will lift what?", "Will the cook lift it?", "What?", "the boxes"])
-def test_pitfall_20_what_is_no_wh_question_is_malformed(completion):
+def test_what_is_no_wh_question_is_malformed(completion):
     assert ask("The cook will lift [the boxes].", completion).status == "malformed"

@@ -104,13 +104,13 @@ def test_a_counter_example_makes_the_premises_true_and_the_conclusion_false(leve
         (TOLLENS, "It follows that Amy is not calm because Ben is not."),
     ],
 )
-def test_pitfall_20_another_wording_of_a_fact_passes(question, completion):
+def test_another_wording_of_a_fact_passes(question, completion):
     verdict = verify({"question": question}, completion)
     assert verdict.correct
     assert verdict.extracted == ("Ben is calm" if question == PONENS else "Amy is not calm")
 
 
-def test_pitfall_20_either_of_two_derivable_facts_passes():
+def test_either_of_two_derivable_facts_passes():
     task = {"question": "If Amy is calm, so is Ben. If Amy is calm, Eva is not. Amy is calm. What follows?"}
     assert verify(task, "Ben is calm.").correct
     assert verify(task, "Eva is not calm.").correct
@@ -132,7 +132,7 @@ def test_pitfall_20_either_of_two_derivable_facts_passes():
         (TOLLENS, "Amy is not.", "malformed", "one fact"),
     ],
 )
-def test_pitfall_20_wrong_logic_is_told_apart_from_bad_format(question, completion, status, reason):
+def test_wrong_logic_is_told_apart_from_bad_format(question, completion, status, reason):
     verdict = verify({"question": question}, completion)
     assert (verdict.reward, verdict.status) == (-1.0, status)
     assert reason in verdict.feedback

@@ -125,11 +125,11 @@ def test_a_counter_example_makes_the_premises_true_and_the_conclusion_false(leve
         ("Every man is a human. No humans are gods. What follows?", "No men are gods."),
     ],
 )
-def test_pitfall_20_another_wording_of_a_conclusion_passes(question, completion):
+def test_another_wording_of_a_conclusion_passes(question, completion):
     assert verify({"question": question}, completion).correct
 
 
-def test_pitfall_20_every_valid_conclusion_passes_and_equivalent_ones_vote_together():
+def test_every_valid_conclusion_passes_and_equivalent_ones_vote_together():
     answers = ("All cooks are judges.", "Some cooks are judges.", "Some judges are cooks.")
     strong, weak, swapped = (verify({"question": BARBARA}, answer) for answer in answers)
     assert [strong.correct, weak.correct, swapped.correct] == [True, True, True]
@@ -151,7 +151,7 @@ def test_pitfall_20_every_valid_conclusion_passes_and_equivalent_ones_vote_toget
         (FERIO, "All cooks are not judges.", "malformed", "one sentence"),
     ],
 )
-def test_pitfall_20_wrong_logic_is_told_apart_from_bad_format(question, completion, status, reason):
+def test_wrong_logic_is_told_apart_from_bad_format(question, completion, status, reason):
     verdict = verify({"question": question}, completion)
     assert (verdict.reward, verdict.status) == (-1.0, status)
     assert reason in verdict.feedback

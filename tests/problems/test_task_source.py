@@ -38,14 +38,14 @@ def test_no_seed_or_level_moves_a_question_to_another_split():
 
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("name", FAMILIES)
-def test_pitfall_22_neighbouring_seeds_share_under_a_fifth(name, level):
+def test_neighbouring_seeds_share_under_a_fifth(name, level):
     source = TaskSource([FAMILIES[name]], [level])
     first, second = (set(questions(source, "train", seed, 200)) for seed in (42, 43))
     assert len(first) == len(second) == 200
     assert len(first & second) < 40
 
 
-def test_pitfall_22_duplicates_are_removed_by_content():
+def test_duplicates_are_removed_by_content():
     assert len(set(questions(TaskSource([TINY], [1, 2]), "train", 42, 45))) == 45
 
 

@@ -10,7 +10,7 @@ from verigrad.types import Verdict
 
 
 @pytest.mark.parametrize("completion", ["", "1", "312", "11 or 12", "12 or 11", "12.5", "-12", "11\n12"])
-def test_pitfall_21_a_part_or_a_superset_of_the_truth_is_wrong(completion):
+def test_a_part_or_a_superset_of_the_truth_is_wrong(completion):
     verdict = exact({"answer": "12"}, completion)
     assert (verdict.reward, verdict.correct) == (-1.0, False)
     assert verdict.status == ("ok" if completion else "malformed")
@@ -20,7 +20,7 @@ def test_pitfall_21_a_part_or_a_superset_of_the_truth_is_wrong(completion):
     ("answer", "completion"),
     [("12", " 12.\n"), ("12", "12\n" + "x" * 400), (0, "0"), ("New York", "new  york"), ("a\nb", "a\nb\nThat is all.")],
 )
-def test_pitfall_20_exact_ignores_case_spacing_and_later_lines(answer, completion):
+def test_exact_ignores_case_spacing_and_later_lines(answer, completion):
     assert exact({"answer": answer}, completion).correct
 
 
@@ -61,6 +61,6 @@ def test_a_task_that_a_verifier_cannot_read_is_an_error_and_not_a_wrong_answer(n
     assert ("expected" if name in FAMILIES else "no 'answer'") in verdict.feedback
 
 
-def test_pitfall_20_an_exact_answer_may_be_followed_by_more_sentences():
+def test_an_exact_answer_may_be_followed_by_more_sentences():
     assert exact({"answer": "12"}, "12. " + "Six and six make twelve. " * 16).correct
     assert not exact({"answer": "12"}, "12.5. That is all.").correct

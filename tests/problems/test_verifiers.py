@@ -28,7 +28,7 @@ def word(name, answer, completion, task=(), **options):
 
 @pytest.mark.parametrize("name", ["exact", "math", "regex", "json"])
 @pytest.mark.parametrize("completion", ["", "1", "312", "11 or 12", "12 or 11", "10, 11, 12", "-12", "1.2"])
-def test_pitfall_21_near_misses_and_hedges_are_not_right(name, completion):
+def test_near_misses_and_hedges_are_not_right(name, completion):
     assert word(name, "12", completion) in ("wrong", "malformed")
 
 
@@ -43,13 +43,13 @@ def test_pitfall_21_near_misses_and_hedges_are_not_right(name, completion):
         "12\nQuestion: 1\n#### 7",
     ],
 )
-def test_pitfall_20_a_right_answer_in_another_form_or_with_more_text(name, completion):
+def test_a_right_answer_in_another_form_or_with_more_text_passes(name, completion):
     assert word(name, "12", completion) == "right"
 
 
 @pytest.mark.parametrize("name", ["exact", "math"])
 @pytest.mark.parametrize("others", ["0", 0, "7|0", ["7", "0"], '["7", "0"]', " [7, 0]", "['7', '0']"], ids=repr)
-def test_pitfall_20_a_task_with_two_valid_answers(name, others):
+def test_either_of_two_valid_answers_is_right(name, others):
     assert [word(name, "2", given, {"also_accepted": others}) for given in ("2", "0", "4")] == ["right"] * 2 + ["wrong"]
 
 

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from test_resume import as_dvc_does
+from runs import as_dvc_does
 from tiny import counting_rollouts, files_of
 
 from verigrad.report.for_dvc import write_metrics_and_plots

@@ -28,6 +28,7 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
 
 
 def make_tokenizer():
@@ -56,6 +57,14 @@ def make_model(kind="llama", **settings):
     config = transformers.AutoConfig.for_model(kind, **{**sizes, **tokens, "initializer_range": 0.2, **settings})
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def with_uneven_norms_and_biases(model):
+    """They start at one and at zero, which would hide their being left out."""
+    for values in model.parameters():
+        if values.ndim == 1:
+            values.data += 0.3 * torch.arange(len(values)).sin()
+    return model
 
 
 def fix_next_token_probabilities(model, probabilities):

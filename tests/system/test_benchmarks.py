@@ -31,7 +31,7 @@ def with_the_real_tokenizer(tmp_path):
     return tmp_path
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["step.py", "trl_step.py"])
 @pytest.mark.parametrize("algorithm", ["grpo", "sdpo", "dpo"])
 def test_both_sides_of_the_step_benchmark_make_the_workloads_tokens(script, algorithm, with_the_real_tokenizer):
@@ -42,7 +42,7 @@ def test_both_sides_of_the_step_benchmark_make_the_workloads_tokens(script, algo
     assert {"seconds_per_step", "peak_rss_mb"} <= result.keys()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_trl_is_validated_after_each_step_of_the_race_to_an_accuracy(with_the_real_tokenizer):
     changes = [f"model.name={with_the_real_tokenizer}", "rounds=1", "training.prompts_per_round=4"]
     changes += ["evaluation.size=4", "evaluation.validation_size=4", "algorithm.group_size=4"]
@@ -50,7 +50,7 @@ def test_trl_is_validated_after_each_step_of_the_race_to_an_accuracy(with_the_re
     assert (result["trainer"], result["seconds"], len(result["course"])) == ("trl", None, 2)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_bare_run_does_the_same_work_as_the_full_one(model_folder):
     changes = [f"model.name={model_folder}", "rounds=1", "evaluation.size=4", "evaluation.validation_size=4"]
     changes += ["sampler.stop=e", "algorithm.overlong_punishment=true", "training.prompts_per_round=4"]

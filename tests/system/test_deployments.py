@@ -149,7 +149,7 @@ def test_model_text_shows_as_text_in_the_ui_and_in_the_report(page, served, gene
     assert_shows_markup_as_text(page)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_comparisons_arms_are_flow_runs_that_are_taken_from_the_server_and_its_report_is_drawn(
     page, tmp_path, model_folder
 ):

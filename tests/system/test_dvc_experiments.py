@@ -34,7 +34,7 @@ def root(committed, tmp_path):
     return shutil.copytree(committed, tmp_path / "my copy")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_fresh_clone_pulls_the_same_run_and_can_extend_it(committed, tmp_path):
     assert not [name for name in git(committed, "ls-files").splitlines() if name.endswith((".parquet", "tensors"))]
     dvc(committed, "push")
@@ -61,14 +61,14 @@ def test_a_fresh_clone_pulls_the_same_run_and_can_extend_it(committed, tmp_path)
     ],
     ids=["schedule", "learning rate", "scoring"],
 )
-@pytest.mark.long
+@pytest.mark.slow
 def test_repro_reruns_only_what_a_change_touches(root, changes, stages):
     write_tiny(root, MODEL, **changes)
     assert stages_run_by_repro(root) == stages
     assert stages_run_by_repro(root) == []
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_mistake_in_the_pipeline_costs_the_run_nothing(root):
     write_tiny(root, MODEL, training={"learning_rat": 0.02})
     before = files_of(root / EXPERIMENT)
@@ -77,7 +77,7 @@ def test_a_mistake_in_the_pipeline_costs_the_run_nothing(root):
     assert files_of(root / EXPERIMENT) == before
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_experiments_show_metrics_and_plots(root):
     before = (root / EXPERIMENT / WEIGHTS).read_bytes()
     settings = ("-S", "pipelines.yaml:pipelines.tiny.rounds=3", "-S", "pipelines.yaml:++pipelines.tiny.lora.rank=4")
@@ -104,7 +104,7 @@ def test_experiments_show_metrics_and_plots(root):
 
 
 @pytest.mark.slow
-def test_pitfall_18_dvc_resumes_after_a_kill(root, tmp_path):
+def test_dvc_resumes_after_a_kill(root, tmp_path):
     """By `dvc exp run`, which is `dvc repro` after a forced checkout."""
     write_tiny(root, MODEL, rounds=8, training={"learning_rate": 0.02})
     options = {"cwd": root, "env": os.environ | ACTIVATED, "text": True}
@@ -119,7 +119,7 @@ def test_pitfall_18_dvc_resumes_after_a_kill(root, tmp_path):
 
 
 @pytest.mark.slow
-def test_pitfall_18_repro_notices_a_changed_input(root):
+def test_repro_notices_a_changed_input(root):
     make_model(initializer_range=0.3).save_pretrained(root / MODEL)
     dvc(root, "repro", "plan")
     assert json.loads(dvc(root, "status", "--json")).keys() == {"baseline", "train", "evaluate", "report"}

@@ -109,7 +109,6 @@ def test_a_damaged_round_is_not_recorded_and_the_cure_works(root):
     assert changed_stages(root) == set()
 
 
-@pytest.mark.long
 def test_repro_follows_a_file_that_the_reward_reads_and_keeps_every_set_of_rounds(root, tmp_path):
     first, letter = files_of(root / EXPERIMENT), root / "data/inputs/letter.txt"
     for other in "aio":

@@ -31,7 +31,7 @@ LISTINGS = [
 ]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_family_a_verifier_and_an_algorithm_are_a_file_each(model_folder, tmp_path):
     library = shutil.copytree(ROOT / "src" / "verigrad", tmp_path / "src" / "verigrad")
     files = re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)

@@ -51,10 +51,10 @@ def assert_takes_its_family_along(process, root, log):
     "arguments",
     [
         pytest.param("verigrad compare two --no-prefect", marks=pytest.mark.slow),
-        pytest.param("verigrad compare two", marks=pytest.mark.long),
+        pytest.param("verigrad compare two", marks=pytest.mark.slow),
         pytest.param(
             "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m verigrad run tiny --no-prefect",
-            marks=pytest.mark.long,
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -63,7 +63,7 @@ def test_a_command_takes_its_runs_servers_and_rewards_along(root, tmp_path, argu
         assert_takes_its_family_along(process, root, tmp_path / "log")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_serve_takes_its_server_and_its_runs_along(root):
     with serving(root) as served:
         served.start("tiny")

@@ -10,7 +10,7 @@ from workspaces import EXPERIMENT, make_workspace, stages_run_by_repro
 
 import verigrad
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 LONG = {"rounds": 999, "plateau.enabled": False}
 
 

@@ -85,7 +85,7 @@ def test_the_flow_dvc_and_no_prefect_give_the_same_bytes(flow_run, tmp_path, mod
     assert files_of(flow_run[0] / "reports") == files_of(root / "reports") != {}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_control_pipeline_gives_the_same_bytes_by_the_flow_and_by_dvc(flow_run, tmp_path):
     by_flow, by_dvc = (shutil.copytree(flow_run[0], tmp_path / name, symlinks=True) for name in ("flow", "dvc"))
     for root in (by_flow, by_dvc):
@@ -108,7 +108,7 @@ def test_an_edit_during_a_run_is_not_recorded_against_its_results(flow_run, tmp_
     assert (root / "dvc.lock").read_text() == lock
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_bad_input_found_inside_the_flow_still_exits_with_2(flow_run, tmp_path):
     result = command("run", "tiny", "--set", "lora.targets=q_prj", "--out", tmp_path, cwd=flow_run[0])
     assert_refused(result, "Did you mean 'q_proj'?")
@@ -139,7 +139,7 @@ def stop_a_run(root, out, stop):
     return run.returncode, last_words, json.loads((out / "summary.json").read_text())
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=str)
 def test_a_stopped_run_keeps_its_rounds_and_leaves_no_server(flow_run, tmp_path, stop):
     status, last_words, summary = stop_a_run(flow_run[0], tmp_path, stop)
@@ -148,13 +148,13 @@ def test_a_stopped_run_keeps_its_rounds_and_leaves_no_server(flow_run, tmp_path,
     assert (status, summary["status"], summary["rounds"] >= 1) == (1, "interrupted", True)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_run_that_is_killed_outright_leaves_no_server(flow_run, tmp_path):
     status, _, summary = stop_a_run(flow_run[0], tmp_path, signal.SIGKILL)
     assert (status, summary["status"]) == (-signal.SIGKILL, "running")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_notebook_can_run_flows_again_and_again_inside_its_event_loop(flow_run, tmp_path):
     (tmp_path / "tasks.py").write_text("MINE = True")
     cell = f"""

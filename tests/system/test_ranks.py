@@ -54,7 +54,6 @@ def test_two_ranks_resume_exactly(launched, parallel):
     assert json.loads(resumed["training.json"]).items() >= {"ranks": 2, "rounds": 4}.items()
 
 
-@pytest.mark.long
 def test_a_run_that_torchrun_began_is_finished_by_accelerate_as_an_unbroken_one(model_folder, tmp_path):
     write_pipelines(tmp_path, tiny=tiny_settings(model_folder, rounds=4, **BY_LENGTH))
     run, accelerate = (

@@ -87,6 +87,6 @@ def test_stored_flows_and_tasks_import(workspace):
             assert getattr(module, name).name == name
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_stored_flows_and_tasks_extend_a_run():
     assert verigrad.run("text", {"rounds": 3}, out="runs/text").summary["rounds"] == 3

@@ -123,7 +123,7 @@ def test_log_probabilities_agree_after_a_large_update(on, start, temperature):
     assert largest_gap(runtime.policy, requests, runtime.sampler.sample(requests, LIMITS)) < 1e-3
 
 
-def test_pitfall_13_a_server_that_keeps_its_old_weights_stops_the_run(on, run, monkeypatch, tmp_path):
+def test_a_server_that_keeps_its_old_weights_stops_the_run(on, run, monkeypatch, tmp_path):
     first, real = [], Snapshots.of
     monkeypatch.setattr(Snapshots, "of", lambda *given: first[0] if first else first.append(real(*given)) or first[0])
     with pytest.raises(RunError, match="samples from another policy"):
@@ -133,7 +133,7 @@ def test_pitfall_13_a_server_that_keeps_its_old_weights_stops_the_run(on, run, m
 
 
 @pytest.mark.parametrize("stale", [0, 1])
-def test_pitfall_13_truncation_does_not_hide_one_stale_server_of_two(on, start, servers, monkeypatch, stale):
+def test_truncation_does_not_hide_one_stale_server_of_two(on, start, servers, monkeypatch, stale):
     runtime, real, first = start(on(*servers)), Server.hold, []
     requests = [replace(each, top_k=5, seed=seed) for seed, each in enumerate(REQUESTS * 6)]
 
@@ -148,14 +148,14 @@ def test_pitfall_13_truncation_does_not_hide_one_stale_server_of_two(on, start, 
         runtime.sampler.sample(requests, LIMITS)
 
 
-def test_pitfall_13_a_server_of_another_model_is_caught_before_anything_is_scored(on, run, tmp_path, tokenizer):
+def test_a_server_of_another_model_is_caught_before_anything_is_scored(on, run, tmp_path, tokenizer):
     other = save_model(tmp_path / "other", tokenizer, initializer_range=0.12)
     with pytest.raises(RunError, match=r"must serve model\.name"):
         run(on(model={"name": str(other)}))
     assert not (tmp_path / "run/holdout").exists()
 
 
-def test_pitfall_14_each_version_has_a_new_name_and_the_old_one_is_unloaded(on, start, servers):
+def test_each_version_has_a_new_name_and_the_old_one_is_unloaded(on, start, servers):
     runtime, names, answers = start(on()), [], []
     for seed in range(3):
         update(runtime.policy, seed)
@@ -168,9 +168,7 @@ def test_pitfall_14_each_version_has_a_new_name_and_the_old_one_is_unloaded(on, 
     assert adapters_on(servers[0]) == []
 
 
-def test_pitfall_14_a_resumed_run_unloads_what_it_left_and_no_other_runs_adapter(
-    on, start, run, servers, model_folder, tmp_path
-):
+def test_a_resumed_run_unloads_what_it_left_and_no_other_runs_adapter(on, start, run, servers, model_folder, tmp_path):
     start(on()).sampler.sample(GREEDY, LIMITS)
     others, killed = adapters_on(servers[0]), make_job(model_folder, tmp_path / "run", counting_rollouts([], 1), **on())
     with pytest.raises(Killed), killed.folder.locked():

@@ -38,7 +38,7 @@ def diagnose(run, use_verifier, capsys):
     return diagnose
 
 
-def test_pitfall_27_a_healthy_run_has_no_loss_but_a_gradient_and_raises_no_alarm(diagnose):
+def test_a_healthy_run_has_no_loss_but_a_gradient_and_raises_no_alarm(diagnose):
     training = LEARNING["training"] | {"minibatches": 1, "learning_rate": 0.1}
     assert diagnose(has_an_e, rounds=6, training=training, algorithm={"group_size": 16, "beta": 0}) == {
         "learning": False,
@@ -48,7 +48,7 @@ def test_pitfall_27_a_healthy_run_has_no_loss_but_a_gradient_and_raises_no_alarm
     assert "The rewards gave a real gradient" in diagnose.words
 
 
-def test_pitfall_27_groups_that_are_all_right_or_all_wrong_give_no_gradient(diagnose):
+def test_groups_that_are_all_right_or_all_wrong_give_no_gradient(diagnose):
     found = diagnose(lambda task, text: (right if coin(task) else wrong)("", text))
     assert (found["no_signal"], "gradient" in found) == (True, False)
     assert "gives no gradient" in diagnose.words

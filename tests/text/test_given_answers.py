@@ -31,7 +31,7 @@ def test_pairs_match_better_with_worse_and_leave_out_ties_and_missing_rewards():
 
 
 @pytest.mark.parametrize("name", ["grpo", "dpo"])
-def test_pitfall_16_a_run_from_an_adapter_has_that_adapter_as_its_reference(run, runtime_with, name):
+def test_a_run_from_an_adapter_has_that_adapter_as_its_reference(run, runtime_with, name):
     start = run(rounds=1).folder.adapters["final"]
     runtime = runtime_with(lora={"start": str(start)}, algorithm={"name": name}, training={"minibatches": 1})
     assert any(value.any() for key, value in runtime.reference.items() if "lora_B" in key)
@@ -41,9 +41,7 @@ def test_pitfall_16_a_run_from_an_adapter_has_that_adapter_as_its_reference(run,
     assert second[column] != pytest.approx(expected, abs=1e-5)
 
 
-def test_pitfall_23_each_side_is_cut_by_itself_and_a_pair_with_an_empty_side_is_dropped_and_counted(
-    run, tmp_path, caplog
-):
+def test_each_side_is_cut_by_itself_and_a_pair_with_an_empty_side_is_dropped_and_counted(run, tmp_path, caplog):
     rows = [("One?", "ab", "long " * 500), ("Two?", "ab", ""), ("Three?", " ", "x"), ("Four?", "same", "same")]
     job = run(rounds=1, **pairs_file(tmp_path / "pairs.jsonl", *rows))
     chosen, rejected = (row for row in read_whole_table(job.folder, "batch").to_pylist() if row["in_loss"])

@@ -46,7 +46,7 @@ def _workspace(tmp_path, monkeypatch, model_folder):
 
 
 @pytest.mark.parametrize("batch", [4, 5])
-def test_pitfall_17_a_small_file_resumes_across_its_epochs(run, batch):
+def test_a_small_file_resumes_across_its_epochs(run, batch):
     settings = OWN | {"training": {"prompts_per_round": batch}, "evaluation": {"every": 1}}
     whole = run("whole", **settings, rounds=5)
     for rounds in (2, 3, 5):
@@ -58,7 +58,7 @@ def test_pitfall_17_a_small_file_resumes_across_its_epochs(run, batch):
 
 
 @pytest.mark.parametrize("name", ["sums.csv", "mine.py"])
-def test_pitfall_18_a_changed_file_is_never_resumed_over(cli, name):
+def test_a_changed_file_is_never_resumed_over(cli, name):
     assert cli("run", "own", "--no-prefect", "--set", "rounds=1").returncode == 0
     with Path(name).open("a") as file:
         file.write("#,1,e\n")

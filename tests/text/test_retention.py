@@ -7,7 +7,7 @@ from random import Random
 import pandas as pd
 import pytest
 import tickets
-from test_continual import read
+from runs import read
 from tiny import assert_refused, write_pipelines
 
 import verigrad

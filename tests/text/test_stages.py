@@ -42,7 +42,7 @@ def test_every_round_and_refill_draws_new_tasks(runtime_with):
     assert len(pa.concat_tables(tables)["id"].unique()) == 9 * 4
 
 
-def test_pitfall_03_sampler_trainer_and_evaluation_see_the_same_ids(runtime_with, monkeypatch):
+def test_sampler_trainer_and_evaluation_see_the_same_ids(runtime_with, monkeypatch):
     runtime = runtime_with()
     tasks, asked, real_sample = STAGES.generate_tasks(runtime, 1, 0), [], runtime.sampler.sample
 
@@ -56,7 +56,7 @@ def test_pitfall_03_sampler_trainer_and_evaluation_see_the_same_ids(runtime_with
     assert asked[0] == asked[1] == set(map(tuple, batch["prompt_ids"].to_pylist()))
 
 
-def test_pitfall_04_training_uses_the_sampled_ids_and_not_the_retokenised_text(runtime_with, use_verifier):
+def test_training_uses_the_sampled_ids_and_not_the_retokenised_text(runtime_with, use_verifier):
     use_verifier(lambda task, completion: Verdict(float(completion == "ab"), completion == "ab", "ok", ""))
     runtime = runtime_with(sampler={"max_new_tokens": 2})
     a, b, ab = runtime.policy.tokenizer.convert_tokens_to_ids(["a", "b", "ab"])
@@ -69,7 +69,7 @@ def test_pitfall_04_training_uses_the_sampled_ids_and_not_the_retokenised_text(r
     assert STAGES.train(runtime, 1, batch)["logprob_gap"][0].as_py() < 1e-6
 
 
-def test_pitfall_05_the_train_stage_scores_at_the_samplers_temperature(runtime_with, use_verifier):
+def test_the_train_stage_scores_at_the_samplers_temperature(runtime_with, use_verifier):
     use_verifier(has_an_e)
     runtime = runtime_with(sampler={"temperature": 0.6}, training={"minibatches": 1})
     (update,) = STAGES.train(runtime, 1, one_batch(runtime)).to_pylist()
@@ -77,13 +77,13 @@ def test_pitfall_05_the_train_stage_scores_at_the_samplers_temperature(runtime_w
     assert (update["updates"], update["clip_fraction"], update["kl"]) == (1, 0, 0)
 
 
-def test_pitfall_10_a_missing_reward_is_left_out_of_baseline_and_loss(runtime_with):
+def test_a_missing_reward_is_left_out_of_baseline_and_loss(runtime_with):
     batch = filtered(runtime_with(), [[-1, -0.5, None], [None, 1, None]]).to_pydict()
     assert batch["advantage"] == pytest.approx([-(0.5**0.5), 0.5**0.5, 0, 0, 0, 0], abs=1e-5)
     assert batch["in_loss"] == [True, True, False, False, True, False]
 
 
-def test_pitfall_10_nan_and_exceptions_are_errors_that_score_as_an_unparsable_answer_does(runtime_with, use_verifier):
+def test_nan_and_exceptions_are_errors_that_score_as_an_unparsable_answer_does(runtime_with, use_verifier):
     outcomes = iter([lambda: Verdict(math.nan, False, "ok", ""), lambda: 1 / 0, lambda: malformed(""), lambda: None])
     use_verifier(lambda task, completion: next(outcomes)())
     runtime = runtime_with(training={"prompts_per_round": 1})
@@ -94,7 +94,7 @@ def test_pitfall_10_nan_and_exceptions_are_errors_that_score_as_an_unparsable_an
 
 
 @pytest.mark.parametrize("divide_by_std", [True, False])
-def test_pitfall_11_equal_rewards_in_float32_give_exactly_zero(divide_by_std):
+def test_equal_rewards_in_float32_give_exactly_zero(divide_by_std):
     rewards = torch.full((8,), 0.7, dtype=torch.float32)
     assert group_advantages(rewards, [0] * 8, divide_by_std=divide_by_std).tolist() == [0.0] * 8
 
@@ -135,7 +135,7 @@ def test_a_batch_gives_several_updates_and_later_ones_are_clipped(runtime_with, 
     assert update["kl"] > 0
 
 
-def test_pitfall_09_a_batch_that_is_all_masked_moves_neither_policy_nor_ema(runtime_with):
+def test_a_batch_that_is_all_masked_moves_neither_policy_nor_ema(runtime_with):
     runtime = runtime_with(algorithm={"overlong_filtering": True}, ema={"enabled": True})
     STAGES.update_ema(runtime, STAGES.train(runtime, 1, filtered(runtime, [[(1, 2, "end_token"), -1]])))
     before = (runtime.policy.weights(), dict(runtime.ema))
