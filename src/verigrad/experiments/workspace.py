@@ -1,14 +1,13 @@
 """A workspace is a folder with a pipelines.yaml."""
 
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.util.errors import InputError
+from verigrad.util.user_code.local_modules import LocalModules
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the workspace's files. In a checkout they are at its root.
@@ -74,18 +73,12 @@ class Workspace:
         """
         for name, value in _PREFECT_LOGGING.items():
             os.environ.setdefault(name, value)
-        others = _forget_flows()
-        sys.path.insert(0, root := str(self.flows_root()))
+        modules = LocalModules(self.flows_root(), {"flows", "tasks"})
+        modules.swap_in()
         try:
             yield
         finally:
-            sys.path.remove(root)
-            _forget_flows()
-            sys.modules.update(others)
-
-
-def _forget_flows() -> dict[str, ModuleType]:
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in ("flows", "tasks")}
+            modules.swap_out()
 
 
 def find_root(start: Path | None = None) -> Path:
