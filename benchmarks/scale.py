@@ -21,7 +21,7 @@ from workloads import MODEL
 from verigrad.algorithms.gradient import Objective, accumulate_gradient
 from verigrad.algorithms.steps import Experience
 from verigrad.model.logprobs import Exchange
-from verigrad.model.sampling.interface import Ending, Limits, Request
+from verigrad.model.sampling.interface import Limits, Request, StoppingCriteria
 from verigrad.model.vllm.client import Choice
 from verigrad.model.vllm.completions_api import as_completion
 from verigrad.store.parquet import write_table
@@ -39,7 +39,7 @@ class MadeUpReplies:
     """Reads each answer from JSON, as the vLLM sampler does. Half of a group ends on the right sum."""
 
     def __init__(self, runtime: Runtime, tokens: int) -> None:
-        self._ending, self._replies, rng = Ending(runtime.policy, runtime.limits), [], random.Random(0)
+        self._ending, self._replies, rng = StoppingCriteria(runtime.policy, runtime.limits), [], random.Random(0)
         for index in range(GROUP_SIZE):
             ids = runtime.policy.tokenizer.encode(
                 _WORKING * (tokens // 8) + f"\\boxed{{\\frac{{1}}{{{2 + index % 2}}}}}"

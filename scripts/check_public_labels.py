@@ -14,10 +14,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from verigrad.problems.categorical import Statement, entails, terms_of
+from verigrad.problems.agreement import parse_subject
 from verigrad.problems.inflection import plural, present
-from verigrad.problems.noun_phrase import parse_subject
-from verigrad.problems.syllogism import parse
+from verigrad.problems.syllogism import Statement, entails, parse, terms_of
 
 NEUBAROCO = Path("neubaroco/NeuBAROCO_NLI.tsv")
 BLIMP = Path("blimp/distractor_agreement_relational_noun.jsonl")

@@ -16,7 +16,7 @@ from tiny import assert_refused
 
 from verigrad.envs.formats import json_rows
 from verigrad.envs.sources.mix import task_source
-from verigrad.envs.sources.row_reader import Interpreter
+from verigrad.envs.sources.row_reader import RowReader
 from verigrad.loop.splits import draw_split
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
@@ -410,6 +410,6 @@ def test_a_faulty_generator_is_named(show, function, words):
 
 
 def test_the_answers_cell_is_given_as_it_was_written():
-    interpreter = Interpreter({}, "general")
-    assert interpreter.answer_as_written({"question": "Q", "answer": "2 + 2\n#### 4"}) == "2 + 2\n#### 4"
-    assert interpreter.answer_as_written({"question": "Q"}) is None
+    reader = RowReader({}, "general")
+    assert reader.answer_as_written({"question": "Q", "answer": "2 + 2\n#### 4"}) == "2 + 2\n#### 4"
+    assert reader.answer_as_written({"question": "Q"}) is None

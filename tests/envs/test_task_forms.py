@@ -17,7 +17,7 @@ from tiny import assert_refused
 
 from verigrad.envs.formats import any_file
 from verigrad.envs.sources.mix import task_source
-from verigrad.envs.sources.row_reader import Interpreter, content_key
+from verigrad.envs.sources.row_reader import RowReader, content_key
 from verigrad.problems.task_source import split_of
 from verigrad.problems.verifiers.cells import RowError
 from verigrad.text.checks.task_quality import check_tasks
@@ -277,7 +277,7 @@ def test_numbers_that_are_always_an_options_text_are_no_indices(read):
 
 def test_a_row_alone_is_counted_from_0_with_a_warning_and_a_survey_corrects_that(caplog):
     rows = [{"choices": ["x", "y", "z"], "answer": answer} for answer in (1, 3)]
-    alone, informed = (Interpreter({}, "", needs_question=False) for _ in range(2))
+    alone, informed = (RowReader({}, "", needs_question=False) for _ in range(2))
     assert alone.read(rows[0])["answer"] == "B"
     assert "counts the options from 0" in caplog.text
     with pytest.raises(RowError, match="answer_from_1"):

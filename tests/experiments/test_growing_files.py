@@ -15,9 +15,9 @@ from tiny import adapter_bytes, assert_refused, files_of, write_pipelines
 from workspaces import dvc, git
 
 import verigrad
-from verigrad.experiments.continual.evidence import draw_evidence
 from verigrad.experiments.continual.gate import Decision
 from verigrad.experiments.continual.line import History
+from verigrad.experiments.continual.promotion_tasks import draw_promotion_tasks
 from verigrad.experiments.plans import make_plan
 from verigrad.loop.job import Job
 from verigrad.store.run_folder import RunFolder
@@ -171,7 +171,7 @@ def test_the_examples_outlast_a_new_name_and_prompt_shows_them(line, cli):
 
 def test_a_rare_category_is_tested_on_fifty_tasks(new_line, ticket_model):
     tickets.append(FILE, rows(8000) + rows(600, "shipping") + rows(80, "accounts"))
-    evidence = draw_evidence(TextPipeline.model_validate(tickets.settings(ticket_model, retention={})))
+    evidence = draw_promotion_tasks(TextPipeline.model_validate(tickets.settings(ticket_model, retention={})))
     counts = Counter(task["category"] for task in evidence.tasks)
     assert (len(evidence.sample), counts["shipping"]) == (300, 50)
     assert 5 <= counts["accounts"] <= 20

@@ -21,7 +21,7 @@ from verigrad.loop.files_read import FilesRead, refuse_edited
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
-from verigrad.store.side_inputs import has_changed_inputs, side_inputs_of_rounds
+from verigrad.store.side_inputs import changed_inputs, side_inputs_of_rounds
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.util.errors import InputError, RunError
 from verigrad.util.user_code.file_use import listening
@@ -178,7 +178,7 @@ def test_a_download_may_be_deleted_but_not_edited(run):
     with pytest.raises(InputError, match=r"trained with another key\.csv"):
         run(rounds=2, **SETTINGS)
     Path("key.csv").unlink()
-    assert not has_changed_inputs(folder)
+    assert not changed_inputs(folder)
 
 
 @pytest.mark.slow
@@ -201,7 +201,7 @@ def test_a_finished_run_stands_without_its_file_but_gains_no_round_or_score(run)
     folder = run(rounds=1, **SETTINGS).folder
     before = files_of(folder.path)
     Path("letter.txt").unlink()
-    assert not has_changed_inputs(folder)
+    assert not changed_inputs(folder)
     assert files_of(run(rounds=1, **SETTINGS).folder.path) == before
     with pytest.raises(InputError, match=r"trained with letter\.txt, which is missing"):
         run(rounds=2, **SETTINGS)
@@ -213,9 +213,9 @@ def test_a_finished_run_stands_without_its_file_but_gains_no_round_or_score(run)
 def test_an_edit_blocks_a_resume_and_the_rewards_own_cache_does_not(run):
     folder = run(rounds=1, **SETTINGS).folder
     before = files_of(folder.path)
-    assert not has_changed_inputs(folder)
+    assert not changed_inputs(folder)
     Path("letter.txt").write_text("a")
-    assert has_changed_inputs(folder)
+    assert changed_inputs(folder)
     with pytest.raises(InputError, match=r"trained with another letter\.txt"):
         run(rounds=2, **SETTINGS)
     assert files_of(folder.path) == before

@@ -21,7 +21,7 @@ from tiny import (
 )
 
 from verigrad.model.build import make_policy
-from verigrad.model.embedding_shift import Shiftable
+from verigrad.model.embedding_shift import ShiftedPrompts
 from verigrad.model.fast import compiled
 from verigrad.model.sampling.interface import Limits, Request
 from verigrad.model.sampling.local import LocalSampler
@@ -127,7 +127,7 @@ def test_a_shifted_prompt_is_answered_as_on_the_plain_path(tokenizer):
     prompt, found = (5, 6, 7, 8), []
     for fast in (True, False):
         policy = policy_for(wide_model(), tokenizer, fast=fast)
-        shiftable = Shiftable(policy, {prompt: 1})
+        shiftable = ShiftedPrompts(policy, {prompt: 1})
         with shiftable.shifted_by(torch.arange(3 * 260).sin().view(3, 260)):
             found.append(torch.stack([logits for _, logits in decode(policy, [shiftable.ids[prompt]])]))
     assert relative_gap(*found) < 1e-5

@@ -21,14 +21,13 @@ from tiny import (
 from transformers import DynamicCache
 
 from verigrad.model.build import make_policy
+from verigrad.model.decoding import growing_cache
 from verigrad.model.fast import linear
-from verigrad.model.fast.block_attention import attend_in_blocks
-from verigrad.model.fast.fused_head import fused_logprobs
-from verigrad.model.fast.kv_cache import growing_cache
 from verigrad.model.fast.prefix_tree import PrefixTree
-from verigrad.model.head import CHUNK_VALUES
-from verigrad.model.sampling.choose import choose_tokens
+from verigrad.model.fast.tree_attention import attend_in_blocks
+from verigrad.model.head import CHUNK_VALUES, fused_logprobs
 from verigrad.model.sampling.interface import Request
+from verigrad.model.sampling.local import choose_tokens
 
 
 @pytest.mark.parametrize("on_onednn", [True, False], ids=["onednn", "torch"])

@@ -3,9 +3,8 @@
 import pytest
 
 from verigrad.problems import words
-from verigrad.problems.agreement import verify
+from verigrad.problems.agreement import parse_subject, verify
 from verigrad.problems.inflection import is_plural, past, plural
-from verigrad.problems.noun_phrase import parse_subject
 
 
 def task(subject, verb):

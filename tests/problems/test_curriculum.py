@@ -3,7 +3,7 @@ from collections import Counter
 from tiny import adapter_bytes
 
 from verigrad.experiments.stage_replay import Replay, differences
-from verigrad.problems.curriculum import Ladder
+from verigrad.problems.task_source import CurriculumState
 from verigrad.store.stored_rounds import read_whole_table
 
 RISING = {
@@ -25,7 +25,7 @@ def answers(source, **marks):
 
 
 def test_each_source_rises_past_the_levels_that_it_has_mastered_and_never_falls():
-    ladder = Ladder([4, 1, 2, 3], mastery=0.75, easier_share=0)
+    ladder = CurriculumState([4, 1, 2, 3], mastery=0.75, easier_share=0)
     first = answers("a", l1="++++++-?", l2="++++", l3="++--", l4="++++") + answers("b", l1="+--", l2="+++")
     assert ladder.observe(first) == {"a": 3}
     assert ladder.observe(answers("a", l1="---", l2="---", l3="+??")) == {}
@@ -34,7 +34,7 @@ def test_each_source_rises_past_the_levels_that_it_has_mastered_and_never_falls(
 
 
 def test_a_share_of_tasks_stays_at_the_easier_levels():
-    ladder = Ladder([1, 2, 3, 4], mastery=0.5, easier_share=0.25)
+    ladder = CurriculumState([1, 2, 3, 4], mastery=0.5, easier_share=0.25)
     ladder.observe(answers("a", l1="+", l2="+"))
     assert Counter(ladder.level("a", turn) for turn in range(80)) == {3: 60, 1: 10, 2: 10}
 

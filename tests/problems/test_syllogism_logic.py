@@ -7,9 +7,8 @@ from random import Random
 
 import pytest
 
-from verigrad.problems.categorical import Statement, entails
 from verigrad.problems.family import LEVELS
-from verigrad.problems.syllogism import generate, verify
+from verigrad.problems.syllogism import Statement, entails, generate, verify
 
 TRUE_OF = {
     "all": lambda a, b: a <= b,

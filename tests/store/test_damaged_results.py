@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 from tiny import BY_LENGTH, assert_refused, files_of, make_job
 
-from verigrad.store.damage import is_whole
 from verigrad.store.files import files_in, read_json, write_json
+from verigrad.store.integrity import is_whole
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.stages import TEXT_STAGES

@@ -14,7 +14,7 @@ from vllm_servers import KEY, adapters_on, ensure_running, make_servers, process
 from verigrad.config.merging import merge
 from verigrad.experiments.stage_replay import Replay
 from verigrad.model.logprobs import Exchange
-from verigrad.model.sampling.interface import Ending, Limits, Request
+from verigrad.model.sampling.interface import Limits, Request, StoppingCriteria
 from verigrad.model.sampling.local import LocalSampler
 from verigrad.model.vllm.client import Server
 from verigrad.model.vllm.weight_sync import Snapshots
@@ -211,7 +211,7 @@ def test_neighbouring_seeds_do_not_repeat_each_others_samples(on, start):
 def test_answers_end_where_the_local_samplers_would(on, start, limits):
     runtime = start(on())
     ending, answers = (
-        Ending(runtime.policy, limits),
+        StoppingCriteria(runtime.policy, limits),
         [each for group in runtime.sampler.sample(REQUESTS, limits) for each in group],
     )
     assert "stop_text" in {each.stop_reason for each in answers}

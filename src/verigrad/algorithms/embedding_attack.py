@@ -7,7 +7,7 @@ import torch
 
 from verigrad.algorithms.adversary import climb, uniform_noise
 from verigrad.algorithms.steps import own_pieces
-from verigrad.model.embedding_shift import Prompt, Shiftable
+from verigrad.model.embedding_shift import Prompt, ShiftedPrompts
 from verigrad.model.logprobs import Chunk, Exchange, Predictions, tempered
 from verigrad.model.policy import Policy
 from verigrad.util.hashing import derive_seed
@@ -40,7 +40,7 @@ class EmbeddingAttack:
         cut: Pieces = own_pieces,
     ) -> None:
         self._policy, self._starts, self._settings = policy, starts, settings
-        self.prompts = Shiftable(policy, starts)
+        self.prompts = ShiftedPrompts(policy, starts)
         shifted = [Exchange(self.prompts.ids[tuple(prompt)], completion) for prompt, completion in rows]
         with torch.no_grad():
             self._pieces = [

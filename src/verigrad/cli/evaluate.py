@@ -16,7 +16,7 @@ from verigrad.experiments.trained_adapter import TrainedAdapter, find_trained, i
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.inputs import pin_policy
 from verigrad.model.pinning import ADAPTER_CONFIG
-from verigrad.store.damage import check_adapter
+from verigrad.store.integrity import check_adapter
 from verigrad.store.run_folder import LINEAGE, RunFolder
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError

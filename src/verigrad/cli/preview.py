@@ -64,9 +64,9 @@ def _generated(entry: SourceEntry, difficulty: int | None, split: Split, seed: i
 def _of_file(entry: SourceEntry) -> Iterator[Task]:
     """Every row, in the file's order. One that is left out has no split."""
     from verigrad.envs.sources.coverage import coverage_findings
-    from verigrad.envs.sources.left_out import refuse_lost_columns
     from verigrad.envs.sources.mix import task_files
     from verigrad.envs.sources.task_file import LEFT_OUT
+    from verigrad.envs.sources.unused_columns import refuse_lost_columns
 
     file = task_files([entry])[entry.label]
     refuse_lost_columns(file.rows)
@@ -75,7 +75,7 @@ def _of_file(entry: SourceEntry) -> Iterator[Task]:
     logger.info("%s rows: %s.", f"{len(file.rows):,}", ", ".join(f"{n:,} {name}" for name, n in file.sizes().items()))
     for index, number in enumerate(file.splits.tolist()):
         task = file.task(index)
-        used = file.rows.interpreter.layout(task["row"]).used
+        used = file.rows.reader.layout(task["row"]).used
         yield _shown(task, used) | {"split": None if number == LEFT_OUT else SPLITS[number]}
 
 

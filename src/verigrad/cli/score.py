@@ -22,7 +22,7 @@ from verigrad.envs.rewards.calibration import Sample
 from verigrad.envs.rewards.judge import SAMPLE_SIZE, for_functions, is_table, make_panel
 from verigrad.envs.rewards.scorers import Processes
 from verigrad.envs.sources.columns import RowError, header_score
-from verigrad.envs.sources.row_reader import Interpreter, for_table
+from verigrad.envs.sources.row_reader import RowReader, for_table
 from verigrad.problems import FAMILIES
 from verigrad.problems.verifiers import NEED_AN_ANSWER
 from verigrad.problems.verifiers.cells import plain_name
@@ -91,7 +91,7 @@ def _option_value(text: str) -> Any:
 
 
 def _read(file: Path, mapping: Mapping[str, str], verifiers: Sequence[str]) -> Iterator[tuple[Task, Answer]]:
-    interpreter = Interpreter(mapping, category="", needs_question=False)
+    interpreter = RowReader(mapping, category="", needs_question=False)
     with tempfile.NamedTemporaryFile() as piped:
         name = "standard input" if str(file) == "-" else str(file)
         if str(file) == "-" or file.is_fifo():

@@ -11,9 +11,9 @@ from verigrad.experiments.plans import read_plan, resolve_plan
 from verigrad.experiments.torchrun import led_by_first_rank
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan
-from verigrad.store.damage import discard_damaged
 from verigrad.store.edited_stages import pin_modules
 from verigrad.store.files import read_json
+from verigrad.store.integrity import discard_damaged
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.side_inputs import changed_inputs
 from verigrad.util.errors import InputError

@@ -5,9 +5,8 @@ import time
 from pathlib import Path
 
 from verigrad.experiments.workspace import Workspace
-from verigrad.store.dvc_files import refuse_foreign_dvc_file
 from verigrad.store.edited_stages import pin_modules
-from verigrad.store.run_folder import RunFolder
+from verigrad.store.run_folder import RunFolder, refuse_foreign_dvc_file
 
 logger = logging.getLogger(__name__)
 

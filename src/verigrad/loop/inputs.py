@@ -12,11 +12,10 @@ from verigrad.config.schema import Pipeline
 from verigrad.config.yaml_document import KeyPath
 from verigrad.control.settings import ControlPipeline, Environment
 from verigrad.envs.rewards.verifier_files import pin_verifier
-from verigrad.envs.sources.locate import locate, pin_files
-from verigrad.envs.sources.snapshot import Snapshot, locate_in
+from verigrad.envs.sources.locate import Snapshot, locate, locate_in, pin_files
 from verigrad.model.pinning import pin_adapter, pin_model
-from verigrad.store.damage import check_adapter
 from verigrad.store.files import read_json
+from verigrad.store.integrity import check_adapter
 from verigrad.store.run_folder import LINEAGE
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError

@@ -24,9 +24,9 @@ from verigrad.loop.stopping import stop_reason
 from verigrad.loop.summary import running
 from verigrad.model.adapters import remove_adapter, write_adapter
 from verigrad.model.pinning import weights_file
-from verigrad.store.damage import cause_of, check_adapter, discard_damaged
 from verigrad.store.edited_stages import pin_stages
 from verigrad.store.files import DamagedError, read_json, write_json
+from verigrad.store.integrity import cause_of, check_adapter, discard_damaged
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.side_inputs import changed_files, changed_side_input, files_read_for

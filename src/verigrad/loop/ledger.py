@@ -14,8 +14,8 @@ from verigrad.loop.stages import Stages
 from verigrad.loop.validation import validation_figures
 from verigrad.store.edited_stages import pin_stages
 from verigrad.store.parquet import read_table, write_table
+from verigrad.store.round_backups import keep_round, make_room
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.safekeeping import keep_round, make_room
 from verigrad.store.schemas import check_table
 from verigrad.store.side_inputs import SideInputs, own_files_of_rounds, side_inputs_of_rounds
 from verigrad.store.stored_rounds import read_rounds

@@ -7,9 +7,8 @@ from typing import Any
 
 from verigrad.loop.identity import differences, flatten
 from verigrad.loop.plan import Plan
-from verigrad.store.dvc_files import refuse_foreign_dvc_file
 from verigrad.store.files import DamagedError, read_json
-from verigrad.store.run_folder import RunFolder, adapter_files
+from verigrad.store.run_folder import RunFolder, adapter_files, refuse_foreign_dvc_file
 from verigrad.util.errors import InputError
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import pyarrow as pa
 
 from verigrad.control.settings import ControlPipeline
+from verigrad.envs.sources.locate import Snapshot
 from verigrad.envs.sources.mix import task_source
-from verigrad.envs.sources.snapshot import Snapshot
 from verigrad.envs.sources.task_rows import NoRowsError
 from verigrad.loop.identity import flatten
 from verigrad.loop.other_run import key_of_training
 from verigrad.loop.plan import Plan
-from verigrad.problems.task_source import TaskSource
+from verigrad.problems.task_source import EXAMPLES_SEED, TaskSource
 from verigrad.store.parquet import key_of, read_table, write_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.schemas import TableError
@@ -25,9 +25,6 @@ from verigrad.util.hashing import digest
 # A question, and the conversation that it ends.
 Prompt = tuple[str, str | None]
 
-# No run has this seed, so every run shows the same solved examples.
-_EXAMPLES_SEED = -1
-
 
 def draw_split(config: TextPipeline, name: str) -> pa.Table:
     source, sizes = task_source(config), config.evaluation
@@ -35,7 +32,7 @@ def draw_split(config: TextPipeline, name: str) -> pa.Table:
         tasks = read_table(kept, "split").to_pylist()
     elif name == "examples":
         alone = (TaskSource([each], source.levels) for each in source.sources)
-        drawn = [task for each in alone for task in each.take("train", _EXAMPLES_SEED, config.prompt.examples)]
+        drawn = [task for each in alone for task in each.take("train", EXAMPLES_SEED, config.prompt.examples)]
         # A small file repeats itself, and a task with no answer is no example.
         tasks = list({task["id"]: task for task in drawn if task["answer"]}.values())
     elif name == "validation":

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from verigrad.model.build import load_base
 from verigrad.model.pinning import ADAPTER_CONFIG, ADAPTER_WEIGHTS, weights_file
 from verigrad.model.policy import Policy
-from verigrad.store.damage import checksums_of
 from verigrad.store.files import remove_files, replacing_folder, write_json
+from verigrad.store.integrity import checksums_of
 from verigrad.store.run_folder import LINEAGE, adapter_files
 from verigrad.types import Weights
 from verigrad.util.errors import InputError

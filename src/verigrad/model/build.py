@@ -11,9 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from verigrad.model import quantization as four_bits
 from verigrad.model.fast.compiled import is_compilable
-from verigrad.model.fast.fast_path import try_compiled_steps, try_fast_path
 from verigrad.model.fast.lean_modules import use_lean_adapters, use_lean_gates, use_lean_norms
 from verigrad.model.fast.linear import use_quick_products
+from verigrad.model.fast.probe import try_compiled_steps, try_fast_path
 from verigrad.model.layers import checkpoint_activations
 from verigrad.model.policy import Policy
 from verigrad.model.sharding import shard
@@ -101,7 +101,9 @@ def make_policy(
     if compiled and (obstacle := try_compiled_steps(model.eval())):
         logger.warning("Sampling is slower than it could be, because %s.", obstacle)
         compiled = False
-    return Policy(model, tokenizer, fast=fast, compiled=compiled, lockstep=shard(base, shard_on) if shard_on else None)
+    return Policy(
+        model, tokenizer, fast=fast, compiled=compiled, synchronizer=shard(base, shard_on) if shard_on else None
+    )
 
 
 def _with_adapter(

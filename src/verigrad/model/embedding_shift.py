@@ -17,7 +17,7 @@ _FIRST_ID = 2**30
 _TOKENS_FOR_SCALE = 4096
 
 
-class Shiftable:
+class ShiftedPrompts:
     def __init__(self, policy: Policy, starts: Mapping[Prompt, int]) -> None:
         """Each prompt is shifted from its start to its end. A shift is [positions, width], in this order."""
         self._model, tokens = policy.model, list[int]()

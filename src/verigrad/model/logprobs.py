@@ -11,9 +11,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from verigrad.model.fast.fused_head import fused_logprobs
 from verigrad.model.fast.prefix_tree import PrefixTree
-from verigrad.model.head import CHUNK_VALUES, Head, HeadKind, head_of
+from verigrad.model.head import CHUNK_VALUES, Head, HeadKind, fused_logprobs, head_of
 
 # Past this, an answer or a pair of them shares little, and a tree's mask would grow with the square of its length.
 LONG_TOKENS = 4096

@@ -17,7 +17,7 @@ from peft import PeftModel
 from verigrad.model.decoding import Decoder, PlainDecoder, TreeDecoder
 from verigrad.model.head import kind_of_head
 from verigrad.model.logprobs import Exchange, Predictions, Scores, predict
-from verigrad.model.sharding import Lockstep
+from verigrad.model.sharding import PassSynchronizer
 from verigrad.types import Weights
 
 
@@ -36,13 +36,19 @@ def context_length_of(config: Any) -> int | None:
 
 class Policy:
     def __init__(
-        self, model: Any, tokenizer: Any, *, fast: bool, compiled: bool = False, lockstep: Lockstep | None = None
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        fast: bool,
+        compiled: bool = False,
+        synchronizer: PassSynchronizer | None = None,
     ) -> None:
         # Training stays in evaluation mode too: dropout would make one completion score two ways.
         self.model = model.eval()
         self.tokenizer = tokenizer
         self.fast, self.compiled = fast, compiled
-        self._lockstep = lockstep
+        self._synchronizer = synchronizer
         self.head_kind = kind_of_head(self.model)
         self.parameters: dict[str, torch.nn.Parameter] = {
             name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
@@ -55,12 +61,12 @@ class Policy:
 
     @property
     def is_sharded(self) -> bool:
-        return self._lockstep is not None
+        return self._synchronizer is not None
 
     def wait_for_other_ranks(self) -> None:
         """Call it after a share of work, and before any other exchange between ranks."""
-        if self._lockstep:
-            self._lockstep.finish()
+        if self._synchronizer:
+            self._synchronizer.finish()
 
     @property
     def end_token_ids(self) -> frozenset[int]:

@@ -17,7 +17,7 @@ class _Pass(IntEnum):
     NONE = 2
 
 
-class Lockstep:
+class PassSynchronizer:
     """A layer is gathered from all ranks in every pass, so a rank with less to do makes empty passes for the others.
 
     A pass that keeps a graph must have its backward pass before the next one.
@@ -46,7 +46,7 @@ class Lockstep:
             self._is_accompanying = False
 
 
-def shard(base: Any, device: str) -> Lockstep:
+def shard(base: Any, device: str) -> PassSynchronizer:
     """Takes a model on the CPU, and moves it a layer at a time, so that the device never holds all of it."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -57,4 +57,4 @@ def shard(base: Any, device: str) -> Lockstep:
     for module in (*layers, base.base_model):
         fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
     base.to(device)
-    return Lockstep(base.base_model)
+    return PassSynchronizer(base.base_model)

@@ -1,5 +1,6 @@
 """What the two logic families share: the question's frame, and when a conclusion counts."""
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from verigrad.types import Verdict
 
 Claim = TypeVar("Claim")
 
+MAX_TERMS = 10
 _ASK = "What follows?"
 _ASK_OF_ALL = "What follows from all of these together?"
 _AFTERTHOUGHT = re.compile(r" (?:because|since) .*| (?:too|either|as well)(?=$|,? (?:because|since) )")
@@ -77,3 +79,11 @@ def judge_conclusion(
             return Step(wrong(reason, extracted), "trivial")
     reason = f"'{conclusion}' follows from only some of the premises. Use all of them."
     return Step(wrong(reason, extracted), "partial", frozenset(about))
+
+
+@functools.cache
+def membership_masks(count: int) -> tuple[int, ...]:
+    """For each of `count` properties, the bits of the 2**count combinations that have it."""
+    if count > MAX_TERMS:
+        raise ValueError(f"a question may have at most {MAX_TERMS} terms, not {count}")
+    return tuple(sum(1 << kind for kind in range(2**count) if kind >> index & 1) for index in range(count))

@@ -14,9 +14,15 @@ from random import Random
 from typing import Any, NamedTuple
 
 from verigrad.problems import words
-from verigrad.problems.categorical import membership_masks
 from verigrad.problems.family import Family, Problem
-from verigrad.problems.inference import Step, judge_conclusion, read_conclusion, read_question, write_question
+from verigrad.problems.inference import (
+    Step,
+    judge_conclusion,
+    membership_masks,
+    read_conclusion,
+    read_question,
+    write_question,
+)
 from verigrad.problems.verifiers.verdict import malformed, wrong
 from verigrad.types import Verdict
 

@@ -9,15 +9,86 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from random import Random
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from verigrad.problems import words
-from verigrad.problems.categorical import ModelChecker, Mood, Statement, entails, terms_of
 from verigrad.problems.family import Family, Problem
-from verigrad.problems.inference import Step, judge_conclusion, read_conclusion, read_question, write_question
+from verigrad.problems.inference import (
+    Step,
+    judge_conclusion,
+    membership_masks,
+    read_conclusion,
+    read_question,
+    write_question,
+)
 from verigrad.problems.inflection import plural
 from verigrad.problems.verifiers.verdict import malformed, wrong
 from verigrad.types import Verdict
+
+Mood = Literal["all", "no", "some", "some not"]
+
+_OPPOSITE: dict[Mood, Mood] = {"all": "some not", "no": "some", "some": "no", "some not": "all"}
+
+
+class Statement(NamedTuple):
+    mood: Mood
+    subject: str
+    predicate: str
+
+    def __str__(self) -> str:
+        if self.mood == "some not":
+            return f"Some {self.subject} are not {self.predicate}"
+        return f"{self.mood.capitalize()} {self.subject} are {self.predicate}"
+
+    def denied(self) -> "Statement":
+        return Statement(_OPPOSITE[self.mood], self.subject, self.predicate)
+
+
+def terms_of(statements: Sequence[Statement]) -> list[str]:
+    return list(dict.fromkeys([term for statement in statements for term in statement[1:]]))
+
+
+class ModelChecker:
+    """Decides inferences between statements about `terms`. As in traditional logic, every term has a member.
+
+    A kind of individual is the set of terms that it belongs to, and a set of kinds is one integer's bits.
+    """
+
+    def __init__(self, terms: Sequence[str]) -> None:
+        self._members = dict(zip(terms, membership_masks(len(terms)), strict=True))
+
+    def _witnesses(self, premises: Sequence[Statement], conclusion: Statement) -> list[int]:
+        """For each individual that must exist if the conclusion is false, the kinds that it could be."""
+        members = self._members
+        allowed = -1
+        required = []
+        denial = (_OPPOSITE[conclusion.mood], conclusion.subject, conclusion.predicate)
+        for mood, subject, predicate in (*premises, denial):
+            kinds = members[subject] & (members[predicate] if mood in ("no", "some") else ~members[predicate])
+            if mood in ("all", "no"):
+                allowed &= ~kinds
+            else:
+                required.append(kinds)
+        return [kinds & allowed for kinds in (*required, *members.values())]
+
+    def entails(self, premises: Sequence[Statement], conclusion: Statement) -> bool:
+        return not all(self._witnesses(premises, conclusion))
+
+    def counter_model(self, premises: Sequence[Statement], conclusion: Statement) -> list[list[str]]:
+        """Individuals, each as the terms that it belongs to, that make the premises true and the conclusion false."""
+        chosen = 0
+        individuals = []
+        for kinds in self._witnesses(premises, conclusion):
+            if not kinds & chosen:
+                first = kinds & -kinds
+                chosen |= first
+                individuals.append([term for term, members in self._members.items() if members & first])
+        return individuals
+
+
+def entails(premises: Sequence[Statement], conclusion: Statement) -> bool:
+    return ModelChecker(terms_of([*premises, conclusion])).entails(premises, conclusion)
+
 
 _STRONGEST_FIRST: tuple[Mood, ...] = ("all", "no", "some", "some not")
 _GROUPS = [plural(noun) for noun in words.PEOPLE]

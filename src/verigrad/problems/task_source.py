@@ -6,16 +6,20 @@ into training.
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
+from statistics import fmean
 from typing import Any, NamedTuple, Protocol
 
 from verigrad.types import Split, Task
 from verigrad.util.errors import InputError
 
 # The level of a source's task, by the source's name and how many turns it has had.
-LevelRule = Callable[[str, int], int]
+LevelSchedule = Callable[[str, int], int]
 
+# No run has this seed, so every run shows the same solved examples.
+EXAMPLES_SEED = -1
 _LONGEST_CYCLE = 10_000
 
 
@@ -53,7 +57,13 @@ class TaskSource:
         self._cycle = _cycle(weights or [1] * len(sources))
 
     def stream(
-        self, split: Split, seed: int, *, start: int = 0, exclude: Collection[str] = (), level: LevelRule | None = None
+        self,
+        split: Split,
+        seed: int,
+        *,
+        start: int = 0,
+        exclude: Collection[str] = (),
+        level: LevelSchedule | None = None,
     ) -> Iterator[Task]:
         """From position `start`, until every source has run out."""
         level = level or (lambda name, turn: self.levels[turn % len(self.levels)])
@@ -72,7 +82,7 @@ class TaskSource:
     def take(self, split: Split, seed: int, count: int, **options: Any) -> list[Task]:
         return list(itertools.islice(self.stream(split, seed, **options), count))
 
-    def _slots(self, number: int, start: int, level: LevelRule) -> Iterator[Slot]:
+    def _slots(self, number: int, start: int, level: LevelSchedule) -> Iterator[Slot]:
         own = [place for place, owner in enumerate(self._cycle) if owner == number]
         laps, rest = divmod(start, len(self._cycle))
         for turn in itertools.count(laps * len(own) + sum(place < rest for place in own)):
@@ -87,3 +97,31 @@ def _cycle(weights: Sequence[float]) -> list[int]:
     counts = [max(1, round(share * scale)) for share in shares]
     turns = ((Fraction(2 * turn + 1, count), number) for number, count in enumerate(counts) for turn in range(count))
     return [number for _, number in sorted(turns)]
+
+
+class CurriculumState:
+    """Depends on the validation answers alone, so a resumed run climbs it the same way."""
+
+    def __init__(self, levels: Sequence[int], mastery: float, easier_share: float) -> None:
+        self._levels, self._mastery, self._easier_share = sorted(levels), mastery, easier_share
+        self._rung: dict[str, int] = defaultdict(int)
+
+    def observe(self, answers: Iterable[Mapping[str, Any]]) -> dict[str, int]:
+        """Takes one validation, and gives the sources that rose, with their new levels."""
+        marks = defaultdict(list)
+        for row in answers:
+            marks[row["source"], row["difficulty"]].append(row["correct"])
+        risen = {}
+        for source in dict.fromkeys(source for source, _ in marks):
+            for rung in range(self._rung[source], len(self._levels) - 1):
+                if fmean(marks.get((source, self._levels[rung]), [0])) < self._mastery:
+                    break
+                self._rung[source], risen[source] = rung + 1, self._levels[rung + 1]
+        return risen
+
+    def level(self, source: str, turn: int) -> int:
+        """The source's own level, but for a steady share of turns that go round the easier ones."""
+        rung, easier_turns = self._rung[source], math.floor(turn * self._easier_share)
+        if rung and math.floor((turn + 1) * self._easier_share) > easier_turns:
+            return self._levels[easier_turns % rung]
+        return self._levels[rung]

@@ -76,10 +76,6 @@ def changed_inputs(folder: RunFolder) -> list[str]:
     return [name for files in read for name in changed_files(files)] + edited_own_files(own_files_of_rounds(folder))
 
 
-def has_changed_inputs(folder: RunFolder) -> bool:
-    return bool(changed_inputs(folder))
-
-
 def pin_file(name: str) -> str | None:
     try:
         return hash_file(Path(name)).hex()[:16]

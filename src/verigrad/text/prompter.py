@@ -6,13 +6,12 @@ from functools import cached_property
 from random import Random
 from typing import Any
 
+from verigrad.envs.sources.locate import Snapshot, read_keys
 from verigrad.envs.sources.mix import files_of, task_source
 from verigrad.envs.sources.rehearsal import with_rehearsal
-from verigrad.envs.sources.snapshot import Snapshot, read_keys
 from verigrad.model.renderer import encode_prompt
 from verigrad.model.sampling.interface import Limits
-from verigrad.problems.curriculum import Ladder
-from verigrad.problems.task_source import TaskSource
+from verigrad.problems.task_source import CurriculumState, TaskSource
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.settings import TextPipeline
 from verigrad.types import PhaseStart, Row, Task
@@ -41,7 +40,7 @@ class Prompter:
         self.phase = PhaseStart(next(iter(config.by_phase)), 0)
         self.config = config.in_phase(self.phase.name)
         rule = config.curriculum
-        self.ladder = Ladder(config.tasks.levels, rule.mastery, rule.easier_share) if rule.enabled else None
+        self.ladder = CurriculumState(config.tasks.levels, rule.mastery, rule.easier_share) if rule.enabled else None
         # By task id, prompts to use in place of those that the tasks give.
         self.prompts: Mapping[str, tuple[int, ...]] = {}
         # The tasks that come with their answers, once a stage has read them.

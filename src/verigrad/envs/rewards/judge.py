@@ -16,7 +16,7 @@ from verigrad.envs.rewards.messages import AS_ASKED, AS_WRITTEN, has_failed
 from verigrad.envs.rewards.panel import Panel
 from verigrad.envs.rewards.scorers import Function, Processes, built_in_scorer
 from verigrad.envs.sources.mix import task_source
-from verigrad.envs.sources.row_reader import Interpreter
+from verigrad.envs.sources.row_reader import RowReader
 from verigrad.problems import FAMILIES
 from verigrad.problems.task_source import OutOfTasksError, TaskSource
 from verigrad.problems.verifiers.verdict import Answer
@@ -54,7 +54,7 @@ class Judge:
                     if not (tasks := [task for task in stored if task["source"] == source.label][:SAMPLE_SIZE]):
                         raise
             if any(entry.name not in BUILT_IN_VERIFIERS for entry in entries):
-                interpreter = Interpreter(source.columns, "", needs_question=False)
+                interpreter = RowReader(source.columns, "", needs_question=False)
                 preparers[source.label] = functools.partial(for_functions, interpreter, config.prompt)
                 tasks = list(map(preparers[source.label], tasks))
             sample = Sample(tasks, config.prompt.answer, config.prompt.system or "", is_table(source.name))
@@ -103,7 +103,7 @@ def sample_of(mix: TaskSource, label: str, size: int) -> list[Task]:
     return list(tasks.values())
 
 
-def for_functions(interpreter: Interpreter, prompt: Prompt, task: Mapping[str, Any]) -> Task:
+def for_functions(interpreter: RowReader, prompt: Prompt, task: Mapping[str, Any]) -> Task:
     """The task with what a function written for TRL expects of it: its answer's cell, and its whole prompt."""
     row = json.loads(task.get("row") or "null")
     turns = json.loads(task.get("messages") or "null") or [{"role": "user"}]

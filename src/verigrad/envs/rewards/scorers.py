@@ -20,7 +20,7 @@ from verigrad.envs.rewards.pass_mark import passes, value_of
 from verigrad.envs.rewards.retrying import Retrying
 from verigrad.envs.rewards.trl_arguments import answer_columns
 from verigrad.problems import FAMILIES, VERIFIERS
-from verigrad.problems.steps import LOGIC_FAMILIES, step_by_step
+from verigrad.problems.step_by_step import LOGIC_FAMILIES, step_by_step
 from verigrad.problems.verifiers.auto import Auto
 from verigrad.problems.verifiers.cells import plain_name, with_columns
 from verigrad.problems.verifiers.verdict import Answer, Verifier

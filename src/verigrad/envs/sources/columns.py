@@ -52,7 +52,7 @@ def mapping_of(part: str, column: str) -> str:
     return f"""`columns: {{{part}: "{column}"}}` in the source, or `--column '{part}={column}'`"""
 
 
-class Layout:
+class ColumnLayout:
     """The parts of a task, for rows with the columns of `row`. `shown` are those that `prompt.question` names."""
 
     def __init__(self, row: Mapping[str, Any], mapping: Mapping[str, str], shown: Sequence[str] = ()) -> None:

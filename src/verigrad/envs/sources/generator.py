@@ -6,10 +6,10 @@ from random import Random
 from typing import Any
 
 from verigrad.config.tasks import SourceEntry
-from verigrad.envs.sources.row_reader import Interpreter, content_key, for_table, whole_prompt
+from verigrad.envs.sources.row_reader import RowReader, content_key, for_table, whole_prompt
 from verigrad.problems import FAMILIES
 from verigrad.problems.family import generated_tasks
-from verigrad.problems.steps import step_by_step
+from verigrad.problems.step_by_step import step_by_step
 from verigrad.problems.task_source import Slot, Source
 from verigrad.problems.verifiers.cells import RowError
 from verigrad.types import Split, Task
@@ -32,10 +32,10 @@ class Generator:
 
     def __init__(self, name: str, mapping: Mapping[str, str], shown: Sequence[str] = ()) -> None:
         self.name, self._function = name, load_function(name)
-        self._interpreter = Interpreter(mapping, name.rpartition(":")[2], shown=shown)
+        self._reader = RowReader(mapping, name.rpartition(":")[2], shown=shown)
         self._has_levels = "level" in inspect.signature(self._function).parameters
         # Several rows show how the answers count the options, if there are any.
-        self._interpreter.survey(self._row(Random(seed), 1) for seed in range(_SURVEYED))
+        self._reader.survey(self._row(Random(seed), 1) for seed in range(_SURVEYED))
         if len({str(self._make(Random(0), 1)) for _ in range(10)}) > 1:
             raise InputError(f"{name}: gives different tasks for one seed. Take every random choice from `rng`.")
 
@@ -56,7 +56,7 @@ class Generator:
 
     def _make(self, rng: Random, level: int) -> tuple[str, Task]:
         try:
-            task = self._interpreter.read(self._row(rng, level))
+            task = self._reader.read(self._row(rng, level))
             key = content_key(whole_prompt(task["question"], task["messages"])).hex()
         except RowError as error:
             raise InputError(f"{self.name}: {error}") from error

@@ -12,7 +12,7 @@ from verigrad.envs.formats.any_file import read_rows
 from verigrad.envs.formats.limits import Allowance
 from verigrad.envs.sources.chat import Messages, as_messages
 from verigrad.envs.sources.locate import locate, pin_files
-from verigrad.envs.sources.row_reader import Interpreter, for_table
+from verigrad.envs.sources.row_reader import RowReader, for_table
 from verigrad.problems.verifiers.cells import RowError, as_text, plain_name
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _PROMPT_NAMES, _SIDES = ("prompt", "question"), ("chosen", "rejected")
 _OTHER_CHAT = re.compile(r"""\[?\{['"](?:role|content|from|value)['"]:""")
-_INTERPRETER = Interpreter({"question": "prompt"}, "pairs")
+_READER = RowReader({"question": "prompt"}, "pairs")
 
 
 def read_pairs(name: str) -> Sequence[Task]:
@@ -74,7 +74,7 @@ def _pair(row: dict[str, Any]) -> Task:
         raise RowError("the prompt does not end with a user's message.")
     if (system := as_text(row.get("system"))) and prompt[0]["role"] != "system":
         prompt = [{"role": "system", "content": system}, *prompt]
-    task: Task = _INTERPRETER.read({"prompt": prompt, "category": row.get("category")}) | {"row": None}
+    task: Task = _READER.read({"prompt": prompt, "category": row.get("category")}) | {"row": None}
     return for_table(task) | {"id": digest(prompt, chosen, rejected), "answer": chosen, "given": [chosen, rejected]}
 
 

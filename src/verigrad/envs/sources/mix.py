@@ -12,12 +12,11 @@ from verigrad.config.tasks import SourceEntry
 from verigrad.config.text_settings import TextSettings
 from verigrad.envs.sources.columns import how_to_map
 from verigrad.envs.sources.generator import generated_source
-from verigrad.envs.sources.left_out import columns_for_rewards, left_out_note, refuse_lost_columns
-from verigrad.envs.sources.locate import DataFile, pin_files
+from verigrad.envs.sources.locate import DataFile, Snapshot, locate_in, pin_files, read_keys
 from verigrad.envs.sources.row_reader import content_key
-from verigrad.envs.sources.snapshot import Snapshot, locate_in, read_keys
 from verigrad.envs.sources.task_file import LEFT_OUT, TaskFile, leave_out_repeats
 from verigrad.envs.sources.task_rows import NoRowsError, TaskRows
+from verigrad.envs.sources.unused_columns import columns_for_rewards, left_out_note, refuse_lost_columns
 from verigrad.problems.task_source import Slot, Source, TaskSource
 from verigrad.problems.verifiers import NEED_AN_ANSWER
 from verigrad.problems.verifiers.cells import plain_name

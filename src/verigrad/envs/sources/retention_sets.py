@@ -9,12 +9,10 @@ from verigrad.config.text_settings import TextSettings
 from verigrad.envs.sources.mix import WithoutRowsOf, files_of, task_source
 from verigrad.envs.sources.task_file import TaskFile
 from verigrad.problems import FAMILIES
-from verigrad.problems.task_source import Source, TaskSource
+from verigrad.problems.task_source import EXAMPLES_SEED, Source, TaskSource
 from verigrad.store.tables import make_table
 from verigrad.types import Task
 
-# No run has this seed, so every run shows the same solved examples.
-_EXAMPLES_SEED = -1
 # A small file gives up at most one row in this many as solved examples.
 _ROWS_AN_EXAMPLE = 4
 # Each task shows its own few of a pool this many times as large. One fixed choice can hide a loss that others show.
@@ -46,10 +44,10 @@ def _draw(source: Source, config: TextSettings) -> tuple[list[Task], list[Task]]
     alone = TaskSource([source], config.tasks.levels)
     wanted, size = _POOL * config.prompt.examples, config.retention.size
     if not isinstance(source, TaskFile):
-        shown = alone.take("train", _EXAMPLES_SEED, wanted)
+        shown = alone.take("train", EXAMPLES_SEED, wanted)
         return shown, alone.take("validation", config.evaluation_seed, size)
     rows = source.sizes()["train"]
-    drawn = alone.take("train", _EXAMPLES_SEED, min(wanted, rows // _ROWS_AN_EXAMPLE))
+    drawn = alone.take("train", EXAMPLES_SEED, min(wanted, rows // _ROWS_AN_EXAMPLE))
     shown = [task for task in drawn if task["answer"]]
     left_out = [task["id"] for task in shown]
     return shown, alone.take("train", config.evaluation_seed, min(size, rows - len(shown)), exclude=left_out)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from verigrad.envs.formats.arrow_rows import ClassLabel
 from verigrad.envs.sources.chat import BROKEN_CHAT, Messages, as_messages, earlier_turns, is_prefill
 from verigrad.envs.sources.choices import READINGS, AnswerKey, Options, read_options, shuffled_options
-from verigrad.envs.sources.columns import Layout
+from verigrad.envs.sources.columns import ColumnLayout
 from verigrad.problems.verifiers.cells import RowError, as_passage, as_text, listed, plain_name, structure_in
 from verigrad.problems.verifiers.stated import final_box
 from verigrad.types import Task
@@ -31,6 +31,9 @@ _LEVEL_OF = {
 # GSM8K's worked solutions end in one of these.
 _LAST_LINE = re.compile(r"#### *(\S.*)|A: *(-?[\d,.]+)")
 _SEVERAL_LETTERS = re.compile(r"[A-Z](?:[,;\u3001\uff0c]? ?[A-Z])+")
+# In scripts that put no spaces between words, each character counts as one.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 _MOST_CLASSES_LISTED = 200
 # A shorter text may be in the question by chance.
 _SHORTEST_REPEAT = 20
@@ -39,7 +42,7 @@ _BESIDE_THE_QUESTION = frozenset(
 )
 
 
-class Essentials(NamedTuple):
+class ParsedRow(NamedTuple):
     """All of a task that can make its row faulty."""
 
     question: str
@@ -54,7 +57,7 @@ class Essentials(NamedTuple):
     doubt: str | None = None
 
 
-class Interpreter:
+class RowReader:
     """Reads the rows of one source, and holds what they share. `shown` are the columns that the prompt names."""
 
     def __init__(
@@ -67,12 +70,12 @@ class Interpreter:
         self._key = AnswerKey(next((role for role in mapping if role in READINGS), None))
         # Whether a list in the answer's cell holds answers that are each right, and is not itself the answer.
         self.lists_alternatives = "answer_any_of" in mapping
-        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._layouts: dict[tuple[str, ...], ColumnLayout] = {}
 
-    def layout(self, row: Mapping[str, Any]) -> Layout:
+    def layout(self, row: Mapping[str, Any]) -> ColumnLayout:
         columns = tuple(row)
         if columns not in self._layouts:
-            self._layouts[columns] = Layout(row, self._mapping, self._shown)
+            self._layouts[columns] = ColumnLayout(row, self._mapping, self._shown)
         return self._layouts[columns]
 
     def answer_as_written(self, row: Mapping[str, Any]) -> Any:
@@ -84,13 +87,13 @@ class Interpreter:
         for row in rows:
             with suppress(RowError):
                 layout = self.layout(row)
-                self.essentials(layout.parts(row), layout, may_guess=False)
+                self.parse(layout.parts(row), layout, may_guess=False)
 
     def read(self, row: Mapping[str, Any]) -> Task:
         """The task in a row. `id` is empty if the row has none."""
         layout = self.layout(row)
         parts = layout.parts(row)
-        found = self.essentials(parts, layout)
+        found = self.parse(parts, layout)
         steps = parts.get("reasoning_steps")
         if found.also_accepted:
             row = {"also_accepted": list(found.also_accepted), **row}
@@ -109,13 +112,13 @@ class Interpreter:
         cell = parts.get("category")
         return (_class_name(cell) if isinstance(cell, ClassLabel) else as_text(cell)) or self._category
 
-    def essentials(self, parts: Mapping[str, Any], layout: Layout, *, may_guess: bool = True) -> Essentials:
+    def parse(self, parts: Mapping[str, Any], layout: ColumnLayout, *, may_guess: bool = True) -> ParsedRow:
         asked, cell = parts.get("question"), parts.get("answer")
         # Most rows are no more than this, and a file may have millions.
         is_text = isinstance(asked, str) and asked[:1].isalnum()
         is_value = type(cell) is int or (isinstance(cell, str) and not cell.startswith(("[", "{")))
         if is_text and is_value and _BESIDE_THE_QUESTION.isdisjoint(parts):
-            return Essentials(as_text(asked), None, *split_answer(cell))
+            return ParsedRow(as_text(asked), None, *split_answer(cell))
 
         stem = asked if is_text else structure_in(asked)
         if isinstance(stem, dict) and "stem" in stem:
@@ -144,10 +147,10 @@ class Interpreter:
         if is_good is False:
             found = found._replace(remark=REJECTED)
         if turns is not None or prefill or "system" in parts or "history" in parts:
-            found = Essentials(found.question, _conversation(turns, found.question, prefill, parts), *found[2:])
+            found = ParsedRow(found.question, _conversation(turns, found.question, prefill, parts), *found[2:])
         return found
 
-    def _answered(self, question: str, cell: Any, parts: Mapping[str, Any], column: str) -> Essentials:
+    def _answered(self, question: str, cell: Any, parts: Mapping[str, Any], column: str) -> ParsedRow:
         """With any options in the question, and the letter of one as the answer."""
         if column == "reward_model.ground_truth" and isinstance(cell, dict) and cell.keys() == {"target"}:
             # As verl's search tasks list their right answers.
@@ -162,22 +165,22 @@ class Interpreter:
         answer, working = split_answer(cell)
         if options.marked and (not answer or answer in options.texts):
             first, *others = map(options.letter, options.marked)
-            return Essentials(question, None, first, working, others)
+            return ParsedRow(question, None, first, working, others)
         if answer == "-1" and answer not in options.texts:
-            return Essentials(question, None, "", remark=HIDDEN)
+            return ParsedRow(question, None, "", remark=HIDDEN)
         if not answer:
-            return Essentials(question, None, "")
+            return ParsedRow(question, None, "")
         if isinstance(cell, ClassLabel) and (place := _place_of_class(cell, options)) is not None:
-            return Essentials(question, None, options.letter(place))
+            return ParsedRow(question, None, options.letter(place))
 
         letters, doubt = [], None
         for named in _named_options(cell, answer, options):
             place, own_doubt = self._key.find(named, options, column)
             if place is None:
-                return Essentials(question, None, answer, working, remark=NO_SUCH_OPTION)
+                return ParsedRow(question, None, answer, working, remark=NO_SUCH_OPTION)
             letters.append(options.letter(place))
             doubt = doubt or own_doubt
-        return Essentials(question, None, ", ".join(sorted(letters)), working, doubt=doubt)
+        return ParsedRow(question, None, ", ".join(sorted(letters)), working, doubt=doubt)
 
 
 def _place_of_class(label: ClassLabel, options: Options) -> int | None:
@@ -205,17 +208,17 @@ def _named_options(cell: Any, answer: str, options: Options) -> list[Any]:
     return [answer]
 
 
-def _free_answer(question: str, cell: Any, lists_alternatives: bool) -> Essentials:
+def _free_answer(question: str, cell: Any, lists_alternatives: bool) -> ParsedRow:
     """The answer to a question without options: a class's name, the first of several right ones, or the cell."""
     if isinstance(cell, ClassLabel):
         if len(cell.names) <= _MOST_CLASSES_LISTED:
             question += f"\nAnswer with one of: {', '.join(cell.names)}."
         name = _class_name(cell)
-        return Essentials(question, None, name, remark=None if name else HIDDEN)
+        return ParsedRow(question, None, name, remark=None if name else HIDDEN)
     accepted = _right_answers(structure_in(cell), lists_alternatives)
     if accepted is not None:
-        return Essentials(question, None, accepted[0] if accepted else "", also_accepted=accepted[1:])
-    return Essentials(question, None, *split_answer(cell))
+        return ParsedRow(question, None, accepted[0] if accepted else "", also_accepted=accepted[1:])
+    return ParsedRow(question, None, *split_answer(cell))
 
 
 def _is_plural(column: str) -> bool:
@@ -243,7 +246,7 @@ def _class_name(label: ClassLabel) -> str:
     return label.names[label] if 0 <= label < len(label.names) else ""
 
 
-def _is_prompt(layout: Layout) -> bool:
+def _is_prompt(layout: ColumnLayout) -> bool:
     return not plain_name(layout.column_of("question")).startswith(("message", "conversation"))
 
 
@@ -259,7 +262,7 @@ def _asked(value: Any) -> tuple[str, Messages | None, str | None]:
     return as_text(value), None, None
 
 
-def _with_context(question: str, parts: Mapping[str, Any], layout: Layout) -> str:
+def _with_context(question: str, parts: Mapping[str, Any], layout: ColumnLayout) -> str:
     """Passages, the question and an instruction's input, as paragraphs. None is said twice."""
     paragraphs = []
     for column, cell in zip(layout.columns_of("context"), parts.get("context", ()), strict=True):
@@ -321,3 +324,7 @@ def split_answer(value: Any) -> tuple[str, str | None]:
     if "\\boxed" in text and (boxed := final_box(text)):
         return boxed, text
     return text, None
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())

@@ -11,13 +11,13 @@ import numpy as np
 
 from verigrad.envs.formats.any_file import read_rows
 from verigrad.envs.formats.limits import Allowance
-from verigrad.envs.sources.columns import Layout, header_score, mapping_of
+from verigrad.envs.sources.columns import ColumnLayout, header_score, mapping_of
 from verigrad.envs.sources.locate import DataFile
 from verigrad.envs.sources.row_reader import (
     HIDDEN,
     NO_SUCH_OPTION,
     REJECTED,
-    Interpreter,
+    RowReader,
     content_key,
     level_of,
     whole_prompt,
@@ -55,7 +55,7 @@ class TaskRows:
         shown: Sequence[str] = (),
     ) -> None:
         self.name = name
-        self.interpreter = Interpreter(mapping, category, shown=shown)
+        self.reader = RowReader(mapping, category, shown=shown)
         # One entry a row. Python's own hashes only find repeats, and decide nothing that is stored.
         self.keys, self.question_keys, self.stated = bytearray(), bytearray(), array("b")
         self.questions, self.answers, self.ids = array("q"), array("q"), array("q")
@@ -66,7 +66,7 @@ class TaskRows:
         # Its columns' names and then its values, which take less room than a dictionary.
         self._rows: list[tuple[Any, ...]] = []
         # By layout, the first row that has it.
-        self._layouts: dict[Layout, int] = {}
+        self._layouts: dict[ColumnLayout, int] = {}
         # By what is odd about them, the rows.
         self._oddities: dict[str, array[int]] = {}
         self._doubtful = array("q")
@@ -97,7 +97,7 @@ class TaskRows:
         return len(self._numbers)
 
     def __getitem__(self, index: int) -> Task:
-        task = self.interpreter.read(self._row(index))
+        task = self.reader.read(self._row(index))
         missing = {column: None for column in self._blanks if column not in task["row"]}
         return task | {"row": task["row"] | missing}
 
@@ -147,12 +147,10 @@ class TaskRows:
 
     def _add(self, number: int, row: Mapping[str, object], split: str | None) -> None:
         """Keep a row, with what splits and repeats are found by. The rest is understood when it is drawn."""
-        layout = self.interpreter.layout(row)
+        layout = self.reader.layout(row)
         try:
             parts = layout.parts(row)
-            question, messages, answer, _, _, remark, doubt = self.interpreter.essentials(
-                parts, layout, may_guess=False
-            )
+            question, messages, answer, _, _, remark, doubt = self.reader.parse(parts, layout, may_guess=False)
         except RowError:
             if any(value not in (None, "") for value in row.values()):
                 raise
@@ -184,7 +182,7 @@ class TaskRows:
         self.answers.append(hash(answer))
         self.ids.append(hash(as_text(parts.get("id"))))
         numbers = self.category_numbers
-        self.categories.append(numbers.setdefault(self.interpreter.category(parts), len(numbers)))
+        self.categories.append(numbers.setdefault(self.reader.category(parts), len(numbers)))
         self._numbers.append(number)
         self._rows.append((layout.columns, *row.values()))
 
@@ -202,14 +200,14 @@ class TaskRows:
         lists = self._oddities.get(_KEPT_AS_JSON, array("q"))
         asks_for_lists = (_ASKS_FOR_A_LIST.search(self[index]["question"]) for index in lists[:_SAMPLE])
         if len(lists) == len(self) and 2 * self._lists_of_one >= len(lists) and not all(asks_for_lists):
-            self.interpreter.lists_alternatives = True
+            self.reader.lists_alternatives = True
             self._oddities[_TAKEN_AS_ALTERNATIVES] = self._oddities.pop(_KEPT_AS_JSON)
 
     def _refuse_stray_options(self) -> None:
         strays = self._oddities.get(NO_SUCH_OPTION, array("q"))
         if 2 * len(strays) > len(self):
             row = self._row(strays[0])
-            layout = self.interpreter.layout(row)
+            layout = self.reader.layout(row)
             columns = ", ".join(layout.columns_of("choices")) or layout.column_of("choices") or "NAME"
             raise InputError(
                 f"{self.place(strays[0])}: the answer {self[strays[0]]['answer']!r:.60} names none of the options, as "
@@ -221,8 +219,8 @@ class TaskRows:
         """Read again the rows that came before it was clear how the file counts its options."""
         for index in self._doubtful:
             row = self._row(index)
-            layout = self.interpreter.layout(row)
-            found = self.interpreter.essentials(layout.parts(row), layout, may_guess=False)
+            layout = self.reader.layout(row)
+            found = self.reader.parse(layout.parts(row), layout, may_guess=False)
             if found.doubt:
                 raise InputError(f"{self.place(index)}: {found.doubt}")
             self.answers[index] = hash(found.answer)

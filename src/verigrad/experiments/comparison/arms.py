@@ -13,10 +13,10 @@ from verigrad.experiments.plans import resolve_plan
 from verigrad.experiments.workspace import Workspace, shown
 from verigrad.loop.plan import Plan
 from verigrad.loop.splits import split_for
-from verigrad.store.damage import is_whole
 from verigrad.store.files import read_json, replacing
+from verigrad.store.integrity import is_whole
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.side_inputs import has_changed_inputs
+from verigrad.store.side_inputs import changed_inputs
 from verigrad.text.settings import TextPipeline
 from verigrad.types import Row
 from verigrad.util.errors import InputError
@@ -54,7 +54,7 @@ class ArmRun:
     @property
     def is_finished(self) -> bool:
         folder = self.folder
-        if not folder.report.exists() or not is_whole(folder) or has_changed_inputs(folder):
+        if not folder.report.exists() or not is_whole(folder) or changed_inputs(folder):
             return False
         # One that other verifiers judged keeps its rounds, and is scored again.
         is_current = read_json(folder.config)["task_code"] == self.plan.code["task_code"]

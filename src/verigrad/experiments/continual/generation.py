@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from verigrad.envs.sources.locate import read_keys
 from verigrad.envs.sources.mix import files_of
-from verigrad.envs.sources.snapshot import read_keys
 from verigrad.envs.sources.task_rows import NoRowsError
-from verigrad.experiments.continual.evidence import Evidence, draw_evidence
 from verigrad.experiments.continual.gate import FEWEST_TEST_TASKS, next_start
 from verigrad.experiments.continual.line import History, name_of
+from verigrad.experiments.continual.promotion_tasks import PromotionTasks, draw_promotion_tasks
 from verigrad.experiments.continual.snapshotting import names_to_copy, reading, snapshot_of, take_snapshot
 from verigrad.experiments.plans import make_plan
 from verigrad.loop.other_run import OtherRunError, refuse_other_run
@@ -136,13 +136,13 @@ class Generation:
         rows = read_keys(self.snapshot.rows).tolist()
         return digest(rows, retained, list(inputs["algorithm"].values()), settings, others)
 
-    def evidence(self) -> Evidence:
+    def evidence(self) -> PromotionTasks:
         """The tasks that it is tested on."""
         first: dict[str, list[Task]] = {}
         for run in reversed(self.history.earlier_runs()) if self._has_files else ():
             first = group_by(_test_tasks(run), "category") | first
         earlier = _test_tasks(self.history.folder_of(self.parent))
-        return draw_evidence(self.plan.text, earlier, [task for tasks in first.values() for task in tasks])
+        return draw_promotion_tasks(self.plan.text, earlier, [task for tasks in first.values() for task in tasks])
 
     def note_failure(self, error: Exception) -> None:
         """A fault may pass, but one that comes every time must not hold a schedule up for good."""

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from verigrad.experiments.continual.evidence import Evidence
 from verigrad.experiments.continual.gate import against_records, decide, next_holders
 from verigrad.experiments.continual.generation import Generation
+from verigrad.experiments.continual.promotion_tasks import PromotionTasks
 from verigrad.loop.job import Job
 from verigrad.loop.scoring import answer_retention_sets
 from verigrad.store.files import read_json, write_json
@@ -68,7 +68,7 @@ def _counts(pair: Tally) -> dict[str, int]:
 
 
 def _by_group(
-    policies: "_Policies", generation: Generation, old: Sequence[Row], new: Sequence[Row], evidence: Evidence
+    policies: "_Policies", generation: Generation, old: Sequence[Row], new: Sequence[Row], evidence: PromotionTasks
 ) -> tuple[dict[str, Tally], dict[str, Tally], dict[str, int]]:
     """For each category and retention set: the change from the incumbent, that from any record, and who holds it."""
     holders = generation.history.record_holders(generation.parent)
@@ -88,7 +88,7 @@ def _by_group(
     return changes, records, holders
 
 
-def _by_age(old: Sequence[Row], new: Sequence[Row], evidence: Evidence) -> dict[str, Tally]:
+def _by_age(old: Sequence[Row], new: Sequence[Row], evidence: PromotionTasks) -> dict[str, Tally]:
     """Each category's older tasks alone, since new rows with wrong answers could outvote them."""
     categories, groups = group_by(new, "category"), {}
     for category, rows in categories.items():

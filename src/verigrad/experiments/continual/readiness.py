@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from verigrad.envs.sources.locate import read_keys
 from verigrad.envs.sources.mix import files_of
-from verigrad.envs.sources.snapshot import read_keys
 from verigrad.experiments.continual.gate import TASKS_A_CATEGORY, fewest_wins
 from verigrad.experiments.continual.generation import Generation
 from verigrad.experiments.continual.line import name_of

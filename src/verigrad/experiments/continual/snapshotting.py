@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from verigrad.config.algorithms import Dpo
-from verigrad.envs.sources.locate import locate
+from verigrad.envs.sources.locate import Snapshot, locate, read_keys
 from verigrad.envs.sources.mix import files_of
 from verigrad.envs.sources.row_reader import for_table
-from verigrad.envs.sources.snapshot import Snapshot, read_keys
 from verigrad.envs.sources.task_file import LEFT_OUT, TaskFile, key_of_task
 from verigrad.loop.splits import draw_split
 from verigrad.store.files import read_json, replacing, write_json

@@ -34,7 +34,7 @@ class Sampler(Protocol):
         """Stop whatever it has started."""
 
 
-class Ending:
+class StoppingCriteria:
     def __init__(self, policy: Policy, limits: Limits) -> None:
         self._tokenizer, self._end_tokens, self._limits = policy.tokenizer, policy.end_token_ids, limits
         # A token has at least one byte, so this many tokens hold any stop text that has just appeared.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from verigrad.model.sampling.interface import Ending, Limits, Request
+from verigrad.model.sampling.interface import Limits, Request, StoppingCriteria
 from verigrad.model.vllm.client import Choice
 from verigrad.types import Completion
 from verigrad.util.hashing import derive_seed
@@ -37,7 +37,7 @@ def as_body(request: Request, limits: Limits, end_tokens: frozenset[int]) -> dic
     }
 
 
-def as_completion(choice: Choice, ending: Ending) -> Completion:
+def as_completion(choice: Choice, ending: StoppingCriteria) -> Completion:
     ids, logprobs = [], [min(value, 0.0) for value in choice.logprobs.token_logprobs]
     for token in choice.token_ids:
         ids.append(token)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from verigrad.config.text_settings import TextSettings
 from verigrad.model.build import load_dequantized
 from verigrad.model.policy import Policy
-from verigrad.model.sampling.interface import Ending, Limits, Request
+from verigrad.model.sampling.interface import Limits, Request, StoppingCriteria
 from verigrad.model.vllm.client import Server
 from verigrad.model.vllm.completions_api import as_body, as_completion
 from verigrad.model.vllm.logprob_check import Group, refuse_disagreement, trainers_logprobs
@@ -91,7 +91,7 @@ class VllmSampler:
         return Limits(min(limits.max_new_tokens, _PROBE_TOKENS))
 
     def _groups(self, requests: Sequence[Request], limits: Limits, answers: Sequence[Answer]) -> list[Group]:
-        ending = Ending(self._policy, limits)
+        ending = StoppingCriteria(self._policy, limits)
         return [
             Group(answer.url, request, [as_completion(choice, ending) for choice in answer.choices])
             for request, answer in zip(requests, answers, strict=True)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from verigrad.problems.verifiers import choice
+from verigrad.problems.verifiers.choice import options_of
 from verigrad.problems.verifiers.json_value import read_reference
-from verigrad.problems.verifiers.listed_options import options_of
 from verigrad.problems.verifiers.stated import stated_reference
 
 Task = Mapping[str, Any]

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from verigrad.problems.verifiers import exact, hedges
-from verigrad.problems.verifiers.listed_options import options_of
-from verigrad.problems.verifiers.phrases import after_phrase, ends_answer, plain
+from verigrad.problems.verifiers.exact import after_phrase, ends_answer, plain
 from verigrad.problems.verifiers.stated import Statement, accepted_answers, final_statements, reply_of
 from verigrad.problems.verifiers.verdict import malformed, right, wrong
 from verigrad.types import Verdict
@@ -279,3 +278,42 @@ def _by_letter(text: str, options: Options) -> _Named | None:
 def _skip(pattern: re.Pattern[str], text: str) -> int:
     match = pattern.match(text)
     return match.end() if match else 0
+
+
+_LABELS = (
+    re.compile(r"^[ \t]{0,9}(?:[-*] )?\*{0,2}[(\[]?([A-Z])(?:[)\]]|[.:](?=[ *]))\*{0,2} *", re.MULTILINE),
+    re.compile(r"(?<!\S)\(?([A-Z])[.):] +"),
+    # As competition problems are typeset: \textbf{(A)}\ 12 \qquad
+    re.compile(r"\\(?:text|math)[a-z]{0,2} ?\{ ?\(([A-Z])\)[\\ ]{0,3}\}[\\ ]?(?![a-z])"),
+    re.compile(r"^[ \t]{0,9}\(?([a-z])[.)] +", re.MULTILINE),
+)
+
+
+def options_of(question: str) -> dict[str, str]:
+    """Each option's text by its letter. They run from A, on lines of their own or else in a row."""
+    for label in _LABELS:
+        marks = _last_run(list(label.finditer(question)))
+        if marks:
+            ends = [*(mark.start() for mark in marks[1:]), None]
+            texts = (question[mark.end() : end].partition("\n")[0] for mark, end in zip(marks, ends, strict=True))
+            return {mark[1].upper(): _trimmed(text) for mark, text in zip(marks, texts, strict=True)}
+    return {}
+
+
+def _last_run(marks: list[re.Match[str]]) -> list[re.Match[str]]:
+    """The last labels that go A, B and so on, since solved examples may come before the question."""
+    last: list[re.Match[str]] = []
+    run: list[re.Match[str]] = []
+    for mark in marks:
+        letter = mark[1].upper()
+        if letter == "A":
+            run = [mark]
+        elif run and string.ascii_uppercase.index(letter) == len(run):
+            run.append(mark)
+            last = run
+    return last
+
+
+def _trimmed(text: str) -> str:
+    text = text.replace("\\qquad", "").strip()
+    return text.rstrip(",;?. ").removeprefix("$").removesuffix("$") or text

@@ -9,7 +9,7 @@ from gymnasium.utils.env_checker import check_env
 
 from verigrad.problems import FAMILIES
 from verigrad.problems.family import LEVELS
-from verigrad.problems.steps import LOGIC_FAMILIES, step_by_step
+from verigrad.problems.step_by_step import LOGIC_FAMILIES, step_by_step
 from verigrad.problems.task_source import TaskSource
 
 CHAIN = {

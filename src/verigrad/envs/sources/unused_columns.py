@@ -8,8 +8,8 @@ from pathlib import Path
 from verigrad.config.reward import VerifierEntry
 from verigrad.envs.sources.column_names import ASIDES, MATERIAL, MEDIA, PASSAGES, REPLIES
 from verigrad.envs.sources.columns import column_series, mapping_of
+from verigrad.envs.sources.row_reader import words_of
 from verigrad.envs.sources.task_rows import TaskRows
-from verigrad.envs.sources.word_overlap import words_of
 from verigrad.problems.verifiers.cells import as_text, listed, plain_name, structure_in
 from verigrad.types import Task
 from verigrad.util.errors import InputError
@@ -39,7 +39,7 @@ def refuse_lost_columns(rows: TaskRows, for_rewards: Collection[str] = ()) -> No
     sample = [rows[index] for index in rows.sample()]
     twins = [(rows[first], rows[second]) for first, second in rows.twins(_MANY)]
     unknown = [column for column in columns if not _is_aside(column, sample)]
-    layout = rows.interpreter.layout(sample[0]["row"])
+    layout = rows.reader.layout(sample[0]["row"])
 
     suspects = {"tells apart rows that have one question": [name for name in unknown if _tells_apart(name, twins)]}
     # Without answers, what is left is for a reward function. And a mapping that joins columns has chosen among them.

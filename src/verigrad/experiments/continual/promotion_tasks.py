@@ -18,7 +18,7 @@ from verigrad.util.hashing import derive_seed
 _MOST_EXTRA = 4
 
 
-class Evidence(NamedTuple):
+class PromotionTasks(NamedTuple):
     # A fair sample, which says whether the candidate is better.
     sample: list[Task]
     # More of each category that the sample has too few of to show a loss.
@@ -31,7 +31,9 @@ class Evidence(NamedTuple):
         return [*self.sample, *self.extra]
 
 
-def draw_evidence(config: TextPipeline, earlier: Sequence[Task] = (), first: Sequence[Task] = ()) -> Evidence:
+def draw_promotion_tasks(
+    config: TextPipeline, earlier: Sequence[Task] = (), first: Sequence[Task] = ()
+) -> PromotionTasks:
     """`earlier` are the tasks of the incumbent's test, and `first` those of each category's first test."""
     seed, size = derive_seed(config.training_seed, "promotion"), config.promotion.size
     sample = task_source(config).take("validation", seed, size)
@@ -49,7 +51,7 @@ def draw_evidence(config: TextPipeline, earlier: Sequence[Task] = (), first: Seq
     # The categories with the fewest tasks come first.
     wanted.sort(key=lambda each: each[0])
     extra = [for_table(file.task(index)) | {"source": file.name} for _, file, index in wanted[: _MOST_EXTRA * size]]
-    return Evidence(sample, extra, {task["id"]: ages[key_of_task(task)] for task in (*sample, *extra)})
+    return PromotionTasks(sample, extra, {task["id"]: ages[key_of_task(task)] for task in (*sample, *extra)})
 
 
 def _validation_rows(file: TaskFile, seed: int) -> Iterator[tuple[int, str, int]]:
