@@ -54,7 +54,7 @@ def run_seed(seed: int, overrides: list[str], out: Path) -> None:
             "seed": seed,
             "curriculum": curriculum,
             "partial_credit": credit,
-            "samples": len(levels) * plan.text.algorithm.group_size,
+            "samples": len(levels) * plan.config.algorithm.group_size,
             "prompts_by_level": {level: levels.count(level) for level in sorted(set(levels))},
             "before": by_level(before),
             "after": by_level(after),

@@ -16,6 +16,7 @@ from verigrad.algorithms.reprompt import Hints
 from verigrad.config.algorithms import Sdpo
 from verigrad.config.overrides import as_overrides
 from verigrad.config.pipelines_file import PipelinesFile
+from verigrad.experiments.kinds import require_text
 from verigrad.experiments.plans import resolve_plan
 from verigrad.loop.curves import read_curves
 from verigrad.loop.job import Job
@@ -67,10 +68,14 @@ def plan_for(*settings: dict[str, Any]) -> Plan:
 
 def teach_to_use_feedback(plan: Plan, folder: Path) -> None:
     """Supervised training in which the feedback on a wrong answer is followed by the right one."""
-    examples, stages, rule = draw_split(plan.text, "examples").to_pylist(), TEXT_STAGES, plan.config.algorithm
+    examples, stages, rule = (
+        draw_split(require_text(plan.config, plan.name), "examples").to_pylist(),
+        TEXT_STAGES,
+        plan.config.algorithm,
+    )
     assert isinstance(rule, Sdpo)
-    sampling = Runtime(plan_for({"tasks.seed": 1}).text, examples)
-    learning = Runtime(plan_for({"algorithm.name": "sft"}).text, examples)
+    sampling = Runtime(require_text(plan_for({"tasks.seed": 1}).config, plan.name), examples)
+    learning = Runtime(require_text(plan_for({"algorithm.name": "sft"}).config, plan.name), examples)
     for number in range(1, COLD_START_ROUNDS + 1):
         tasks = stages.generate_tasks(sampling, number, 0)
         rollouts = stages.roll_out(sampling, tasks)

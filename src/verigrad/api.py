@@ -11,10 +11,11 @@ from verigrad.config.overrides import as_overrides
 from verigrad.experiments.continual.line import History
 from verigrad.experiments.launch import Launch, run_directly
 from verigrad.experiments.torchrun import led_by_first_rank
-from verigrad.experiments.workspace import Workspace, find_root
+from verigrad.experiments.workspace import Workspace
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
 from verigrad.util.errors import InputError, suggest
+from verigrad.util.paths import find_root
 from verigrad.util.telemetry import turn_off_telemetry
 from verigrad.util.terminal import show_log
 

@@ -9,8 +9,8 @@ from judging import SUMS, judging, marks, pipeline_of, write_rows
 from tiny import ROOT, assert_refused
 
 from verigrad.algorithms.overlong import overlong_penalty
-from verigrad.config.kinds import stored_pipeline
 from verigrad.envs.rewards.judge import Judge
+from verigrad.experiments.plans import stored_pipeline
 from verigrad.util.errors import InputError
 
 CASES = ROOT / "tests" / "data" / "cases"

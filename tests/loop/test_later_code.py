@@ -49,6 +49,15 @@ def upgrade(monkeypatch):
 
 
 @pytest.fixture
+def library(tmp_path, monkeypatch):
+    """A copy of the source, which is hashed in its place."""
+    copy = shutil.copytree(code_version.PACKAGE, tmp_path / "verigrad", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(code_version, "PACKAGE", copy)
+    monkeypatch.setattr(code_version, "_hash_of", code_version._hash_of.__wrapped__)
+    return copy
+
+
+@pytest.fixture
 def plan_of(model_folder):
     return lambda kind=TextPipeline, **changes: make_plan("tiny", kind(**tiny_settings(model_folder, **changes)))
 
@@ -56,19 +65,26 @@ def plan_of(model_folder):
 @pytest.mark.parametrize(
     ("edited", "changed"),
     [
-        ("policy/decode_step.c", ["training_code"]),
-        ("policy/kv_cache.py", ["training_code"]),
+        ("model/fast/decode_step.c", ["training_code"]),
+        ("config/prompt.py", ["training_code"]),
+        ("new_package/new.py", ["training_code"]),
         ("problems/family.py", ["task_code"]),
-        ("terminal.py", []),
+        ("envs/sources/mix.py", ["task_code"]),
+        ("util/terminal.py", []),
     ],
 )
-def test_an_edit_changes_the_version_of_the_code_that_it_concerns(edited, changed, tmp_path, monkeypatch):
-    before = code_version.describe_code()
-    library = shutil.copytree(code_version._LIBRARY, tmp_path / "verigrad")
-    monkeypatch.setattr(code_version, "_LIBRARY", library)
-    monkeypatch.setattr(code_version, "_hash_of", code_version._hash_of.__wrapped__)
-    (library / edited).write_text((library / edited).read_text() + "\n")
-    assert [part for part, now in code_version.describe_code().items() if now != before[part]] == changed
+def test_an_edit_changes_the_version_of_the_code_that_it_concerns(edited, changed, library):
+    before = code_version.describe_code([])
+    (library / edited).parent.mkdir(exist_ok=True)
+    with (library / edited).open("a") as file:
+        file.write("\n")
+    assert [part for part, now in code_version.describe_code([]).items() if now != before[part]] == changed
+
+
+def test_a_folder_that_has_moved_is_not_hashed_as_empty(library):
+    (library / "envs").rename(library / "environments")
+    with pytest.raises(FileNotFoundError, match="envs: holds no source"):
+        code_version.task_code_version()
 
 
 def test_later_code_extends_a_run_on_its_own_splits_and_scores_it_again(run, upgrade, plan_of, caplog):

@@ -10,8 +10,9 @@ from workspaces import ACTIVATED, EXPERIMENT, WEIGHTS, dvc, git, make_workspace,
 
 import verigrad
 from verigrad.experiments.dvc_record import record_in_dvc
-from verigrad.experiments.workspace import TEMPLATE, Workspace
+from verigrad.experiments.workspace import Workspace
 from verigrad.util.errors import InputError
+from verigrad.util.paths import TEMPLATE
 
 pytestmark = pytest.mark.slow
 

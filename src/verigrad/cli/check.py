@@ -53,8 +53,8 @@ def _of_line(workspace: Workspace, line: Plan, overrides: list[str]) -> Iterator
             yield Finding("waiting", "The next run would wait, and train nothing.", str(reason), advice, alarm=False)
             return
         yield from check_generation(generation)
-        yield from check_tasks(generation.plan.text)
-        yield from _with_the_model(generation.plan.text)
+        yield from check_tasks(generation.config)
+        yield from _with_the_model(generation.config)
 
 
 def _findings(plan: Plan) -> Iterator[Finding]:

@@ -14,10 +14,10 @@ from verigrad.experiments.kinds import require_text
 from verigrad.experiments.plans import resolve_plan
 from verigrad.experiments.trained_adapter import TrainedAdapter, find_trained, is_control_policy
 from verigrad.experiments.workspace import Workspace
-from verigrad.loop.inputs import pin_policy
 from verigrad.model.pinning import ADAPTER_CONFIG
 from verigrad.store.integrity import check_adapter
 from verigrad.store.run_folder import LINEAGE, RunFolder
+from verigrad.text.planner import pin_policy
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
 
@@ -91,4 +91,4 @@ def _of_pipeline(name: str | None, overrides: list[str]) -> tuple[str, TextPipel
         raise InputError("--pipeline: name the pipeline whose tasks and prompts to use.")
     if pipelines.has_environment(name):
         require_text(pipelines.resolve(name), f"--pipeline {name}")
-    return name, resolve_plan(pipelines, name, overrides).text
+    return name, require_text(resolve_plan(pipelines, name, overrides).config, name)

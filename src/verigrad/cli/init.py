@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from verigrad.experiments.workspace import TEMPLATE
 from verigrad.util.errors import InputError, RunError
+from verigrad.util.paths import TEMPLATE
 
 logger = logging.getLogger(__name__)
 

@@ -14,11 +14,12 @@ from verigrad.experiments.continual.line import History
 from verigrad.experiments.continual.snapshotting import examples_of_line
 from verigrad.experiments.kinds import require_text
 from verigrad.experiments.workspace import Workspace
-from verigrad.loop.inputs import pin_policy, placing
+from verigrad.loop.inputs import placing
 from verigrad.loop.splits import draw_split
 from verigrad.problems.family import LEVELS
 from verigrad.problems.task_source import TaskSource
 from verigrad.problems.verifiers.cells import plain_name
+from verigrad.text.planner import pin_policy
 from verigrad.types import SPLITS, Split, Task
 from verigrad.util.errors import InputError
 from verigrad.util.terminal import printable_lines

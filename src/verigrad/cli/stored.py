@@ -4,8 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from verigrad.experiments.workspace import find_root
 from verigrad.util.errors import InputError
+from verigrad.util.paths import find_root
 
 
 def enter_workspace_of(path: Path) -> None:

@@ -1,6 +1,7 @@
 """Read a named pipeline, or a comparison's arm: follow `extends`, apply `--set`, and validate."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,18 @@ class PipelinesFile:
 
     def has_environment(self, name: str) -> bool:
         return is_control(self._gather(name, ())[0])
+
+    def gather_all(self) -> dict[str, dict[str, Any]]:
+        """The values of every pipeline and arm by name, not yet validated. One that cannot be read is left out."""
+        names = list(self.names)
+        for comparison in self.comparison_names:
+            with suppress(InputError):
+                names += [f"{comparison}/{arm}" for arm in self.comparison(comparison).arms]
+        gathered = {}
+        for name in names:
+            with suppress(InputError):
+                gathered[name] = self._gather(name, ())[0]
+        return gathered
 
     def place_of(self, name: str, overrides: Sequence[str], path: KeyPath) -> str:
         """The line or the `--set` that gave a key its value."""

@@ -7,13 +7,10 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    JsonValue,
-    SerializationInfo,
-    field_serializer,
     model_validator,
 )
 
-from verigrad.config.function_options import checked, dumped
+from verigrad.config.function_options import FunctionEntry
 from verigrad.config.values import Fraction, Number, OneOrMore, Section, Text, name_alone
 from verigrad.problems import FAMILIES
 from verigrad.problems.verifiers import BUILT_IN
@@ -30,21 +27,15 @@ def _known_verifier(name: str) -> str:
     return name
 
 
-class VerifierEntry(Section):
+class VerifierEntry(FunctionEntry):
     name: Annotated[Text, AfterValidator(_known_verifier)]
     weight: Annotated[Number, Field(ge=-1e6, le=1e6)] = 1.0
     pass_mark: Number | None = None
     decides: bool | None = None
-    options: dict[str, JsonValue] = {}
 
     @property
     def is_built_in(self) -> bool:
-        """Such a verifier calls no server. What looks like a key in its pattern or schema is none."""
         return self.name in BUILT_IN_VERIFIERS
-
-    @field_serializer("options", when_used="json")
-    def _without_keys(self, options: dict[str, JsonValue], info: SerializationInfo) -> dict[str, JsonValue]:
-        return options if self.is_built_in else dumped(options, info)
 
     @model_validator(mode="after")
     def _takes_what_it_is_given(self) -> Self:
@@ -54,8 +45,6 @@ class VerifierEntry(Section):
             raise ValueError(f"the {self.name} verifier takes no options")
         if self.pass_mark not in (None, 1) and self.name in BUILT_IN_VERIFIERS:
             raise ValueError(f"pass_mark is for a reward function, and '{self.name}' says itself what is right")
-        if not self.is_built_in:
-            checked(self.options)
         return self
 
 

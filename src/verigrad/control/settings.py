@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from verigrad.config.function_options import Options
+from verigrad.config.function_options import FunctionEntry
 from verigrad.config.robustness import Robustness
 from verigrad.config.schedule import Schedule
 from verigrad.config.schema import Optimiser, Pipeline, Plateau, Validation
@@ -18,7 +18,6 @@ from verigrad.config.values import (
     Number,
     Positive,
     Section,
-    Text,
 )
 from verigrad.types import KindName
 
@@ -26,9 +25,7 @@ MAX_STEPS_A_ROUND = 2**22
 _Episodes = Annotated[Integer, Field(ge=1, le=10_000)]
 
 
-class Environment(Section):
-    name: Text
-    options: Options = {}
+class Environment(FunctionEntry):
     max_episode_steps: Count | None = None
     normalize_observations: bool = True
     normalize_rewards: bool = True

@@ -2,11 +2,18 @@
 
 import logging
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from verigrad.config.pipelines_file import MAX_BYTES
+from verigrad.config.yaml_document import parse_yaml
 from verigrad.experiments.workspace import Workspace
 from verigrad.store.edited_stages import pin_modules
 from verigrad.store.run_folder import RunFolder, refuse_foreign_dvc_file
+from verigrad.util.errors import InputError
+from verigrad.util.redaction import hide
+from verigrad.util.text_file import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -87,3 +94,20 @@ def _record(workspace: Workspace, folder: Path) -> None:
             if time.monotonic() > deadline:
                 raise
             time.sleep(1)
+
+
+def refuse_key_in_dvc_lock(workspace: Workspace) -> None:
+    """Raise if dvc.yaml has pipelines.yaml among a stage's `params`, as in release 0.1.0, and that holds a key."""
+    if not workspace.graph.exists():
+        return
+    pipelines, graph = (_read_yaml(workspace.root / name) for name in ("pipelines.yaml", "dvc.yaml"))
+    with suppress(KeyError, TypeError):
+        if {"pipelines.yaml": None} in graph["stages"]["plan"]["params"] and hide(pipelines) != pipelines:
+            raise InputError(
+                "dvc.yaml: would copy a key from pipelines.yaml into dvc.lock. Give the key as {env: NAME}, or "
+                "move pipelines.yaml from the plan stage's `params` to its `deps`."
+            )
+
+
+def _read_yaml(path: Path) -> Any:
+    return parse_yaml(read_text(path, MAX_BYTES), path.name).data

@@ -6,11 +6,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from verigrad.config.credentials import refuse_key_in_dvc_lock
 from verigrad.experiments.continual.line import Event, History
-from verigrad.experiments.dvc_record import record_in_dvc
+from verigrad.experiments.dvc_record import record_in_dvc, refuse_key_in_dvc_lock
 from verigrad.experiments.kinds import require_text
-from verigrad.experiments.plans import make_plan
+from verigrad.experiments.plans import make_plan, resume_plan
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.inputs import placing
 from verigrad.loop.other_run import refuse_other_run
@@ -60,7 +59,7 @@ class Launch:
         variant = self.plan.variant if deployed and overrides else None
         self.folder = RunFolder(workspace.folder_for(name, overrides, out, variant))
         self.folder.refuse_if_busy()
-        self.plan = self.plan.continuing(self.folder)
+        self.plan = resume_plan(self.plan, self.folder)
         refuse_other_run(self.plan, self.folder)
 
     @contextmanager

@@ -7,14 +7,15 @@ from typing import Any
 import pyarrow as pa
 from pydantic import ValidationError
 
-from verigrad.config.kinds import is_control, stored_pipeline
+from verigrad.config.kinds import is_control
 from verigrad.experiments.kinds import require_text
-from verigrad.loop.inputs import pin_policy
+from verigrad.experiments.plans import stored_pipeline
 from verigrad.loop.splits import draw_split
 from verigrad.model.pinning import weights_file
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
+from verigrad.text.planner import pin_policy
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
 

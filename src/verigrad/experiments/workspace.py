@@ -7,11 +7,8 @@ from pathlib import Path
 
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.util.errors import InputError
+from verigrad.util.paths import TEMPLATE, find_root, shown
 from verigrad.util.user_code.local_modules import LocalModules
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries the workspace's files. In a checkout they are at its root.
-TEMPLATE = _PACKAGE / "template" if (_PACKAGE / "template").is_dir() else _PACKAGE.parents[1]
 
 # For Prefect to read when it is imported. Its line for every task would bury the progress; its UI still gets them.
 _PREFECT_LOGGING = {
@@ -79,19 +76,3 @@ class Workspace:
             yield
         finally:
             modules.swap_out()
-
-
-def find_root(start: Path | None = None) -> Path:
-    start = (start or Path.cwd()).resolve()
-    for folder in (start, *start.parents):
-        if (folder / "pipelines.yaml").exists():
-            return folder
-    raise InputError(f"There is no pipelines.yaml in {start} or in a folder above it. `verigrad init` writes one.")
-
-
-def shown(path: Path) -> Path:
-    """Relative where it can be, to keep messages short. Links inside the current folder are left as they are."""
-    for absolute in (Path(os.path.abspath(path)), path.resolve()):  # noqa: PTH100 - `resolve` follows links
-        if absolute.is_relative_to(Path.cwd()):
-            return absolute.relative_to(Path.cwd())
-    return path.resolve()

@@ -1,31 +1,28 @@
-"""Which code made a result."""
+"""Hash the code that makes a result, and name the versions of the packages that it uses."""
 
 import functools
+from collections.abc import Iterable
 from importlib.metadata import version
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from verigrad.types import KindName
 from verigrad.util.hashing import digest
+from verigrad.util.paths import PACKAGE
 
-_LIBRARY = Path(__file__).resolve().parents[1]
-_PACKAGES = ("verigrad", "torch", "transformers", "peft", "pyarrow")
-_FOR_CONTROL = ("verigrad", "torch", "numpy", "pyarrow", "gymnasium", "mujoco")
-_FOR_TRAINING = ("algorithms", "control", "loop", "model", "text", "util/memory.py", "util/ranks.py")
+_FOR_TASKS = ("problems", "envs", "util/hashing.py")
+# Any other code counts as the training's, so that a new or renamed folder is never missed.
+_NOT_FOR_TRAINING = (*_FOR_TASKS, "cli", "orchestration", "report", "template", "util/terminal.py")
 
 
 def task_code_version() -> str:
-    """Changes with any edit to a task family or a verifier, which users make without a new release."""
-    return _hash_of("problems", "envs", "util/hashing.py")
+    """A hash of the task families and verifiers, which users edit without a new release."""
+    return _hash_of(_FOR_TASKS)
 
 
-def describe_code(kind: KindName = "text") -> dict[str, Any]:
-    packages = [name for name in _FOR_CONTROL if find_spec(name)] if kind == "control" else _PACKAGES
+def describe_code(packages: Iterable[str]) -> dict[str, Any]:
     return {
         "packages": {package: _version_of(package) for package in packages},
         "task_code": task_code_version(),
-        "training_code": _hash_of(*_FOR_TRAINING),
+        "training_code": _hash_of((".",), _NOT_FOR_TRAINING),
     }
 
 
@@ -35,8 +32,13 @@ def _version_of(package: str) -> str:
 
 
 @functools.cache
-def _hash_of(*parts: str) -> str:
-    """Each is a folder or a file of the library."""
-    found = (path for part in parts for path in sorted(_LIBRARY.glob(part if "." in part else f"{part}/**/*")))
-    files = (path for path in found if path.suffix in (".py", ".c"))
-    return digest(*(path.read_text(encoding="utf-8") for path in files))
+def _hash_of(parts: tuple[str, ...], without: tuple[str, ...] = ()) -> str:
+    """Hash the source in these files and folders of the package. Each must hold some."""
+    sources = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*") if path.suffix in (".py", ".c"))
+    files = []
+    for part in parts:
+        found = [path for path in sources if path.is_relative_to(part)]
+        if not found:
+            raise FileNotFoundError(f"{PACKAGE / part}: holds no source to hash.")
+        files += [path for path in found if not any(map(path.is_relative_to, without))]
+    return digest(*((PACKAGE / path).read_text(encoding="utf-8") for path in files))

@@ -11,7 +11,6 @@ from verigrad.envs.rewards.judge import Judge
 from verigrad.loop import summary
 from verigrad.loop.files_read import FilesRead, refuse_edited
 from verigrad.loop.ledger import Ledger
-from verigrad.loop.lineage import lineage_of
 from verigrad.loop.other_run import refuse_missing_input, refuse_other_run
 from verigrad.loop.plan import Plan
 from verigrad.loop.progress import with_progress
@@ -169,7 +168,7 @@ class Job:
 
     def _export(self, ledger: Ledger, key: str, findings: Sequence[Finding]) -> None:
         runtime, folder, last = self.runtime, self.folder, len(ledger.metrics)
-        lineages = {number: lineage_of(self.plan, folder, number) for number in {last, ledger.best_round}}
+        lineages = {number: self.plan.lineage(folder, number) for number in {last, ledger.best_round}}
         for name, weights, number in [
             ("final", runtime.policy.weights(), last),
             ("best", ledger.best_weights, ledger.best_round),

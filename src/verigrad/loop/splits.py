@@ -9,7 +9,6 @@ from verigrad.control.settings import ControlPipeline
 from verigrad.envs.sources.locate import Snapshot
 from verigrad.envs.sources.mix import task_source
 from verigrad.envs.sources.task_rows import NoRowsError
-from verigrad.loop.identity import flatten
 from verigrad.loop.other_run import key_of_training
 from verigrad.loop.plan import Plan
 from verigrad.problems.task_source import EXAMPLES_SEED, TaskSource
@@ -20,7 +19,6 @@ from verigrad.store.stored_rounds import read_whole_table
 from verigrad.store.tables import make_table
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
-from verigrad.util.hashing import digest
 
 # A question, and the conversation that it ends.
 Prompt = tuple[str, str | None]
@@ -60,7 +58,7 @@ def split_for(plan: Plan, folder: RunFolder, name: str) -> pa.Table:
     if goes_on and path.exists():
         # A damaged one is drawn again.
         with suppress(TableError):
-            if key_of(stored := read_table(path, "split")) == _key_of_split(plan, name):
+            if key_of(stored := read_table(path, "split")) == plan.split_key(name):
                 return stored
     if isinstance(config, ControlPipeline):
         return draw_episodes(config, name)
@@ -74,13 +72,7 @@ def split_for(plan: Plan, folder: RunFolder, name: str) -> pa.Table:
 def write_splits(plan: Plan, folder: RunFolder) -> None:
     splits = {name: split_for(plan, folder, name) for name in ("examples", "validation", "holdout")}
     for name, tasks in splits.items():
-        write_table(folder.split(name), "split", tasks, _key_of_split(plan, name))
-
-
-def _key_of_split(plan: Plan, name: str) -> str:
-    """Only the hold-out's has its size: DVC sees that the others are unchanged only if their bytes are."""
-    chosen = flatten(plan.identity("tasks"))
-    return digest({key: value for key, value in chosen.items() if name == "holdout" or key != "evaluation.size"})
+        write_table(folder.split(name), "split", tasks, plan.split_key(name))
 
 
 def prompts_of(tasks: pa.Table) -> set[Prompt]:

@@ -9,19 +9,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from verigrad.config.function_options import leaves
-from verigrad.config.reward import VerifierEntry
+from verigrad.config.function_options import functions_in, leaves, sections_in
 from verigrad.config.values import Section
 from verigrad.control.settings import Environment
 from verigrad.experiments.workspace import Workspace
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
+from verigrad.util.paths import PACKAGE
 from verigrad.util.redaction import hide, variable_in
 from verigrad.util.user_code import file_of, names_function
 
 # Each of these may be a link to a larger disk.
 _OWN_FOLDERS = (".", "data", "data/runs", "data/comparisons")
-_PACKAGE = Path(__file__).resolve().parents[1]
 
 _ADDRESS_NAME = re.compile(r"(?:ur[li]|host(?:name)?|[._]port|^port|endpoint|server|proxy|address|api_?base)s?$", re.I)
 
@@ -50,15 +49,11 @@ def check_parameters(workspace: Workspace, name: str, overrides: Sequence[str], 
 
 
 def _named_in_pipelines_file(workspace: Workspace) -> set[tuple[str | None, ...]]:
-    pipelines, names = workspace.pipelines, list(workspace.pipelines.names)
-    # A fault in another pipeline is no reason to stop this one.
-    for comparison in pipelines.comparison_names:
-        with suppress(InputError):
-            names += [f"{comparison}/{arm}" for arm in pipelines.comparison(comparison).arms]
     named: set[tuple[str | None, ...]] = set()
-    for name in names:
+    for name in workspace.pipelines.gather_all():
+        # A fault in another pipeline is no reason to stop this one.
         with suppress(InputError):
-            named.update(each.code for each in _restricted(pipelines.resolve(name), workspace.root))
+            named.update(each.code for each in _restricted(workspace.pipelines.resolve(name), workspace.root))
     return named
 
 
@@ -71,9 +66,7 @@ def _uses_of_keys(config: Section) -> Iterator[_Outside]:
     if isinstance(config, TextPipeline) and os.environ.get("VLLM_API_KEY"):
         for url in config.sampler.vllm.urls:
             yield _Outside("sampler.vllm.urls", ("vllm", url), f"{url} would be sent VLLM_API_KEY")
-    for key, entry in _sections(config):
-        if not (isinstance(entry, Environment) or (isinstance(entry, VerifierEntry) and not entry.is_built_in)):
-            continue
+    for key, entry in functions_in(config):
         name, options = entry.name, entry.options
         if hide(options) != options or any(variable_in(value) for _, value in leaves(options)):
             # All of them, since any option might say where the key goes.
@@ -91,7 +84,7 @@ def _outside_code(config: Section, root: Path) -> Iterator[_Outside]:
         # With the model, since a command or its arguments may tell vLLM to trust a model's code.
         program = (vllm.command, *vllm.arguments, model.name, model.revision)
         yield _Outside("sampler.vllm", program, "its command and arguments, with this model, could run any program")
-    for key, section in _sections(config):
+    for key, section in sections_in(config):
         name = str(getattr(section, "name", ""))
         if names_function(name):
             if not _is_inside(file_of(name), root) or _is_installed(file_of(name), root):
@@ -100,18 +93,6 @@ def _outside_code(config: Section, root: Path) -> Iterator[_Outside]:
                 yield _Outside(key, (name,), f"{name} is not defined in that file")
         elif isinstance(section, Environment) and ":" in name:
             yield _Outside(key, (name,), f"{name} would have Gymnasium import a module")
-
-
-def _sections(value: object, *path: str) -> Iterator[tuple[str, Section]]:
-    """Every section at any depth, with its key."""
-    if isinstance(value, Section):
-        yield ".".join(path), value
-    if isinstance(value, Section | dict):
-        for key, inner in dict(value).items():
-            yield from _sections(inner, *path, key)
-    elif isinstance(value, list | tuple):
-        for inner in value:
-            yield from _sections(inner, *path)
 
 
 def _is_inside(path: Path, root: Path) -> bool:
@@ -126,7 +107,7 @@ def _is_inside(path: Path, root: Path) -> bool:
 def _is_installed(file: Path, root: Path) -> bool:
     """Whether it belongs to verigrad or to a Python environment. Either may lie in the workspace."""
     folders = [folder for folder in Path(os.path.realpath(root / file)).parents if folder not in root.parents]
-    if _PACKAGE in folders:
+    if PACKAGE in folders:
         return True
     return any(folder.name == "site-packages" or os.path.isdir(folder / "conda-meta") for folder in folders)  # noqa: PTH112
 

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from verigrad.experiments.workspace import TEMPLATE
 from verigrad.util.errors import InputError
 from verigrad.util.hashing import digest
+from verigrad.util.paths import TEMPLATE
 
 _PACKAGES = ("tasks", "flows")
 _LOGGING = ("get_run_logger().", "logger.", "logging.", "print(")

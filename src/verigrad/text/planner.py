@@ -1,8 +1,197 @@
-"""What each step of a text run depends on."""
+"""What each step of a text run depends on: its settings, its model and its files."""
 
-from verigrad.loop.planner import Planner
+import os
+from pathlib import Path
+from typing import Any
+
+from verigrad.config.algorithms import Dpo, Sft
+from verigrad.config.tasks import SourceEntry
+from verigrad.envs.rewards.verifier_files import pin_verifier
+from verigrad.envs.sources.locate import Snapshot, locate, locate_in, pin_files
+from verigrad.loop.code_version import task_code_version
+from verigrad.loop.inputs import UnpinnedError, pinning
+from verigrad.loop.planner import Inputs, Planner
+from verigrad.model.pinning import pin_adapter, pin_model
+from verigrad.model.vllm.discovery import require_vllm, with_chosen_sampler
+from verigrad.store.files import read_json
+from verigrad.store.integrity import check_adapter
+from verigrad.store.run_folder import LINEAGE, RunFolder
 from verigrad.text.settings import TextPipeline
+from verigrad.util.errors import InputError
+from verigrad.util.hashing import digest
+from verigrad.util.user_code import file_of, names_function, pin_code
+
+_FOR_TASKS = {
+    "tasks": {"families", "sources", "levels", "steps", "snapshot"},
+    # Their questions are kept out of the splits.
+    "retention": {"sources"},
+    "prompt": {"examples"},
+    "evaluation": {"size", "validation_size"},
+}
+_FOR_HOLDOUT = {
+    **_FOR_TASKS,
+    "model": True,
+    "prompt": True,
+    "sampler": True,
+    "reward": True,
+    "retention": True,
+    "benchmarks": True,
+    "evaluation": {"size", "k", "temperature"},
+}
+_NOT_FOR_TRAINING = {
+    "evaluation": {"size", "k", "temperature", "perturbations", "epsilon"},
+    "retention": {"size", "prompt", "max_new_tokens", "stop"},
+    "benchmarks": True,
+    "schedule": True,
+    "promotion": True,
+}
+# As arguments of `model_dump`.
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "tasks": {"include": _FOR_TASKS},
+    "holdout": {"include": _FOR_HOLDOUT},
+    "train": {"exclude": _NOT_FOR_TRAINING},
+}
 
 
 class TextPlanner(Planner[TextPipeline]):
-    pass
+    packages = ("verigrad", "torch", "transformers", "peft", "pyarrow")
+
+    @property
+    def task_code(self) -> str:
+        return task_code_version()
+
+    @property
+    def sources(self) -> list[str]:
+        # A pipeline that lists none trains on every family that there is.
+        return [entry.label for entry in self.config.tasks.entries]
+
+    def settings(self, step: str) -> dict[str, Any]:
+        config = self.config
+        settings = config.model_dump(mode="json", **_SETTINGS[step])
+        settings.get("sampler", {}).pop("vllm", None)
+        settings.get("reward", {}).pop("retry_seconds", None)
+        if step == "holdout" and config.perturbations:
+            settings["evaluation"]["epsilon"] = config.evaluation.epsilon
+        if step == "train" and any(map(_reads_given_answers, config.by_phase.values())):
+            # Given answers to hold-out tasks are left out of training.
+            settings["evaluation"]["size"] = config.evaluation.size
+        return settings
+
+    def derived(self, step: str) -> dict[str, Any]:
+        if step == "tasks" and self.config.prompt.columns:
+            # They are read as parts of a file's tasks.
+            return {"columns": list(self.config.prompt.columns)}
+        if step == "holdout" and self.config.perturbations:
+            return {"perturbations": self.config.perturbations}
+        return {}
+
+    def pin_files(self) -> Inputs:
+        config = self.config
+        inputs: Inputs = {"tasks": {}, "reward": {}, "benchmarks": {}, "algorithm": {}}
+        if config.tasks.snapshot:
+            with pinning("tasks", "snapshot"):
+                inputs["tasks"][config.tasks.snapshot] = Snapshot(config.tasks.snapshot).pin()
+        for source in config.tasks.entries:
+            self._pin_source("tasks", source, inputs)
+        for source in config.retention.sources:
+            self._pin_source("retention", source, inputs)
+        for entry in config.benchmarks.sets:
+            from verigrad.envs.sources.benchmarks import benchmark_files
+
+            with pinning("benchmarks", "sets"):
+                inputs["benchmarks"][entry.path or entry.name] = pin_files(benchmark_files(entry))
+        for name, phase in config.by_phase.items():
+            inputs["algorithm"] |= _pin_given(phase, *(("phases", name) if name else ()))
+        return inputs
+
+    def _pin_source(self, section: str, source: SourceEntry, inputs: Inputs) -> None:
+        """Add the hashes of a source's files and of its verifiers' to `inputs`."""
+        with pinning(section, "sources"):
+            if names_function(source.name):
+                inputs["tasks"][str(file_of(source.name))] = pin_code(source.name)
+            elif not source.is_generated:
+                for path, subset in source.locations:
+                    files = locate_in(self.config.tasks.snapshot, path, subset)
+                    # Two subsets of one source share its name.
+                    inputs["tasks"][path] = inputs["tasks"].get(path, "") + pin_files(files)
+        with pinning(*((section, "sources") if source.verifiers else ("reward", "verifiers"))):
+            for verifier in source.verifiers or self.config.reward.verifiers:
+                inputs["reward"] |= pin_verifier(verifier)
+
+    def pin(self) -> tuple[TextPipeline, str | None]:
+        config = with_chosen_sampler(self.config)
+        if config.sampler.name == "vllm" and not config.sampler.vllm.urls:
+            with pinning("sampler", "name"):
+                require_vllm(config.sampler.vllm.command)
+        return pin_policy(config)
+
+    def changed_weights(self, parent: str | None) -> str | None:
+        config, now = pin_policy(self.config)
+        if now != parent:
+            return config.lora.start
+        return None if config.model.revision == self.config.model.revision else config.model.name
+
+    def lineage(self, folder: RunFolder, rounds: int, parent: str | None) -> dict[str, Any]:
+        from verigrad.store.parquet import read_table
+
+        data: dict[str, Any] = {"tasks_drawn": 0, "tasks": None}
+        for number in range(1, rounds + 1):
+            tasks = read_table(folder.round_table("tasks", number), "tasks").to_pylist()
+            data["tasks_drawn"] += len(tasks)
+            data["tasks"] = digest(data["tasks"] or "", tasks)
+        for name in ("examples", "validation"):
+            data[name] = digest(read_table(folder.split(name), "split").to_pylist())
+        return {"parent": parent and {"adapter": self.config.lora.start, "weights": parent}, "data": data}
+
+
+def pin_policy(config: TextPipeline) -> tuple[TextPipeline, str | None]:
+    """Return the settings with the model's revision, and the starting adapter's hash.
+
+    An adapter of verigrad's keeps the revision that it was trained on.
+    """
+    model = config.model
+    start = config.lora.start
+    with pinning("lora", "start"):
+        if start and os.path.isdir(start):  # noqa: PTH112 - Path.is_dir raises on a name that is too long for a file
+            check_adapter(Path(start))
+        parent = start and pin_adapter(Path(start))
+        base = _model_under(start) if start else {}
+    inherited = base["revision"] if base.get("name") == model.name else None
+    with pinning("model", "name"):
+        revision = pin_model(model.name, model.revision or inherited)
+    if base and base["revision"] != revision:
+        cause = f"{start} was trained on {base['name']} at {base['revision']}, not on {model.name} at {revision}."
+        raise UnpinnedError(("lora", "start"), f"lora.start: {cause}")
+    return config.model_copy(update={"model": model.model_copy(update={"revision": revision})}), parent
+
+
+def _model_under(adapter: str) -> dict[str, Any]:
+    """The `model` section that an adapter was trained with. It is empty for another tool's adapter."""
+    lineage = Path(adapter) / LINEAGE
+    if not lineage.exists():
+        return {}
+    settings = read_json(lineage)["config"]
+    if "environment" in settings:
+        raise InputError(f"lora.start: {adapter} is a control policy, and not a language model's adapter.")
+    return dict(settings["model"])
+
+
+def _reads_given_answers(config: TextPipeline) -> bool:
+    """Whether it trains on a file of pairs, or on another run's rollouts."""
+    algorithm = config.algorithm
+    return algorithm.is_given_answers and any(getattr(algorithm, key, None) for key in ("pairs", "run"))
+
+
+def _pin_given(config: TextPipeline, *place: str) -> dict[str, str]:
+    """Hash the answers that a phase is given. Pairs are read too, so that a fault is found before the model loads."""
+    algorithm = config.algorithm
+    if not _reads_given_answers(config):
+        return {}
+    from verigrad.envs.sources.given import pin_rollouts, read_pairs
+
+    if isinstance(algorithm, Dpo) and algorithm.pairs:
+        with pinning(*place, "algorithm", "pairs"):
+            read_pairs(algorithm.pairs)
+            return {algorithm.pairs: pin_files(locate(algorithm.pairs, None))}
+    with pinning(*place, "algorithm", "run"):
+        return {algorithm.run: pin_rollouts(algorithm.run)} if isinstance(algorithm, Sft) and algorithm.run else {}

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from verigrad.config.function_options import WITH_KEYS
 from verigrad.config.reward import Reward, VerifierEntry
 from verigrad.envs.rewards import forms
 from verigrad.envs.rewards.built_in import QUICK, load_built_in, scores_of
@@ -55,7 +54,7 @@ class Processes:
         self._started: dict[str, Guarded] = {}
 
     def of(self, entry: VerifierEntry) -> Retrying:
-        key = entry.model_dump_json(include={"name", "options"}, context=WITH_KEYS)
+        key = repr((entry.name, entry.options))
         if key not in self._started:
             self._started[key] = Guarded(entry, self.reward.timeout, self._rounds)
         return Retrying(self._started[key], self.reward.retry_seconds)

@@ -7,6 +7,7 @@ import numpy as np
 from verigrad.experiments.comparison.arms import ArmRun
 from verigrad.experiments.comparison.finished_run import Results, mean_of, of_any_run
 from verigrad.experiments.comparison.intervals import SIGNIFICANCE, Marks, between_arms, over_untrained
+from verigrad.experiments.kinds import require_text
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
 from verigrad.text.evaluation.perturbations import by_perturbation
@@ -25,7 +26,10 @@ def gather_accuracies(name: str, by_arm: _ByArm) -> Results:
     untrained, trained = _shared_marks(by_arm)
     if (tasks := next(iter(trained.values())).shape[1]) < 2:
         raise RunError(f"{name}: fewer than two hold-out tasks were scored in every run, so nothing can be compared.")
-    gains, config = over_untrained(trained, untrained), next(iter(by_arm.values()))[0].plan.text
+    gains, config = (
+        over_untrained(trained, untrained),
+        require_text(next(iter(by_arm.values()))[0].plan.config, "accuracy"),
+    )
     perturbed = {each: _perturbed(by_arm, each, len(config.perturbations)) for each in config.perturbations}
     return {
         "tasks": tasks,
@@ -81,7 +85,7 @@ def _marks(run: ArmRun, policy: str, perturbation: str | None) -> dict[str, bool
 
 
 def _of_arm(runs: Sequence[ArmRun]) -> Results:
-    config, each = runs[0].plan.text, list(map(_of_run, runs))
+    config, each = require_text(runs[0].plan.config, runs[0].plan.name), list(map(_of_run, runs))
     return {
         "method": config.method,
         "is_given_answers": any(phase.algorithm.is_given_answers for phase in config.by_phase.values()),

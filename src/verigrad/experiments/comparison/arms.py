@@ -9,8 +9,9 @@ from typing import Any
 from verigrad.config.reward import VerifierEntry
 from verigrad.config.schema import Pipeline
 from verigrad.envs.rewards.judge import Judge, verifiers_of
+from verigrad.experiments.kinds import require_text
 from verigrad.experiments.plans import resolve_plan
-from verigrad.experiments.workspace import Workspace, shown
+from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan
 from verigrad.loop.splits import split_for
 from verigrad.store.files import read_json, replacing
@@ -20,6 +21,7 @@ from verigrad.store.side_inputs import changed_inputs
 from verigrad.text.settings import TextPipeline
 from verigrad.types import Row
 from verigrad.util.errors import InputError
+from verigrad.util.paths import shown
 
 # What decides the questions that the arms are scored on, and how.
 _ALIKE = {
@@ -92,7 +94,7 @@ class Arms:
         own, expected = _scored_on(config), _scored_on(first.plan.config)
         for path in (path for path in own if own[path] != expected[path]):
             refuse(path, f"{'.'.join(path)} differs between the arms {first.arm} and {run.arm}. Set it under 'shared'")
-        if isinstance(config, TextPipeline) and not _judge_alike(config, first.plan.text):
+        if isinstance(config, TextPipeline) and not _judge_alike(config, require_text(first.plan.config, first.arm)):
             cause = f"reward.verifiers differs between the arms {first.arm} and {run.arm} in what says that an answer"
             refuse(("reward", "verifiers"), f"{cause} is right. Set it under 'shared'")
         if config.evaluation.size < 2:

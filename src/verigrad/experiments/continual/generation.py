@@ -14,7 +14,8 @@ from verigrad.experiments.continual.gate import FEWEST_TEST_TASKS, next_start
 from verigrad.experiments.continual.line import History, name_of
 from verigrad.experiments.continual.promotion_tasks import PromotionTasks, draw_promotion_tasks
 from verigrad.experiments.continual.snapshotting import names_to_copy, reading, snapshot_of, take_snapshot
-from verigrad.experiments.plans import make_plan
+from verigrad.experiments.kinds import require_text
+from verigrad.experiments.plans import make_plan, resume_plan
 from verigrad.loop.other_run import OtherRunError, refuse_other_run
 from verigrad.loop.plan import Plan
 from verigrad.loop.splits import draw_split
@@ -51,7 +52,10 @@ class Generation:
         self.folder = folder or history.folder_of(self.number)
         self.snapshot = snapshot_of(self.folder)
         self._line, self._commit = line, _git_commit()
-        self._origin = digest(line.text.model.name, line.text.model.revision, config.lora.model_dump(), line.parent)
+        self._pinned = require_text(line.config, line.name)
+        self._origin = digest(
+            self._pinned.model.name, self._pinned.model.revision, config.lora.model_dump(), line.parent
+        )
         # The generation that it trains from.
         self.start = history.start(self._origin)
         start = self.adapter_of(self.start)
@@ -63,13 +67,17 @@ class Generation:
         self._config = config.model_copy(update=changes)
         self._has_files = bool(names_to_copy(config))
 
+    @property
+    def config(self) -> TextPipeline:
+        return require_text(self.plan.config, self.plan.name)
+
     def adapter_of(self, generation: int) -> Path | None:
         """The starting policy has none, unless the pipeline gives `lora.start`."""
         if generation == self.number:
             return self.folder.adapters["final"]
         if generation:
             return self.history.adapter_of(generation)
-        return Path(first) if (first := self._line.text.lora.start) else None
+        return Path(first) if (first := self._pinned.lora.start) else None
 
     def begin(self) -> None:
         """Take the snapshot, and find out before any training whether there is enough to train and test on."""
@@ -90,13 +98,13 @@ class Generation:
             if self._has_files:
                 take_snapshot(self.snapshot, self._config, self._start_run(), self.history.earlier_runs())
             self._pin()
-            _refuse_too_few_rows(self.plan.text)
+            _refuse_too_few_rows(self.config)
         except NoRowsError as error:
             raise NothingToDoError(f"There are too few rows yet. {error}") from error
         tested = self.history.tested()
         if tested and self._basis() is not None and self._basis() == tested[-1].basis:
             raise NothingToDoError(f"No row or setting has changed since generation {tested[-1].generation}.")
-        needed = min(FEWEST_TEST_TASKS, self.plan.text.promotion.size)
+        needed = min(FEWEST_TEST_TASKS, self.config.promotion.size)
         if (found := len(self.evidence().sample)) < needed:
             raise NothingToDoError(f"The files have {found} rows to test on, and a decision needs {needed}.")
 
@@ -115,7 +123,7 @@ class Generation:
 
     def _pin(self) -> None:
         config = reading(self.snapshot, self._config) if self._has_files else self._config
-        self.plan = make_plan(self._line.name, config).continuing(self.folder)
+        self.plan = resume_plan(make_plan(self._line.name, config), self.folder)
 
     def _start_run(self) -> RunFolder | None:
         """The run that made the adapter that this one trains from, if it is there."""
@@ -128,11 +136,11 @@ class Generation:
     def _basis(self) -> str | None:
         """A hash of the rows and the settings. There is none where tasks are generated, as those are always new."""
         line, inputs = self._line, self.plan.inputs
-        if any(entry.is_generated for entry in line.text.tasks.entries):
+        if any(entry.is_generated for entry in self._pinned.tasks.entries):
             return None
-        retained = [inputs["tasks"].get(entry.name) for entry in line.text.retention.sources]
+        retained = [inputs["tasks"].get(entry.name) for entry in self._pinned.retention.sources]
         settings = line.identity("train") | {"inputs": inputs["reward"]}
-        others = line.text.model_dump(mode="json", include={"promotion", "retention"})
+        others = self._pinned.model_dump(mode="json", include={"promotion", "retention"})
         rows = read_keys(self.snapshot.rows).tolist()
         return digest(rows, retained, list(inputs["algorithm"].values()), settings, others)
 
@@ -142,7 +150,7 @@ class Generation:
         for run in reversed(self.history.earlier_runs()) if self._has_files else ():
             first = group_by(_test_tasks(run), "category") | first
         earlier = _test_tasks(self.history.folder_of(self.parent))
-        return draw_promotion_tasks(self.plan.text, earlier, [task for tasks in first.values() for task in tasks])
+        return draw_promotion_tasks(self.config, earlier, [task for tasks in first.values() for task in tasks])
 
     def note_failure(self, error: Exception) -> None:
         """A fault may pass, but one that comes every time must not hold a schedule up for good."""

@@ -35,7 +35,7 @@ def compare_with_incumbent(job: Job, generation: Generation) -> bool:
 
     fair = {task["id"] for task in evidence.sample}
     old_sample, new_sample = ([row for row in rows if row["task_id"] in fair] for rows in (old, new))
-    test, significance = tally(old_sample, new_sample), job.plan.text.promotion.significance
+    test, significance = tally(old_sample, new_sample), generation.config.promotion.significance
     changes, records, holders = _by_group(policies, generation, old, new, evidence)
     guarded = {"the test tasks": test, **changes, **_by_age(old, new, evidence), **against_records(changes, records)}
     decision = decide(test, guarded, significance, generation.history.losses_against(generation.parent))

@@ -17,7 +17,7 @@ _CATEGORIES_NAMED = 10
 
 def check_generation(generation: Generation) -> Iterator[Finding]:
     yield _training(generation)
-    evidence, promotion = generation.evidence(), generation.plan.text.promotion
+    evidence, promotion = generation.evidence(), generation.config.promotion
     size, wins = len(evidence.sample), fewest_wins(promotion.significance)
     if size < wins:
         account = f"It has {size:,} tasks, and promotion.significance asks for {wins} more right answers at the least."
@@ -31,7 +31,7 @@ def check_generation(generation: Generation) -> Iterator[Finding]:
     yield Finding("promotion", "The promotion test can show a gain.", account, advice, alarm=False)
 
     counts = Counter(task["category"] for task in evidence.tasks)
-    for file in files_of(generation.plan.text).values():
+    for file in files_of(generation.config).values():
         counts.update(dict.fromkeys(file.rows.category_numbers, 0))
     if thin := sorted((count, name) for name, count in counts.items() if count < TASKS_A_CATEGORY):
         named = ", ".join(f"{name} ({count})" for count, name in thin[:_CATEGORIES_NAMED])
@@ -46,7 +46,7 @@ def check_generation(generation: Generation) -> Iterator[Finding]:
 
 
 def _training(generation: Generation) -> Finding:
-    config, accounts = generation.plan.text, []
+    config, accounts = generation.config, []
     for name, file in files_of(config).items():
         keys = file.keys[file.splits == SPLITS.index("train")]
         new = int(np.isin(keys, read_keys(generation.snapshot.new)).sum())
