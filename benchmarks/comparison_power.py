@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.stats import norm
 
-from verigrad.experiments.comparison.intervals import Difference, between_arms
+from verigrad.util.intervals import Difference, between_arms
 
 TRIALS, TASKS = 400, 300
 Differences = dict[tuple[str, str], Difference]

@@ -6,9 +6,8 @@ import time
 from pathlib import Path
 
 import verigrad
-from verigrad.experiments.continual.line import History
+from verigrad.experiments.continual.line import History, history_rows
 from verigrad.report.markdown import table
-from verigrad.report.wording import history_rows
 
 DATES = Path(__file__).resolve().parents[1] / "examples" / "dates" / "dates.csv"
 PIPELINE = {

@@ -8,13 +8,11 @@ from pathlib import Path
 
 import pytest
 from judging import SUMS, judging, pipeline_of, write_rows
+from reporting import summary_card
 from tiny import assert_refused, tiny_settings, write_pipelines
 
 import verigrad
 from verigrad.envs.rewards.judge import Judge
-from verigrad.experiments.plans import read_plan
-from verigrad.report import cards
-from verigrad.report.stored import read_results
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.checks.before_training import check_before_training
 from verigrad.util.errors import InputError, RunError
@@ -363,5 +361,5 @@ def test_a_reward_that_needs_no_reference_trains_and_the_checks_head_its_report(
     assert findings["references"]["alarm"]
     assert findings["holdout"]["alarm"]
     folder = RunFolder(run.folder)
-    for report in (run.report.read_text(), cards.summary(read_plan(folder), folder, read_results(folder), None)):
+    for report in (run.report.read_text(), summary_card(folder)):
         assert report.index("reference answers fail") < report.index("All 1 rounds ran")

@@ -5,7 +5,7 @@ import pytest
 from comparison_power import TASKS, TRIALS, has_a_winner, second_beats_first, share_of_trials, simulate
 from scipy.stats import ttest_rel
 
-from verigrad.experiments.comparison.intervals import between_arms, over_untrained
+from verigrad.util.intervals import between_arms, over_untrained
 
 
 @pytest.mark.parametrize("aptitude", [0, 0.5])

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from reporting import write_report
 from safetensors.torch import load_file
 from tiny import adapter_bytes, has_an_e, make_job, make_model
 
 from verigrad.problems.verifiers.verdict import right, wrong
-from verigrad.report.page import write_report
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
 from verigrad.store.schemas import TableError
 from verigrad.text.stages import TEXT_STAGES

@@ -12,7 +12,7 @@ from tiny import command
 from verigrad.envs.rewards.built_in import load_built_in
 from verigrad.problems.verifiers import BUILT_IN
 from verigrad.problems.verifiers.verdict import judge
-from verigrad.store.rollouts import verdict_word
+from verigrad.text.transcripts import verdict_word
 from verigrad.util.errors import InputError
 
 RAMBLE = " Six and six make twelve, as anyone can see." * 10

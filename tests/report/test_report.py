@@ -1,10 +1,9 @@
 from html.parser import HTMLParser
 
 import pytest
+from reporting import print_closing_table, write_report
 from tiny import has_an_e, make_job
 
-from verigrad.report.closing import print_closing_table
-from verigrad.report.page import write_report
 from verigrad.store.files import read_json
 from verigrad.text.runtime import Runtime
 

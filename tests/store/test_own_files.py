@@ -4,10 +4,10 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from reporting import write_metrics_and_plots
 from runs import as_dvc_does
 from tiny import counting_rollouts, files_of
 
-from verigrad.report.for_dvc import write_metrics_and_plots
 from verigrad.store.files import files_in, replacing_folder
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.stages import TEXT_STAGES

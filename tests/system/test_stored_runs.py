@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from peft import AutoPeftModelForCausalLM
+from reporting import write_report
 from store_runs import STORED, defaults
 from tiny import files_of
 
@@ -16,7 +17,6 @@ from verigrad.experiments.workspace import Workspace
 from verigrad.loop.identity import FORMER_DEFAULTS
 from verigrad.problems.family import task_id
 from verigrad.problems.task_source import split_of
-from verigrad.report.page import write_report
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
 

@@ -4,11 +4,10 @@ import itertools
 from dataclasses import replace
 
 import pytest
+from reporting import print_closing_table, write_report
 from tiny import LEARNING, has_an_e
 
 from verigrad.problems.verifiers.verdict import malformed, right, wrong
-from verigrad.report.closing import print_closing_table
-from verigrad.report.page import write_report
 from verigrad.store.files import read_json
 from verigrad.store.stored_rounds import read_whole_table
 from verigrad.text.evaluation import diagnosis

@@ -7,6 +7,7 @@ from random import Random
 import pandas
 import pytest
 import torch
+from reporting import write_report
 from tiny import (
     Killed,
     counting_rollouts,
@@ -28,7 +29,6 @@ from verigrad.model import logprobs as scoring
 from verigrad.model.logprobs import Exchange
 from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.task_source import TaskSource
-from verigrad.report.page import write_report
 from verigrad.store.files import read_json
 from verigrad.text.evaluation.rewording import REWORDINGS
 from verigrad.text.perturbed import evaluate_perturbed

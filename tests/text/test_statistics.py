@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from verigrad.report.wording import conclusion
 from verigrad.text.evaluation.gain import paired_gain
 from verigrad.text.evaluation.scores import accuracy, cons_at_k, pass_at_k, score_split
+from verigrad.text.view import conclusion
 
 
 def rows(marks, **columns):

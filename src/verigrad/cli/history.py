@@ -1,8 +1,8 @@
 """`verigrad history` and `rollback`."""
 
-from verigrad.experiments.continual.line import History, name_of
+from verigrad.experiments.continual.line import History, history_rows
 from verigrad.experiments.workspace import Workspace
-from verigrad.report import wording
+from verigrad.report.wording import name_of
 from verigrad.util.errors import InputError, suggest
 from verigrad.util.terminal import plain_table, results_console
 
@@ -10,7 +10,7 @@ from verigrad.util.terminal import plain_table, results_console
 def print_history(name: str) -> None:
     history = _history_of(name)
     history.mend_link()
-    results_console().print(plain_table(wording.history_rows(history.events())))
+    results_console().print(plain_table(history_rows(history.events())))
     print("Counts go from the incumbent's right answers to the candidate's, on the same tasks.")
     where = f": {history.promoted.absolute()}" if history.incumbent() else "."
     print(f"The incumbent is {name_of(history.incumbent())}{where}")

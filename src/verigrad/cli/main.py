@@ -163,8 +163,9 @@ def inspect(
 ) -> None:
     """Show a run's rollouts, with their questions and verdicts."""
     from verigrad.cli.inspect import print_rollouts
+    from verigrad.report.view import RolloutFilter
 
-    print_rollouts(run, rounds or [], family or [], verdict or [], limit, as_json=as_json)
+    print_rollouts(run, RolloutFilter(rounds or [], family or [], verdict or [], limit), as_json=as_json)
 
 
 @app.command()

@@ -36,6 +36,7 @@ def run_pipeline(name: str, overrides: list[str], out: Path | None, *, prefect: 
 
         finished = run(name, overrides, out=out, prefect=prefect, continual=continual)
 
+    from verigrad.experiments.plans import read_plan
     from verigrad.report.closing import print_closing_table
 
     if is_follower():
@@ -43,4 +44,5 @@ def run_pipeline(name: str, overrides: list[str], out: Path | None, *, prefect: 
     if finished.summary["status"] == "skipped":
         print(printable(finished.summary["message"]))
     else:
-        print_closing_table(RunFolder(finished.folder))
+        folder = RunFolder(finished.folder)
+        print_closing_table(folder, read_plan(folder).kind.view)

@@ -42,7 +42,7 @@ def _run_step(workspace: Workspace, step: str) -> str:
             from verigrad.report.closing import print_closing_table
 
             write_reports(workspace, folder)
-            print_closing_table(folder)
+            print_closing_table(folder, plan.kind.view)
         else:
             from verigrad.loop.job import Job
             from verigrad.loop.runtimes import plain_stages

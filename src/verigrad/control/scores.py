@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import scipy
 
-from verigrad.text.evaluation.scores import share_with_interval
 from verigrad.types import Row
+from verigrad.util.intervals import share_with_interval
 from verigrad.util.rows import group_by
 
 ATTACKS = ("random", "critic", "mad")

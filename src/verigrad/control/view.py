@@ -1,19 +1,78 @@
-"""A control run's figures as rows and sentences, shared by the page, the terminal and the Prefect UI."""
+"""A control run as curves, rows and sentences."""
 
+import itertools
+import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verigrad.control.diagnosis import direction_of
 from verigrad.control.scores import ATTACKS
 from verigrad.control.settings import ControlPipeline
-from verigrad.report.view import View
+from verigrad.report.view import Account, Card, Curve, RolloutFilter, View
+from verigrad.report.wording import Summary, policy_headings
+from verigrad.store.run_folder import RunFolder
+from verigrad.store.stored_rounds import read_whole_table
+from verigrad.types import Row
+from verigrad.util.errors import InputError
 
-Summary = dict[str, Any]
+if TYPE_CHECKING:
+    from verigrad.report.plots import ImageFormat, Plot
+
+
 LABELS = {"clean": "Clean", "random": "Random noise", "critic": "Critic attack", "mad": "MAD attack"}
+_CURVES = (
+    Curve(
+        "Return",
+        "Training actions are sampled, and validation takes the likeliest.",
+        {"mean_reward": "training", "validation_return": "validation", "validation_worst_return": "worst attack"},
+    ),
+    Curve("Robustness", "On validation, the worst attacked return over the clean one.", {"eval/robustness": ""}),
+    Curve("Length", "Mean steps in a training episode.", {"mean_length": ""}),
+    Curve("Entropy", "Nats a step. It falls as the policy grows sure of its actions.", {"entropy": ""}),
+    Curve("Clipped steps", "Those whose probability moved past the clip.", {"clip_fraction": ""}, is_share=True),
+)
+
+
+class ControlView(View[ControlPipeline]):
+    template = "control/page.html.jinja"
+    product = "Policy"
+    validation_score = "validation_return"
+
+    def format_score(self, value: float) -> str:
+        return amount(value)
+
+    def curves(self) -> Sequence[Curve]:
+        return _CURVES
+
+    def account(self, summary: Summary) -> Account:
+        columns = {heading: _cells(summary[name]) for name, heading in policy_headings(summary).items()}
+        rows = [
+            {"Hold-out return": label} | {heading: cells[label] for heading, cells in columns.items()}
+            for label in columns["Before"]
+        ]
+        return Account(_conclusion(summary), rows)
+
+    def headline_scores(self, summary: Summary) -> dict[str, float | None]:
+        clean = {name: summary[name]["returns"]["clean"] for name in ("baseline", "final", "best")}
+        return clean | {"worst_attacked": summary["final"]["worst_return"]}
+
+    def page_context(self, folder: RunFolder, summary: Summary, metrics: Sequence[Row]) -> dict[str, Any]:
+        return {"by_radius": _draw_by_radius(summary, "svg")}
+
+    def card(self, folder: RunFolder, summary: Summary) -> Card:
+        return Card("robustness", "Return against the attack's radius", _draw_by_radius(summary, "png").markdown)
+
+    def print_rollouts(self, folder: RunFolder, wanted: RolloutFilter, *, as_json: bool) -> None:
+        if wanted.families or wanted.verdicts:
+            raise InputError(f"{folder.path}: has episodes, which have no family or verdict. Use --round and --limit.")
+        stored = read_whole_table(folder, "verdicts").to_pylist()
+        episodes = (row for row in stored if not wanted.rounds or row["round"] in wanted.rounds)
+        for row in itertools.islice(episodes, wanted.limit):
+            print(json.dumps(row) if as_json else _episode_line(row))
 
 
 def amount(value: float | None, sign: str = "") -> str:
-    """Whole numbers for large returns, and decimals for small ones."""
+    """Write a return: a large one as a whole number, and a small one with decimals."""
     if value is None:
         return "-"
     return format(value, f"{sign},.{0 if abs(value) >= 100 else 1 if abs(value) >= 1 else 3 if value else 0}f")
@@ -28,14 +87,6 @@ def ratio(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
-def return_rows(summary: Summary, headings: dict[str, str]) -> list[dict[str, str]]:
-    columns = {heading: _cells(summary[name]) for name, heading in headings.items()}
-    return [
-        {"Hold-out return": label} | {heading: cells[label] for heading, cells in columns.items()}
-        for label in columns["Before"]
-    ]
-
-
 def _cells(scores: Summary) -> dict[str, str]:
     returns, intervals = scores["returns"], scores["return_intervals"]
     return {
@@ -47,17 +98,33 @@ def _cells(scores: Summary) -> dict[str, str]:
     }
 
 
-def conclusion(summary: Summary) -> str:
-    before, after, direction = summary["baseline"], summary["final"], direction_of(summary["gain"])
+def _conclusion(summary: Summary) -> str:
+    before, after = summary["baseline"], summary["final"]
     change = (
         f"The clean return went from {amount(before['returns']['clean'])} to {amount(after['returns']['clean'])} "
         f"over {after['n']:,} hold-out episodes"
     )
-    verdict = ("no clear difference", "a clear gain", "a clear loss")[direction]
+    verdict = ("no clear difference", "a clear gain", "a clear loss")[direction_of(summary["gain"])]
     worst = LABELS[min(ATTACKS, key=after["returns"].get)]
     attacked = f" At a radius of {after['radius']:g}, the worst ({worst}) leaves {amount(after['worst_return'])}."
     return f"{change}, which is {verdict}.{attacked if after['radius'] else ''}"
 
 
-class ControlView(View[ControlPipeline]):
-    pass
+def _episode_line(row: Row) -> str:
+    place = f"Round {row['round']}, copy {row['group']}, episode {row['episode']}"
+    end = "it ended" if row["terminated"] else "its time ran out"
+    return f"{place}: {row['reward']:,.1f} in {row['length']:,} steps, until {end}"
+
+
+def _draw_by_radius(summary: Summary, form: "ImageFormat") -> "Plot":
+    from verigrad.report.plots import COLOURS, Plot, as_url, new_axes
+
+    axes = new_axes(6, 3.2)
+    points = summary["final"]["by_radius"]
+    radii = [point["radius"] for point in points]
+    for attack, colour, marker in zip(ATTACKS, COLOURS, "os^", strict=True):
+        axes.plot(radii, [point[attack] for point in points], marker=marker, color=colour, label=LABELS[attack])
+    axes.axhline(summary["baseline"]["returns"]["clean"], color="#9ca3af", ls=":", label="Untrained, clean")
+    axes.legend(frameon=False)
+    axes.set(xlabel="radius", ylabel="return")
+    return Plot("Return against radius", "The last policy's mean on the hold-out episodes.", as_url(axes, form))

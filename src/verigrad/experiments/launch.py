@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from verigrad.experiments.continual.line import Event, History
 from verigrad.experiments.dvc_record import record_in_dvc, refuse_key_in_dvc_lock
 from verigrad.experiments.kinds import require_text
-from verigrad.experiments.plans import make_plan, resume_plan
+from verigrad.experiments.plans import make_plan, read_plan, resume_plan
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.inputs import placing
 from verigrad.loop.other_run import refuse_other_run
@@ -106,12 +106,15 @@ class Launch:
 
 
 def write_reports(workspace: Workspace, folder: RunFolder) -> None:
+    from verigrad.loop.curves import read_curves
     from verigrad.report.for_dvc import write_metrics_and_plots
     from verigrad.report.page import write_report
 
-    write_report(folder)
+    view = read_plan(folder).kind.view
+    metrics = read_curves(folder)
+    write_report(folder, view, metrics)
     if workspace.is_experiment_folder(folder.path):
-        write_metrics_and_plots(folder, workspace.experiment_reports)
+        write_metrics_and_plots(folder, view, metrics, workspace.experiment_reports)
 
 
 def run_directly(launch: Launch) -> None:

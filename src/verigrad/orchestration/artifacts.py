@@ -16,12 +16,16 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
+from verigrad.experiments.continual.line import Event, history_rows
+from verigrad.experiments.continual.line_plot import draw_line
 from verigrad.experiments.launch import Launch
 from verigrad.loop.curves import read_curves
 from verigrad.loop.job import Watcher
-from verigrad.loop.plan import Plan
-from verigrad.report import cards, wording
-from verigrad.report.stored import read_results
+from verigrad.report import cards
+from verigrad.report.markdown import escape
+from verigrad.report.plots import draw_curves
+from verigrad.report.view import Table, View, read_results
+from verigrad.report.wording import name_of
 from verigrad.types import Row
 from verigrad.util.hashing import digest
 
@@ -45,74 +49,68 @@ class Artifacts:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        launch = self._launch
         # A cancelled run is killed after 30 seconds, so only a completed one waits long for the server.
         with self._client(retries=2 if error else None) as client:
             if error:
-                account = cards.stopped(error, (self._launch.plan, self._launch.folder) if self._launch else None)
+                account = cards.stopped(error, (launch.plan.config, launch.folder) if launch else None)
                 self._show(client, "summary", MarkdownArtifact(markdown=account, description="What happened"))
-            elif self._launch and (skip := self._launch.skip):
-                self._show_line(client, self._launch)
-                self._show(client, "summary", MarkdownArtifact(markdown=cards.skipped(skip), description="Skipped"))
-            elif self._launch:
-                self._show_line(client, self._launch)
-                self._show_results(client, self._launch)
+            elif launch:
+                events = launch.history.events() if launch.history else []
+                self._show_line(client, events)
+                if skip := launch.skip:
+                    account = f"**{escape(skip.message)}**\n\nThe incumbent is still {name_of(skip.incumbent_after)}."
+                    self._show(client, "summary", MarkdownArtifact(markdown=account, description="Skipped"))
+                else:
+                    self._show_results(client, launch, events[-1].message if events else "")
 
     def watch(self, launch: Launch) -> Watcher:
-        """Call it once the run has its folder."""
+        """Give the function that shows each round. Call it once the run has its folder."""
         self._launch = launch
-        return lambda metrics: self._show_round(launch.plan, metrics)
+        return lambda metrics: self._show_round(launch.plan.kind.view, metrics)
 
-    def _show_round(self, plan: Plan, metrics: Sequence[Row]) -> None:
-        rounds = plan.config.total_rounds
+    def _show_round(self, view: View[Any], metrics: Sequence[Row]) -> None:
+        progress = 100 * (metrics[-1]["round"] / view.config.total_rounds)
         with self._client(retries=0) as client:
-            share, line = metrics[-1]["round"] / rounds, cards.progress_line(metrics, rounds)
-            self._show(client, "progress", ProgressArtifact(progress=100 * share, description=line))
+            line = cards.progress_line(view, metrics)
+            self._show(client, "progress", ProgressArtifact(progress=progress, description=line))
             if time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
-                self._show_curves(client, plan, metrics)
+                self._show_curves(client, view, metrics)
 
-    def _show_results(self, client: SyncPrefectClient, launch: Launch) -> None:
+    def _show_results(self, client: SyncPrefectClient, launch: Launch, outcome: str) -> None:
         folder = launch.folder
-        results, metrics = read_results(folder), read_curves(folder)
-        events = launch.history.events() if launch.history else []
-        line = cards.progress_line(metrics, launch.plan.config.total_rounds)
-        self._show(client, "progress", ProgressArtifact(progress=100, description=line))
-        self._show_curves(client, launch.plan, metrics)
-        if results["kind"] == "control":
-            part, text, about = "robustness", cards.by_radius(results), "Return against the attack's radius"
-        else:
-            part, text, about = "samples", cards.samples(folder), "Rollouts of the first and last round"
-        self._show(client, part, MarkdownArtifact(markdown=text, description=about))
-        tables = {
-            "evaluation": (wording.score_rows(results), "Hold-out scores, with 95% intervals"),
-            "perturbations": (wording.perturbation_rows(results), "The hold-out, reworded and attacked"),
-            "benchmarks": (wording.benchmark_rows(results), "External benchmarks, before and after"),
-            "retention": (wording.retention_rows(results), "Retention sets, before and after"),
-            "promotion": (wording.promotion_rows(results), "Right answers in the promotion test"),
-        }
-        for part, (rows, description) in tables.items():
-            if rows:
-                self._show(client, part, TableArtifact(table=rows, description=description))
-        summary = cards.summary(launch.plan, folder, results, events[-1] if events else None)
-        headline = events[-1].message if events else wording.conclusion(results)
-        self._show(client, "summary", MarkdownArtifact(markdown=summary, description=headline))
+        view = launch.plan.kind.view
+        results = read_results(folder)
+        metrics = read_curves(folder)
+        self._show(client, "progress", ProgressArtifact(progress=100, description=cards.progress_line(view, metrics)))
+        self._show_curves(client, view, metrics)
+        card = view.card(folder, results)
+        self._show(client, card.key, MarkdownArtifact(markdown=card.markdown, description=card.description))
+        account = view.account(results)
+        scores = [{heading: cell.strip() for heading, cell in row.items()} for row in account.scores]
+        tables = {"evaluation": Table("Hold-out scores, with 95% intervals", scores), **account.tables}
+        for key, table in tables.items():
+            self._show(client, key, TableArtifact(table=table.rows, description=table.description))
+        summary = cards.summary(view.config, folder, results, account, outcome)
+        self._show(client, "summary", MarkdownArtifact(markdown=summary, description=outcome or account.conclusion))
 
-    def _show_line(self, client: SyncPrefectClient, launch: Launch) -> None:
-        events = launch.history.events() if launch.history else []
-        if rows := wording.history_rows(events[::-1]):
+    def _show_line(self, client: SyncPrefectClient, events: Sequence[Event]) -> None:
+        if rows := history_rows(events[::-1]):
             about = (
                 "Every generation, the latest first. Counts go from the incumbent's right answers to the candidate's"
             )
             self._show(client, "history", TableArtifact(table=rows, description=about))
-        if plot := cards.line(events):
-            self._show(client, "line", MarkdownArtifact(markdown=plot, description="Hold-out accuracy by generation"))
+        if plot := draw_line(events):
+            about = "Hold-out accuracy by generation"
+            self._show(client, "line", MarkdownArtifact(markdown=plot.markdown, description=about))
 
-    def _show_curves(self, client: SyncPrefectClient, plan: Plan, metrics: Sequence[Row]) -> None:
+    def _show_curves(self, client: SyncPrefectClient, view: View[Any], metrics: Sequence[Row]) -> None:
         self._drawn_at = time.monotonic()
-        curves = MarkdownArtifact(markdown=cards.curves(plan, metrics), description="Training curves")
-        self._show(client, "curves", curves)
+        curves = "\n\n".join(plot.markdown for plot in draw_curves(view, metrics, "png"))
+        self._show(client, "curves", MarkdownArtifact(markdown=curves, description="Training curves"))
 
     def _show(self, client: SyncPrefectClient, part: str, artifact: Artifact) -> None:
-        """A run has one artifact under each key, which is updated in place."""
+        """Create the run's artifact under this key, or update it in place."""
         content: dict[str, Any] = {"data": artifact.format(), "description": artifact.description}
         key = f"{self._prefix}-{part}"
         # Asked each time, since a request that timed out may still have created it.
@@ -124,7 +122,7 @@ class Artifacts:
 
     @contextmanager
     def _client(self, *, retries: int | None) -> Iterator[SyncPrefectClient]:
-        """Prefect's own client retries for a minute, which would stall every round while the server is down."""
+        """A client whose failures are only logged. Prefect's own retries for a minute, which would stall each round."""
         try:
             if retries is not None:
                 with (
@@ -143,6 +141,6 @@ class Artifacts:
 
 
 def key_prefix(pipeline: str) -> str:
-    """Prefect allows lower-case letters, digits and dashes. A hash keeps `a_b` apart from `a-b`."""
+    """A pipeline's name in the letters, digits and dashes that Prefect allows. A hash keeps `a_b` apart from `a-b`."""
     allowed = re.sub("[^a-z0-9-]", "-", pipeline.lower())
     return allowed if allowed == pipeline else f"{allowed}-{digest(pipeline)[:4]}"

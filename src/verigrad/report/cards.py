@@ -1,60 +1,36 @@
-"""A run as Markdown and tables, for the Prefect UI."""
+"""A run as Markdown, for the Prefect UI."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from verigrad.control.view import amount
-from verigrad.experiments.continual.line import Event, name_of
-from verigrad.experiments.continual.line_plot import draw_line
-from verigrad.loop.plan import Plan
-from verigrad.report import wording
-from verigrad.report.curves import Plot, draw_by_radius, draw_curves
+from verigrad.config.schema import Pipeline
 from verigrad.report.markdown import escape, fenced
-from verigrad.report.wording import Summary
-from verigrad.store.rollouts import read_rollouts
+from verigrad.report.view import Account, View
+from verigrad.report.wording import Summary, best_checkpoint
 from verigrad.store.run_folder import RunFolder
 from verigrad.types import Row
 
 
-def progress_line(metrics: Sequence[Row], rounds: int) -> str:
-    is_control = "validation_return" in metrics[0]
-    score, shown = ("validation_return", amount) if is_control else ("validation_accuracy", wording.percent)
-    validated = [shown(row[score]) for row in metrics if row[score] is not None]
+def progress_line(view: View[Any], metrics: Sequence[Row]) -> str:
+    score = view.validation_score
+    validated = [view.format_score(row[score]) for row in metrics if row.get(score) is not None]
     latest = f" Validation: {validated[0]} to {validated[-1]}." if validated else ""
-    return f"Round {metrics[-1]['round']} of {rounds}.{latest}"
+    return f"Round {metrics[-1]['round']} of {view.config.total_rounds}.{latest}"
 
 
-def curves(plan: Plan, metrics: Sequence[Row]) -> str:
-    return "\n\n".join(map(_shown, draw_curves(metrics, plan.config, "png")))
-
-
-def by_radius(results: Summary) -> str:
-    return _shown(draw_by_radius(results, "png"))
-
-
-def line(events: Sequence[Event]) -> str | None:
-    return _shown(plot) if (plot := draw_line(events)) else None
-
-
-def skipped(event: Event) -> str:
-    return f"**{escape(event.message)}**\n\nThe incumbent is still {name_of(event.incumbent_after)}."
-
-
-def _shown(plot: Plot) -> str:
-    return f"### {plot.title}\n\n{plot.caption}\n\n![{plot.title}]({plot.data_url})"
-
-
-def summary(plan: Plan, folder: RunFolder, results: Summary, outcome: Event | None) -> str:
+def summary(config: Pipeline, folder: RunFolder, results: Summary, account: Account, outcome: str = "") -> str:
+    """Sum up a completed run. `outcome` says what became of it as a generation."""
     paragraphs = [
-        f"**{escape(outcome.message)}**" if outcome else "",
-        escape(wording.promotion_test(results)),
+        f"**{escape(outcome)}**" if outcome else "",
+        escape(account.promotion),
         *_checks(results.get("checks") or []),
-        f"**{wording.conclusion(results)}**",
-        f"{results['message']} {wording.best_checkpoint(results)}",
-        *map(escape, wording.phase_lines(results)),
+        f"**{account.conclusion}**",
+        f"{results['message']} {best_checkpoint(results)}",
+        *map(escape, account.phases),
         *(f"**{each['headline']}** {escape(each['evidence'])} {each['advice']}" for each in results["diagnosis"]),
-        wording.format_share(results),
-        *wording.remarks_on_benchmarks(results),
-        _whereabouts(plan, folder),
+        account.breakdown,
+        *account.remarks,
+        _whereabouts(config, folder),
     ]
     return "\n\n".join(filter(None, paragraphs))
 
@@ -70,34 +46,21 @@ def _checks(findings: Sequence[Row]) -> list[str]:
     return ["### Checks before training", *problems, "\n".join(others), "### Result"] if findings else []
 
 
-def stopped(error: BaseException, started: tuple[Plan, RunFolder] | None) -> str:
+def stopped(error: BaseException, started: tuple[Pipeline, RunFolder] | None) -> str:
+    """Say why a run ended early, and what is kept of it."""
     if isinstance(error, Exception):
         account = f"**The run failed.**\n\n{fenced(str(error) or type(error).__name__)}"
     else:
         account = "**The run was stopped.** Start it again with the same parameters to go on."
     if not started:
         return f"{account}\n\nIt had not begun to train."
-    plan, folder = started
-    kept = f"{folder.finished_rounds()} of {plan.config.total_rounds} rounds are finished and kept."
-    return f"{account}\n\n{kept} {_whereabouts(plan, folder)}"
+    config, folder = started
+    kept = f"{folder.finished_rounds()} of {config.total_rounds} rounds are finished and kept."
+    return f"{account}\n\n{kept} {_whereabouts(config, folder)}"
 
 
-def _whereabouts(plan: Plan, folder: RunFolder) -> str:
-    config = plan.config
+def _whereabouts(config: Pipeline, folder: RunFolder) -> str:
     return (
-        f"{config.method} on {escape(config.subject)}, seed {config.seed}. "
+        f"{escape(config.method)} on {escape(config.subject)}, seed {config.seed}. "
         f"The run folder:\n\n{fenced(str(folder.path))}"
-    )
-
-
-def samples(folder: RunFolder) -> str:
-    """Of the first and the last round, each family's first rollout with each verdict, so the choice cannot flatter."""
-    first: dict[tuple[int, str, str], Row] = {}
-    for number in sorted({1, folder.finished_rounds()}):
-        for row in read_rollouts(folder, number):
-            first.setdefault((-number, row["category"], row["verdict"]), row)
-    return "\n\n".join(
-        f"### Round {row['round']}, {escape(row['category'])}: {row['verdict']}\n\n"
-        f"{escape(row['question'])}\n\n{fenced(row['completion'])}\n\n{escape(row['feedback'])}"
-        for _, row in sorted(first.items())
     )

@@ -1,27 +1,26 @@
 """The table of before and after that ends a run."""
 
-from rich import box
+from typing import Any
+
 from rich.table import Table
 
-from verigrad.report import wording
-from verigrad.report.stored import read_results
+from verigrad.report.view import View, read_results
+from verigrad.report.wording import Rows
 from verigrad.store.run_folder import RunFolder
 from verigrad.util.terminal import plain_table, printable, results_console
 
 
-def print_closing_table(folder: RunFolder) -> None:
+def print_closing_table(folder: RunFolder, view: View[Any]) -> None:
     summary = read_results(folder)
+    account = view.account(summary)
     console = results_console()
-    console.print(_scores(summary))
-    findings = (wording.conclusion, wording.format_share, wording.promotion_test)
-    for line in filter(
-        None, (*wording.phase_lines(summary), summary["message"], *(finding(summary) for finding in findings))
-    ):
+    console.print(_scores(account.scores))
+    lines = (*account.phases, summary["message"], account.conclusion, account.breakdown, account.promotion)
+    for line in filter(None, lines):
         console.print(printable(line), soft_wrap=True)
-    tables = (wording.promotion_rows, wording.retention_rows, wording.perturbation_rows, wording.benchmark_rows)
-    for rows in filter(None, (table(summary) for table in tables)):
-        console.print(plain_table(rows))
-    for line in wording.remarks_on_benchmarks(summary):
+    for table in account.tables.values():
+        console.print(plain_table(table.rows))
+    for line in account.remarks:
         console.print(line, soft_wrap=True)
     if problems := [finding["headline"] for finding in summary.get("checks") or [] if finding["alarm"]]:
         console.print("\nFound before training")
@@ -32,19 +31,14 @@ def print_closing_table(folder: RunFolder) -> None:
         console.print(f"  {finding['headline']}", style="bold yellow" if finding["alarm"] else "bold")
         for line in filter(None, (finding["evidence"], finding["advice"])):
             console.print(f"    {printable(line)}", soft_wrap=True)
-    trained = "Policy:  " if summary["kind"] == "control" else "Adapter: "
-    console.print(
-        f"\n{trained}{folder.adapters['final'].resolve()}\nReport:  {folder.report.resolve()}", soft_wrap=True
-    )
+    console.print(f"\n{view.product + ':':<9}{folder.adapters['final'].resolve()}", soft_wrap=True)
+    console.print(f"Report:  {folder.report.resolve()}", soft_wrap=True)
 
 
-def _scores(summary: wording.Summary) -> Table:
-    first, *headings = (rows := wording.score_rows(summary))[0]
-    table = Table(first, box=box.SIMPLE_HEAD, caption="95% intervals are in brackets.", caption_justify="left")
-    for heading in headings:
-        table.add_column(heading, justify="right")
-    # A family's name is indented here.
-    lines = wording.before_and_after(summary) if summary["kind"] == "text" else None
-    for label, *cells in [[line.label, *line.cells] for line in lines] if lines else [row.values() for row in rows]:
-        table.add_row(printable(label), *cells)
+def _scores(rows: Rows) -> Table:
+    table = plain_table(rows)
+    table.caption = "95% intervals are in brackets."
+    table.caption_justify = "left"
+    for column in table.columns[1:]:
+        column.justify = "right"
     return table

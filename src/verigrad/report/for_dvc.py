@@ -7,38 +7,37 @@ import csv
 import io
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from verigrad.loop.curves import read_curves
+from verigrad.report.view import View
 from verigrad.store.files import read_json, refuse_foreign_report, write_json, write_text
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.stored_rounds import has_validated
 from verigrad.types import Row
 
 _TRAINING = ("round", "mean_reward", "accuracy", "signal_share", "entropy", "mean_length")
 
 
-def write_metrics_and_plots(folder: RunFolder, out: Path) -> None:
-    summary, curves = read_json(folder.summary), read_curves(folder)
-    gain, is_control = summary["gain"] or {"difference": None, "interval": None}, summary["kind"] == "control"
+def write_metrics_and_plots(folder: RunFolder, view: View[Any], metrics: Sequence[Row], out: Path) -> None:
+    """Write metrics.json and two CSV files into `out`. `metrics` begins with a row for round 0."""
+    summary = read_json(folder.summary)
+    gain = summary["gain"] or {"difference": None, "interval": None}
     low, high = gain["interval"] or (None, None)
-    scores = {name: summary[name] for name in ("baseline", "final", "best")}
-    metrics = {
-        **{name: own["returns"]["clean"] if is_control else own["accuracy"] for name, own in scores.items()},
-        **({"worst_attacked": summary["final"]["worst_return"]} if is_control else {}),
+    figures = {
+        **view.headline_scores(summary),
         "gain": gain["difference"],
         "gain_low": low,
         "gain_high": high,
         "rounds_done": summary["rounds"],
     }
     refuse_foreign_report(out / "metrics.json", [out / "training.csv", out / "validation.csv"])
-    write_json(out / "metrics.json", metrics)
-    _write_csv(out / "training.csv", _TRAINING, curves[1:])
-    score = "validation_return" if is_control else "validation_accuracy"
-    validated = [row | {"score": row[score]} for row in curves if has_validated(row)]
-    _write_csv(out / "validation.csv", [*curves[0], "score"], validated)
+    write_json(out / "metrics.json", figures)
+    write_csv(out / "training.csv", _TRAINING, metrics[1:])
+    score = view.validation_score
+    validated = [row | {"score": row[score]} for row in metrics if row.get(score) is not None]
+    write_csv(out / "validation.csv", [*metrics[0], "score"], validated)
 
 
-def _write_csv(path: Path, columns: Sequence[str], rows: Sequence[Row]) -> None:
+def write_csv(path: Path, columns: Sequence[str], rows: Sequence[Row]) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()

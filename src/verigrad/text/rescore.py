@@ -12,7 +12,6 @@ from verigrad.envs.rewards.judge import Judge
 from verigrad.envs.sources.benchmarks import BENCHMARKS, as_benchmarks_are_asked, benchmark_tasks
 from verigrad.experiments.trained_adapter import TrainedAdapter
 from verigrad.loop.splits import draw_split
-from verigrad.report.wording import benchmark_remarks
 from verigrad.store.schemas import check_table
 from verigrad.text.evaluation.perturbations import by_perturbation
 from verigrad.text.evaluation.scores import accuracy, score_split
@@ -20,6 +19,7 @@ from verigrad.text.perturbed import evaluate_perturbed
 from verigrad.text.runtime import Runtime
 from verigrad.text.settings import TextPipeline
 from verigrad.text.stages import TEXT_STAGES
+from verigrad.text.view import benchmark_remarks
 
 logger = logging.getLogger(__name__)
 

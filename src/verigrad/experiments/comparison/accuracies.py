@@ -6,13 +6,13 @@ import numpy as np
 
 from verigrad.experiments.comparison.arms import ArmRun
 from verigrad.experiments.comparison.finished_run import Results, mean_of, of_any_run
-from verigrad.experiments.comparison.intervals import SIGNIFICANCE, Marks, between_arms, over_untrained
 from verigrad.experiments.kinds import require_text
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
 from verigrad.text.evaluation.perturbations import by_perturbation
 from verigrad.text.evaluation.scores import greedy_rows
 from verigrad.util.errors import RunError
+from verigrad.util.intervals import SIGNIFICANCE, Marks, between_arms, over_untrained
 
 _SCORES = ("accuracy", "avg_at_k", "pass_at_k", "cons_at_k", "cut_off")
 _TOTALS = ("samples", "completion_tokens", "updates")

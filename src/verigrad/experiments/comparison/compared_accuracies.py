@@ -15,7 +15,8 @@ from verigrad.experiments.comparison.compared import (
 )
 from verigrad.experiments.comparison.finished_run import Results
 from verigrad.report.markdown import escape, table
-from verigrad.report.wording import PERTURBATIONS, gain_cell, percent
+from verigrad.report.wording import percent
+from verigrad.text.view import PERTURBATIONS, gain_cell
 
 COLUMNS = ("untrained_accuracy", *FIGURES)
 _COSTS = {

@@ -3,8 +3,8 @@
 from verigrad.experiments.comparison.accuracies import gather_accuracies
 from verigrad.experiments.comparison.arms import Arms
 from verigrad.experiments.comparison.finished_run import Results
-from verigrad.experiments.comparison.intervals import SIGNIFICANCE
 from verigrad.experiments.comparison.returns import gather_returns
+from verigrad.util.intervals import SIGNIFICANCE
 
 
 def gather(arms: Arms) -> Results:

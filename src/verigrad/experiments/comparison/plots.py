@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from verigrad.control.scores import ATTACKS
 from verigrad.experiments.comparison.finished_run import Results
-from verigrad.report.wording import PERTURBATIONS
+from verigrad.text.view import PERTURBATIONS
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000")

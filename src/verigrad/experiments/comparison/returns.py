@@ -9,9 +9,9 @@ import numpy as np
 from verigrad.control.scores import ATTACKS, CONDITIONS, by_condition
 from verigrad.experiments.comparison.arms import ArmRun
 from verigrad.experiments.comparison.finished_run import Results, mean_of, of_any_run
-from verigrad.experiments.comparison.intervals import SIGNIFICANCE, Difference, between_arms, over_untrained
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
+from verigrad.util.intervals import SIGNIFICANCE, Difference, between_arms, over_untrained
 
 MEASURES = ("clean", "worst")
 FIGURES = (*CONDITIONS, "worst", "robustness", "final_reward", "seconds", "peak_memory", "budget_used", "updates")

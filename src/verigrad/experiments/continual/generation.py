@@ -11,7 +11,7 @@ from verigrad.envs.sources.locate import read_keys
 from verigrad.envs.sources.mix import files_of
 from verigrad.envs.sources.task_rows import NoRowsError
 from verigrad.experiments.continual.gate import FEWEST_TEST_TASKS, next_start
-from verigrad.experiments.continual.line import History, name_of
+from verigrad.experiments.continual.line import History
 from verigrad.experiments.continual.promotion_tasks import PromotionTasks, draw_promotion_tasks
 from verigrad.experiments.continual.snapshotting import names_to_copy, reading, snapshot_of, take_snapshot
 from verigrad.experiments.kinds import require_text
@@ -21,6 +21,7 @@ from verigrad.loop.plan import Plan
 from verigrad.loop.splits import draw_split
 from verigrad.model.pinning import pin_adapter
 from verigrad.problems.task_source import TaskSource
+from verigrad.report.wording import name_of
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder

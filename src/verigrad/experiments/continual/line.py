@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from verigrad.experiments.continual.gate import Outcome
 from verigrad.model.pinning import pin_adapter
+from verigrad.report.wording import Rows, name_of, percent
 from verigrad.store.files import DamagedError, holding, read_json, write_json, write_text
 from verigrad.store.run_folder import RunFolder
 from verigrad.util.errors import InputError
@@ -27,6 +28,9 @@ class Counts(BaseModel):
     incumbent: int
     candidate: int
     starting: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.incumbent:,} to {self.candidate:,} of {self.tasks:,}"
 
 
 class Event(BaseModel):
@@ -208,5 +212,24 @@ class History:
             link.replace(self.promoted)
 
 
-def name_of(generation: int) -> str:
-    return f"generation {generation}" if generation else "the starting policy"
+def history_rows(events: Sequence[Event]) -> Rows:
+    """A row for each event, as `verigrad history` shows them."""
+    return [
+        {
+            "Time (UTC)": event.time[:16].replace("T", " "),
+            "Generation": "-" if event.outcome == "skipped" else str(event.generation),
+            "From": "-" if event.parent is None else str(event.parent if event.start is None else event.start),
+            "Outcome": event.outcome,
+            "Test": str(event.test or "-"),
+            "Hold-out": str(event.holdout or percent(event.holdout_accuracy)),
+            "Incumbent": str(event.incumbent_after),
+            "Why": _cause_of(event),
+        }
+        for event in events
+    ]
+
+
+def _cause_of(event: Event) -> str:
+    if event.losses:
+        return f"Worse on {'; '.join(event.losses)}."
+    return event.message if event.outcome in ("skipped", "abandoned") else ""

@@ -3,21 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from verigrad.experiments.continual.line import Counts, Event
-from verigrad.report.curves import Plot, as_url
+from verigrad.report.plots import Plot, as_url, new_axes
 
 _MARKERS = {"promoted": ("^", "#15703a"), "undecided": ("o", "#c2570c"), "refused": ("x", "#b91c1c")}
 
 
 def draw_line(events: Sequence[Event]) -> Plot | None:
-    """There is none until a generation has been tested."""
+    """Plot hold-out accuracy by generation. There is no plot until a generation has been tested."""
     scored = [(event, event.holdout) for event in events if event.holdout and event.outcome in _MARKERS]
     if not scored:
         return None
-    axes = Figure(figsize=(7.2, 3.6), layout="constrained").subplots()
+    axes = new_axes(7.2, 3.6)
     numbers = [event.generation for event, _ in scored]
     starting = [(counts.starting or 0) / counts.tasks for _, counts in scored]
     in_service = [_in_service(event, counts) / counts.tasks for event, counts in scored]

@@ -6,8 +6,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from verigrad.experiments.exporting.publishing import PublicNames
 from verigrad.experiments.trained_adapter import TrainedAdapter
-from verigrad.report import markdown, wording
+from verigrad.report import markdown
 from verigrad.store.files import read_json
+from verigrad.text.view import accuracy_cell
 
 
 def model_card(adapter: TrainedAdapter, names: PublicNames, *, chat: bool) -> str:
@@ -26,7 +27,7 @@ def model_card(adapter: TrainedAdapter, names: PublicNames, *, chat: bool) -> st
             on_hub=not names.is_model_local,
             before=summary.get("baseline"),
             after=scores if scores and scores["round"] == lineage["round"] else None,
-            accuracy=wording.accuracy_cell,
+            accuracy=accuracy_cell,
             chat=chat,
             sample=adapter.split("validation").slice(0, 1).to_pylist()[0],
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from scipy.stats import fisher_exact, linregress
+import scipy
 
 from verigrad.text.evaluation.gain import clear_direction, paired_gain
 from verigrad.text.evaluation.regressions import Tally, clear_losses, tallies_by
@@ -60,7 +60,7 @@ def diagnose(run: Evidence) -> list[Finding]:
 
 
 def _mean(rounds: Sequence[Row], column: str) -> float:
-    return mean_or_none(row[column] for row in rounds if row[column] is not None) or 0.0
+    return mean_or_none(row[column] for row in rounds if row.get(column) is not None) or 0.0
 
 
 def _failures(run: Evidence) -> Iterator[Finding]:
@@ -166,7 +166,7 @@ def _format_only(run: Evidence, gain: Row | None) -> Iterator[Finding]:
     knew = old if len(old) >= _ENOUGH_WELL_FORMED else run.first_well_formed
     if len(knew) >= _ENOUGH_WELL_FORMED:
         counts = [[marks.count(True), marks.count(False)] for marks in (new, knew)]
-        is_clear = fisher_exact(counts, alternative="greater").pvalue < _SIGNIFICANCE
+        is_clear = scipy.stats.fisher_exact(counts, alternative="greater").pvalue < _SIGNIFICANCE
         has_risen = is_clear and fmean(new) - fmean(knew) >= _CONTENT_RISE
         is_flat = not has_risen and gain["from_content"] < _CONTENT_RISE / 2
         content = f"the share of those that are right did not clearly rise ({fmean(knew):.0%}, then {fmean(new):.0%})"
@@ -188,7 +188,8 @@ def _fall(run: Evidence) -> Iterator[Finding]:
         return
     fall = f"Validation accuracy fell from {scores[peak]:.0%} after round {peak} to {scores[last]:.0%} after {last}."
     rewards = [row["mean_reward"] for row in run.metrics if row["round"] > peak and row["mean_reward"] is not None]
-    if len(set(rewards)) > 2 and (trend := linregress(range(len(rewards)), rewards)).slope > 0 and trend.pvalue < 0.05:
+    trend = scipy.stats.linregress(range(len(rewards)), rewards) if len(set(rewards)) > 2 else None
+    if trend and trend.slope > 0 and trend.pvalue < 0.05:
         third = max(1, len(rewards) // 3)
         yield Finding(
             "reward_up_validation_down",

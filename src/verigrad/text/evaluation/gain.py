@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from scipy.stats import binomtest, norm
+import scipy
 
 from verigrad.text.evaluation.scores import greedy_rows, is_well_formed
 from verigrad.types import Row
@@ -29,12 +29,12 @@ def paired_gain(before: Sequence[Row], after: Sequence[Row]) -> dict[str, Any] |
     by_format = sum(change for change, pair in zip(changes, pairs, strict=True) if not all(map(is_well_formed, pair)))
     won, lost, n = changes.count(1), changes.count(-1), len(pairs)
     centre = (won - lost) / (n + 2)
-    margin = float(norm.ppf(0.975)) * math.sqrt(((won + lost + 1) / (n + 2) - centre**2) / (n + 2))
+    margin = float(scipy.stats.norm.ppf(0.975)) * math.sqrt(((won + lost + 1) / (n + 2) - centre**2) / (n + 2))
     return {
         "difference": (won - lost) / n,
         "n": n,
         "interval": [max(-1.0, centre - margin), min(1.0, centre + margin)],
-        "p_value": float(binomtest(won, won + lost).pvalue) if won + lost else 1.0,
+        "p_value": float(scipy.stats.binomtest(won, won + lost).pvalue) if won + lost else 1.0,
         "from_format": by_format / n,
         "from_content": (won - lost - by_format) / n,
     }

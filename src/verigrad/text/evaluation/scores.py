@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-import scipy
-
 from verigrad.types import FAILURES, Row
+from verigrad.util.intervals import share_with_interval
 from verigrad.util.rows import group_by, mean_or_none
 
 
@@ -24,15 +23,6 @@ def is_well_formed(row: Row) -> bool:
 def accuracy(rows: Sequence[Row]) -> dict[str, Any]:
     """Greedy accuracy, with its 95% Wilson interval."""
     return share_with_interval([row["correct"] for row in greedy_rows(rows)])
-
-
-def share_with_interval(marks: Sequence[bool]) -> dict[str, Any]:
-    if not marks:
-        return {"accuracy": None, "n": 0, "interval": None}
-    # Through the package, which imports its statistics only now: a round has no need of them.
-    test = scipy.stats.binomtest(sum(marks), len(marks))
-    low, high = test.proportion_ci(method="wilson")
-    return {"accuracy": float(test.statistic), "n": len(marks), "interval": [float(low), float(high)]}
 
 
 def _sampled_scores(rows: Sequence[Row]) -> dict[str, Any]:

@@ -1,18 +1,29 @@
-"""Intervals that cover both the choice of tasks and the choice of seeds, and hold for all differences at once.
+"""Confidence intervals: of a share, and of the differences between a comparison's arms.
 
-An arm's marks are [seeds, tasks], with 1 for a right answer. docs/comparing.md derives the interval.
+The latter cover both the choice of tasks and the choice of seeds, and hold for all differences at once. An arm's
+marks are [seeds, tasks], with 1 for a right answer. docs/comparing.md derives the interval.
 """
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import t
+import scipy
 
 SIGNIFICANCE = 0.05
 Marks = Mapping[str, np.ndarray]
+
+
+def share_with_interval(marks: Sequence[bool]) -> dict[str, Any]:
+    """The share of marks that are true, with its 95% Wilson interval."""
+    if not marks:
+        return {"accuracy": None, "n": 0, "interval": None}
+    # Through the package, which imports its statistics only now: a round has no need of them.
+    test = scipy.stats.binomtest(sum(marks), len(marks))
+    low, high = test.proportion_ci(method="wilson")
+    return {"accuracy": float(test.statistic), "n": len(marks), "interval": [float(low), float(high)]}
 
 
 class Difference(NamedTuple):
@@ -53,7 +64,7 @@ def _intervals(
     seeds, tasks = next(iter(changes.values())).shape
     spreads = {key: float(change.mean(1).var(ddof=1)) for key, change in changes.items()}
     pooled, tail = float(np.mean(list(spreads.values()))), significance / 2 / len(changes)
-    for_tasks = t.isf(tail, tasks - 1)
+    for_tasks = scipy.stats.t.isf(tail, tasks - 1)
     found = {}
     for key, change in changes.items():
         mean = float(change.mean())
@@ -61,7 +72,7 @@ def _intervals(
         noise = (residual**2).sum() / ((seeds - 1) * (tasks - 1)) / (seeds * tasks)
         # A difference that is less steady than the others can borrow less from them.
         spread = max(pooled, spreads[key])
-        for_seeds = t.isf(tail, (seeds - 1) * max(1, independent * pooled / spread if spread else 0))
+        for_seeds = scipy.stats.t.isf(tail, (seeds - 1) * max(1, independent * pooled / spread if spread else 0))
         # Seeds may agree by luck, but their means cannot be steadier than the answers that they are means of.
         by_seed = max(for_seeds**2 * spread / seeds, for_tasks**2 * noise)
         # One task's worth is added, or a handful of changed answers would pass for a clear difference.
