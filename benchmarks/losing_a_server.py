@@ -26,8 +26,8 @@ def kill_a_server(run: subprocess.Popen[bytes], folder: Path, number: int) -> No
             sys.exit(f"The run ended before round {number}.")
         time.sleep(0.1)
     time.sleep(_SECONDS_INTO_ROUND)
-    keeper = next(child for child in psutil.Process(run.pid).children() if "serve" in child.cmdline())
-    for process in keeper.children(recursive=True):
+    server = next(child for child in psutil.Process(run.pid).children() if "serve" in child.cmdline())
+    for process in [*server.children(recursive=True), server]:
         process.kill()
     if rollouts.exists():
         run.terminate()

@@ -93,7 +93,7 @@ def run(
             run_directly(launch)
             return str(launch.folder.path)
         with launch.workspace.flows():
-            from verigrad.orchestration.starting import start_flow
+            from verigrad.orchestration.server import start_flow
 
             return str(start_flow("train", name, withhold(settings), folder and str(folder), continual)["folder"])
 

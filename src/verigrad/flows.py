@@ -20,7 +20,7 @@ from verigrad.config.overrides import as_overrides
 from verigrad.experiments.comparison.arms import Arms
 from verigrad.experiments.comparison.gather import gather
 from verigrad.experiments.comparison.report_files import as_markdown, conclusion, score_rows, write_comparison
-from verigrad.experiments.comparison.scheduling import OwnProcess, run_arms
+from verigrad.experiments.comparison.scheduling import run_arms, start_subprocess
 from verigrad.experiments.continual.promotion import compare_with_incumbent
 from verigrad.experiments.launch import Launch
 from verigrad.experiments.workspace import Workspace
@@ -28,8 +28,8 @@ from verigrad.loop import runtimes
 from verigrad.loop.job import Job
 from verigrad.loop.stages import Stages
 from verigrad.orchestration.artifacts import Artifacts, key_prefix
+from verigrad.orchestration.deployments import WorkerRun
 from verigrad.orchestration.parameters import check_parameters
-from verigrad.orchestration.workers import OnWorker
 from verigrad.report.markdown import escape
 from verigrad.store.files import read_json
 from verigrad.util.errors import InputError, suggest
@@ -115,7 +115,7 @@ class Comparison:
 
     def run(self, jobs: int = 1, *, workers: bool = False) -> None:
         jobs, server = max(jobs, 1), {"PREFECT_API_URL": str(get_current_settings().api.url)}
-        run_arms(self._arms, OnWorker if workers else lambda run: OwnProcess(run, jobs, server), jobs)
+        run_arms(self._arms, WorkerRun if workers else lambda run: start_subprocess(run, jobs, server), jobs)
 
     def report(self) -> dict[str, Any]:
         results, prefix = gather(self._arms), f"{key_prefix(self._arms.name)}-comparison"

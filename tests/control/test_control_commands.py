@@ -13,6 +13,7 @@ from tiny import ROOT, assert_refused
 from verigrad import Run, run
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.control.settings import ControlPipeline
+from verigrad.util.processes import ChildProcess
 
 LEARNING = {"sampler": {"n_steps": 64}, "algorithm": {"gamma": 0.5}, "evaluation": {"size": 6, "radii": [0.5]}}
 COMPARISON = {"extends": "tiny", "seeds": [0, 1], "samples": 768}
@@ -167,14 +168,11 @@ def test_the_docs_list_every_key():
 
 
 def test_a_comparison_reports_clean_and_attacked_returns(cli, root, monkeypatch):
-    class InThisProcess:
-        def __init__(self, arm, *_):
-            run(arm.plan.name, arm.overrides, out=arm.folder.path, prefect=False)
+    def start_here(arm, *_):
+        run(arm.plan.name, arm.overrides, out=arm.folder.path, prefect=False)
+        return ChildProcess(["true"])
 
-        def poll(self):
-            return 0
-
-    monkeypatch.setattr("verigrad.cli.compare.OwnProcess", InThisProcess)
+    monkeypatch.setattr("verigrad.cli.compare.start_subprocess", start_here)
     assert cli("compare", "both", "--no-prefect").returncode == 0
     reports = root / "reports" / "both"
     results = json.loads((reports / "full_results.json").read_text())

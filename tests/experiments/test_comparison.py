@@ -2,6 +2,8 @@
 
 import csv
 import json
+import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from verigrad.experiments.comparison.compared import who_wins
 from verigrad.experiments.launch import Launch, run_directly
 from verigrad.experiments.workspace import Workspace
 from verigrad.store.files import read_json, write_json
+from verigrad.util.processes import ChildProcess
 
 ARMS = {"grpo": None, "dapo": {"algorithm": {"name": "dapo", "group_size": 2}}, "sft": {"algorithm": {"name": "sft"}}}
 
@@ -37,16 +40,12 @@ def started(monkeypatch, use_verifier):
     use_verifier(has_an_e)
     runs = []
 
-    class Here:
-        def __init__(self, run, jobs, environment):
-            runs.append((str(run), run.folder.baseline.exists()))
-            run_directly(Launch(Workspace(Path()), run.plan.name, run.overrides, run.folder.path))
+    def start_here(run, jobs, environment):
+        runs.append((str(run), run.folder.baseline.exists()))
+        run_directly(Launch(Workspace(Path()), run.plan.name, run.overrides, run.folder.path))
+        return ChildProcess(["true"])
 
-        def poll(self):
-            return 0
-
-    monkeypatch.setattr("verigrad.cli.compare.OwnProcess", Here)
-    monkeypatch.setattr("verigrad.experiments.comparison.scheduling._POLL_SECONDS", 0)
+    monkeypatch.setattr("verigrad.cli.compare.start_subprocess", start_here)
     return runs
 
 
@@ -156,17 +155,34 @@ def test_an_unfair_or_faulty_comparison_is_refused_before_it_starts(declare, cli
 def test_a_run_that_fails_does_not_hold_up_the_others(declare, cli, monkeypatch):
     tried = []
 
-    class Failing:
-        def __init__(self, run, *_):
-            tried.append(str(run))
-            self.poll = lambda: int(run.arm == "dapo")
+    def start(run, *_):
+        tried.append(str(run))
+        return ChildProcess(["false" if run.arm == "dapo" else "true"])
 
     declare()
-    monkeypatch.setattr("verigrad.cli.compare.OwnProcess", Failing)
+    monkeypatch.setattr("verigrad.cli.compare.start_subprocess", start)
     result = cli("compare", "all", "--no-prefect", "--jobs", 6)
     assert (result.returncode, tried) == (1, [f"all/{arm}, seed {seed}" for seed in (0, 1) for arm in ARMS])
     assert "all/dapo, seed 0; all/dapo, seed 1." in result.stderr
     assert not Path("reports").exists()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=str)
+def test_an_interrupted_comparison_stops_its_runs_and_starts_no_more(declare, cli, monkeypatch, stop):
+    processes = []
+
+    def start(*_):
+        # Once the first has failed, the third takes its place.
+        processes.append(ChildProcess(["sleep", "600"] if processes else ["false"]))
+        if len(processes) == 3:
+            threading.Timer(0.5, signal.pthread_kill, [threading.main_thread().ident, stop]).start()
+        return processes[-1]
+
+    declare()
+    monkeypatch.setattr("verigrad.cli.compare.start_subprocess", start)
+    result = cli("compare", "all", "--no-prefect", "--jobs", 2)
+    assert (result.returncode, "Interrupted" in result.stderr) == (1, True)
+    assert [process.returncode for process in processes] == [1, -signal.SIGTERM, -signal.SIGTERM]
 
 
 def test_the_conclusion_names_winners_in_either_direction():

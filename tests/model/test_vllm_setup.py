@@ -1,18 +1,13 @@
 """What is settled before any vLLM server starts, and the process that keeps one."""
 
-import subprocess
 import sys
-import time
 
-import psutil
 import pytest
 from pydantic import ValidationError
 from tiny import make_job, tiny_settings
-from vllm_servers import are_gone
 
 from verigrad.config.sampler import Vllm
 from verigrad.model.vllm import discovery as locate
-from verigrad.model.vllm import keeper
 from verigrad.model.vllm.own_server import own_processes
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
@@ -91,16 +86,3 @@ def test_a_key_in_a_url_is_not_repeated_in_the_refusal(cli, tmp_path, monkeypatc
     )
     result = cli("run", "a")
     assert (result.returncode, "VLLM_API_KEY" in result.stderr, "sesame" in result.stderr) == (2, True, False)
-
-
-def test_the_keeper_ends_a_server_and_its_children_when_the_run_is_killed_outright():
-    kept = [sys.executable, keeper.__file__, "sh", "-c", "sleep 600 & sleep 600 & echo; wait"]
-    script = f"import subprocess; subprocess.Popen({kept!r}, stdin=subprocess.PIPE, start_new_session=True).wait()"
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as run:
-        run.stdout.readline()
-        started = psutil.Process(run.pid).children(recursive=True)
-        run.kill()
-    assert len(started) == 4
-    for _ in range(300):
-        time.sleep(0 if are_gone(started) else 0.1)
-    assert are_gone(started)

@@ -63,7 +63,8 @@ def adapters_on(server):
 
 
 def processes_of(server):
-    return psutil.Process(server._keeper.pid).children(recursive=True)
+    first = psutil.Process(server.child.pid)
+    return [first, *first.children(recursive=True)]
 
 
 def are_gone(processes):

@@ -2,7 +2,7 @@
 
 from verigrad.cli.run import stopping_cleanly
 from verigrad.experiments.comparison.arms import Arms
-from verigrad.experiments.comparison.scheduling import OwnProcess, run_arms
+from verigrad.experiments.comparison.scheduling import run_arms, start_subprocess
 from verigrad.experiments.workspace import Workspace
 from verigrad.store.files import read_json
 from verigrad.util.errors import InputError
@@ -20,11 +20,11 @@ def compare_arms(name: str, jobs: int, *, prefect: bool, workers: bool) -> None:
     with stopping_cleanly():
         if prefect:
             with arms.workspace.flows():
-                from verigrad.orchestration.starting import start_comparison
+                from verigrad.orchestration.server import start_comparison
 
                 start_comparison(name, jobs, workers=workers)
         else:
-            run_arms(arms, lambda run: OwnProcess(run, jobs, None), jobs)
+            run_arms(arms, lambda run: start_subprocess(run, jobs, None), jobs)
             comparison.write_comparison(gather(arms), arms.reports)
 
     results, console = read_json(arms.reports / comparison.RESULTS), results_console()

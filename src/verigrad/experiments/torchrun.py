@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from datetime import timedelta
 
-from verigrad.util.lifeline import end_with
+from verigrad.util.processes import end_with
 
 # Followers wait for as long as the leader verifies, or waits for vLLM.
 _PATIENCE = timedelta(days=7)

@@ -3,7 +3,7 @@
 import logging
 import os
 
-from verigrad.util.lifeline import end_with_owner
+from verigrad.util.processes import end_with_owner
 from verigrad.util.telemetry import turn_off_telemetry
 
 # A deployment's process starts in a flow, and not in the command line.

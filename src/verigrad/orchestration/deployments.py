@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from datetime import datetime, timedelta
 from importlib import import_module
 from typing import Any
@@ -10,13 +11,16 @@ from zoneinfo import ZoneInfo
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.deployments import run_deployment
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.schedules import Cron, Interval, Schedule
 from prefect.settings import get_current_settings
+from prefect.states import Cancelled, Cancelling
 from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
 
+from verigrad.experiments.comparison.arms import ArmRun
 from verigrad.experiments.workspace import Workspace
 from verigrad.orchestration.server import check_configured_server
 from verigrad.util.errors import InputError
@@ -25,6 +29,7 @@ from verigrad.util.telemetry import TELEMETRY_OFF
 logger = logging.getLogger("verigrad.flows")
 
 _TAG = "verigrad"
+_POLL_SECONDS = 0.5
 # No pipeline can have this name.
 ARMS_DEPLOYMENT = "(arms)"
 
@@ -117,3 +122,35 @@ def _ensure_pool(pool: str) -> None:
             logger.info("Created the process pool '%s'.", pool)
     if kind != "process":
         raise InputError(f"--pool {pool}: is a pool of type '{kind}', and these deployments need a process pool.")
+
+
+class WorkerRun:
+    """A comparison's run, handed to whatever serves the deployments."""
+
+    def __init__(self, run: ArmRun) -> None:
+        parameters = {"pipeline": run.plan.name, "overrides": run.overrides, "out": str(run.folder.path)}
+        try:
+            submitted: Any = run_deployment(f"train/{ARMS_DEPLOYMENT}", parameters=parameters, timeout=0)
+        except ObjectNotFound as error:
+            raise InputError("The server has no deployment for arms. Run `verigrad serve` or `deploy`.") from error
+        self._id = submitted.id
+        self._is_over = threading.Event()
+
+    def wait(self) -> int:
+        """Wait until it ends or is cancelled from here. Returns 0 if it completed, and otherwise 1."""
+        with get_client(sync_client=True) as client:
+            while not self._is_over.wait(_POLL_SECONDS):
+                state = client.read_flow_run(self._id).state
+                if state and state.is_final():
+                    self._is_over.set()
+                    return int(not state.is_completed())
+        return 1
+
+    def terminate(self) -> None:
+        if self._is_over.is_set():
+            return
+        self._is_over.set()
+        with get_client(sync_client=True) as client:
+            state = client.read_flow_run(self._id).state
+            if state and not state.is_final():
+                client.set_flow_run_state(self._id, Cancelled() if state.is_scheduled() else Cancelling())

@@ -1,15 +1,16 @@
-"""The Prefect server that flows report to: the configured one, or one of our own on 127.0.0.1."""
+"""Start a flow, with a Prefect server to report to: the configured one, or one of our own on 127.0.0.1."""
 
 import contextlib
 import logging
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 from urllib.request import getproxies
 
 import httpx
@@ -19,12 +20,13 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from verigrad.util.errors import InputError, RunError
+from verigrad.util.processes import ChildProcess
 
 logger = logging.getLogger("verigrad.flows")
 
 # The first start builds Prefect's database, which is slow on a small machine.
 _START_SECONDS = 180
-_STOP_SECONDS = 10
+_DRAIN_SECONDS = 10
 
 
 @contextlib.contextmanager
@@ -74,38 +76,37 @@ class _OwnServer:
         self.api = f"http://127.0.0.1:{self._listener.getsockname()[1]}/api"
         self._kind = "temporary" if port is None else "full"
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115 - closed with the server
-        self._ready, self._closing, self._changing = threading.Event(), threading.Event(), threading.Lock()
+        self._is_ready = False
+        self._is_closing = False
+        self._changing = threading.Lock()
         # A proxy that the machine uses for downloads cannot reach this server.
         os.environ["no_proxy"] = ",".join(filter(None, [getproxies().get("no"), "127.0.0.1"]))
         logger.info("Starting a temporary Prefect server." if port is None else "Starting a Prefect server.")
         self._process = self._start()
         threading.Thread(target=self._keep_alive, daemon=True).start()
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self) -> ChildProcess:
         settings = {
             "PREFECT_SERVER_UI_API_URL": "/api",
             # A lease that is held in memory is lost in a restart, and Prefect then ends the run that held it.
             "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
         }
         descriptor = self._listener.fileno()
-        return subprocess.Popen(
+        return ChildProcess(
             [sys.executable, "-P", Path(__file__).with_name("server_process.py"), str(descriptor), self._kind],
             env=settings | os.environ,
-            stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
             pass_fds=[descriptor],
-            # Out of Ctrl-C's reach, so that it is still there to hear how a flow ended.
-            start_new_session=True,
         )
 
     def _keep_alive(self) -> None:
         while True:
             status = self._process.wait()
             with self._changing:
-                if self._closing.is_set():
+                if self._is_closing:
                     return
-                if not self._ready.is_set():
+                if not self._is_ready:
                     # Ends the request that waits for it.
                     self._listener.close()
                     return
@@ -121,17 +122,30 @@ class _OwnServer:
             self._log.seek(0)
             cause = [str(error), *self._log.read().strip().splitlines()][-1]
             raise RunError(f"The Prefect server did not start ({cause}). `--no-prefect` runs without.") from error
-        self._ready.set()
+        self._is_ready = True
 
     def close(self) -> None:
         try:
             # Logs and task states are sent in the background, and would be retried for a minute at exit.
-            APILogWorker.drain_all(_STOP_SECONDS)
-            EventsWorker.drain_all(_STOP_SECONDS)
+            APILogWorker.drain_all(_DRAIN_SECONDS)
+            EventsWorker.drain_all(_DRAIN_SECONDS)
         finally:
             with self._changing:
-                self._closing.set()
-            with self._listener, self._log, self._process:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._process.communicate(timeout=_STOP_SECONDS)
-                self._process.kill()
+                self._is_closing = True
+            with self._listener, self._log:
+                self._process.stop()
+
+
+def start_flow(name: str, *arguments: object) -> Any:
+    """Run a workspace's flow in this process. Call it inside `workspace.flows()`."""
+    with prefect_server() as wait_until_ready:
+        # Importing the flow imports torch, which takes about as long as the server's start.
+        flow = getattr(import_module(f"flows.{name}"), name)
+        wait_until_ready()
+        return flow(*arguments)
+
+
+def start_comparison(name: str, jobs: int, *, workers: bool) -> None:
+    if workers and not get_current_settings().api.url:
+        raise InputError("--workers: set PREFECT_API_URL to the server of `verigrad serve` or `verigrad deploy`.")
+    start_flow("compare", name, jobs, workers)

@@ -1,11 +1,7 @@
-"""The process of a Prefect server. `server.py` starts it with the number of a listening socket, and its kind.
-
-It ends when its standard input closes, so it cannot outlive its owner, even one that is killed outright.
-"""
+"""The process of a Prefect server. `server.py` starts it with the number of a listening socket, and its kind."""
 
 import socket
 import sys
-import threading
 
 import uvicorn
 from prefect.server.api.server import create_app
@@ -45,14 +41,8 @@ def main() -> None:
     descriptor, kind = sys.argv[1:]
     # A temporary server has no UI and no scheduler.
     app = create_app(ephemeral=kind == "temporary")
-    guarded = TrustedHostMiddleware(SameOriginMiddleware(app), _OWN_HOSTS)
-    server = uvicorn.Server(uvicorn.Config(guarded, log_level="error", timeout_graceful_shutdown=3))
-
-    def stop_with_the_owner() -> None:
-        sys.stdin.read()
-        server.should_exit = True
-
-    threading.Thread(target=stop_with_the_owner, daemon=True).start()
+    local_only = TrustedHostMiddleware(SameOriginMiddleware(app), _OWN_HOSTS)
+    server = uvicorn.Server(uvicorn.Config(local_only, log_level="error", timeout_graceful_shutdown=3))
     server.run([socket.socket(fileno=int(descriptor))])
 
 

@@ -17,7 +17,7 @@ from prefect.settings import get_current_settings
 from verigrad.experiments.workspace import Workspace
 from verigrad.orchestration.deployments import make_deployments, read_schedules
 from verigrad.orchestration.server import prefect_server, server_fault
-from verigrad.util.lifeline import owner_environment
+from verigrad.util.processes import owner_environment
 
 logger = logging.getLogger("verigrad.flows")
 

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import selectors
-import signal
 import subprocess
 import sys
 import threading
@@ -22,6 +21,7 @@ from verigrad.envs.rewards.verifier_files import pin_verifier
 from verigrad.problems.verifiers import BUILT_IN
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.util.errors import InputError, RunError
+from verigrad.util.processes import ChildProcess
 from verigrad.util.redaction import known_secrets, remember
 from verigrad.util.user_code import file_use
 
@@ -47,7 +47,7 @@ class Guarded:
         self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool = False
     ) -> Reply:
         seconds = min(self._seconds * len(answers), _MOST_SECONDS)
-        request = {"task": dict(task), "answers": answers, "calling": calling, "watch": watch, "seconds": seconds}
+        request = {"task": dict(task), "answers": answers, "calling": calling, "watch": watch}
         with self._turn:
             if not self._stop.alive:
                 self._refuse_edited_code()
@@ -79,23 +79,19 @@ class Guarded:
                 raise RunError(f"{self._entry.name}: has changed during the run. Put it back, and run it again.")
 
     def _start(self) -> None:
-        self._process = subprocess.Popen(
+        self._process = ChildProcess(
             [sys.executable, "-P", "-B", "-m", "verigrad.envs.rewards.worker"],
+            grace_seconds=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=self._home,
             # So that a function which iterates over a set gives the same reward after a resume.
             env={"PYTHONHASHSEED": "0", **os.environ},
-            # Out of Ctrl-C's reach, and a group that can be killed with whatever it has started.
-            start_new_session=True,
         )
-        # The system closes this pipe however the run ends. A thread in a worker that hangs might never get its turn.
-        watch = ["/bin/sh", "-c", f"read -r _; kill -s KILL -- -{self._process.pid}"]
-        watcher = subprocess.Popen(watch, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
         assert self._process.stderr
         self._printed = PrintedOutput(self._process.stderr)
-        self._stop = weakref.finalize(self, _kill, self._process, watcher, self._printed)
+        self._stop = weakref.finalize(self, _kill, self._process, self._printed)
         settings = {"name": self.name, "options": self._options, "rounds": self._rounds, "secrets": known_secrets()}
         try:
             reply = self._ask(settings, START_SECONDS)
@@ -145,10 +141,7 @@ class Guarded:
                     selector.unregister(self._printed.pipe)
 
 
-def _kill(process: subprocess.Popen[bytes], watcher: subprocess.Popen[bytes], printed: PrintedOutput) -> None:
-    with watcher:
-        watcher.kill()
+def _kill(process: ChildProcess, printed: PrintedOutput) -> None:
     with contextlib.suppress(BrokenPipeError), process:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        process.stop()
         printed.forward(is_last=True)

@@ -1,6 +1,5 @@
 """The process of a guarded verifier. It reads its settings and then one request a line, and answers each in JSON."""
 
-import faulthandler
 import io
 import json
 import os
@@ -17,9 +16,6 @@ from verigrad.problems.verifiers.verdict import Answer
 from verigrad.util.errors import InputError
 from verigrad.util.redaction import known_secrets, redact, remember
 from verigrad.util.user_code.file_use import expect_data_files, watching_process
-
-# How long past its limit a hung verifier lives, if the run that would have stopped it was itself killed.
-_GRACE_SECONDS = 5
 
 
 class _RedactedStream(io.TextIOWrapper):
@@ -79,14 +75,11 @@ def main() -> None:
             "secrets": known_secrets(),
         }
     )
-    nowhere = os.open(os.devnull, os.O_WRONLY)
     for request in map(json.loads, requests):
-        faulthandler.dump_traceback_later(request["seconds"] + _GRACE_SECONDS, file=nowhere, exit=True)
         answers = [Answer(*answer) for answer in request["answers"]]
         attempts = scorer.network.attempts
         with watching_process() as files:
             found = scorer(request["task"], answers, Calling(*request["calling"]), watch=request["watch"])
-        faulthandler.cancel_dump_traceback_later()
         reply({"reply": found, "has_connected": scorer.network.attempts > attempts, "files": files})
 
 

@@ -5,8 +5,6 @@ import os
 import re
 import secrets
 import shutil
-import subprocess
-import sys
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
@@ -15,6 +13,7 @@ from pathlib import Path
 from verigrad.config.text_settings import TextSettings
 from verigrad.model.vllm.discovery import require_vllm
 from verigrad.util.errors import InputError
+from verigrad.util.processes import ChildProcess
 
 _ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _CPU_CACHE_BYTES = 2**30
@@ -27,7 +26,6 @@ _ON_CPU = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
-_KEEPER = Path(__file__).with_name("keeper.py")
 
 
 class Process:
@@ -45,38 +43,29 @@ class Process:
         self.url = f"http://{log.stem}"
         self.key = secrets.token_urlsafe()
         self._environment = {"VLLM_RPC_BASE_PATH": sockets, **environment, "VLLM_API_KEY": self.key}
-        self._command, self._log = command, log
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._command = command
+        self._log = log
+        # None until it is first started.
+        self.child: ChildProcess | None = None
 
     @property
     def is_running(self) -> bool:
-        return self._keeper is not None and self._keeper.poll() is None
+        return self.child is not None and self.child.poll() is None
 
     def start(self) -> None:
         self.stop()
         with self._log.open("ab") as log:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-I", _KEEPER, *self._command, *self._listening_options()],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=self._environment,
-                start_new_session=True,
-            )
+            command = [*self._command, *self._listening_options()]
+            self.child = ChildProcess(command, stdout=log, stderr=log, env=self._environment)
+
+    def stop(self) -> None:
+        if self.child:
+            self.child.stop()
 
     def _listening_options(self) -> list[str]:
         # vLLM does not bind over the socket of a server that died.
         self.socket.unlink(missing_ok=True)
         return ["--uds", str(self.socket)]
-
-    def ask_to_stop(self) -> None:
-        if self._keeper and self._keeper.stdin:
-            self._keeper.stdin.close()
-
-    def stop(self) -> None:
-        self.ask_to_stop()
-        if self._keeper:
-            self._keeper.wait()
 
     def last_words(self) -> str:
         """The end of its first traceback is the cause. Later ones only say that the engine has gone."""

@@ -50,10 +50,11 @@ class Pool:
             asyncio.run_coroutine_threadsafe(self._release(owner), self._loop).result()
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
-            for process in self._processes:
-                process.ask_to_stop()
-            for process in self._processes:
-                process.stop()
+            children = [process.child for process in self._processes if process.child]
+            for child in children:
+                child.ask_to_stop()
+            for child in children:
+                child.stop()
         self._thread.join()
         self._loop.close()
 
