@@ -18,8 +18,7 @@ from prefect.settings import get_current_settings
 from verigrad.config.credentials import give_back
 from verigrad.config.overrides import as_overrides
 from verigrad.experiments.comparison.arms import Arms
-from verigrad.experiments.comparison.gather import gather
-from verigrad.experiments.comparison.report_files import as_markdown, conclusion, score_rows, write_comparison
+from verigrad.experiments.comparison.report_files import as_markdown, gather, view_of, write_comparison
 from verigrad.experiments.comparison.scheduling import run_arms, start_subprocess
 from verigrad.experiments.continual.promotion import compare_with_incumbent
 from verigrad.experiments.launch import Launch
@@ -119,8 +118,9 @@ class Comparison:
 
     def report(self) -> dict[str, Any]:
         results, prefix = gather(self._arms), f"{key_prefix(self._arms.name)}-comparison"
-        plots = write_comparison(results, self._arms.reports)
-        create_table_artifact(score_rows(results), f"{prefix}-table", "Hold-out scores of each arm")
-        page = as_markdown(results, plots, lambda plot: plot.data_url)
-        create_markdown_artifact(page, f"{prefix}-report", escape(conclusion(results)))
+        view = view_of(self._arms)
+        plots = write_comparison(view, results, self._arms.reports)
+        create_table_artifact(view.score_rows(results), f"{prefix}-table", "Hold-out scores of each arm")
+        page = as_markdown(view, results, plots, lambda plot: plot.data_url)
+        create_markdown_artifact(page, f"{prefix}-report", escape(view.conclusion(results)))
         return results

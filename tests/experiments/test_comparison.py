@@ -11,11 +11,13 @@ from tiny import ROOT, assert_refused, has_an_e, tiny_settings
 
 from verigrad import Run
 from verigrad.config.pipelines_file import PipelinesFile
-from verigrad.experiments.comparison import compared_returns
-from verigrad.experiments.comparison import plots as comparison_plots
-from verigrad.experiments.comparison.compared import who_wins
+from verigrad.control.comparison_view import ControlComparisonView
+from verigrad.experiments.kinds import kind_of
 from verigrad.experiments.launch import Launch, run_directly
+from verigrad.experiments.plans import stored_pipeline
 from verigrad.experiments.workspace import Workspace
+from verigrad.report import comparison_plots
+from verigrad.report.comparison_view import who_wins
 from verigrad.store.files import read_json, write_json
 from verigrad.util.processes import ChildProcess
 
@@ -193,7 +195,7 @@ def test_the_conclusion_names_winners_in_either_direction():
 
 def test_a_conclusion_on_returns_says_which_verdict_is_under_attack():
     found = [{"measure": name, "arm": "b", "against": "a", "direction": d} for name, d in [("clean", 0), ("worst", 1)]]
-    assert compared_returns.conclusion({"differences": found}) == (
+    assert ControlComparisonView().conclusion({"differences": found}) == (
         "With no attack: There is no clear difference between any two arms. Under the worst attack: b is better than a."
     )
 
@@ -215,8 +217,10 @@ def test_each_arm_of_the_ablation_adds_one_switch_and_the_last_is_dapo():
 
 def test_a_plots_percentages_are_where_their_ticks_are(monkeypatch):
     drawn = {}
-    monkeypatch.setattr(comparison_plots, "_finished", lambda axes, name, title: drawn.setdefault(name, axes))
-    comparison_plots.draw_comparison(json.loads((ROOT / "reports/text-robustness/full_results.json").read_text()))
+    monkeypatch.setattr(comparison_plots, "finish", lambda axes, name, title: drawn.setdefault(name, axes))
+    results = json.loads((ROOT / "reports/text-robustness/full_results.json").read_text())
+    config = stored_pipeline(next(iter(results["arms"].values()))["config"])
+    kind_of(config).comparison_view.plots(results)
     axis = drawn["accuracy_by_time"].yaxis
     axis.set_ticks([0.475, 0.55])
     assert [label.get_text() for label in axis.get_ticklabels()] == ["47.5%", "55%"]

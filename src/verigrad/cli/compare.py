@@ -15,7 +15,8 @@ def compare_arms(name: str, jobs: int, *, prefect: bool, workers: bool) -> None:
     arms = Arms(Workspace.enter(), name)
 
     from verigrad.experiments.comparison import report_files as comparison
-    from verigrad.experiments.comparison.gather import gather
+
+    view = comparison.view_of(arms)
 
     with stopping_cleanly():
         if prefect:
@@ -25,10 +26,11 @@ def compare_arms(name: str, jobs: int, *, prefect: bool, workers: bool) -> None:
                 start_comparison(name, jobs, workers=workers)
         else:
             run_arms(arms, lambda run: start_subprocess(run, jobs, None), jobs)
-            comparison.write_comparison(gather(arms), arms.reports)
+            comparison.write_comparison(view, comparison.gather(arms), arms.reports)
 
-    results, console = read_json(arms.reports / comparison.RESULTS), results_console()
-    console.print(plain_table(comparison.score_rows(results)), plain_table(comparison.difference_rows(results)))
-    for line in (*comparison.remarks(results), comparison.conclusion(results)):
+    results = read_json(arms.reports / comparison.RESULTS)
+    console = results_console()
+    console.print(plain_table(view.score_rows(results)), plain_table(view.difference_rows(results)))
+    for line in (*comparison.remarks(view, results), view.conclusion(results)):
         console.print(line, soft_wrap=True)
     console.print(f"\nReport: {(arms.reports / comparison.REPORT).resolve()}", soft_wrap=True)

@@ -9,6 +9,7 @@ from verigrad.loop.kind import Kind
 if TYPE_CHECKING:
     from verigrad.control.view import ControlView
     from verigrad.loop.stages import Stages
+    from verigrad.report.comparison_view import ComparisonView
 
 
 class ControlKind(Kind):
@@ -24,6 +25,12 @@ class ControlKind(Kind):
         from verigrad.control.view import ControlView
 
         return ControlView(self.config)
+
+    @property
+    def comparison_view(self) -> "ComparisonView":
+        from verigrad.control.comparison_view import ControlComparisonView
+
+        return ControlComparisonView()
 
     @property
     def stages(self) -> "Stages":

@@ -8,6 +8,7 @@ from verigrad.config.schema import Pipeline
 if TYPE_CHECKING:
     from verigrad.loop.planner import Planner
     from verigrad.loop.stages import Stages
+    from verigrad.report.comparison_view import ComparisonView
     from verigrad.report.view import View
 
 
@@ -21,6 +22,10 @@ class Kind(ABC):
     @property
     @abstractmethod
     def view(self) -> "View": ...
+
+    @property
+    @abstractmethod
+    def comparison_view(self) -> "ComparisonView": ...
 
     @property
     @abstractmethod

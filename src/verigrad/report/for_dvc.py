@@ -3,14 +3,12 @@
 Their paths do not depend on the pipeline's name, so any two experiments can be compared.
 """
 
-import csv
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from verigrad.report.view import View
-from verigrad.store.files import read_json, refuse_foreign_report, write_json, write_text
+from verigrad.store.files import read_json, refuse_foreign_report, write_csv, write_json
 from verigrad.store.run_folder import RunFolder
 from verigrad.types import Row
 
@@ -35,11 +33,3 @@ def write_metrics_and_plots(folder: RunFolder, view: View[Any], metrics: Sequenc
     score = view.validation_score
     validated = [row | {"score": row[score]} for row in metrics if row.get(score) is not None]
     write_csv(out / "validation.csv", [*metrics[0], "score"], validated)
-
-
-def write_csv(path: Path, columns: Sequence[str], rows: Sequence[Row]) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    write_text(path, text.getvalue())

@@ -4,6 +4,8 @@ from typing import Any
 
 # What summary.json holds, or a part of it.
 Summary = dict[str, Any]
+# What a comparison's full_results.json holds, or a part of it.
+Results = dict[str, Any]
 # A table for people to read. Each row has its cells by heading.
 Rows = list[dict[str, str]]
 

@@ -8,6 +8,7 @@ from verigrad.text.settings import TextPipeline
 
 if TYPE_CHECKING:
     from verigrad.loop.stages import Stages
+    from verigrad.report.comparison_view import ComparisonView
     from verigrad.text.view import TextView
 
 
@@ -24,6 +25,12 @@ class TextKind(Kind):
         from verigrad.text.view import TextView
 
         return TextView(self.config)
+
+    @property
+    def comparison_view(self) -> "ComparisonView":
+        from verigrad.text.comparison_view import TextComparisonView
+
+        return TextComparisonView(self.config)
 
     @property
     def stages(self) -> "Stages":

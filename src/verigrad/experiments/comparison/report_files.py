@@ -1,53 +1,63 @@
-"""A comparison's report, table and results, as files."""
+"""A comparison's results, gathered from its finished runs, and the files that report them."""
 
-import csv
-import io
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
-from types import ModuleType
 
-from verigrad.experiments.comparison import compared_accuracies, compared_returns
-from verigrad.experiments.comparison.compared import Rows
-from verigrad.experiments.comparison.finished_run import Results
-from verigrad.experiments.comparison.plots import ComparisonPlot, draw_comparison
+from verigrad.experiments.comparison.arms import Arms
+from verigrad.loop.curves import read_curves
+from verigrad.report.comparison_plots import ComparisonPlot
+from verigrad.report.comparison_view import ComparisonView, FinishedRun
 from verigrad.report.markdown import escape
-from verigrad.store.files import refuse_foreign_report, replacing, write_json, write_text
+from verigrad.report.wording import Results
+from verigrad.store.files import refuse_foreign_report, replacing, write_csv, write_json, write_text
+from verigrad.types import Row
+from verigrad.util.intervals import SIGNIFICANCE
 
-REPORT, RESULTS = "COMPARISON_REPORT.md", "full_results.json"
+REPORT = "COMPARISON_REPORT.md"
+RESULTS = "full_results.json"
+_TABLE = "comparison_table.csv"
+_GAIN = ("gain", "gain_low", "gain_high")
 
 
-def write_comparison(results: Results, out: Path) -> list[ComparisonPlot]:
-    plots = draw_comparison(results)
-    names = ["comparison_table.csv", REPORT, *(plot.file_name for plot in plots)]
+def view_of(arms: Arms) -> ComparisonView:
+    return arms.runs[0].plan.kind.comparison_view
+
+
+def gather(arms: Arms) -> Results:
+    """Everything that the reports show. It is stored as full_results.json."""
+    by_arm: dict[str, list[FinishedRun]] = {arm: [] for arm in arms.declared.arms}
+    for run in arms.runs:
+        by_arm[run.arm].append(FinishedRun(run.plan.config, run.folder, read_curves(run.folder)))
+    found = view_of(arms).gather(arms.name, by_arm)
+    first, *others = (run["code"]["packages"] for arm in found["arms"].values() for run in arm["runs"])
+    return {
+        "comparison": arms.name,
+        "kind": arms.runs[0].plan.config.kind,
+        "seeds": arms.declared.seeds,
+        "samples": arms.declared.samples,
+        "significance": SIGNIFICANCE,
+        "packages": {name: used for name, used in first.items() if all(other.get(name) == used for other in others)},
+        **found,
+    }
+
+
+def write_comparison(view: ComparisonView, results: Results, out: Path) -> list[ComparisonPlot]:
+    plots = view.plots(results)
+    names = [_TABLE, REPORT, *(plot.file_name for plot in plots)]
     refuse_foreign_report(out / RESULTS, [out / name for name in names])
     write_json(out / RESULTS, results)
     for plot in plots:
         with replacing(out / plot.file_name) as temporary:
             temporary.write_bytes(plot.png)
-    write_text(out / "comparison_table.csv", _as_csv(results))
-    write_text(out / REPORT, as_markdown(results, plots, lambda plot: plot.file_name))
+    rows = [row for arm in results["arms"] for row in _table_rows(view, results, arm)]
+    write_csv(out / _TABLE, list(rows[0]), rows)
+    write_text(out / REPORT, as_markdown(view, results, plots, lambda plot: plot.file_name))
     return plots
 
 
-def _wording(results: Results) -> ModuleType:
-    return compared_returns if results["kind"] == "control" else compared_accuracies
-
-
-def conclusion(results: Results) -> str:
-    return _wording(results).conclusion(results)
-
-
-def score_rows(results: Results) -> Rows:
-    return _wording(results).score_rows(results)
-
-
-def difference_rows(results: Results) -> Rows:
-    return _wording(results).difference_rows(results)
-
-
-def remarks(results: Results) -> Iterator[str]:
-    yield from _wording(results).own_remarks(results)
+def remarks(view: ComparisonView, results: Results) -> Iterator[str]:
+    yield from view.remarks(results)
     yield from _differences_in_code(results)
     for name, arm in results["arms"].items():
         for run in arm["runs"]:
@@ -57,7 +67,7 @@ def remarks(results: Results) -> Iterator[str]:
 
 
 def _differences_in_code(results: Results) -> Iterator[str]:
-    """Finished runs are kept, so they may be from before an edit or an upgrade."""
+    """Say where the runs' code differs. Finished runs are kept, so some may be from before an edit or an upgrade."""
     runs_with: dict[str, dict[str, list[str]]] = {}
     for name, arm in results["arms"].items():
         for run in arm["runs"]:
@@ -73,12 +83,14 @@ def _differences_in_code(results: Results) -> Iterator[str]:
             yield f"The runs differ in {part}: {'; '.join(each)}. Delete a run's folder to run it again."
 
 
-def as_markdown(results: Results, plots: Sequence[ComparisonPlot], link: Callable[[ComparisonPlot], str]) -> str:
-    noted = "\n".join(f"- {escape(remark)}" for remark in remarks(results))
+def as_markdown(
+    view: ComparisonView, results: Results, plots: Sequence[ComparisonPlot], link: Callable[[ComparisonPlot], str]
+) -> str:
+    noted = "\n".join(f"- {escape(remark)}" for remark in remarks(view, results))
     parts = [
         f"# Comparison: {escape(results['comparison'])}",
-        f"**{escape(conclusion(results))}**",
-        *_wording(results).paragraphs(results),
+        f"**{escape(view.conclusion(results))}**",
+        *view.paragraphs(results),
         *(["## Remarks", noted] if noted else []),
         "## Plots",
         *(f"![{plot.title}]({link(plot)})" for plot in plots),
@@ -86,21 +98,12 @@ def as_markdown(results: Results, plots: Sequence[ComparisonPlot], link: Callabl
     return "\n\n".join(parts) + "\n"
 
 
-def _as_csv(results: Results) -> str:
-    """A row for each run, then one for its arm's mean. Names begin with a letter or digit, so none is a formula."""
-    text = io.StringIO()
-    gain_columns = ("gain", "gain_low", "gain_high")
-    perturbed = {f"accuracy_{name}": found["arms"] for name, found in results.get("perturbations", {}).items()}
-    columns = ("arm", "seed", *_wording(results).COLUMNS, *gain_columns, *perturbed)
-    writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    for name, arm in results["arms"].items():
-        gain = dict(zip(gain_columns, [arm["gain"]["difference"], *arm["gain"]["interval"]], strict=True))
-        rows = [*map(dict, arm["runs"]), {**arm["mean"], **gain, "seed": "mean"}]
-        for column, scores in perturbed.items():
-            by_seed = scores[name]["by_seed"]
-            for row, accuracy in zip(rows, [*by_seed, fmean(by_seed)], strict=True):
-                row[column] = accuracy
-        for row in rows:
-            writer.writerow({"arm": name} | {key: round(v, 5) if isinstance(v, float) else v for key, v in row.items()})
-    return text.getvalue()
+def _table_rows(view: ComparisonView, results: Results, name: str) -> Iterator[Row]:
+    """A row for each run of an arm, then one for its mean. Names begin with a letter or digit, so none is a formula."""
+    arm = results["arms"][name]
+    gain = dict(zip(_GAIN, [arm["gain"]["difference"], *arm["gain"]["interval"]], strict=True))
+    further = {column: [*seeds, fmean(seeds)] for column, seeds in view.further_scores(results, name).items()}
+    for number, figures in enumerate([*arm["runs"], {**arm["mean"], **gain, "seed": "mean"}]):
+        row = {column: figures.get(column) for column in ("seed", *view.figures, *_GAIN)}
+        row |= {column: values[number] for column, values in further.items()}
+        yield {"arm": name} | {key: round(cell, 5) if isinstance(cell, float) else cell for key, cell in row.items()}
