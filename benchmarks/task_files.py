@@ -23,7 +23,7 @@ PEERS = {
     "csv": "read_csv(path, dtype=str)",
     "jsonl": "read_json(path, lines=True, dtype=False)",
     "parquet": "read_parquet(path)",
-    "xlsx": "read_excel(path, engine='calamine', dtype=str)",
+    "xlsx": "read_excel(path, dtype=str)",
 }
 
 
@@ -61,7 +61,11 @@ def cost(command: Sequence[str]) -> dict[str, float]:
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     if status:
         sys.exit(f"{command} failed")
-    return {"seconds": round(time.perf_counter() - started, 1), "peak_rss_mb": usage.ru_maxrss >> 10}
+    return {
+        "seconds": round(time.perf_counter() - started, 1),
+        "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
+        "peak_rss_mb": usage.ru_maxrss >> 10,
+    }
 
 
 def main() -> None:

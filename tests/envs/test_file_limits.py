@@ -17,9 +17,9 @@ import pyarrow.parquet as pq
 import pytest
 from tiny import assert_refused, tiny_settings, write_pipelines
 
-from verigrad.envs.formats import json_rows, workbook_scan
+from verigrad.envs.formats import json_rows
 from verigrad.envs.formats.any_file import read_rows
-from verigrad.envs.formats.limits import MAX_CELL, MAX_DEPTH, MAX_ROWS, Allowance
+from verigrad.envs.formats.limits import MAX_CELL, MAX_DEPTH, MAX_ROWS
 from verigrad.envs.sources.columns import header_score
 from verigrad.envs.sources.locate import locate
 from verigrad.util.errors import InputError
@@ -271,17 +271,16 @@ def test_a_stray_blank_cell_changes_nothing(cli, cell):
     assert capped("tasks", "stray.xlsx").stdout == clean
 
 
-def test_a_note_beside_the_table_is_a_column_for_both_workbook_readers():
-    for name, more in {"quick.xlsx": [], "exact.xlsx": [row(10**6, A=" ")]}.items():
-        workbook(name, row(3, A="How?", B="so", D="check"), *more)
-        assert rows_of(name)[1] == {"question": "How?", "answer": "so", "column_4": "check"}
+def test_a_note_beside_the_table_is_a_column():
+    workbook("a.xlsx", row(3, A="How?", B="so", D="check"), row(10**6, A=" "))
+    assert rows_of("a.xlsx")[1] == {"question": "How?", "answer": "so", "column_4": "check"}
 
 
-def test_a_long_plain_workbook_takes_the_quick_reader():
+def test_a_long_workbook_is_within_the_limits():
     """It has formatted empty rows, and its XML is cut into several pieces."""
     rows = (row(number, A=f"What follows {number**3}?", B=0) for number in range(3, 40_000))
     workbook("a.xlsx", *rows, *(f'<row r="{number}" ht="20"/>' for number in range(40_000, 50_000)))
-    assert workbook_scan.is_ordinary(Path("a.xlsx"), "a.xlsx", Allowance([Path("a.xlsx")]))
+    assert len(rows_of("a.xlsx")) == 39_998
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "json", "csv.gz", "parquet", "arrow", "xlsx"])

@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import re
+import zipfile
 from collections import Counter
 from datetime import date
 from pathlib import Path
@@ -137,11 +139,32 @@ def test_json_reads_the_same_wherever_a_piece_of_the_file_ends(read, monkeypatch
         assert read(f"{size}.json", json.dumps(ROWS, indent=size) + " " * size) == clean
 
 
-def test_both_workbook_readers_give_the_same_cells(read):
-    rows = [[], ["question", "answer"], ["a", 18], ["b", 0.1 + 0.2], ["c", date(2020, 1, 2)], ["d", True], ["e", 1e-7]]
-    quick, exact = read("quick.xlsx", as_xlsx(rows)), read("exact.xlsx", as_xlsx(rows, formats={"A1": "0.00"}))
-    assert quick == exact
-    assert [task["answer"] for task in quick] == ["18", "0.3", "2020-01-02", "TRUE", "0.0000001"]
+STRICT = rb"http://purl.oclc.org/ooxml/\1/"
+
+
+@pytest.mark.parametrize(
+    ("written", "otherwise"),
+    [
+        (b"^", b""),
+        (rb"http://schemas.openxmlformats.org/(spreadsheetml|officeDocument)/2006/", STRICT),
+        (b"</fills>", b"<fill/></fills>"),
+        (b"<pageMargins", b'<pageSetup orientation="sideways"/><pageMargins'),
+    ],
+    ids=["usual", "Strict Open XML", "a faulty style", "a faulty print setting"],
+)
+def test_a_workbooks_cells_are_read_as_the_sheet_shows_them(read, written, otherwise):
+    cells = [18, 0.1 + 0.2, date(2020, 1, 2), True, 1e-7, 7]
+    rows = [[], ["question", "answer"], *zip("abcdef", cells, strict=True)]
+    changed = io.BytesIO()
+    changes = 0
+    with zipfile.ZipFile(io.BytesIO(as_xlsx(rows, {"B8": "000"}))) as book, zipfile.ZipFile(changed, "w") as copy:
+        for member in book.namelist():
+            xml, count = re.subn(written, otherwise, book.read(member))
+            copy.writestr(member, xml)
+            changes += count
+    assert changes
+    answers = [task["answer"] for task in read("a.xlsx", changed.getvalue())]
+    assert answers == ["18", "0.3", "2020-01-02", "TRUE", "0.0000001", "007"]
 
 
 def test_a_row_that_looks_like_a_better_header_is_still_a_row(read):

@@ -3,26 +3,38 @@
 import io
 import itertools
 import re
+import zipfile
 from collections.abc import Iterator
 from datetime import date, datetime, time
 from decimal import ROUND_HALF_UP, Decimal
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from verigrad.envs.formats.grid import HEADER_SEARCH, HeaderScore, NumberedCells, grid_rows
 from verigrad.envs.formats.limits import (
+    CELL_TOO_LARGE,
     MAX_BYTES,
+    MAX_CELL,
     MAX_COLUMNS,
     MAX_ROWS,
     SHORT_TEXT,
     TOO_MANY_COLUMNS,
+    TOO_MANY_ROWS,
     Allowance,
     check_cells,
     memory_of,
 )
-from verigrad.envs.formats.workbook_scan import is_ordinary
 from verigrad.util.errors import InputError, suggest
 
+MAX_UNPACKED_BYTES = 2**31
+# Real workbooks have about one XML element for each byte of the file, or fewer.
+_ELEMENTS_A_BYTE = 5
+_ELEMENTS_OF_ANY = 1_000_000
+# XML writes a byte in up to 7, as in `_x000D_`.
+_LONGEST_TEXT = 7 * MAX_CELL
+_NEVER_OPENED = ("xl/media/", "xl/calcChain")
+_STRICT_NAMESPACE = re.compile(rb"http://purl\.oclc\.org/ooxml/(spreadsheetml|officeDocument)/")
 _FIXED_POINT = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%)?(?:_.|\\? )*(?:;.*)?")
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 
@@ -30,9 +42,10 @@ _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 def workbook_rows(
     path: Path, name: str, score: HeaderScore, sheet: str | None, allowance: Allowance
 ) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each row of `sheet` with its number, or of the one sheet that holds tasks."""
     try:
-        sheets = _quick_sheets(path) if is_ordinary(path, name, allowance) else _exact_sheets(path, name)
-        sheets = {title: _within_limits(rows, name, allowance) for title, rows in sheets.items()}
+        _check_archive(path, name, allowance)
+        sheets = {title: _within_limits(rows, name, allowance) for title, rows in _sheets(path, name).items()}
         if sheet is not None and sheet not in sheets:
             raise InputError(f"{name}: has no sheet '{sheet}'. {suggest(sheet, sheets)}")
         known = {}
@@ -66,48 +79,132 @@ def _within_limits(rows: Iterator[NumberedCells], name: str, allowance: Allowanc
         yield number, cells
 
 
-def _quick_sheets(path: Path) -> dict[str, Iterator[NumberedCells]]:
-    from python_calamine import CalamineWorkbook
+def _check_archive(path: Path, name: str, allowance: Allowance) -> None:
+    """Refuse a workbook whose XML is too large, before any of it is parsed."""
+    max_elements = max(_ELEMENTS_OF_ANY, _ELEMENTS_A_BYTE * path.stat().st_size)
+    with zipfile.ZipFile(path) as archive:
+        if not any(member.lower().endswith("workbook.xml") for member in archive.namelist()):
+            raise InputError(f"{name}: is not a readable xlsx workbook. Save it as .xlsx or CSV, or unpack it.")
+        unpacked = sum(member.file_size for member in archive.infolist())
+        if unpacked > MAX_UNPACKED_BYTES:
+            raise InputError(
+                f"{name}: unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB. Save it as CSV."
+            )
+        allowance.check(name, text=unpacked)
+        elements = 0
+        for member in _xml_members(archive):
+            place = f"{name}: {member}"
+            rows = 0
+            for piece in _pieces(archive, member, place):
+                elements += piece.count(b"<") - piece.count(b"</")
+                if elements > max_elements:
+                    raise InputError(
+                        f"{place}: has more than the limit of {max_elements:,} XML elements for a file of its size."
+                    )
+                if b"<!ENTITY" in piece:
+                    raise InputError(f"{place}: defines XML entities, which no spreadsheet writes.")
+                rows += piece.count(b"</row>") + piece.count(b":row>")
+                if rows > MAX_ROWS + 1:
+                    raise InputError(f"{name}: {TOO_MANY_ROWS}")
 
-    with path.open("rb") as file:
-        book = CalamineWorkbook.from_filelike(file)
 
-    def cells(title: str) -> Iterator[NumberedCells]:
-        if (sheet := book.get_sheet_by_name(title)).height:
-            for number, row in enumerate(sheet.iter_rows(), start=1):
-                yield number, [value if isinstance(value, str) else _shown(value, "") for value in row]
-
-    return {title: cells(title) for title in book.sheet_names}
+def _xml_members(archive: zipfile.ZipFile) -> list[str]:
+    return [member for member in archive.namelist() if not member.startswith(_NEVER_OPENED)]
 
 
-def _exact_sheets(path: Path, name: str) -> dict[str, Iterator[NumberedCells]]:
-    """Slower, but it sees number formats, holds a shared text once, and takes nothing for the gaps between rows."""
-    import openpyxl
-    from openpyxl.cell.read_only import ReadOnlyCell
+def _pieces(archive: zipfile.ZipFile, member: str, place: str) -> Iterator[bytes]:
+    """A member's bytes, cut where an element closes."""
+    rest = b""
+    with archive.open(member) as file:
+        while more := file.read(2**22):
+            # Without its zero bytes, the markup of UTF-16 is that of UTF-8.
+            text = rest + more.replace(b"\0", b"")
+            cut = max(text.rfind(b"</"), text.rfind(b"/>") + 2 if b"/>" in text else 0)
+            if len(text) - cut > _LONGEST_TEXT:
+                raise InputError(f"{place}: {CELL_TOO_LARGE}")
+            yield text[:cut]
+            rest = text[cut:]
+    yield rest
 
-    # A sheet's own `iter_rows` would give every empty row up to the farthest cell.
-    from openpyxl.worksheet._reader import WorkSheetParser
 
-    def cells(sheet: Any) -> Iterator[NumberedCells]:
-        dates = {"epoch": book.epoch, "date_formats": book._date_formats, "timedelta_formats": book._timedelta_formats}
-        with sheet._get_source() as source:
-            for number, row in WorkSheetParser(source, sheet._shared_strings, data_only=True, **dates).parse():
-                filled = (ReadOnlyCell(sheet, **cell) for cell in row if cell["data_type"] != "e")
-                texts = {cell.column: _shown(cell.value, cell.number_format or "") for cell in filled}
-                width = max((column for column, text in texts.items() if text and not text.isspace()), default=0)
-                if not width:
+def _sheets(path: Path, name: str) -> dict[str, Iterator[NumberedCells]]:
+    """Each sheet's rows that hold anything, by the sheet's title.
+
+    `load_workbook` would refuse a file for a fault in a font or a print setting, as many programs write them, and
+    would give every empty row up to the farthest cell. So openpyxl is asked only for the parts that hold cells.
+    """
+    from openpyxl.reader.excel import ExcelReader
+    from openpyxl.styles.numbers import is_date_format, is_timedelta_format
+    from openpyxl.worksheet._reader import ROW_TAG, WorkSheetParser
+
+    book = ExcelReader(_in_usual_namespaces(path), keep_links=False)
+    book.read_manifest()
+    book.read_strings()
+    book.read_workbook()
+    formats = _number_formats(book.archive)
+    dates = {style for style, code in formats.items() if is_date_format(code)}
+    durations = {style for style, code in formats.items() if is_timedelta_format(code)}
+
+    def rows(member: str) -> Iterator[NumberedCells]:
+        parser = WorkSheetParser(
+            None,
+            book.shared_strings,
+            data_only=True,
+            epoch=book.wb.epoch,
+            date_formats=dates,
+            timedelta_formats=durations,
+        )
+        with book.archive.open(member) as source:
+            for _, element in ElementTree.iterparse(source):
+                if element.tag != ROW_TAG:
                     continue
-                if width > MAX_COLUMNS:
-                    raise InputError(f"{name}:{number}: {TOO_MANY_COLUMNS}")
-                if number > MAX_ROWS:
-                    raise InputError(f"{name}:{number}: the row is past the limit of {MAX_ROWS:,} rows.")
-                yield number, [texts.get(column, "") for column in range(1, width + 1)]
+                number, cells = parser.parse_row(element)
+                element.clear()
+                if texts := _row_texts(cells, formats, name, number):
+                    yield number, texts
 
-    book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True, keep_links=False)
-    return {sheet.title: cells(sheet) for sheet in book.worksheets}
+    return {sheet.name: rows(part.target) for sheet, part in book.parser.find_sheets() if "worksheet" in part.Type}
+
+
+def _in_usual_namespaces(path: Path) -> io.BytesIO:
+    """The workbook. One that Excel saved as Strict Open XML is given the namespaces that openpyxl knows."""
+    with zipfile.ZipFile(path) as archive:
+        if not _STRICT_NAMESPACE.search(archive.read("_rels/.rels") if "_rels/.rels" in archive.namelist() else b""):
+            return io.BytesIO(path.read_bytes())
+        copy = io.BytesIO()
+        with zipfile.ZipFile(copy, "w") as usual:
+            for member in _xml_members(archive):
+                xml = _STRICT_NAMESPACE.sub(rb"http://schemas.openxmlformats.org/\1/2006/", archive.read(member))
+                usual.writestr(member, xml)
+        return copy
+
+
+def _number_formats(archive: zipfile.ZipFile) -> dict[int, str]:
+    """The format code of each cell style, by the style's number."""
+    from openpyxl.styles.numbers import BUILTIN_FORMATS
+
+    if "xl/styles.xml" not in archive.namelist():
+        return {}
+    styles = ElementTree.fromstring(archive.read("xl/styles.xml"))
+    codes = {str(number): code for number, code in BUILTIN_FORMATS.items()}
+    codes |= {own.get("numFmtId", ""): own.get("formatCode", "") for own in styles.iterfind("{*}numFmts/*")}
+    return dict(enumerate(codes.get(style.get("numFmtId", ""), "") for style in styles.iterfind("{*}cellXfs/*")))
+
+
+def _row_texts(cells: list[dict[str, Any]], formats: dict[int, str], name: str, number: int) -> list[str]:
+    """What a row shows, up to its last cell that is not blank. An error such as #N/A counts as blank."""
+    sound = (cell for cell in cells if cell["data_type"] != "e")
+    texts = {cell["column"]: _shown(cell["value"], formats.get(cell["style_id"], "")) for cell in sound}
+    width = max((column for column, text in texts.items() if text and not text.isspace()), default=0)
+    if width > MAX_COLUMNS:
+        raise InputError(f"{name}:{number}: {TOO_MANY_COLUMNS}")
+    if width and number > MAX_ROWS:
+        raise InputError(f"{name}:{number}: the row is past the limit of {MAX_ROWS:,} rows.")
+    return [texts.get(column, "") for column in range(1, width + 1)]
 
 
 def _shown(value: Any, number_format: str) -> str:
+    """A cell's value as text."""
     if isinstance(value, str):
         return _ESCAPED_CONTROL.sub(lambda found: chr(int(found[1], 16)), value)
     if value is None or isinstance(value, bool):
