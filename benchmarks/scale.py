@@ -22,8 +22,7 @@ from verigrad.algorithms.gradient import Objective, accumulate_gradient
 from verigrad.algorithms.steps import Experience
 from verigrad.model.logprobs import Exchange
 from verigrad.model.sampling.interface import Limits, Request, StoppingCriteria
-from verigrad.model.vllm.client import Choice
-from verigrad.model.vllm.completions_api import as_completion
+from verigrad.model.vllm.client import Choice, as_completion
 from verigrad.store.parquet import write_table
 from verigrad.text.runtime import Runtime
 from verigrad.text.settings import TextPipeline

@@ -21,8 +21,8 @@ from arithmetic import OperationCounter, peak_operations_a_second
 
 from verigrad.config.reward import VerifierEntry
 from verigrad.envs.rewards.judge import Judge
-from verigrad.envs.rewards.panel import Panel
-from verigrad.envs.rewards.scorers import InProcess
+from verigrad.envs.rewards.rubric import Rubric
+from verigrad.envs.rewards.scorers import InProcessScorer
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.rounds import run_rounds
 from verigrad.problems.family import Family, Problem
@@ -88,7 +88,7 @@ def make_runtime(
         verify=lambda task, completion: Verdict(workloads.reward_of(next(calls)), False, "ok", ""),
     )
     runtime.source = TaskSource([family], [1])
-    runtime.judge = Judge({family.name: Panel([InProcess(VerifierEntry(name="auto"), family.verify)])})
+    runtime.judge = Judge({family.name: Rubric([InProcessScorer(VerifierEntry(name="auto"), family.verify)])})
     return runtime
 
 

@@ -397,5 +397,5 @@ def test_a_function_that_raises_on_some_wrong_answers_does_not_get_a_pass_mark_o
         "    return completion == answer\n"
     )
     rows = [{"question": f"What is {n} plus 6?", "answer": str(n + 6)} for n in range(99)]
-    (panel,) = Judge.of(pipeline_of(rows, "own.py:judge")).panels.values()
-    assert panel.scorers[0].pass_mark == 1
+    (rubric,) = Judge.of(pipeline_of(rows, "own.py:judge")).rubrics.values()
+    assert rubric.scorers[0].pass_mark == 1

@@ -13,7 +13,8 @@ from judging import judging
 from served import wait_for
 
 from verigrad.envs.rewards.functions import RewardFunction
-from verigrad.envs.rewards.messages import Calling
+from verigrad.envs.rewards.protocol import Calling
+from verigrad.envs.rewards.trl_arguments import typed
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.util.errors import InputError, RunError
 
@@ -209,3 +210,9 @@ def test_a_function_that_does_not_load_is_refused(name, words):
     Path("imports.py").write_text("import nothing_of_the_kind")
     with pytest.raises(InputError, match=words):
         judge_of(name)
+
+
+def test_a_cell_that_spells_too_large_or_deep_a_literal_stays_text():
+    assert [typed(cell) for cell in ("['a', 1.5]", '{"a": null}', "12", "007")] == [["a", 1.5], {"a": None}, 12, "007"]
+    for cell in ("[" + "'a'," * 100_000 + "]", "[" * 50_000 + "]" * 50_000, "[" + "-" * 50_000 + "1]"):
+        assert typed(cell) is cell

@@ -15,8 +15,8 @@ from runs import as_dvc_does
 from tiny import counting_rollouts, files_of
 
 from verigrad.config.reward import VerifierEntry
-from verigrad.envs.rewards.isolated import Guarded
-from verigrad.envs.rewards.messages import Calling
+from verigrad.envs.rewards.protocol import Calling
+from verigrad.envs.rewards.verifier_process import VerifierProcess
 from verigrad.loop.files_read import FilesRead, refuse_edited
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.store.files import read_json
@@ -83,8 +83,8 @@ def reward(completion):
 
 
 def load_reward():
-    guarded = Guarded(VerifierEntry(name="reward.py:reward"), 60, 1)
-    return lambda completion: guarded({"question": "?"}, [Answer(completion)], Calling()).scores[0].value
+    process = VerifierProcess(VerifierEntry(name="reward.py:reward"), 60, 1)
+    return lambda completion: process({"question": "?"}, [Answer(completion)], Calling()).scores[0].value
 
 
 def add_row(name):
@@ -112,7 +112,7 @@ def test_what_a_reward_reads_is_told_from_what_it_writes():
             database.execute("create table t (a)")
     files = FilesRead(["reward.py"])
     with listening(files.note):
-        reward = Guarded(VerifierEntry(name="reward.py:reward", options={"table": "option.parquet"}), 60, 1)
+        reward = VerifierProcess(VerifierEntry(name="reward.py:reward", options={"table": "option.parquet"}), 60, 1)
         assert reward({"question": "?"}, [Answer("text")], Calling()).scores[0].value == 1
     read = ["answers.sqlite", "at_call.txt", "check.sh", "named.parquet", "option.parquet"]
     assert list(files.with_earlier({})) == read

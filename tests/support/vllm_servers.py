@@ -7,7 +7,7 @@ import httpx
 import psutil
 from tiny import make_model, tiny_settings
 
-from verigrad.model.vllm.own_server import Process, own_processes
+from verigrad.model.vllm.own_server import ServerProcess, own_processes
 from verigrad.text.settings import TextPipeline
 
 # The CPU's kernels are built for heads of 64 and 128.
@@ -23,7 +23,7 @@ def save_model(folder, tokenizer, **settings):
     return folder
 
 
-class OnPort(Process):
+class OnPort(ServerProcess):
     def _listening_options(self):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
@@ -46,7 +46,7 @@ def ensure_running(*servers):
             server.start()
     for server in servers:
         while not _answers(server):
-            assert server.is_running, server.last_words()
+            assert server.is_running, server.cause_of_failure()
             time.sleep(0.5)
 
 

@@ -18,14 +18,14 @@ from verigrad.config.tasks import SourceEntry
 from verigrad.config.yaml_document import parse_yaml
 from verigrad.envs.formats.any_file import read_rows
 from verigrad.envs.formats.limits import checked_size
-from verigrad.envs.rewards.calibration import Sample
-from verigrad.envs.rewards.judge import SAMPLE_SIZE, for_functions, is_table, make_panel
-from verigrad.envs.rewards.scorers import Processes
+from verigrad.envs.rewards.calibration import TaskSample
+from verigrad.envs.rewards.judge import SAMPLE_SIZE, for_functions, is_table, make_rubric
+from verigrad.envs.rewards.scorers import VerifierProcesses
 from verigrad.envs.sources.columns import RowError, header_score
 from verigrad.envs.sources.row_reader import RowReader, for_table
 from verigrad.problems import FAMILIES
 from verigrad.problems.verifiers import NEED_AN_ANSWER
-from verigrad.problems.verifiers.cells import plain_name
+from verigrad.problems.verifiers.cells import plain_name, row_of
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.text.checks.reward_quality import blindness
 from verigrad.types import FAILURES, Task, Verdict
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 def print_verdicts(
     file: Path, verifiers: list[str], columns: list[str], options: list[str], timeout: float, *, steps: bool
 ) -> None:
-    """Every row is judged first, so a fault gives no partial output."""
+    """Print a verdict for each row. Every row is judged first, so a fault gives no partial output."""
     mapping, reward = pairs("--column", columns), entry_from_options(Reward, timeout=timeout)
     completion = mapping.pop("completion", "completion")
     entry_from_options(SourceEntry, name="rows", columns=mapping)
@@ -48,22 +48,23 @@ def print_verdicts(
     entries = [_entry(text, settings) for text in verifiers]
 
     rows = list(_read(file, mapping | {"completion": completion}, [entry.name for entry in entries]))
-    processes, panels = Processes(reward, rounds=0), {}
+    processes, rubrics = VerifierProcesses(reward, rounds=0), {}
     for own, tasks in group_by((task for task, _ in rows), "source").items():
         named = [entry.model_copy(update={"name": own}) if entry.name == "auto" else entry for entry in entries]
         distinct = {(task["question"], task["answer"]): task for task in tasks}
-        sample = Sample(list(distinct.values())[:SAMPLE_SIZE], is_table=is_table(file.name))
-        panels[own] = panel = make_panel(named or [_entry(own, settings)], processes, sample, steps=steps)
-        deciders = "; ".join(scorer.describe() for scorer in panel.deciders)
+        sample = TaskSample(list(distinct.values())[:SAMPLE_SIZE], is_table=is_table(file.name))
+        rubric = make_rubric(named or [_entry(own, settings)], processes, sample, steps=steps)
+        rubrics[own] = rubric
+        deciders = "; ".join(scorer.describe() for scorer in rubric.deciders)
         if len(entries) > 1 or deciders not in BUILT_IN_VERIFIERS:
             logger.info("What is right is decided by %s.", deciders)
-        if blind := blindness(str(file), panel):
+        if blind := blindness(str(file), rubric):
             logger.warning("%s %s", blind.headline, blind.evidence)
 
     verdicts: list[Verdict] = []
     for _, members in itertools.groupby(rows, lambda row: _without_completion(row[0], completion)):
         tasks_of_group, answers = zip(*members, strict=True)
-        verdicts += panels[tasks_of_group[0]["source"]](tasks_of_group[0], answers)
+        verdicts += rubrics[tasks_of_group[0]["source"]](tasks_of_group[0], answers)
     for (task, _), verdict in zip(rows, verdicts, strict=True):
         print(json.dumps(({"id": task["id"]} if task["id"] else {}) | asdict(verdict)))
     if failures := sum(verdict.status in FAILURES for verdict in verdicts):
@@ -71,9 +72,9 @@ def print_verdicts(
 
 
 def _without_completion(task: Task, column: str) -> dict[str, Any]:
-    """Neighbouring rows that differ in nothing else are one task's group, whose answers a reward may compare."""
+    """A row without its completion. Neighbours that are then equal are a group, whose answers a reward may compare."""
     own = (plain_name(column), "completion_ids")
-    return {name: cell for name, cell in json.loads(task["row"]).items() if plain_name(name) not in own}
+    return {name: cell for name, cell in row_of(task).items() if plain_name(name) not in own}
 
 
 def _entry(text: str, options: Mapping[str, Any]) -> VerifierEntry:

@@ -35,7 +35,7 @@ ARMS_DEPLOYMENT = "(arms)"
 
 
 def read_schedules(workspace: Workspace) -> dict[str, list[Schedule]]:
-    """By pipeline. A fault in any pipeline is found now, and not in the middle of the night."""
+    """Each pipeline's schedules. A fault in any pipeline is found now, and not in the middle of the night."""
     if not workspace.pipelines.names:
         raise InputError("pipelines.yaml: has no pipelines.")
     for name in workspace.pipelines.comparison_names:
@@ -60,7 +60,7 @@ def _schedules_of(workspace: Workspace, name: str) -> list[Schedule]:
 def make_deployments(
     workspace: Workspace, schedules: dict[str, list[Schedule]], **options: Any
 ) -> list[RunnerDeployment]:
-    """Call it inside `workspace.flows()`."""
+    """Make a deployment for each pipeline and each comparison. Call it inside `workspace.flows()`."""
     train, compare = import_module("flows.train").train, import_module("flows.compare").compare
     options = {"entrypoint_type": EntrypointType.MODULE_PATH, "paused": False, "tags": [_TAG], **options}
     deployments = []
@@ -89,7 +89,7 @@ def make_deployments(
 
 
 def deploy_to_pool(workspace: Workspace, pool: str, path: str | None) -> list[str]:
-    """`path` is where the pool's workers find the workspace."""
+    """Put the deployments on a work pool, and return their names. `path` is where its workers find the workspace."""
     schedules = read_schedules(workspace)
     if workspace.flows_root() != workspace.root:
         raise InputError(f"{workspace.root}: has no flows/ for a worker to run. `verigrad init` adds it.")

@@ -63,7 +63,7 @@ def check_configured_server() -> None:
 
 
 class _OwnServer:
-    """This process holds the socket, so requests wait, and do not fail, while the server starts or restarts."""
+    """A Prefect server that is started again if it dies. This process holds the socket, so requests wait for it."""
 
     def __init__(self, port: int | None) -> None:
         try:

@@ -45,7 +45,7 @@ def serve_workspace(workspace: Workspace, port: int) -> None:
 
 
 def _serve(deployments: list[RunnerDeployment]) -> bool:
-    """True if it was told to stop, and false if it lost the server, which Prefect's runner gives up on."""
+    """Serve, and return true if told to stop, or false on losing the server, which Prefect's runner gives up on."""
     runner = Runner(name="verigrad", pause_on_shutdown=False)
     try:
         for deployment in deployments:
@@ -62,10 +62,11 @@ def _serve(deployments: list[RunnerDeployment]) -> bool:
 
 
 def _pause(deployments: list[RunnerDeployment]) -> None:
-    """So that scheduled runs do not pile up. One that has moved to a work pool since is no longer ours to pause."""
+    """Pause the schedules, so that runs do not pile up. A deployment that has moved to a work pool is left alone."""
     with get_client(sync_client=True) as client, suppress(httpx.HTTPError, ObjectNotFound):
         for deployment in deployments:
-            if not (current := client.read_deployment_by_name(deployment.full_name)).work_pool_name:
+            current = client.read_deployment_by_name(deployment.full_name)
+            if not current.work_pool_name:
                 client.pause_deployment(current.id)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from verigrad.config.algorithms import Dpo, Sft
 from verigrad.config.tasks import SourceEntry
-from verigrad.envs.rewards.verifier_files import pin_verifier
+from verigrad.envs.rewards.verifier_process import pin_verifier
 from verigrad.envs.sources.locate import Snapshot, locate, locate_in, pin_files
 from verigrad.loop.code_version import task_code_version
 from verigrad.loop.inputs import UnpinnedError, pinning

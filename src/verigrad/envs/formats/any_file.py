@@ -1,12 +1,17 @@
 """Choose a reader by what a file holds. Its name only settles a doubt."""
 
+import bz2
+import gzip
+import lzma
+import re
+import tempfile
+import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from verigrad.envs.formats.arrow_rows import arrow_rows
-from verigrad.envs.formats.compressed import opener_for, unpacked
 from verigrad.envs.formats.delimited import delimited_rows
 from verigrad.envs.formats.grid import HeaderScore
 from verigrad.envs.formats.json_rows import json_rows
@@ -18,6 +23,8 @@ from verigrad.util.text_file import open_text
 MAX_UNPACKED_BYTES = 2**30
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
+SUFFIXES = (".gz", ".bz2", ".xz")
+_OPENERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ\x00": lzma.open}
 _NOT_READ = {
     b"\xd0\xcf\x11\xe0": "is an old .xls workbook, or has a password. Save it as .xlsx or CSV.",
     b"\x28\xb5\x2f\xfd": "is compressed with Zstandard. Unpack it with unzstd.",
@@ -41,8 +48,8 @@ def read_rows(
     name, allowance = name or str(path), allowance or Allowance([path])
     try:
         with ExitStack() as stack:
-            if opener := opener_for(_head(path)):
-                path = stack.enter_context(unpacked(path, name, opener, MAX_UNPACKED_BYTES, allowance))
+            if opener := _opener_for(_head(path)):
+                path = stack.enter_context(_unpacked(path, name, opener, allowance))
             rows = _rows(path, name, score, sheet, encoding, allowance)
             for count, row in enumerate(rows, start=1):
                 if count > MAX_ROWS:
@@ -86,3 +93,29 @@ def _text_rows(path: Path, name: str, score: HeaderScore, encoding: str | None, 
             yield from json_rows(file, name, score, allowance)
         else:
             yield from delimited_rows(file, name, score, allowance)
+
+
+def _opener_for(head: bytes) -> Any:
+    """The function that opens a file with these first bytes, or None if it is not compressed."""
+    return next((opener for signature, opener in _OPENERS.items() if re.match(signature, head)), None)
+
+
+@contextmanager
+def _unpacked(path: Path, name: str, opener: Any, allowance: Allowance) -> Iterator[Path]:
+    """A temporary copy, since every reader goes back to the start of its file."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, path.stem if path.suffix.lower() in SUFFIXES else path.name)
+        try:
+            with opener(path) as packed, copy.open("wb") as plain:
+                while piece := packed.read(2**22):
+                    if plain.tell() + len(piece) > MAX_UNPACKED_BYTES:
+                        raise InputError(f"{name}: unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB.")
+                    # Python may need four bytes for each character, and JSON writes a wide one as an escape.
+                    is_narrow = piece.isascii() and b"\\u" not in piece
+                    allowance.spend(name, text=len(piece) * (1 if is_narrow else 4))
+                    plain.write(piece)
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise InputError(f"{name}: is compressed, and cannot be unpacked: {error}.") from error
+        except MemoryError as error:
+            raise InputError(f"{name}: asks for more memory to be unpacked than there is.") from error
+        yield copy

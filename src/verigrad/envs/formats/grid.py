@@ -22,7 +22,7 @@ _DATA = re.compile(r"^-?\d+(?:[.,]\d+)?$|[?\uff1f]$|(?:\S+ ){5}")
 
 
 def header_rank(cells: Sequence[str], score: HeaderScore) -> tuple[int, int]:
-    """Where no row has a known name, the fullest one is taken, so that the error can list its columns."""
+    """How well a row does as the header. If none has a known name, the fullest wins, for the error to list."""
     known = score(cells)
     return known, 0 if known else _filled(cells)
 

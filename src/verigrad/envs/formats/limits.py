@@ -67,7 +67,7 @@ class Allowance:
 
 
 def memory_of(text: str) -> int:
-    """At most. One emoji makes Python store every character of a text in four bytes."""
+    """The most bytes that a text takes. One emoji makes Python store each of its characters in four."""
     return len(text) if text.isascii() else 4 * len(text)
 
 

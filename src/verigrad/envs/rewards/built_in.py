@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from verigrad.envs.rewards.messages import Score
+from verigrad.envs.rewards.protocol import Score
 from verigrad.problems.verifiers import BUILT_IN
 from verigrad.problems.verifiers.cells import with_columns
 from verigrad.problems.verifiers.verdict import Answer, Verifier, judge
@@ -17,11 +17,12 @@ QUICK = ("exact", "choice", "format")
 
 
 def load_built_in(name: str, options: Mapping[str, Any]) -> Verifier:
-    """A module's `verify` takes its options as keywords, after its `prepare` has checked them, if it has one."""
+    """A verifier with its options bound, after its module's `prepare` has checked them, if there is one."""
     module = importlib.import_module(f"verigrad.problems.verifiers.{BUILT_IN[name]}")
     known = list(inspect.signature(module.verify).parameters)[2:]
-    for option in options.keys() - set(known):
-        raise InputError(f"The {name} verifier has no option '{option}'. {suggest(option, known)}")
+    for option in options:
+        if option not in known:
+            raise InputError(f"The {name} verifier has no option '{option}'. {suggest(option, known)}")
     return functools.partial(module.verify, **getattr(module, "prepare", dict)(**options))
 
 

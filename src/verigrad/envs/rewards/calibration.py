@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from verigrad.config.reward import VerifierEntry
 from verigrad.envs.rewards import forms
-from verigrad.envs.rewards.messages import AS_WRITTEN, Calling, Score, has_failed
 from verigrad.envs.rewards.pass_mark import Trial, find_scale, value_of
-from verigrad.envs.rewards.retrying import Retrying
+from verigrad.envs.rewards.protocol import AS_WRITTEN, Calling, Score, has_failed
+from verigrad.envs.rewards.retrying import RetryingVerifier
 from verigrad.envs.rewards.trl_arguments import OF_THE_TRAINER, answer_columns, columns_of, typed
-from verigrad.problems.verifiers.cells import plain_name
+from verigrad.problems.verifiers.cells import plain_name, row_of
 from verigrad.problems.verifiers.verdict import spelling
 from verigrad.types import Task
 from verigrad.util.errors import InputError, suggest
@@ -29,7 +29,7 @@ _SEARCHED, _TRIED, _TRIED_OVER_A_NETWORK = 2, 16, 8
 _KINDS = 8
 
 
-class Sample(NamedTuple):
+class TaskSample(NamedTuple):
     """What is known of a source before anything is scored."""
 
     tasks: Sequence[Task]
@@ -72,17 +72,22 @@ class Calibration:
         return [score.value for score in self.scores if score.value is not None]
 
     @property
+    def says_correct(self) -> bool:
+        """Whether the function itself says if an answer is right."""
+        return any(score.correct is not None and not has_failed(score) for score in self.scores)
+
+    @property
     def highest_wrong(self) -> float:
         return max(value_of(trial.wrong) for trial in self.all_trials if trial.gap > 0)
 
 
-def calibrate(entry: VerifierEntry, function: Retrying, sample: Sample, *, may_decide: bool) -> Calibration:
-    """A function that cannot be the one to say what is right is only tried for how it wants to be called."""
+def calibrate(entry: VerifierEntry, function: RetryingVerifier, sample: TaskSample, *, may_decide: bool) -> Calibration:
+    """Try a function on a source's tasks. Unless it may decide what is right, only how to call it is found out."""
     found = _Calibrator(entry, function, sample, may_decide).run()
     if not may_decide or any(task["answer"] for task in sample.tasks):
         return found
     # One of the columns that it reads may hold right answers under a name of its own, as `sql` does.
-    rows = [json.loads(task.get("row") or "{}") for task in sample.tasks]
+    rows = [row_of(task) for task in sample.tasks]
     for column in [name for name, cell in rows[0].items() if name in found.read and isinstance(cell, str)]:
         tasks = [task | {"answer": str(row.get(column) or "")} for task, row in zip(sample.tasks, rows, strict=True)]
         guessed = _Calibrator(entry, function, sample._replace(tasks=tasks), may_decide).run()
@@ -97,7 +102,7 @@ def wrong_answer_for(task: Mapping[str, Any], tasks: Sequence[Task]) -> str:
 
 
 def other_tasks(task: Mapping[str, Any], tasks: Sequence[Task]) -> Iterator[Task]:
-    """One for each answer that is not this task's."""
+    """A task for each answer that is not this task's."""
     seen = {"", spelling(task["answer"] or "")}
     for other in tasks:
         if (answer := spelling(other["answer"] or "")) not in seen:
@@ -106,14 +111,13 @@ def other_tasks(task: Mapping[str, Any], tasks: Sequence[Task]) -> Iterator[Task
 
 
 class _Calibrator:
-    def __init__(self, entry: VerifierEntry, function: Retrying, sample: Sample, may_decide: bool) -> None:
+    def __init__(self, entry: VerifierEntry, function: RetryingVerifier, sample: TaskSample, may_decide: bool) -> None:
         self._entry, self._function, self._sample, self._may_decide = entry, function, sample, may_decide
         self._answered = [task for task in sample.tasks if task["answer"]]
         self._code = file_of(entry.name).read_text(errors="replace") if names_function(entry.name) else ""
         self._read = set(function.process.parameters) - {*OF_THE_TRAINER, "completion", "task"}
-        self._read |= {name for task in sample.tasks for name in columns_of(task, Calling())} & {
-            *function.process.literals
-        }
+        columns = {name for task in sample.tasks for name in columns_of(task, Calling())}
+        self._read |= columns.intersection(function.process.literals)
         self._mishaps = 0
 
     def run(self) -> Calibration:
@@ -135,13 +139,13 @@ class _Calibrator:
         return result
 
     def _callings(self) -> Iterator[Calling]:
-        """The likeliest first."""
+        """The ways in which the function may want to be called, the likeliest first."""
         tasks, columns = self._sample.tasks, self._columns()
         if not self._function.process.takes_groups:
             yield Calling(columns=columns)
             return
         is_chat = bool(tasks[0].get("messages"))
-        cells = [cell for task in tasks for cell in json.loads(task.get("row") or "{}").values()]
+        cells = [cell for task in tasks for cell in row_of(task).values()]
         typings = [False, True] if any(typed(cell) != cell for cell in cells) else [False]
         has_lists = any(isinstance(typed(cell), list | dict) for cell in cells if isinstance(cell, str))
         if self._sample.is_table and has_lists and not re.search(r"loads\(|literal_eval", self._code):
@@ -155,9 +159,9 @@ class _Calibrator:
             yield Calling(as_messages, typed_cells, final_answer, columns)
 
     def _columns(self) -> tuple[str, ...]:
-        """Those of any row. A function that needs another is refused."""
+        """The columns of any row. A function that needs another is refused."""
         process, tasks = self._function.process, self._sample.tasks
-        own = dict.fromkeys(name for task in tasks for name in json.loads(task.get("row") or "{}"))
+        own = dict.fromkeys(name for task in tasks for name in row_of(task))
         offered = {name for task in tasks for name in columns_of(task, Calling())} | {*own}
         if process.takes_groups:
             offered |= set(OF_THE_TRAINER)
@@ -176,12 +180,12 @@ class _Calibrator:
         return bool(self._answered) and not {*names, *map(plain_name, names), "answer"}.isdisjoint(self._read)
 
     def _looks_for_a_form(self) -> bool:
-        """What reads nothing of the task cannot tell its answer from another."""
+        """Whether a search is of use. A function that reads nothing of a task cannot tell its answer from another."""
         return self._may_decide and bool(self._answered) and bool(self._read)
 
     def _kinds(self) -> list[list[Task]]:
         """The tasks that have answers, by the labels that the function reads. It may be meant for only one kind."""
-        rows = [json.loads(task.get("row") or "{}") | {"category": task["category"]} for task in self._answered]
+        rows = [row_of(task) | {"category": task["category"]} for task in self._answered]
         answers = {name for task in self._answered for name in answer_columns(task)}
         names = [
             name for name in {*self._read, "category"} - answers if len({str(r.get(name)) for r in rows}) <= _KINDS
@@ -192,7 +196,7 @@ class _Calibrator:
         return list(kinds.values())
 
     def _search(self, calling: Calling) -> list[Trial]:
-        """Until a task shows a form in which the right answer leads."""
+        """Try each form on one task after another, until the right answer leads in one."""
         searched = self._in_each_form((self._answered or self._sample.tasks)[0], calling)
         if not self._looks_for_a_form():
             return searched
@@ -210,7 +214,8 @@ class _Calibrator:
         trials: list[Trial] = []
         mishaps = self._mishaps
         for form in forms.likely_forms(self._sample.form, self._code, hints):
-            trials.append(trial := self._try(task, form, calling))
+            trial = self._try(task, form, calling)
+            trials.append(trial)
             # Further forms would show any bonuses, which is not worth a slow or a paid call.
             is_costly = self._function.process.is_networked or (trial.wrong and trial.wrong.status == "timeout")
             if trial.right and trial.gap > 0 and (trial.right.correct or (is_costly and trial.right.value == 1)):
@@ -234,11 +239,11 @@ class _Calibrator:
         best = max(result.searched, key=lambda trial: (trial.gap, value_of(trial.right)))
         kind = next(tasks for tasks in self._kinds() if any(task is best.task for task in tasks))
         tasks = list({id(task): task for task in (best.task, *kind, *self._answered)}.values())
-        for number, task in enumerate(
-            tasks[: _TRIED_OVER_A_NETWORK if self._function.process.is_networked else _TRIED]
-        ):
+        count = _TRIED_OVER_A_NETWORK if self._function.process.is_networked else _TRIED
+        for number, task in enumerate(tasks[:count]):
             wrong = wrong_answer_for(task, [*tasks[number ^ 1 :][:1], *self._answered])
-            result.trials.append(trial := self._try(task, best.form, result.calling, wrong))
+            trial = self._try(task, best.form, result.calling, wrong)
+            result.trials.append(trial)
             if trial.wrong and trial.wrong.status == "timeout":
                 break
         applying = [trial for trial in result.trials if trial.right]

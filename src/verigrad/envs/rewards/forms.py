@@ -36,7 +36,7 @@ def written(form: str, answer: str) -> Answer:
 
 
 def as_answer(text: str) -> Answer:
-    """With about as many ids as a tokenizer would give, since no model is loaded."""
+    """The text as an answer, with about as many ids as a tokenizer would give, since no model is loaded."""
     return Answer(text, list(text.encode(errors="replace")[::4]))
 
 
@@ -94,7 +94,7 @@ def near_misses(answer: str) -> list[str]:
 
 
 def _changed(answer: str) -> str:
-    """With its last digit or letter changed."""
+    """The answer with its last digit or letter changed."""
     if answer.lower() in _OPPOSITES:
         return _OPPOSITES[answer.lower()]
     for position in reversed(range(len(answer))):

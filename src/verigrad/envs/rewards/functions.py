@@ -9,10 +9,15 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from verigrad.envs.rewards.messages import AS_ASKED, AS_WRITTEN, Calling, Outage, Reply, Score
-from verigrad.envs.rewards.outages import network_outage_behind, outage_behind
+from verigrad.envs.rewards.outages import (
+    NetworkUse,
+    is_of_a_wrong_type,
+    network_outage_behind,
+    noting_exceptions,
+    outage_behind,
+)
+from verigrad.envs.rewards.protocol import AS_ASKED, AS_WRITTEN, Calling, Outage, Reply, Score
 from verigrad.envs.rewards.trl_arguments import Column, trl_arguments
-from verigrad.envs.rewards.watching import NetworkUse, is_of_a_wrong_type, noting_exceptions
 from verigrad.problems.verifiers.cells import with_columns
 from verigrad.problems.verifiers.verdict import Answer, spelling
 from verigrad.types import MAX_REWARD
@@ -43,7 +48,7 @@ class _Task(dict[str, Any]):
 
 
 class RewardFunction:
-    """Its parameters' names say what it is given: `completion` for one answer, or TRL's lists for a group."""
+    """Calls a reward function. Its parameters say how: `completion` for one answer, or TRL's lists for a group."""
 
     def __init__(self, name: str, options: Mapping[str, Any], rounds: int) -> None:
         self._name, self._rounds = name, rounds
@@ -64,7 +69,7 @@ class RewardFunction:
 
     @property
     def parameters(self) -> dict[str, bool]:
-        """Those that a task is to fill, and whether each must be."""
+        """The parameters that a task is to fill, and whether each must be."""
         return {
             name: each.default is each.empty
             for name, each in self._parameters.items()
@@ -81,7 +86,7 @@ class RewardFunction:
     def __call__(
         self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool = False
     ) -> Reply:
-        """With `watch`, errors that the function catches are noticed too. One that uses a network is always watched."""
+        """Score the answers. With `watch`, or if it uses a network, errors that it catches are noticed too."""
         watch = watch or self.network.attempts > 0
         read: set[str] = set()
         raised: list[BaseException] = []
@@ -160,7 +165,7 @@ class RewardFunction:
 
 
 def _truth(fields: Mapping[str, Any], key: str) -> bool | None:
-    """A judge's JSON may spell it as text, and the text "false" would count as true."""
+    """A field as a boolean. A judge's JSON may spell it as text, and the text "false" would count as true."""
     if key not in fields:
         return None
     if not isinstance(value := fields[key], str):
@@ -183,7 +188,7 @@ def _is_for_trl(function: Callable[..., Any]) -> bool:
 
 
 def _with_options(name: str, function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
-    """A function that takes no completion, such as TRL's `get_soft_overlong_punishment`, makes the one that does."""
+    """Bind the options. A function that takes no completion is a factory, as TRL's `get_*` functions are."""
     try:
         inspect.signature(function).bind_partial(**options)
         is_maker = "completion" not in _parameters(function) and not _is_for_trl(function)

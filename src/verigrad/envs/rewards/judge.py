@@ -11,14 +11,15 @@ from verigrad.config.prompt import Prompt
 from verigrad.config.reward import BUILT_IN_VERIFIERS, VerifierEntry
 from verigrad.config.tasks import SourceEntry
 from verigrad.config.text_settings import TextSettings
-from verigrad.envs.rewards.calibration import Sample
-from verigrad.envs.rewards.messages import AS_ASKED, AS_WRITTEN, has_failed
-from verigrad.envs.rewards.panel import Panel
-from verigrad.envs.rewards.scorers import Function, Processes, built_in_scorer
+from verigrad.envs.rewards.calibration import TaskSample
+from verigrad.envs.rewards.protocol import AS_ASKED, AS_WRITTEN, has_failed
+from verigrad.envs.rewards.rubric import Rubric
+from verigrad.envs.rewards.scorers import FunctionScorer, Scorer, VerifierProcesses, built_in_scorer
 from verigrad.envs.sources.mix import task_source
 from verigrad.envs.sources.row_reader import RowReader
 from verigrad.problems import FAMILIES
 from verigrad.problems.task_source import OutOfTasksError, TaskSource
+from verigrad.problems.verifiers.cells import row_of
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.types import Task, Verdict
 from verigrad.util.errors import InputError
@@ -32,17 +33,19 @@ Preparer = Callable[[Mapping[str, Any]], Task]
 
 
 class Judge:
-    def __init__(self, panels: Mapping[str, Panel], preparers: Mapping[str, Preparer] | None = None) -> None:
+    """Gives a task's answers their verdicts, with the rubric of the task's source."""
+
+    def __init__(self, rubrics: Mapping[str, Rubric], preparers: Mapping[str, Preparer] | None = None) -> None:
         """Both are by source. Only a source with reward functions has a preparer."""
-        self.panels, self._preparers = panels, preparers or {}
+        self.rubrics, self._preparers = rubrics, preparers or {}
 
     @classmethod
     def of(cls, config: TextSettings, stored: Sequence[Task] = ()) -> "Judge":
-        """A run's `stored` tasks stand in for a source that can no longer be read."""
-        processes = Processes(config.reward, config.total_rounds)
+        """Make a pipeline's judge. A run's `stored` tasks stand in for a source that can no longer be read."""
+        processes = VerifierProcesses(config.reward, config.total_rounds)
         # Making it hashes every task file, so that is done once, and only if a sample is needed.
         mix = functools.cache(lambda: task_source(config))
-        panels: dict[str, Panel] = {}
+        rubrics: dict[str, Rubric] = {}
         preparers: dict[str, Preparer] = {}
         for source in config.tasks.entries:
             entries = verifiers_of(source, config)
@@ -51,43 +54,44 @@ class Judge:
                 try:
                     tasks = sample_of(mix(), source.label, SAMPLE_SIZE)
                 except InputError:
-                    if not (tasks := [task for task in stored if task["source"] == source.label][:SAMPLE_SIZE]):
+                    tasks = [task for task in stored if task["source"] == source.label][:SAMPLE_SIZE]
+                    if not tasks:
                         raise
             if any(entry.name not in BUILT_IN_VERIFIERS for entry in entries):
                 interpreter = RowReader(source.columns, "", needs_question=False)
                 preparers[source.label] = functools.partial(for_functions, interpreter, config.prompt)
                 tasks = list(map(preparers[source.label], tasks))
-            sample = Sample(tasks, config.prompt.answer, config.prompt.system or "", is_table(source.name))
-            panels[source.label] = make_panel(entries, processes, sample, steps=config.tasks.steps)
-            _refuse_broken_functions(panels[source.label])
-        return cls(panels, preparers)
+            sample = TaskSample(tasks, config.prompt.answer, config.prompt.system or "", is_table(source.name))
+            rubrics[source.label] = make_rubric(entries, processes, sample, steps=config.tasks.steps)
+            _refuse_broken_functions(rubrics[source.label])
+        return cls(rubrics, preparers)
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Verdict]:
-        """For the answers to one task."""
+        """Judge the answers to one task."""
         if prepare := self._preparers.get(task["source"]):
             task = prepare(task)
-        return self.panels[task["source"]](task, answers)
+        return self.rubrics[task["source"]](task, answers)
 
 
 def verifiers_of(source: SourceEntry, config: TextSettings) -> list[VerifierEntry]:
-    """For a task family, `auto` is its own verifier."""
+    """The verifiers of a source. For a task family, `auto` is its own verifier."""
     entries = source.verifiers or config.reward.verifiers
     own = {"name": source.name if source.name in FAMILIES else "auto"}
     return [entry.model_copy(update=own) if entry.name == "auto" else entry for entry in entries]
 
 
-def make_panel(entries: Sequence[VerifierEntry], processes: Processes, sample: Sample, *, steps: bool) -> Panel:
+def make_rubric(
+    entries: Sequence[VerifierEntry], processes: VerifierProcesses, sample: TaskSample, *, steps: bool
+) -> Rubric:
     is_stated = any(entry.decides for entry in entries)
-    return Panel(
-        [
-            built_in_scorer(entry, processes, sample, steps=steps)
-            if entry.name in BUILT_IN_VERIFIERS
-            else Function(
-                entry, processes, sample, may_decide=not is_stated if entry.decides is None else entry.decides
-            )
-            for entry in entries
-        ]
-    )
+    scorers: list[Scorer] = []
+    for entry in entries:
+        if entry.name in BUILT_IN_VERIFIERS:
+            scorers.append(built_in_scorer(entry, processes, sample, steps=steps))
+        else:
+            may_decide = not is_stated if entry.decides is None else entry.decides
+            scorers.append(FunctionScorer(entry, processes, sample, may_decide=may_decide))
+    return Rubric(scorers)
 
 
 def sample_of(mix: TaskSource, label: str, size: int) -> list[Task]:
@@ -105,7 +109,7 @@ def sample_of(mix: TaskSource, label: str, size: int) -> list[Task]:
 
 def for_functions(interpreter: RowReader, prompt: Prompt, task: Mapping[str, Any]) -> Task:
     """The task with what a function written for TRL expects of it: its answer's cell, and its whole prompt."""
-    row = json.loads(task.get("row") or "null")
+    row = row_of(task)
     turns = json.loads(task.get("messages") or "null") or [{"role": "user"}]
     last = max(number for number, turn in enumerate(turns) if turn["role"] == "user")
     turns[last]["content"] = prompt.asked(task)
@@ -118,10 +122,10 @@ def is_table(name: str) -> bool:
     return bool(re.search(r"\.(?:[ct]sv|xlsx)(?:\.gz)?$", name, re.IGNORECASE))
 
 
-def _refuse_broken_functions(panel: Panel) -> None:
-    """Every answer would count as wrong, and the scores would be those of an outage."""
-    functions = [scorer for scorer in panel.deciders if isinstance(scorer, Function)]
-    if len(functions) == len(panel.deciders) and not any(scorer.calibration.scores for scorer in functions):
+def _refuse_broken_functions(rubric: Rubric) -> None:
+    """Refuse deciding functions that never work, with which every answer would count as wrong."""
+    functions = [scorer for scorer in rubric.deciders if isinstance(scorer, FunctionScorer)]
+    if len(functions) == len(rubric.deciders) and not any(scorer.calibration.scores for scorer in functions):
         names = ", ".join(scorer.entry.name for scorer in functions)
         raise InputError(
             f"{names}: gives None for every answer that was tried, so no answer could be right. It may be down, "

@@ -1,13 +1,21 @@
-"""Tell from an exception whether a reward is down. Clients are known by their classes' names, and never imported."""
+"""Notice a reward function's errors and its use of the network, and tell from them whether it is down."""
 
+import contextlib
 import errno
 import re
 import socket
+import sys
+import threading
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
 
-from verigrad.envs.rewards.messages import Outage
+from verigrad.envs.rewards.protocol import Outage
 
+# Libraries raise and catch many exceptions in the ordinary course. Text that was evaluated has no file.
+_NOT_THE_USERS = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[2]), "<")
 # No access, no credit, too many requests, and a gateway with nothing behind it.
 _STATUSES_OF_AN_OUTAGE = (401, 402, 407, 429, 502, 503, 529)
 # One answer can cause these too, by crashing or stalling the server's handler.
@@ -19,6 +27,7 @@ _UNREACHABLE = re.compile("Connect|RateLimit|Unavailable")
 
 
 def outage_behind(error: BaseException) -> Outage:
+    """Whether an error shows an outage. HTTP clients are known by their classes' names, and never imported."""
     is_of_the_setup = isinstance(error, OSError | ImportError | NameError) and not _is_in_answer(error)
     return network_outage_behind(error) or ("possible" if is_of_the_setup else None)
 
@@ -62,3 +71,44 @@ def _is_in_answer(error: BaseException) -> bool:
     """Whether it was raised by text that the function evaluated, which has no file."""
     files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
     return any(file.startswith("<") and not file.startswith("<frozen") for file in files)
+
+
+class NetworkUse:
+    """How often this process has tried to reach a server."""
+
+    def __init__(self) -> None:
+        self.attempts = 0
+        sys.addaudithook(self._note)
+
+    def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "socket.getaddrinfo" or (event == "socket.connect" and arguments[0].family != socket.AF_UNIX):
+            self.attempts += 1
+
+
+@contextlib.contextmanager
+def noting_exceptions(raised: list[BaseException]) -> Iterator[None]:
+    """Add each exception that passes through the user's own code, caught or not. It slows every call down."""
+
+    def in_frame(frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "exception":
+            raised.append(argument[1])
+        return in_frame
+
+    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+        frame.f_trace_lines = False
+        return None if frame.f_code.co_filename.startswith(_NOT_THE_USERS) else in_frame
+
+    before = sys.gettrace()
+    sys.settrace(on_call)
+    threading.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+        threading.settrace(before)
+
+
+def is_of_a_wrong_type(error: BaseException) -> bool:
+    # None is what a pattern gives for an answer that it does not match.
+    is_about_types = isinstance(error, TypeError | AttributeError) and "NoneType" not in str(error)
+    return is_about_types or str(error).startswith("malformed node or string: ")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from verigrad.envs.rewards import forms
-from verigrad.envs.rewards.messages import Score, has_failed
+from verigrad.envs.rewards.protocol import Score, has_failed
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.types import Task
 
@@ -71,7 +71,7 @@ def find_scale(
     leading: Sequence[Trial],
     stated: float | None,
 ) -> Scale:
-    """`leading` are the trials of the best form in which the right answer scored higher."""
+    """Find the pass mark. `leading` are the trials of the best form in which the right answer scored higher."""
     first = leading[0]
     answer, wrong = first.task["answer"], first.wrong_answer
 

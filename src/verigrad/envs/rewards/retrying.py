@@ -7,8 +7,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from verigrad.envs.rewards.isolated import Guarded
-from verigrad.envs.rewards.messages import Calling, Reply, Score, has_failed
+from verigrad.envs.rewards.protocol import Calling, Reply, Score, has_failed
+from verigrad.envs.rewards.verifier_process import VerifierProcess
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.util.errors import RewardDownError
 
@@ -22,7 +22,7 @@ _CONTROLS = 3
 Call = tuple[Mapping[str, Any], Answer, Calling]
 
 
-class _Patience:
+class _Backoff:
     def __init__(self, name: str, seconds: float) -> None:
         self._name, self._seconds = name, seconds
         self._wait, self._deadline = _FIRST_WAIT, 0.0
@@ -31,7 +31,8 @@ class _Patience:
         if not self._deadline:
             self._deadline = time.monotonic() + self._seconds
             logger.warning("%s is down, and is tried again for %g seconds: %s", self._name, self._seconds, cause)
-        if (left := self._deadline - time.monotonic()) <= 0:
+        left = self._deadline - time.monotonic()
+        if left <= 0:
             raise RewardDownError(
                 f"{self._name} is down, and was still so after reward.retry_seconds ({self._seconds:g}): {cause}\n"
                 "Nothing was scored from that, and a run keeps its finished rounds. Try again when it is back."
@@ -40,10 +41,10 @@ class _Patience:
         self._wait = min(2 * self._wait, _LONGEST_WAIT)
 
 
-class Retrying:
-    """Any failure in its replies is an answer's own. An outage that lasts raises `RewardDownError`."""
+class RetryingVerifier:
+    """Calls a verifier until any failure left is an answer's own. An outage that lasts raises `RewardDownError`."""
 
-    def __init__(self, process: Guarded, retry_seconds: float) -> None:
+    def __init__(self, process: VerifierProcess, retry_seconds: float) -> None:
         self.process, self._retry_seconds = process, retry_seconds
         # By score, calls that have worked. The best are the likeliest to have reached any server behind the function.
         self._controls: dict[float, Call] = {}
@@ -54,14 +55,14 @@ class Retrying:
     def __call__(
         self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool = False
     ) -> Reply:
-        """A function may hide an outage behind None or a low score, so those are looked into too."""
-        patience, earlier = _Patience(self.process.name, self._retry_seconds), None
+        """Score the answers. A function may hide an outage behind None or a low score, so those are looked into too."""
+        backoff, earlier = _Backoff(self.process.name, self._retry_seconds), None
         while True:
             reply = self._isolating(task, answers, calling, watch)
             if not reply.caught and (None not in reply.scores or reply.scores == earlier):
                 return reply
             if cause := self._outage(reply.caught):
-                patience.wait(cause)
+                backoff.wait(cause)
                 earlier = None
             elif earlier:
                 return reply
@@ -93,7 +94,9 @@ class Retrying:
 
     def _ask(self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, watch: bool) -> Reply:
         reply = self.process(task, answers, calling, watch=watch)
-        for answer, score in zip(answers, reply.scores, strict=True) if not reply.caught else ():
+        if reply.caught:
+            return reply
+        for answer, score in zip(answers, reply.scores, strict=True):
             if score and score.value not in self._controls:
                 self.keep_as_control((task, answer, calling), score)
             if score and has_failed(score) and not score.outage and len(answers) == 1:
@@ -102,14 +105,14 @@ class Retrying:
 
     def _alone(self, call: Call, watch: bool) -> Reply:
         task, answer, calling = call
-        patience, failures = _Patience(self.process.name, self._retry_seconds), 0
+        backoff, failures = _Backoff(self.process.name, self._retry_seconds), 0
         while True:
             reply = self._ask(task, [answer], calling, watch)
             (score,) = reply.scores
             if score is None or score.value is not None:
                 return reply
             if cause := self._outage(score):
-                patience.wait(cause)
+                backoff.wait(cause)
                 failures = 0
                 continue
             failures += 1

@@ -12,16 +12,16 @@ from typing import Any
 from verigrad.config.reward import Reward, VerifierEntry
 from verigrad.envs.rewards import forms
 from verigrad.envs.rewards.built_in import QUICK, load_built_in, scores_of
-from verigrad.envs.rewards.calibration import Sample, calibrate, other_tasks, wrong_answer_for
-from verigrad.envs.rewards.isolated import Guarded
-from verigrad.envs.rewards.messages import AS_WRITTEN, Calling, Score
+from verigrad.envs.rewards.calibration import TaskSample, calibrate, other_tasks, wrong_answer_for
 from verigrad.envs.rewards.pass_mark import passes, value_of
-from verigrad.envs.rewards.retrying import Retrying
+from verigrad.envs.rewards.protocol import AS_WRITTEN, Calling, Score
+from verigrad.envs.rewards.retrying import RetryingVerifier
 from verigrad.envs.rewards.trl_arguments import answer_columns
+from verigrad.envs.rewards.verifier_process import VerifierProcess
 from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.step_by_step import LOGIC_FAMILIES, step_by_step
 from verigrad.problems.verifiers.auto import Auto
-from verigrad.problems.verifiers.cells import plain_name, with_columns
+from verigrad.problems.verifiers.cells import plain_name, row_of, with_columns
 from verigrad.problems.verifiers.verdict import Answer, Verifier
 from verigrad.types import Task
 from verigrad.util.errors import InputError
@@ -46,18 +46,18 @@ class Evidence(enum.IntEnum):
     NONE = enum.auto()
 
 
-class Processes:
+class VerifierProcesses:
     """The verifiers' processes, which sources share."""
 
     def __init__(self, reward: Reward, rounds: int) -> None:
         self.reward, self._rounds = reward, rounds
-        self._started: dict[str, Guarded] = {}
+        self._started: dict[str, VerifierProcess] = {}
 
-    def of(self, entry: VerifierEntry) -> Retrying:
+    def of(self, entry: VerifierEntry) -> RetryingVerifier:
         key = repr((entry.name, entry.options))
         if key not in self._started:
-            self._started[key] = Guarded(entry, self.reward.timeout, self._rounds)
-        return Retrying(self._started[key], self.reward.retry_seconds)
+            self._started[key] = VerifierProcess(entry, self.reward.timeout, self._rounds)
+        return RetryingVerifier(self._started[key], self.reward.retry_seconds)
 
 
 class Scorer:
@@ -69,7 +69,7 @@ class Scorer:
     lowest = -1.0
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
-        """None where it does not apply."""
+        """Score each answer, with None where the verifier does not apply."""
         raise NotImplementedError
 
     def is_right(self, task: Mapping[str, Any], answer: Answer, score: Score) -> bool:
@@ -79,7 +79,7 @@ class Scorer:
         return self.entry.name
 
 
-class InProcess(Scorer):
+class InProcessScorer(Scorer):
     """A task family's verifier, or a built-in one that takes linear time."""
 
     def __init__(self, entry: VerifierEntry, verifier: Verifier) -> None:
@@ -89,20 +89,20 @@ class InProcess(Scorer):
         return scores_of(self._verifier, task, answers)
 
 
-class InOwnProcess(Scorer):
+class SubprocessScorer(Scorer):
     """A built-in verifier that an answer could stall."""
 
-    def __init__(self, entry: VerifierEntry, processes: Processes) -> None:
+    def __init__(self, entry: VerifierEntry, processes: VerifierProcesses) -> None:
         self.entry, self._function = entry, processes.of(entry)
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
         return self._function(task, answers, Calling()).scores
 
 
-class Chosen(Scorer):
+class AutoScorer(Scorer):
     """`auto`: the built-in verifier that suits each task's reference."""
 
-    def __init__(self, entry: VerifierEntry, processes: Processes, sample: Sample) -> None:
+    def __init__(self, entry: VerifierEntry, processes: VerifierProcesses, sample: TaskSample) -> None:
         self.entry, self._processes, self._sample = entry, processes, sample
         self._choose = Auto(sample.tasks)
         self._scorers: dict[str, Scorer] = {}
@@ -119,10 +119,12 @@ class Chosen(Scorer):
         return f"auto, which chooses {', '.join(shares)} from the references"
 
 
-class Function(Scorer):
+class FunctionScorer(Scorer):
     """A user's function, or one of TRL's, with what trying it on the references has shown."""
 
-    def __init__(self, entry: VerifierEntry, processes: Processes, sample: Sample, *, may_decide: bool) -> None:
+    def __init__(
+        self, entry: VerifierEntry, processes: VerifierProcesses, sample: TaskSample, *, may_decide: bool
+    ) -> None:
         self.entry, self._function, self._sample = entry, processes.of(entry), sample
         self.calibration = calibrate(entry, self._function, sample, may_decide=may_decide)
         self.evidence = self._evidence()
@@ -154,7 +156,7 @@ class Function(Scorer):
         return is_stated or self.pass_mark is None or not self._is_only_a_bonus(task, answer, score.value)
 
     def _is_only_a_bonus(self, task: Mapping[str, Any], answer: Answer, value: float) -> bool:
-        """Bonuses for form may lift a wrong answer to the mark, but then they do so on any other task too."""
+        """Whether bonuses for form lifted a wrong answer to the mark, as they then do on any other task too."""
         known = self.calibration
         is_usual = known.highest_wrong < value <= max(known.values) and not 0 < value < 1
         if is_usual and (len({value, *known.values}) <= 2 or self._function.process.is_networked):
@@ -172,14 +174,14 @@ class Function(Scorer):
     def _made_up(self, task: Mapping[str, Any]) -> list[Task]:
         """For want of another task, this one with a wrong answer, if the function takes that for its answer."""
         right, wrong = task["answer"], forms.far_miss(task["answer"])
-        row = json.loads(task.get("row") or "{}")
+        row = row_of(task)
         row |= {name: str(row[name]).replace(right, wrong) for name in answer_columns(task) & row.keys()}
         other = {**task, "answer": wrong, "row": json.dumps(row), AS_WRITTEN: wrong}
         reference = [forms.written(self.calibration.form or "{answer}", right)]
         return [other] if value_of(self(other, reference)[0]) < value_of(self(task, reference)[0]) else []
 
     def refuse_unknown_scale(self, score: Score) -> None:
-        """For a function that no reference has shown the full marks of. Up to 1, they are taken to be 1."""
+        """Refuse a score above 1 from a function whose full marks no reference has shown."""
         if score.correct is None and score.value is not None and score.value > 1 + 1e-9:
             raise InputError(
                 f"{self.entry.name}: gave {score.value:g}, and no reference answer showed what a right answer scores. "
@@ -219,7 +221,7 @@ class Function(Scorer):
             return Evidence.LENIENT if found.is_lenient else Evidence.DISCERNING
         if _NAMED_FOR_FORM.search(name) and not _NAMED_FOR_CORRECTNESS.search(name):
             return Evidence.NONE
-        if self.entry.pass_mark is not None or any(score.correct is not None for score in _unfailed(found.scores)):
+        if self.entry.pass_mark is not None or found.says_correct:
             return Evidence.HAS_PASS_MARK
         if _NAMED_FOR_CORRECTNESS.search(name):
             return Evidence.NAMED_SO
@@ -229,7 +231,7 @@ class Function(Scorer):
         return Evidence.NONE if any(task["answer"] for task in self._sample.tasks) else Evidence.READS_COMPLETION
 
     def describe(self) -> str:
-        if any(score.correct is not None for score in _unfailed(self.calibration.scores)):
+        if self.calibration.says_correct:
             return self.entry.name
         if self.pass_mark is None and self.calibration.is_discerning:
             return f"{self.entry.name}, where a right answer scores as much as its task's reference"
@@ -237,19 +239,21 @@ class Function(Scorer):
         return f"{self.entry.name}, where a right answer scores {mark:g} or more"
 
 
-def _unfailed(scores: Sequence[Score]) -> list[Score]:
-    return [score for score in scores if score.value is not None]
-
-
-def built_in_scorer(entry: VerifierEntry, processes: Processes, sample: Sample, *, steps: bool = False) -> Scorer:
+def built_in_scorer(
+    entry: VerifierEntry, processes: VerifierProcesses, sample: TaskSample, *, steps: bool = False
+) -> Scorer:
     if entry.name == "auto":
-        return Chosen(entry, processes, sample)
+        return AutoScorer(entry, processes, sample)
     if entry.name in LOGIC_FAMILIES and steps:
-        return InProcess(entry, step_by_step(FAMILIES[entry.name], processes.reward.partial_credit).verify)
+        return InProcessScorer(entry, step_by_step(FAMILIES[entry.name], processes.reward.partial_credit).verify)
     if entry.name in FAMILIES:
-        return InProcess(entry, VERIFIERS[entry.name])
+        return InProcessScorer(entry, VERIFIERS[entry.name])
     is_quick = entry.name in QUICK
-    scorer = InProcess(entry, load_built_in(entry.name, entry.options)) if is_quick else InOwnProcess(entry, processes)
+    scorer = (
+        InProcessScorer(entry, load_built_in(entry.name, entry.options))
+        if is_quick
+        else SubprocessScorer(entry, processes)
+    )
     if entry.name == "format":
         scorer.evidence = Evidence.NONE
     elif _checks_only_shape(entry, sample):
@@ -257,7 +261,7 @@ def built_in_scorer(entry: VerifierEntry, processes: Processes, sample: Sample, 
     return scorer
 
 
-def _checks_only_shape(entry: VerifierEntry, sample: Sample) -> bool:
+def _checks_only_shape(entry: VerifierEntry, sample: TaskSample) -> bool:
     if entry.name == "regex":
         return "pattern" in entry.options and "(?P<answer>" not in str(entry.options["pattern"])
     return entry.name == "json" and not any(task["answer"] for task in sample.tasks)

@@ -1,6 +1,5 @@
 """The arguments that TRL would give a reward function."""
 
-import ast
 import contextlib
 import json
 import re
@@ -8,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from verigrad.envs.rewards.messages import AS_ASKED, AS_WRITTEN, Calling
-from verigrad.problems.verifiers.cells import with_columns
+from verigrad.envs.rewards.protocol import AS_ASKED, AS_WRITTEN, Calling
+from verigrad.problems.verifiers.cells import python_literal, row_of, with_columns
 from verigrad.problems.verifiers.verdict import Answer
 
 # Published functions ask for the answer by these names, whatever a file calls it.
@@ -34,11 +33,11 @@ class Column(list[Any]):
 
 
 def columns_of(task: Mapping[str, Any], calling: Calling) -> dict[str, Any]:
-    """A row's own cells come before what was understood of them."""
+    """The columns that a function is given. A row's own cells come before what was understood of them."""
     whole = with_columns(task)
     written = whole.pop(AS_WRITTEN, None)
     whole.pop(AS_ASKED, None)
-    row = json.loads(task.get("row") or "{}")
+    row = row_of(task)
     reference = task.get("answer") if written is None else written
     columns = {**dict.fromkeys(calling.columns), **dict.fromkeys(ANSWER_NAMES, reference), **whole, **row}
     if calling.final_answer:
@@ -50,7 +49,8 @@ def columns_of(task: Mapping[str, Any], calling: Calling) -> dict[str, Any]:
 
 def answer_columns(task: Mapping[str, Any]) -> set[str]:
     """The names under which a function gets the task's answer."""
-    row, written = json.loads(task.get("row") or "{}"), task.get(AS_WRITTEN)
+    row = row_of(task)
+    written = task.get(AS_WRITTEN)
     own = {name for name, value in row.items() if written is not None and value == written}
     return own | (set(ANSWER_NAMES) - row.keys())
 
@@ -58,10 +58,10 @@ def answer_columns(task: Mapping[str, Any]) -> set[str]:
 def typed(cell: Any) -> Any:
     """The list, mapping or number that a table's cell spells, or else the cell."""
     if isinstance(cell, str) and (cell.startswith(("[", "{")) or _NUMBER.fullmatch(cell)):
-        # pandas writes a list as Python would. Only literals are read, and nothing is run.
-        for read in (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return read(cell)
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(cell)
+        # pandas writes a list as Python would.
+        return python_literal(cell)
     return cell
 
 

@@ -1,4 +1,4 @@
-"""The process of a guarded verifier. It reads its settings and then one request a line, and answers each in JSON."""
+"""The process of a verifier. It reads its settings and then one request a line, and answers each in JSON."""
 
 import io
 import json
@@ -9,8 +9,8 @@ from typing import Any, TextIO
 
 from verigrad.envs.rewards.built_in import load_built_in, scores_of
 from verigrad.envs.rewards.functions import RewardFunction
-from verigrad.envs.rewards.messages import Calling, Reply
-from verigrad.envs.rewards.watching import NetworkUse
+from verigrad.envs.rewards.outages import NetworkUse
+from verigrad.envs.rewards.protocol import Calling, Reply
 from verigrad.problems.verifiers import BUILT_IN
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.util.errors import InputError

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from verigrad.envs.formats.compressed import SUFFIXES
+from verigrad.envs.formats.any_file import SUFFIXES
 from verigrad.envs.formats.limits import checked_size
 from verigrad.problems import FAMILIES
 from verigrad.store.files import read_json

@@ -163,7 +163,7 @@ def _judge_alike(first: TextPipeline, second: TextPipeline) -> bool:
         return {entry.model_dump_json(exclude={"weight", "decides"}) for entry in entries}
 
     def deciders(config: TextPipeline) -> list[set[str]]:
-        return [unweighted(each.entry for each in panel.deciders) for panel in Judge.of(config).panels.values()]
+        return [unweighted(each.entry for each in rubric.deciders) for rubric in Judge.of(config).rubrics.values()]
 
     listed = [[verifiers_of(source, config) for source in config.tasks.entries] for config in (first, second)]
     return listed[0] == listed[1] or deciders(first) == deciders(second)

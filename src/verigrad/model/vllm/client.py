@@ -8,17 +8,22 @@ from urllib.parse import urlsplit
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from verigrad.model.vllm.own_server import Process
+from verigrad.model.sampling.interface import Limits, Request, StoppingCriteria
+from verigrad.model.vllm.own_server import ServerProcess
 from verigrad.model.vllm.weight_sync import Snapshot
+from verigrad.types import Completion
 from verigrad.util.errors import InputError, RunError
+from verigrad.util.hashing import derive_seed
 
 _Reply = TypeVar("_Reply", bound=BaseModel)
+# A server takes no more. It runs on past the others, and `as_completion` cuts there.
+_MOST_STOP_TEXTS = 4
 # For a question that takes a server no work, so that one which hangs does not hold up every round.
 _QUICK_SECONDS = 30.0
 
 
 class UnavailableError(Exception):
-    """Another server, or a later try, may do better."""
+    """A server gave no usable answer. Another server, or a later try, may do better."""
 
 
 class _Logprobs(BaseModel):
@@ -57,11 +62,11 @@ def key_from_environment() -> str:
 
 
 class Server:
-    def __init__(self, place: str | Process, timeout: float) -> None:
+    def __init__(self, place: str | ServerProcess, timeout: float) -> None:
         """`place` is a URL, or a process of the run's own."""
-        self.url = place.url if isinstance(place, Process) else place
+        self.url = place.url if isinstance(place, ServerProcess) else place
         self._timeout = timeout
-        self.process = place if isinstance(place, Process) else None
+        self.process = place if isinstance(place, ServerProcess) else None
         self._key = self.process.key if self.process else key_from_environment()
         # A connection kept from the last round may be closed just as it is used again.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
@@ -84,10 +89,10 @@ class Server:
                 if asyncio.get_running_loop().time() > deadline:
                     raise RunError(f"vLLM did not start within sampler.vllm.timeout ({self._timeout:g} s).") from None
                 await asyncio.sleep(0.5)
-        raise RunError(f"vLLM did not start. {self.process.last_words()}")
+        raise RunError(f"vLLM did not start. {self.process.cause_of_failure()}")
 
     async def hold(self, snapshot: Snapshot) -> str:
-        """Returns the name to sample under. It asks what the server has, since that may have been restarted."""
+        """Give the server these weights unless it has them, and return the name to sample under."""
         models = await self._models()
         if not snapshot.is_adapter:
             advice = "To reload all weights, a server needs VLLM_SERVER_DEV_MODE=1."
@@ -159,3 +164,38 @@ class Server:
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
+
+
+def as_body(request: Request, limits: Limits, end_tokens: frozenset[int]) -> dict[str, Any]:
+    """A request for /v1/completions. Every setting is stated, so that none of a server's own defaults applies."""
+    return {
+        "prompt": request.prompt_ids,
+        "n": request.count,
+        # Sample i takes seed + i, so neighbouring seeds would repeat each other's samples.
+        "seed": derive_seed(request.seed) >> 1,
+        "temperature": request.temperature,
+        "top_k": request.top_k or 0,
+        "top_p": request.top_p,
+        "min_p": 0,
+        "repetition_penalty": 1,
+        "presence_penalty": 0,
+        "frequency_penalty": 0,
+        "max_tokens": limits.max_new_tokens,
+        "min_tokens": limits.min_new_tokens,
+        "stop": limits.stop[:_MOST_STOP_TEXTS],
+        "stop_token_ids": sorted(end_tokens),
+        "skip_special_tokens": False,
+        "spaces_between_special_tokens": False,
+        "logprobs": 0,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+    }
+
+
+def as_completion(choice: Choice, ending: StoppingCriteria) -> Completion:
+    ids, logprobs = [], [min(value, 0.0) for value in choice.logprobs.token_logprobs]
+    for token in choice.token_ids:
+        ids.append(token)
+        if (reason := ending.reason(ids)) != "length":
+            return Completion(ids, logprobs[: len(ids)], reason)
+    return Completion(ids, logprobs, "length" if choice.finish_reason == "length" else "stop_text")

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def find_vllm(command: str | None) -> str | None:
-    """`make vllm` puts it beside the environment that verigrad is in."""
+    """The path of vLLM's program, or None. `make vllm` puts it beside the environment that verigrad is in."""
     places = [command] if command else [".venv-vllm/bin/vllm", f"{sys.prefix}-vllm/bin/vllm", "vllm"]
     return next(filter(None, map(shutil.which, places)), None)
 

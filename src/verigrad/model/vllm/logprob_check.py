@@ -24,7 +24,7 @@ class Group(NamedTuple):
 
 
 def refuse_disagreement(policy: Policy, groups: Sequence[Group], limit: float, budget: TokenBudget) -> None:
-    """On a few answers of each server. `limit` is for the mean absolute difference a token."""
+    """Raise if a few answers of any server differ from the trainer's by more than `limit`, in the mean a token."""
     by_server: dict[str, list[Group]] = defaultdict(list)
     for group in groups:
         by_server[group.url].append(group)
@@ -49,7 +49,7 @@ def refuse_disagreement(policy: Policy, groups: Sequence[Group], limit: float, b
 def trainers_logprobs(
     policy: Policy, answers: Sequence[tuple[Request, Sequence[int]]], budget: TokenBudget
 ) -> list[list[float]]:
-    """Each at its own request's temperature."""
+    """The trainer's log-probabilities of the answers, each at its own request's temperature."""
     by_temperature: dict[float, list[int]] = defaultdict(list)
     for number, (request, _) in enumerate(answers):
         by_temperature[request.temperature or 1.0].append(number)

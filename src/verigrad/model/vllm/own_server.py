@@ -28,8 +28,8 @@ _ON_CPU = {
 }
 
 
-class Process:
-    """It listens on a Unix socket in a private folder, which no web page and no other user can reach.
+class ServerProcess:
+    """A vLLM server on a Unix socket in a private folder, which no web page and no other user can reach.
 
     On a port they could, and vLLM's key does not guard the routes that replace the weights.
     """
@@ -67,16 +67,16 @@ class Process:
         self.socket.unlink(missing_ok=True)
         return ["--uds", str(self.socket)]
 
-    def last_words(self) -> str:
-        """The end of its first traceback is the cause. Later ones only say that the engine has gone."""
+    def cause_of_failure(self) -> str:
+        """The end of the log's first traceback. Later ones only say that the engine has gone."""
         lines = self._log.read_text(errors="replace").replace(self.key, "").strip().splitlines()
         failure = itertools.dropwhile(lambda line: "Traceback (most recent call last)" not in line, lines)
         causes = (found[0] for line in failure if (found := re.search(r"\b\w*(Error|Exception): .*", line)))
         return f"{next(causes, lines[-1] if lines else 'It logged nothing.')[:600]} (from {self._log})"
 
 
-def own_processes(config: TextSettings, base: str, dtype: str, device: str, logs: Path) -> list[Process]:
-    """`base` is the model that they serve."""
+def own_processes(config: TextSettings, base: str, dtype: str, device: str, logs: Path) -> list[ServerProcess]:
+    """The servers that the settings ask for, not yet started. `base` is the model that they serve."""
     settings = config.sampler.vllm
     command = [require_vllm(settings.command), "serve", base, "--served-model-name", "base", "--dtype", dtype]
     command += ["--generation-config", "vllm", "--logprobs-mode", "processed_logprobs", "--max-model-len", "auto"]
@@ -86,7 +86,8 @@ def own_processes(config: TextSettings, base: str, dtype: str, device: str, logs
     if config.model.revision and not Path(base).is_dir():
         command += ["--revision", config.model.revision, "--tokenizer-revision", config.model.revision]
     if config.lora.enabled:
-        if not (ranks := [rank for rank in _ADAPTER_RANKS if rank >= config.lora.rank]):
+        ranks = [rank for rank in _ADAPTER_RANKS if rank >= config.lora.rank]
+        if not ranks:
             raise InputError(f"lora.rank: vLLM takes adapters of rank {_ADAPTER_RANKS[-1]} at most.")
         command += ["--enable-lora", "--max-lora-rank", str(ranks[0])]
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
@@ -109,6 +110,7 @@ def own_processes(config: TextSettings, base: str, dtype: str, device: str, logs
     for number in range(settings.servers):
         gpus = ",".join(map(str, settings.gpus[number * gpus_each : (number + 1) * gpus_each]))
         own = environment | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {})
-        (log := logs / f"vllm-{number + 1}.log").write_bytes(b"")
-        processes.append(Process([*command, *settings.arguments], own, log))
+        log = logs / f"vllm-{number + 1}.log"
+        log.write_bytes(b"")
+        processes.append(ServerProcess([*command, *settings.arguments], own, log))
     return processes

@@ -42,7 +42,7 @@ class Pool:
         self._thread.start()
 
     def submit(self, snapshot: Snapshot, requests: _Bodies, probes: _Bodies) -> Future[Answers]:
-        """Each request goes to one server, and all of the probes to every server."""
+        """Send each request to one server, and all of the probes to every server. Returns at once."""
         return asyncio.run_coroutine_threadsafe(self._answer(snapshot, requests, probes), self._loop)
 
     def close(self, owner: str) -> None:
@@ -59,7 +59,7 @@ class Pool:
         self._loop.close()
 
     async def _answer(self, snapshot: Snapshot, requests: _Bodies, probes: _Bodies) -> Answers:
-        """A request is a whole group, and has one place among the answers, so none is lost or doubled."""
+        """Send the requests until each has an answer. Each has one place in the result, so none is lost or doubled."""
         answers: dict[int, Answer] = {}
         probed: list[list[Answer]] = []
         failures: dict[Server, list[str]] = {server: [] for server in self._servers}
@@ -95,7 +95,7 @@ class Pool:
         return Answers([answers[number] for number in range(len(requests))], probed)
 
     async def _start_if_none_runs(self) -> None:
-        """A start takes minutes, so a run goes on without a dead server while it has another."""
+        """Start the run's own servers if all are dead. A start takes minutes, so one that lives is enough."""
         if self._processes and not any(process.is_running for process in self._processes):
             logger.info("Starting vLLM, which takes a minute or two.")
             for process in self._processes:
@@ -113,7 +113,7 @@ class Pool:
 
 
 async def _all_of(jobs: Iterable[Coroutine[Any, Any, None]]) -> None:
-    """The first error ends the others, and is raised as itself."""
+    """Run the jobs together. The first error ends the others, and is raised as itself."""
     try:
         async with asyncio.TaskGroup() as group:
             for job in jobs:

@@ -17,8 +17,7 @@ from verigrad.config.text_settings import TextSettings
 from verigrad.model.build import load_dequantized
 from verigrad.model.policy import Policy
 from verigrad.model.sampling.interface import Limits, Request, StoppingCriteria
-from verigrad.model.vllm.client import Server
-from verigrad.model.vllm.completions_api import as_body, as_completion
+from verigrad.model.vllm.client import Server, as_body, as_completion
 from verigrad.model.vllm.logprob_check import Group, refuse_disagreement, trainers_logprobs
 from verigrad.model.vllm.own_server import own_processes
 from verigrad.model.vllm.pool import Answer, Answers, Pool
@@ -42,7 +41,7 @@ class Pending(NamedTuple):
 
 
 class VllmSampler:
-    """Nothing is started until it is first asked. `work` is a folder of the run, for the logs of its servers."""
+    """Samples on vLLM. Nothing is started until it is first asked. `work` is the folder for its servers' logs."""
 
     def __init__(self, policy: Policy, config: TextSettings, work: Path | None) -> None:
         self._policy, self._config, self._settings, self._work = policy, config, config.sampler.vllm, work
@@ -57,7 +56,7 @@ class VllmSampler:
         return self.collect(self._submit(requests, limits, None)) if requests else []
 
     def begin(self, requests: Sequence[Request], limits: Limits) -> Pending:
-        """Returns at once, and the policy may then be trained."""
+        """Start sampling, and return at once. The policy may be trained before `collect`."""
         return self._submit(requests, limits, self._policy.weights())
 
     def collect(self, pending: Pending) -> list[list[Completion]]:
@@ -114,7 +113,8 @@ class VllmSampler:
                 for part in load_dequantized(base, None if Path(base).is_dir() else model.revision, dtype):
                     part.save_pretrained(scratch / "base")
                 base = str(scratch / "base")
-            (logs := self._work or scratch).mkdir(parents=True, exist_ok=True)
+            logs = self._work or scratch
+            logs.mkdir(parents=True, exist_ok=True)
             processes = own_processes(self._config, base, dtype, self._policy.model.device.type, logs)
             servers = [Server(process, settings.timeout) for process in processes]
         pool = Pool(servers, settings.retries, settings.concurrency)

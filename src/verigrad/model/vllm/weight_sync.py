@@ -32,7 +32,7 @@ class Snapshots:
         self.remove()
 
     def of(self, policy: Policy) -> Snapshot:
-        """Known by their content, so no change of weights can go unnoticed, whoever made it."""
+        """Save the policy's weights if they have changed. They are known by their hash, so no change goes unnoticed."""
         content = _hash_weights(policy)
         if not self._written or self._written[-1][0] != content:
             name = f"{self._owner}-{uuid.uuid4().hex}"
@@ -46,7 +46,7 @@ class Snapshots:
         return self._written[-1][1]
 
     def remove(self) -> None:
-        """Those that a killed process of this run left too."""
+        """Delete this run's snapshots, with those that a killed process of it left."""
         for path in self._folder.glob(f"{self._owner}-*"):
             shutil.rmtree(path, ignore_errors=True)
 

@@ -93,9 +93,14 @@ def python_literal(text: str) -> Any:
     return text
 
 
+def row_of(task: Mapping[str, Any]) -> dict[str, Any]:
+    """The cells of the row that a task was read from. A generated task has none."""
+    return dict(json.loads(task.get("row") or "{}"))
+
+
 def with_columns(task: Mapping[str, Any]) -> dict[str, Any]:
     """A task as verifiers see it: with its row's other columns, under their own names and their plain ones."""
-    row = json.loads(task.get("row") or "{}")
+    row = row_of(task)
     messages = {"messages": json.loads(task["messages"])} if task.get("messages") else {}
     own = {key: value for key, value in task.items() if key not in ("row", "messages", "source", "round", "group")}
     return {**row, **{plain_name(key): value for key, value in row.items()}, **own, **messages}

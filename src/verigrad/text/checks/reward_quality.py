@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from verigrad.envs.rewards import forms
 from verigrad.envs.rewards.judge import Judge, sample_of
-from verigrad.envs.rewards.panel import Panel
 from verigrad.envs.rewards.pass_mark import passes
-from verigrad.envs.rewards.scorers import Function
+from verigrad.envs.rewards.rubric import Rubric
+from verigrad.envs.rewards.scorers import FunctionScorer
 from verigrad.envs.sources.mix import task_source
 from verigrad.problems import FAMILIES
 from verigrad.text.checks.budget import within
@@ -97,25 +97,25 @@ class _Trial(NamedTuple):
 def check_verifiers(config: TextPipeline, judge: Judge, *, thorough: bool) -> Iterator[Finding]:
     sources, mix = config.tasks.entries, task_source(config)
     for source in sources:
-        name, panel = source.label, judge.panels[source.label]
-        if blind := blindness(name, panel):
+        name, rubric = source.label, judge.rubrics[source.label]
+        if blind := blindness(name, rubric):
             yield blind
             continue
-        yield from _deciders(name, panel)
-        has_functions = any(isinstance(scorer, Function) for scorer in panel.scorers)
+        yield from _deciders(name, rubric)
+        has_functions = any(isinstance(scorer, FunctionScorer) for scorer in rubric.scorers)
         count = _TASKS if thorough else _TASKS_FOR_A_FUNCTION if has_functions else _TASKS_IN_A_RUN
         seconds = _SECONDS / len(sources) if thorough else float("inf")
-        trials = _trials(config, judge, panel, sample_of(mix, name, count), seconds)
-        yield from _failures(name, panel, [trial for each in trials.values() for trial in each])
-        yield _references(name, trials["reference"], _form_of(panel))
+        trials = _trials(config, judge, rubric, sample_of(mix, name, count), seconds)
+        yield from _failures(name, rubric, [trial for each in trials.values() for trial in each])
+        yield _references(name, trials["reference"], _form_of(rubric))
         yield from _shortcuts(name, trials, is_small_sample=not thorough)
 
 
-def blindness(source: str, panel: Panel) -> Finding | None:
+def blindness(source: str, rubric: Rubric) -> Finding | None:
     """Whether all that decides reads a task's answer, and yet passes another as readily."""
     accounts = []
-    for scorer in panel.deciders:
-        if not (isinstance(scorer, Function) and scorer.calibration.reads_answer):
+    for scorer in rubric.deciders:
+        if not (isinstance(scorer, FunctionScorer) and scorer.calibration.reads_answer):
             return None
         if scorer.pass_mark is None and scorer.calibration.is_discerning:
             return None
@@ -139,30 +139,30 @@ def blindness(source: str, panel: Panel) -> Finding | None:
     )
 
 
-def _deciders(source: str, panel: Panel) -> Iterator[Finding]:
+def _deciders(source: str, rubric: Rubric) -> Iterator[Finding]:
     """Refuses a function whose scale is unknown, if that shows already."""
-    for scorer in panel.deciders:
-        if isinstance(scorer, Function) and scorer.pass_mark is None and not scorer.calibration.is_discerning:
+    for scorer in rubric.deciders:
+        if isinstance(scorer, FunctionScorer) and scorer.pass_mark is None and not scorer.calibration.is_discerning:
             for score in scorer.calibration.scores:
                 scorer.refuse_unknown_scale(score)
-    if [scorer.entry.name for scorer in panel.scorers] != [source] or source not in FAMILIES:
-        deciders = "; ".join(scorer.describe() for scorer in panel.deciders)
+    if [scorer.entry.name for scorer in rubric.scorers] != [source] or source not in FAMILIES:
+        deciders = "; ".join(scorer.describe() for scorer in rubric.deciders)
         yield Finding("deciders", f"{source}: what is right is decided by {deciders}.", "", alarm=False)
 
 
-def _form_of(panel: Panel) -> str | None:
+def _form_of(rubric: Rubric) -> str | None:
     """One in which a deciding function passes references."""
-    found = (each.calibration for each in panel.deciders if isinstance(each, Function))
+    found = (each.calibration for each in rubric.deciders if isinstance(each, FunctionScorer))
     return next((each.form for each in found if each.is_discerning), None)
 
 
 def _trials(
-    config: TextPipeline, judge: Judge, panel: Panel, tasks: Sequence[Task], seconds: float
+    config: TextPipeline, judge: Judge, rubric: Rubric, tasks: Sequence[Task], seconds: float
 ) -> dict[str, list[_Trial]]:
     answers = [answer for answer, _ in Counter(task["answer"] or "0" for task in tasks).most_common()]
     # There the task's answer is a pattern, and no answer itself.
-    has_references = all(each.entry.name != "regex" or "pattern" in each.entry.options for each in panel.deciders)
-    form = _form_of(panel) or config.prompt.answer
+    has_references = all(each.entry.name != "regex" or "pattern" in each.entry.options for each in rubric.deciders)
+    form = _form_of(rubric) or config.prompt.answer
     # Solved examples and supervised training teach the form of prompt.answer, so that has to pass.
     is_taught = config.prompt.examples or any(phase.algorithm.name == "sft" for phase in config.by_phase.values())
 
@@ -182,14 +182,14 @@ def _trials(
     return trials
 
 
-def _failures(source: str, panel: Panel, trials: Sequence[_Trial]) -> Iterator[Finding]:
+def _failures(source: str, rubric: Rubric, trials: Sequence[_Trial]) -> Iterator[Finding]:
     failed = [trial for trial in trials if trial.verdict.status in FAILURES and trial.verdict.reward is not None]
     if not failed:
         return
     evidence = f"It raised or timed out on {len(failed)} of {len(trials)}. {failed[0]}"
     # A function may raise on all that is not right, and nothing that was tried here need be.
-    functions = [each for each in panel.scorers if isinstance(each, Function)]
-    never_works = any(not each.calibration.values and each not in panel.deciders for each in functions)
+    functions = [each for each in rubric.scorers if isinstance(each, FunctionScorer)]
+    never_works = any(not each.calibration.values and each not in rubric.deciders for each in functions)
     if len(failed) == len(trials) and (never_works or not functions):
         advice = "No answer could be right. Mend it, or choose another in reward.verifiers."
         yield Finding("broken", f"{source}: the verifier fails on every answer, references included.", evidence, advice)

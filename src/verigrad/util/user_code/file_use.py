@@ -31,7 +31,7 @@ _listeners: list[Callable[[FileUse], None]] = []
 
 
 class _Watch:
-    """One for the process, since an audit hook cannot be taken away."""
+    """Notes the files that are used. There is one for the process, since an audit hook cannot be taken away."""
 
     def __init__(self) -> None:
         self.is_watched: Callable[[], bool] = lambda: False
@@ -168,13 +168,13 @@ def _users_files(paths: Iterable[str]) -> list[str]:
 
 
 def watching_process() -> contextlib.AbstractContextManager[FileUse]:
-    """For a process that runs nothing but the user's code. What it gives is filled in at the end."""
+    """Note the files that a process of the user's code uses. What this gives is filled in at the end."""
     return _watch().during(lambda: True)
 
 
 @contextlib.contextmanager
 def watching_thread() -> Iterator[None]:
-    """For the user's code in verigrad's own process."""
+    """Note and report the files that the user's code uses in this thread of verigrad's own process."""
     if _watch().is_watched():
         # As in a reward's process, which reports for itself.
         yield
@@ -193,7 +193,7 @@ def expect_data_files(names: Iterable[object], folder: Path = Path()) -> None:
 
 
 def report(use: FileUse) -> None:
-    """Every command's calls of the user's code end here, so a cache is known as one whichever command filled it."""
+    """Remember the files that the user's code wrote, whichever command ran it, and tell the listeners."""
     if not any(use.values()):
         return
     own, use = OwnFiles(), {kind: _users_files(paths) for kind, paths in use.items()}

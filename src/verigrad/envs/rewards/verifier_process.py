@@ -15,32 +15,41 @@ from typing import IO, Any
 
 from verigrad.config.credentials import options_of
 from verigrad.config.reward import VerifierEntry
-from verigrad.envs.rewards.messages import Calling, Outage, Reply, Score
-from verigrad.envs.rewards.printed import PrintedOutput
-from verigrad.envs.rewards.verifier_files import pin_verifier
+from verigrad.envs.rewards.protocol import Calling, Outage, Reply, Score
 from verigrad.problems.verifiers import BUILT_IN
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.util.errors import InputError, RunError
+from verigrad.util.hashing import hash_file
 from verigrad.util.processes import ChildProcess
-from verigrad.util.redaction import known_secrets, remember
-from verigrad.util.user_code import file_use
+from verigrad.util.redaction import known_secrets, redact, remember
+from verigrad.util.user_code import file_of, file_use, names_function, pin_code
 
+# More than a pipe holds, so one read empties it.
+_MOST_BYTES = 2**20
 # A reward function may load a model of its own.
 START_SECONDS = 600
 # The system cannot wait much longer in one call.
 _MOST_SECONDS = 2_000_000
 
 
-class Guarded:
-    """The clock starts when an answer's own work does, so waiting in a queue never times one out."""
+class VerifierProcess:
+    """Calls a verifier in its process, and starts that again after a crash or a timeout.
+
+    The clock starts when an answer's own work does, so waiting in a queue never times one out.
+    """
 
     def __init__(self, entry: VerifierEntry, seconds: float, rounds: int) -> None:
         self.name = entry.name
         # Whether the function has tried to reach a server, and whether a call that did so has worked.
-        self.is_networked = self.has_reached_server = False
-        self._entry, self._seconds, self._rounds = entry, seconds, rounds
-        self._pins, self._home, self._turn = pin_verifier(entry), Path.cwd(), threading.Lock()
+        self.is_networked = False
+        self.has_reached_server = False
+        self._entry = entry
+        self._seconds = seconds
+        self._rounds = rounds
+        self._pins = pin_verifier(entry)
         self._options = options_of(entry)
+        self._home = Path.cwd()
+        self._lock = threading.Lock()
         self._start()
 
     def __call__(
@@ -48,7 +57,7 @@ class Guarded:
     ) -> Reply:
         seconds = min(self._seconds * len(answers), _MOST_SECONDS)
         request = {"task": dict(task), "answers": answers, "calling": calling, "watch": watch}
-        with self._turn:
+        with self._lock:
             if not self._stop.alive:
                 self._refuse_edited_code()
                 self._start()
@@ -70,7 +79,7 @@ class Guarded:
 
     def restart(self) -> None:
         """Have the next call start from a fresh import, in case an answer has damaged the module's state."""
-        with self._turn:
+        with self._lock:
             self._stop()
 
     def _refuse_edited_code(self) -> None:
@@ -90,7 +99,7 @@ class Guarded:
             env={"PYTHONHASHSEED": "0", **os.environ},
         )
         assert self._process.stderr
-        self._printed = PrintedOutput(self._process.stderr)
+        self._printed = _OutputForwarder(self._process.stderr)
         self._stop = weakref.finalize(self, _kill, self._process, self._printed)
         settings = {"name": self.name, "options": self._options, "rounds": self._rounds, "secrets": known_secrets()}
         try:
@@ -106,15 +115,15 @@ class Guarded:
         self.literals: list[str] = reply["literals"]
 
     def _ask(self, request: object, seconds: float) -> Any:
-        to_worker, from_worker = self._process.stdin, self._process.stdout
-        assert to_worker
-        assert from_worker
+        assert self._process.stdin
+        assert self._process.stdout
         try:
             with contextlib.suppress(BrokenPipeError):
-                to_worker.write(json.dumps(request, default=str).encode() + b"\n")
-                to_worker.flush()
-            self._wait_for(from_worker, seconds)
-            if not (line := from_worker.readline()).endswith(b"\n"):
+                self._process.stdin.write(json.dumps(request, default=str).encode() + b"\n")
+                self._process.stdin.flush()
+            self._wait_for(self._process.stdout, seconds)
+            line = self._process.stdout.readline()
+            if not line.endswith(b"\n"):
                 raise ChildProcessError(f"its process ended with status {self._process.wait()}.")
         except BaseException:
             # Also on Ctrl-C, after which a late reply would be taken for the next answer's.
@@ -129,7 +138,7 @@ class Guarded:
         return reply
 
     def _wait_for(self, reply: IO[bytes], seconds: float) -> None:
-        """Passes on what the process prints meanwhile, or a full pipe would hold it up."""
+        """Wait for the reply, and pass on what the process prints meanwhile, or a full pipe would hold it up."""
         deadline = time.monotonic() + seconds
         with selectors.DefaultSelector() as selector:
             selector.register(reply, selectors.EVENT_READ)
@@ -141,7 +150,43 @@ class Guarded:
                     selector.unregister(self._printed.pipe)
 
 
-def _kill(process: ChildProcess, printed: PrintedOutput) -> None:
+class _OutputForwarder:
+    """Passes on what the process prints, without keys. An unfinished line waits, since it may end in half a key."""
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self.pipe, self._unfinished = pipe, b""
+        os.set_blocking(pipe.fileno(), False)
+
+    def forward(self, *, is_last: bool = False) -> bool:
+        """Write what has come to standard error, without waiting. Returns whether more can come."""
+        try:
+            new = os.read(self.pipe.fileno(), _MOST_BYTES)
+        except BlockingIOError:
+            new = None
+        data = self._unfinished + (new or b"")
+        end = len(data) if is_last or len(data) > _MOST_BYTES else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        self._unfinished = data[end:]
+        if end:
+            with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
+                stderr.write(redact(data[:end].decode(errors="backslashreplace")).encode())
+        return new != b""
+
+
+def _kill(process: ChildProcess, printed: _OutputForwarder) -> None:
     with contextlib.suppress(BrokenPipeError), process:
         process.stop()
         printed.forward(is_last=True)
+
+
+def pin_verifier(entry: VerifierEntry) -> dict[str, str]:
+    """The hashes of the files that a verifier is made of, by path."""
+    # A variable that is not set is refused now, before anything is written.
+    options_of(entry)
+    if names_function(entry.name):
+        return {str(file_of(entry.name)): pin_code(entry.name)}
+    if entry.name == "json" and isinstance(schema := entry.options.get("schema"), str):
+        try:
+            return {schema: hash_file(Path(schema)).hex()}
+        except OSError as error:
+            raise InputError(f"{schema}: cannot be read: {error.strerror}.") from error
+    return {}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from verigrad.envs.rewards.messages import Score, has_failed
+from verigrad.envs.rewards.protocol import Score, has_failed
 from verigrad.envs.rewards.scorers import Evidence, Scorer
 from verigrad.problems.verifiers.verdict import Answer, spelling
 from verigrad.types import Verdict
@@ -13,7 +13,9 @@ from verigrad.util.errors import InputError
 Parts = Mapping[Scorer, Score]
 
 
-class Panel:
+class Rubric:
+    """Scores a task's answers with each of a source's verifiers, and combines the scores into verdicts."""
+
     def __init__(self, scorers: Sequence[Scorer]) -> None:
         self.scorers = scorers
         # The first of these in which any applies to an answer says whether it is right.
@@ -67,7 +69,7 @@ class Panel:
         return Evidence.NONE, []
 
     def _failure(self, answer: Answer, parts: Parts, group: Sequence[Parts], others: Sequence[float]) -> Verdict:
-        """It scores as a wrong answer would, and no higher than any other of its group."""
+        """The verdict where a verifier failed: as for a wrong answer, and no higher than any other of its group."""
         total = 0.0
         for scorer, score in parts.items():
             possible = [score.value or 0.0]
