@@ -8,7 +8,7 @@ import pytest
 from tiny import tiny_settings
 
 from verigrad.control.settings import ControlPipeline
-from verigrad.experiments.plans import make_plan, resume_plan
+from verigrad.experiments.plans import make_plan
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.settings import TextPipeline
 from verigrad.util import redaction
@@ -90,14 +90,3 @@ def test_a_plan_names_its_keys_stores_no_value_and_notices_a_changed_variable(pl
     monkeypatch.setenv("CHOSEN", "judge-large")
     with pytest.raises(InputError, match="the option model has changed"):
         plan.refuse_changed_inputs(folder)
-
-
-def test_a_run_that_stored_a_password_goes_on_only_with_that_password(plan_with, monkeypatch):
-    folder = RunFolder(Path("run"))
-    with monkeypatch.context() as as_in_the_first_release:
-        as_in_the_first_release.setattr("verigrad.config.function_options.hide", lambda options: options)
-        as_in_the_first_release.setattr("verigrad.loop.plan.pin_options", lambda _: {})
-        (old := plan_with({"password": "{}"}, "apple")).write(folder)
-        key = old.key("train")
-    same, other = (resume_plan(plan_with({"password": "{}"}, value), folder) for value in ("apple", "pear"))
-    assert same.key("train") == key != other.key("train")

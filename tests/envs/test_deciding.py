@@ -293,10 +293,10 @@ def test_score_takes_neighbouring_rows_of_one_task_as_a_group(cli):
     assert [row["reward"] for row in map(json.loads, result.stdout.splitlines())] == [0, 1, 1]
 
 
-def test_a_stored_pass_mark_of_one_counts_as_stated_only_beside_decides():
-    entries = [{"name": "r.py:a", "pass_mark": 1.0}, {"name": "r.py:b", "pass_mark": 1.0, "decides": None}]
+def test_a_stored_pass_mark_of_one_is_kept_for_a_function_and_means_nothing_for_a_built_in_verifier():
+    entries = [{"name": "r.py:a", "pass_mark": 1.0}, {"name": "auto", "pass_mark": 1.0}]
     config = stored_pipeline({"model": {"name": "m"}, "reward": {"verifiers": entries}})
-    assert [entry.pass_mark for entry in config.reward.verifiers] == [None, 1]
+    assert [entry.pass_mark for entry in config.reward.verifiers] == [1, None]
 
 
 def test_a_stated_pass_mark_is_kept_even_if_it_is_one():

@@ -10,12 +10,12 @@ from tiny import Killed, counting_rollouts, files_of, make_job, tiny_settings
 from verigrad.cli.step import frozen_plan
 from verigrad.config.text_settings import Training
 from verigrad.experiments.comparison.arms import Arms
-from verigrad.experiments.plans import make_plan
+from verigrad.experiments.plans import make_plan, resume_plan
 from verigrad.experiments.trained_adapter import TrainedAdapter
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop import code_version
-from verigrad.loop.other_run import refuse_other_run
 from verigrad.loop.splits import write_splits
+from verigrad.problems import FAMILIES
 from verigrad.problems.task_source import TaskSource
 from verigrad.store.parquet import read_table
 from verigrad.store.stored_rounds import read_whole_table
@@ -126,19 +126,28 @@ def test_later_code_cannot_put_a_question_in_training_and_in_the_holdout(run, mo
     assert folder.finished_rounds() == 1
 
 
-def test_a_new_key_changes_nothing_until_it_is_set(run, plan_of):
-    folder, later = run().folder, plan_of(LaterPipeline)
-    refuse_other_run(later, folder)
-    assert later.variant == plan_of().variant
-    with pytest.raises(InputError, match=r"\(training\.novelty was None, is 4\)"):
-        refuse_other_run(plan_of(LaterPipeline, training={"novelty": 4}), folder)
+def test_a_key_that_is_newer_than_a_run_takes_its_default_and_no_other_value(run, plan_of, monkeypatch):
+    job = run()
+    monkeypatch.setattr("verigrad.experiments.plans.stored_pipeline", LaterPipeline.model_validate)
+    later = resume_plan(plan_of(LaterPipeline), job.folder)
+    assert later.config.training.novelty == 3
+    assert later.keys == job.plan.keys != plan_of(LaterPipeline).keys
+    with pytest.raises(InputError, match=r"\(training\.novelty was 3, is 4\)"):
+        resume_plan(plan_of(LaterPipeline, training={"novelty": 4}), job.folder)
     with pytest.raises(InputError, match=r"\(seed was 0, is 1\)"):
-        refuse_other_run(plan_of(LaterPipeline, seed=1), folder)
+        resume_plan(plan_of(LaterPipeline, seed=1), job.folder)
+
+
+def test_a_new_task_family_makes_another_run_of_a_pipeline_that_lists_none(run, plan_of, monkeypatch):
+    folder = run(rounds=1).folder
+    monkeypatch.setitem(FAMILIES, "novel", FAMILIES["movement"])
+    with pytest.raises(InputError, match=r"sources was .*, is .*'novel'"):
+        resume_plan(plan_of(), folder)
 
 
 def test_a_section_that_is_turned_on_with_its_defaults_is_named(run, plan_of):
     with pytest.raises(InputError, match=r"algorithm\.robustness\.epsilon\.start was None, is 0\.075"):
-        refuse_other_run(plan_of(algorithm={"robustness": True}), run().folder)
+        resume_plan(plan_of(algorithm={"robustness": True}), run().folder)
 
 
 def test_later_code_evaluates_a_run_on_its_own_tasks_unless_others_are_asked_for(run, upgrade, monkeypatch):

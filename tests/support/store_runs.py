@@ -6,14 +6,7 @@ import shutil
 from tiny import BY_LENGTH, ROOT, make_model, make_tokenizer, tiny_settings
 
 import verigrad
-from verigrad.config.algorithms import Dapo, Dpo, Grpo, Ppo, Sdpo, Sft
 from verigrad.config.merging import merge
-from verigrad.config.reward import VerifierEntry
-from verigrad.config.robustness import Robustness
-from verigrad.config.tasks import SourceEntry
-from verigrad.control.settings import ControlPipeline, ControlPpo
-from verigrad.loop.identity import flatten
-from verigrad.text.settings import TextPipeline
 
 STORED = ROOT / "tests" / "data" / "stored"
 _SMALL = {
@@ -38,30 +31,12 @@ _PIPELINES = {
 }
 
 
-def defaults():
-    """Of every key, in each kind of section that holds it."""
-    sections = {
-        "text": TextPipeline(model={"name": "any"}, phases={"any": {}}),
-        "control": ControlPipeline(environment={"name": "any"}, algorithm={"name": "sa-ppo"}),
-        "source": SourceEntry(name="any"),
-        "verifier": VerifierEntry(name="auto"),
-        "robustness": Robustness(),
-        **{kind.__name__: kind() for kind in (Grpo, Dapo, Sdpo, Ppo, Dpo, Sft, ControlPpo)},
-    }
-    # A verifier may gain keys, so it is listed alone.
-    leaving = {"reward": {"verifiers"}}
-    found = flatten({name: section.model_dump(mode="json", exclude=leaving) for name, section in sections.items()})
-    # These change only the rounding.
-    return {key: value for key, value in found.items() if not key.endswith("batch_tokens")}
-
-
 def main():
     shutil.rmtree(root := STORED / verigrad.__version__, ignore_errors=True)
     # A run is tied to its model's bytes, which another processor or transformers would not make again.
     make_model(hidden_size=8, intermediate_size=8, num_hidden_layers=1, head_dim=2).save_pretrained(root / "model")
     make_tokenizer().save_pretrained(root / "model")
     (root / "pipelines.yaml").write_text(json.dumps({"pipelines": _PIPELINES}, indent=2) + "\n")
-    (root / "defaults.json").write_text(json.dumps(defaults(), indent=0) + "\n")
     for name in ("flows", "tasks"):
         shutil.copytree(ROOT / name, root / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in _PIPELINES:

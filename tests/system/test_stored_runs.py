@@ -7,18 +7,22 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+from later_defaults import changed_defaults
 from peft import AutoPeftModelForCausalLM
 from reporting import write_report
-from store_runs import STORED, defaults
+from store_runs import STORED
 from tiny import files_of
 
 import verigrad
+from verigrad.config.text_settings import Training
+from verigrad.control.settings import ControlTraining
+from verigrad.experiments.launch import Launch
 from verigrad.experiments.workspace import Workspace
-from verigrad.loop.identity import FORMER_DEFAULTS
 from verigrad.problems.family import task_id
 from verigrad.problems.task_source import split_of
-from verigrad.store.parquet import read_table
+from verigrad.store.parquet import key_of, read_table
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
+from verigrad.util.errors import InputError
 
 each_kind = pytest.mark.parametrize("kind", ["text", "control"])
 
@@ -67,11 +71,31 @@ def test_a_stored_run_is_extended_without_redoing_a_round(kind, has_checkpoint, 
     assert all(read_table(path, "split").equals(tasks) for path, tasks in splits.items())
 
 
-def test_no_default_has_changed():
-    """A run's key leaves the defaults out, so nothing else would notice."""
-    stored = json.loads(Path("defaults.json").read_text())
-    today = {key: FORMER_DEFAULTS.get(key.rpartition(".")[2], value) for key, value in defaults().items()}
-    assert {key: value for key, value in today.items() if key in stored} == stored
+@pytest.mark.parametrize(
+    ("kind", "section", "key", "value"),
+    [("text", Training, "adam_beta1", 0.5), ("control", ControlTraining, "learning_rate", 0.1)],
+)
+def test_a_stored_run_is_extended_with_the_defaults_that_it_began_with(kind, section, key, value):
+    unchanged = verigrad.run(kind, {"rounds": 3}, out=shutil.copytree(f"runs/{kind}", "copy"), prefect=False)
+    with changed_defaults({(section, key): value}):
+        run = verigrad.run(kind, {"rounds": 3}, out=f"runs/{kind}", prefect=False)
+        assert getattr(Launch(Workspace(Path()), kind).plan.config.training, key) == value
+    assert files_of(run.adapter) == files_of(unchanged.adapter)
+
+
+def test_a_key_that_is_deleted_from_a_stored_runs_pipeline_is_noticed():
+    content = json.loads(Path("pipelines.yaml").read_text())
+    del content["pipelines"]["text"]["training"]["learning_rate"]
+    Path("pipelines.yaml").write_text(json.dumps(content))
+    with pytest.raises(InputError, match=r"\(training\.learning_rate was 0\.01, is 0\.0005\)"):
+        verigrad.run("text", out="runs/text", prefect=False)
+
+
+@each_kind
+def test_a_stored_run_keeps_its_splits_keys(kind, workspace):
+    launch = Launch(workspace, kind, out=Path("runs", kind))
+    for name in ("examples", "validation", "holdout"):
+        assert launch.plan.split_key(name) == key_of(read_table(launch.folder.split(name), "split"))
 
 
 def test_a_stored_question_stays_in_its_split():

@@ -7,7 +7,7 @@ from verigrad.cli.run import stopping_cleanly
 from verigrad.experiments.dvc_dependencies import watch_inputs
 from verigrad.experiments.dvc_record import refuse_key_in_dvc_lock
 from verigrad.experiments.launch import write_reports
-from verigrad.experiments.plans import read_plan, resolve_plan, resume_plan
+from verigrad.experiments.plans import read_plan, replace_plan, resolve_plan
 from verigrad.experiments.torchrun import led_by_first_rank
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan
@@ -26,13 +26,13 @@ def run_step(step: str) -> None:
 def _run_step(workspace: Workspace, step: str) -> str:
     name, path = workspace.experiment()
     folder = RunFolder(path)
-    plan = resume_plan(resolve_plan(workspace.pipelines, name), folder) if step == "plan" else frozen_plan(folder)
+    plan = resolve_plan(workspace.pipelines, name) if step == "plan" else frozen_plan(folder)
     with stopping_cleanly(), folder.locked():
         _refuse_edited_stages(workspace, name)
         if step == "plan":
             refuse_key_in_dvc_lock(workspace)
             discard_damaged(folder)
-            plan.write(folder)
+            replace_plan(plan, folder)
             _refuse_changed(watch_inputs(workspace, folder), folder)
         elif step == "tasks":
             from verigrad.loop.splits import write_splits

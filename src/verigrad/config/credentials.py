@@ -53,7 +53,7 @@ def keys_in(config: Section) -> list[str]:
 
 
 def _unstored_options(config: Section) -> Iterator[tuple[str, str, Any]]:
-    """Each one's function, its place, and its value less what surely is a key.
+    """Yield each option that is not stored: its function, its place, and its value less what surely is a key.
 
     What only may be a key counts as one if it comes from a variable, since that is where keys are kept.
     """
@@ -69,7 +69,7 @@ def _unstored_options(config: Section) -> Iterator[tuple[str, str, Any]]:
 
 @functools.cache
 def _slow_hash(text: str, salt: str) -> str:
-    """The text may be a weak password, which a quick hash would give away."""
+    """Hash with scrypt. The text may be a weak password, which a quick hash would give away."""
     return hashlib.scrypt(text.encode(), salt=json.dumps(salt).encode(), n=2**14, r=8, p=1, dklen=8).hex()
 
 
@@ -105,7 +105,7 @@ def _apart_from_keys(entry: FunctionEntry) -> Any:
 
 
 def withhold(overrides: Sequence[str]) -> list[str]:
-    """Valid overrides as a flow's parameters, which Prefect stores. In this process, `give_back` undoes it."""
+    """Take the keys out of overrides, since Prefect stores a flow's parameters. `give_back` undoes it."""
     shown = []
     for override in overrides:
         key, _, text = override.partition("=")

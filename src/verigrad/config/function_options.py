@@ -78,7 +78,7 @@ def leaves(value: Any, place: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def with_variables_read(owner: str, options: dict[str, Any]) -> dict[str, Any]:
-    """With each `{env: NAME}` replaced by that variable's value."""
+    """Replace each `{env: NAME}` by that variable's value."""
 
     def read(value: Any, name: str) -> Any:
         if variable := variable_in(value):

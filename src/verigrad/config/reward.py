@@ -7,6 +7,8 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -37,13 +39,18 @@ class VerifierEntry(FunctionEntry):
     def is_built_in(self) -> bool:
         return self.name in BUILT_IN_VERIFIERS
 
+    @field_validator("pass_mark")
+    @classmethod
+    def _one_is_no_mark_if_built_in(cls, mark: float | None, info: ValidationInfo) -> float | None:
+        return None if mark == 1 and info.data.get("name") in BUILT_IN_VERIFIERS else mark
+
     @model_validator(mode="after")
     def _takes_what_it_is_given(self) -> Self:
         if self.options and self.name == "auto":
             raise ValueError("'auto' takes no options. Name the verifier that they are for, such as exact")
         if self.options and self.name in FAMILIES:
             raise ValueError(f"the {self.name} verifier takes no options")
-        if self.pass_mark not in (None, 1) and self.name in BUILT_IN_VERIFIERS:
+        if self.pass_mark is not None and self.name in BUILT_IN_VERIFIERS:
             raise ValueError(f"pass_mark is for a reward function, and '{self.name}' says itself what is right")
         return self
 

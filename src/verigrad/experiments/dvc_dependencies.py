@@ -29,7 +29,7 @@ _MOST_FILES = 10
 
 
 def watch_inputs(workspace: Workspace, folder: RunFolder) -> set[str]:
-    """Gives the files that were read and cannot be listed, which the caller has to check."""
+    """List the run's inputs in dvc.yaml, and return those that cannot be listed, which the caller has to check."""
     if not workspace.graph.exists():
         return set()
     _add_dependencies(workspace, "plan", _planned_inputs(workspace, folder))
@@ -47,7 +47,7 @@ def watch_inputs(workspace: Workspace, folder: RunFolder) -> set[str]:
 
 
 def _local_files(workspace: Workspace, files: Collection[str]) -> set[str]:
-    """Those that no clone gets: outside the workspace, or kept by neither git nor DVC."""
+    """The files that no clone gets: those outside the workspace, or kept by neither git nor DVC."""
     outside = {name for name in files if Path(name).is_absolute()}
     inside = [name for name in files if name not in outside]
     if not (inside and shutil.which("git")):
@@ -63,7 +63,7 @@ def _local_files(workspace: Workspace, files: Collection[str]) -> set[str]:
 
 
 def _always_plan(workspace: Workspace, *, is_needed: bool) -> None:
-    """DVC watches no variables, and local files would break it in a clone. So `plan` runs every time, to check them."""
+    """Mark `plan` to run every time, or unmark it. It checks variables and local files, which DVC cannot watch."""
     before = workspace.graph.read_text(encoding="utf-8")
     lines = [line for line in before.splitlines(keepends=True) if not line.endswith(_ALWAYS)]
     if is_needed:
@@ -89,7 +89,7 @@ def _planned_inputs(workspace: Workspace, folder: RunFolder) -> set[str]:
 
 
 def _add_dependencies(workspace: Workspace, stage: str, paths: Iterable[str]) -> None:
-    """Changes only lines of its own, and drops those whose files are gone, which DVC would fail on."""
+    """Add paths to a stage's `deps`, and drop the added lines whose files are gone, which DVC would fail on."""
     before = workspace.graph.read_text(encoding="utf-8")
     lines = [line for line in before.splitlines(keepends=True) if not _is_gone(workspace, line)]
     if paths := sorted(paths):
@@ -116,7 +116,7 @@ def _is_gone(workspace: Workspace, line: str) -> bool:
 
 
 def _by_folder(files: Iterable[str], run: Path) -> set[str]:
-    """Never a folder that holds the run, since DVC would find a cycle."""
+    """Replace many files by their folder, unless it holds the run, in which DVC would find a cycle."""
     paths = [Path(name) for name in files]
     counts = Counter(parent for path in paths for parent in path.parents)
     crowded = {

@@ -21,7 +21,7 @@ _WAIT_SECONDS = 60
 
 
 def record_in_dvc(workspace: Workspace, folder: Path) -> bool:
-    """The experiment's folder goes into dvc.lock, as if `dvc repro` had made it. Any other gets a .dvc file."""
+    """Record the experiment's folder in dvc.lock, as if `dvc repro` had made it, and any other in a .dvc file."""
     if not folder.resolve().is_relative_to(workspace.root):
         logger.info("Not recorded in DVC: %s is outside the workspace.", folder)
         return False
@@ -69,7 +69,7 @@ def _changed_side_input(workspace: Workspace, folder: RunFolder) -> str | None:
 
 
 def _record(workspace: Workspace, folder: Path) -> None:
-    """Without relinking, DVC only reads the run's files, so a kill here cannot harm them."""
+    """Commit or add the folder. Without relinking, DVC only reads its files, so a kill here cannot harm them."""
     from dvc.lock import LockError
     from dvc.repo import Repo
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from verigrad.experiments.continual.line import Event, History
 from verigrad.experiments.dvc_record import record_in_dvc, refuse_key_in_dvc_lock
 from verigrad.experiments.kinds import require_text
-from verigrad.experiments.plans import make_plan, read_plan, resume_plan
+from verigrad.experiments.plans import make_plan, read_plan, resume_plan, variant_folder
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.inputs import placing
 from verigrad.loop.other_run import refuse_other_run
@@ -36,7 +36,7 @@ class Launch:
         continual: bool = False,
         deployed: bool = False,
     ) -> None:
-        """Refuses what it can before anything slow starts or is written."""
+        """Make the plan and choose the folder. Bad input is refused before anything slow starts or is written."""
         self.workspace = workspace
         self.history = History(workspace.line_of(name)) if continual else None
         self.generation: Generation | None = None
@@ -55,16 +55,17 @@ class Launch:
             from verigrad.envs.sources.mix import task_source
 
             task_source(self.plan.config)
-        # Nobody is there to choose a folder for a deployment's run, so each set of settings gets its own.
-        variant = self.plan.variant if deployed and overrides else None
-        self.folder = RunFolder(workspace.folder_for(name, overrides, out, variant))
+        self.folder = RunFolder(workspace.folder_for(name, overrides, out))
+        if deployed and overrides and not out:
+            # Nobody is there to choose a folder for a deployment's run, so each set of settings gets its own.
+            self.folder = variant_folder(self.plan, self.folder.path)
         self.folder.refuse_if_busy()
         self.plan = resume_plan(self.plan, self.folder)
         refuse_other_run(self.plan, self.folder)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """For a continual run, `plan` and `folder` become those of its generation, in place of its line's."""
+        """Hold the folder's lock. For a continual run, `plan` and `folder` become those of its next generation."""
         if self.history is None:
             with self.folder.locked():
                 yield

@@ -1,8 +1,10 @@
-"""Make a plan, or read a stored one."""
+"""Make a plan, read a stored one, and tell whether a plan goes on from the rounds that a folder holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -11,12 +13,16 @@ from verigrad.config.kinds import class_for
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
 from verigrad.experiments.kinds import kind_of
+from verigrad.experiments.migration import migrate
+from verigrad.loop.identity import differences, flatten, stated_keys, with_old_defaults
 from verigrad.loop.inputs import placing
-from verigrad.loop.plan import Plan, pin_inputs
+from verigrad.loop.other_run import keys_of_rounds, other_settings
+from verigrad.loop.plan import Plan, pin_inputs, remembered
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import RunFolder
 from verigrad.util.errors import InputError
-from verigrad.util.hashing import digest
+
+_Config = TypeVar("_Config", bound=Pipeline)
 
 
 def resolve_plan(pipelines: PipelinesFile, name: str, overrides: Sequence[str] = ()) -> Plan:
@@ -31,35 +37,113 @@ def make_plan(name: str, config: Pipeline) -> Plan:
     kind = kind_of(config)
     inputs = pin_inputs(kind)
     pinned, parent = kind.planner.pin()
-    return Plan(name, kind_of(pinned), parent, inputs)
+    return Plan(name, kind_of(pinned), parent, inputs, kind.planner.sources, stated_keys(pinned))
 
 
 def read_plan(folder: RunFolder) -> Plan:
     stored = read_json(folder.config)
     try:
-        kind = kind_of(stored_pipeline(stored["config"]))
-        return Plan(stored["pipeline"], kind, stored["parent"], stored["inputs"], stored.get("former_keys", {}))
+        config = stored_pipeline(stored["config"])
+        if "keys" not in stored:
+            stored |= migrate(stored["config"], config.kind, folder)
+            # That release stored the options themselves, and no hashes of them.
+            with suppress(InputError):
+                stored["inputs"]["reward"] |= pin_options(config)
+        parts = (stored[name] for name in ("parent", "inputs", "sources", "stated", "keys"))
+        return Plan(stored["pipeline"], kind_of(config), *parts)
     except (AttributeError, KeyError, TypeError, ValidationError) as error:
         raise InputError(f"{folder.config}: is not a configuration that verigrad wrote.") from error
 
 
-def resume_plan(plan: Plan, folder: RunFolder) -> Plan:
-    """Let a plan go on from rounds that were stored while settings still held their API keys."""
-    try:
-        stored = read_plan(folder)
-        if stored.identity("train", with_keys=True) == stored.identity("train") or stored.former_keys:
-            return replace(plan, former_keys=stored.former_keys)
-        former = digest(stored.identity("train", with_keys=True) | {"rounds": None})
-        stored.inputs["reward"] |= pin_options(stored.config)
-    except InputError:
-        return plan
-    return replace(plan, former_keys={stored.key("train"): former})
-
-
 def stored_pipeline(values: dict[str, Any]) -> Pipeline:
-    """From the settings that a run wrote. Where they lack `decides`, a pass mark of 1 means that none was set."""
-    for section in (values.get("reward") or {}, *((values.get("tasks") or {}).get("sources") or ())):
-        for entry in section.get("verifiers") or ():
-            if "decides" not in entry and entry.get("pass_mark") == 1:
-                entry["pass_mark"] = None
+    """Validate the settings that a run wrote. A key that is newer than the run takes today's default."""
     return class_for(values).model_validate(values)
+
+
+def stored_plans(folder: RunFolder) -> Iterator[Plan]:
+    """The plans that the folder has rounds of, starting with the rounds that are in place.
+
+    The rounds' key says which those are, since `dvc repro` writes a new config.json beside old rounds.
+    """
+    for key in keys_of_rounds(folder):
+        for place in (folder, remembered(folder, key)):
+            try:
+                stored = read_plan(place)
+            except InputError:
+                continue
+            if stored.key("train") == key:
+                yield stored
+                break
+
+
+def with_defaults_of(stored: Plan, config: _Config) -> _Config:
+    """Give each key that neither the run nor the pipeline states the value that the run has.
+
+    So a key that was deleted from the pipeline gets today's default, and never its old value.
+    """
+    kept: _Config = with_old_defaults(config, stored.config, {*stored.stated, *stated_keys(config)})
+    return kept
+
+
+def keep_defaults(plan: Plan, stored: Plan) -> Plan:
+    """Make the plan again with the defaults of a stored run, if any has changed."""
+    today = plan.config
+    config = with_defaults_of(stored, today)
+    old, new = (flatten(each.model_dump(mode="json")) for each in (config, today))
+    if old == new:
+        return plan
+    is_arm = "/" in plan.name
+    if is_arm and today.max_samples and today.rounds == today.max_samples // today.samples_a_draw:
+        # An arm has as many rounds as its budget buys.
+        config = config.model_copy(update={"rounds": today.max_samples // config.samples_a_draw})
+    newer = {key: value for key, value in new.items() if old.get(key) != value}
+    return replace(make_plan(plan.name, config), newer_defaults=newer)
+
+
+def resume_plan(plan: Plan, folder: RunFolder) -> Plan:
+    """Return the plan as it goes on in the folder. Raise if the rounds there have other settings."""
+    stored = next(stored_plans(folder), None)
+    if stored is None or not folder.finished_rounds():
+        return continuing(plan, folder)
+    plan = keep_defaults(plan, stored)
+    old, new = (flatten(each.identities["train"]) for each in (stored, plan))
+    if old != new:
+        gone = {key: None for key in old if key not in new and old[key] not in ({}, [])}
+        raise other_settings(folder, differences(old, new | gone))
+    return _with_keys_of(stored, plan)
+
+
+def continuing(plan: Plan, folder: RunFolder) -> Plan:
+    """Return the plan as it goes on from any rounds that the folder has of it, or else as a new run."""
+    runs = list(stored_plans(folder))
+    for stored in runs:
+        kept = keep_defaults(plan, stored)
+        if kept.identities["train"] == stored.identities["train"]:
+            return _with_keys_of(stored, kept)
+    # DVC leaves the splits in place if the tasks are the same.
+    return _with_keys_of(runs[0], plan) if runs else plan
+
+
+def replace_plan(plan: Plan, folder: RunFolder) -> None:
+    """Write a plan whatever rounds the folder holds, as `dvc repro` does. Their own plan is remembered."""
+    for stored in stored_plans(folder):
+        stored.remember(folder)
+    continuing(plan, folder).write(folder)
+
+
+def _with_keys_of(stored: Plan, plan: Plan) -> Plan:
+    """Take over the keys of those results whose settings are the same."""
+    same = [name for name, identity in plan.identities.items() if identity == stored.identities[name]]
+    return replace(plan, stored_keys={name: stored.keys[name] for name in same})
+
+
+def variant_folder(plan: Plan, stem: Path) -> RunFolder:
+    """The folder STEM-HASH for a plan's settings. A run that an earlier release began keeps the name that it has."""
+    own = RunFolder(Path(f"{stem}-{plan.variant}"))
+    if own.path.exists():
+        return own
+    for folder in map(RunFolder, sorted(stem.parent.glob(f"{stem.name}-{'[0-9a-f]' * 8}"))):
+        stored = next(stored_plans(folder), None)
+        if stored and stored.name == plan.name and keep_defaults(plan, stored).variant == stored.variant:
+            return folder
+    return own

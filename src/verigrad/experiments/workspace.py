@@ -30,7 +30,7 @@ class Workspace:
 
     @classmethod
     def enter(cls) -> "Workspace":
-        """Paths in pipelines.yaml start from its folder."""
+        """Find the workspace and change to its root, which the paths in pipelines.yaml start from."""
         os.chdir(root := find_root())
         return cls(root)
 
@@ -43,11 +43,10 @@ class Workspace:
     def is_experiment_folder(self, folder: Path) -> bool:
         return folder.resolve().is_relative_to(self._experiments.resolve())
 
-    def folder_for(self, name: str, overrides: Sequence[str], out: Path | None, variant: str | None = None) -> Path:
-        """The experiment shares its folder with `dvc repro`. Other runs keep out, since DVC outputs may not overlap."""
+    def folder_for(self, name: str, overrides: Sequence[str], out: Path | None) -> Path:
+        """Choose a run's folder. Only the experiment may use that of `dvc repro`, since DVC outputs may not overlap."""
         is_experiment = name == self.pipelines.experiment and not overrides and self.graph.exists()
-        own_name = f"{name}-{variant}" if variant else name
-        default = self._experiments / name if is_experiment else self.root / "data" / "runs" / own_name
+        default = self._experiments / name if is_experiment else self.root / "data" / "runs" / name
         if out is not None and self.is_experiment_folder(out) and out.resolve() != default.resolve():
             raise InputError(f"--out {shown(out)}: data/experiments belongs to `dvc repro`. Choose data/runs/NAME.")
         if out is not None and out.resolve().is_relative_to(self._lines.resolve()):

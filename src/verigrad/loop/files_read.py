@@ -37,7 +37,7 @@ class FilesRead:
                 (self._own_pins if is_own else self._pins)[name] = pin
 
     def with_earlier(self, earlier: Mapping[str, str]) -> dict[str, str]:
-        """These and the `earlier` ones, less any that the code turns out to write itself."""
+        """The hashes of the files read now or `earlier`, less any that the code turns out to write itself."""
         pins = {name: pin for name, pin in self._pins.items() if not self._own.is_own(name)} | dict(earlier)
         return {name: pin for name, pin in sorted(pins.items()) if not self._own.is_rewritten(name)}
 

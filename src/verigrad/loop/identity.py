@@ -1,43 +1,55 @@
-"""What tells one run's settings from another's, in a form that later releases give too."""
+"""Compare two runs' settings key by key, and let a pipeline keep the defaults that its run began with."""
 
+from collections.abc import Collection
 from typing import Any
 
-from pydantic import BaseModel
-
-# By key. Stored runs are known without these values, which were the default when they were made.
-FORMER_DEFAULTS = {"pass_mark": 1.0}
+from verigrad.config.values import Section
 
 
-def beyond_defaults(value: Any, dumped: Any, default: Any = None) -> Any:
-    """`dumped` is all or part of `value` as JSON. Its defaults are left out, so a new key changes no stored hash.
-
-    pydantic's `exclude_defaults` would also drop the name that says which algorithm a section is.
-    """
-    if isinstance(value, list):
-        return [beyond_defaults(*pair) for pair in zip(value, dumped, strict=True)]
-    if isinstance(value, dict):
-        return {name: beyond_defaults(value[name], part) for name, part in dumped.items()}
-    if not isinstance(value, BaseModel):
-        return dumped
-    is_alike, kept = type(default) is type(value), {}
-    for name, part in dumped.items():
-        own = getattr(value, name)
-        usual = getattr(default, name) if is_alike else type(value).model_fields[name].default
-        if own not in (usual, FORMER_DEFAULTS.get(name, usual)) or (name == "name" and not is_alike):
-            kept[name] = beyond_defaults(own, part, usual)
-            # A section that differs only in keys which `dumped` leaves out.
-            if kept[name] == {} and isinstance(own, BaseModel) and type(own) is type(usual):
-                del kept[name]
-    return kept
-
-
-def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(values: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Give each value under its dotted key. The sections in a list go by their index, and an empty one is a value."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        is_entries = isinstance(value, list) and all(isinstance(entry, dict) for entry in value)
+        if value and (is_entries or isinstance(value, dict)):
+            flat |= flatten(dict(enumerate(value)) if is_entries else value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
 def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
+    """Name the first few keys of `wanted` whose stored value is another."""
     old, new = flatten(stored), flatten(wanted)
-    return "; ".join([f"{key} was {old.get(key)}, is {new[key]}" for key in new if old.get(key) != new[key]][:5])
+    changed = [key for key in new if old.get(key) != new[key] and (key in old or new[key] not in ({}, []))]
+    return "; ".join(f"{key} was {old.get(key)}, is {new[key]}" for key in changed[:5])
+
+
+def stated_keys(config: Section) -> list[str]:
+    """The dotted keys that were given a value, by the pipeline or by pinning. The others hold defaults."""
+    return sorted(flatten(config.model_dump(mode="json", exclude_unset=True)))
+
+
+def with_old_defaults(value: Any, old: Any, stated: Collection[str], prefix: str = "") -> Any:
+    """Return the settings `value`, with the value from `old` at every key that is not `stated`."""
+
+    def merged(key: object, own: Any, earlier: Any) -> Any:
+        return with_old_defaults(own, earlier, stated, f"{prefix}{key}.")
+
+    # By name, since a user's class is another object each time that its file is loaded.
+    if isinstance(value, Section) and type(value).__name__ == type(old).__name__:
+        shared = type(value).model_fields.keys() & type(old).model_fields.keys()
+        kept = value.model_copy(update={key: merged(key, getattr(value, key), getattr(old, key)) for key in shared})
+        # `model_copy` counts every update as stated.
+        kept.model_fields_set.intersection_update(value.model_fields_set)
+        return kept
+    if not any(f"{key}.".startswith(prefix) for key in stated):
+        return old
+    if isinstance(value, list) and isinstance(old, list) and len(value) == len(old):
+        return [merged(i, own, old[i]) if isinstance(own, Section) else own for i, own in enumerate(value)]
+    if isinstance(value, dict) and isinstance(old, dict):
+        return {
+            key: merged(key, own, old[key]) if isinstance(own, Section) and key in old else own
+            for key, own in value.items()
+        }
+    return value

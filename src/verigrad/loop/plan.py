@@ -8,7 +8,7 @@ from verigrad.config.credentials import keys_in, pin_options
 from verigrad.config.function_options import without_key_variables
 from verigrad.config.schema import Pipeline
 from verigrad.loop.code_version import describe_code
-from verigrad.loop.identity import beyond_defaults, differences, flatten
+from verigrad.loop.identity import differences, flatten
 from verigrad.loop.kind import Kind
 from verigrad.loop.planner import Inputs
 from verigrad.store.files import read_json, write_json
@@ -29,8 +29,14 @@ class Plan:
     # A hash of the weights that `lora.start` names.
     parent: str | None
     inputs: Inputs
-    # By today's key of training, the one that stored rounds have. Release 0.1.0 hashed API keys into it.
-    former_keys: dict[str, str] = field(default_factory=dict)
+    # The names of the sources of tasks. A pipeline that lists none has those that the code had at the time.
+    sources: list[str]
+    # The dotted keys whose values are not defaults.
+    stated: list[str]
+    # Those of `keys` that it takes over from a stored run, whose release may have hashed other settings.
+    stored_keys: dict[str, str] = field(default_factory=dict)
+    # Today's defaults, by dotted key, where it keeps older ones.
+    newer_defaults: dict[str, Any] = field(default_factory=dict)
 
     @property
     def config(self) -> Pipeline:
@@ -44,9 +50,9 @@ class Plan:
         """Raise unless the model, the starting adapter and the `files` are still as they were pinned."""
         changed = self.kind.planner.changed_weights(self.parent)
         if files and not changed:
-            now = flatten(pin_inputs(self.kind))
-            pins = flatten(self.inputs).items()
-            changed = next((name.partition(".")[2] for name, pin in pins if now.get(name) != pin), None)
+            now = pin_inputs(self.kind)
+            edited = (name for section, pins in self.inputs.items() for name, _ in pins.items() - now[section].items())
+            changed = min(edited, default=None)
         if changed:
             raise InputError(f"{folder.config}: what is in {changed} has changed since this run was planned.")
 
@@ -59,26 +65,34 @@ class Plan:
         code = self.code if step == "holdout" else {"task_code": self.kind.planner.task_code}
         return code | self._pinned(step) | _without_rounding(self.settings(step))
 
-    def identity(self, step: str, *, with_keys: bool = False) -> dict[str, Any]:
-        """The part of that which the user chose. It holds no code and no default, so it outlasts a release."""
-        settings = self.kind.planner.settings(step)
-        if with_keys:
-            whole = self.config.model_dump()
-            settings |= {name: whole[name] for name in settings.keys() & {"tasks", "reward", "environment"}}
-        chosen = beyond_defaults(self.config, _without_rounding(settings))
-        return self._pinned(step) | (chosen if with_keys else without_key_variables(chosen)) | self._derived(step)
+    def identity(self, step: str) -> dict[str, Any]:
+        """What a step's results are known by: its resolved settings and its files, without the code and API keys."""
+        return self._pinned(step) | without_key_variables(_without_rounding(self.settings(step)))
+
+    @property
+    def identities(self) -> dict[str, dict[str, Any]]:
+        """Those of the results that outlast a change of code: the rounds, the hold-out's tasks and the other splits."""
+        tasks = flatten(self.identity("tasks"))
+        return {
+            # `rounds` only says where to stop.
+            "train": self.identity("train") | {"rounds": None},
+            "holdout_split": tasks,
+            # Or DVC would train again for another size of hold-out, as these files' bytes would change.
+            "other_splits": tasks | {"evaluation.size": None},
+        }
+
+    @property
+    def keys(self) -> dict[str, str]:
+        return {name: digest(identity) for name, identity in self.identities.items()} | self.stored_keys
 
     def key(self, *steps: str) -> str:
-        """The hash that these steps' results are stored and reused under. `rounds` only says where to stop."""
+        """The hash that the results of "train", "holdout" or both are stored and reused under."""
         # Scoring is cheap to redo, and before and after must come from the same code.
-        parts = (self.concern(step) if step == "holdout" else self.identity(step) for step in steps)
-        key = digest(*(part | {"rounds": None} for part in parts))
-        return self.former_keys.get(key, key)
+        keys = [digest(self.concern(step)) if step == "holdout" else self.keys[step] for step in steps]
+        return keys[0] if len(keys) == 1 else digest(*keys)
 
     def split_key(self, name: str) -> str:
-        """The same for a split. Only the hold-out's has its size, so that the others keep their bytes for DVC."""
-        chosen = flatten(self.identity("tasks"))
-        return digest({key: value for key, value in chosen.items() if name == "holdout" or key != "evaluation.size"})
+        return self.keys["holdout_split" if name == "holdout" else "other_splits"]
 
     @property
     def variant(self) -> str:
@@ -90,7 +104,7 @@ class Plan:
         return seed | self.kind.planner.derived(step)
 
     def _pinned(self, step: str) -> dict[str, Any]:
-        pinned: dict[str, Any] = {"inputs": self._files(step), "sources": self.kind.planner.sources}
+        pinned: dict[str, Any] = {"inputs": self._files(step), "sources": self.sources}
         if step != "tasks":
             pinned["parent"] = self.parent
         if step == "train":
@@ -115,11 +129,33 @@ class Plan:
             folder.report.unlink(missing_ok=True)
         if keys := keys_in(self.config):
             logger.info("Taken for keys, which are not stored and may change before a resume: %s.", ", ".join(keys))
-        config = self.config.model_dump(mode="json", exclude={"schedule"})
-        stored = {"pipeline": self.name, "config": config, "parent": self.parent, "inputs": self.inputs, **self.code}
-        write_json(folder.config, stored | ({"former_keys": self.former_keys} if self.former_keys else {}))
+        if kept := differences(self.config.model_dump(mode="json"), self.newer_defaults):
+            logger.info("A default has changed since this run began (%s). The run keeps the old value.", kept)
+        write_json(folder.config, self.as_stored())
+        self.remember(folder)
         for step in _INPUTS:
             write_json(folder.plan(step), self.concern(step))
+
+    def remember(self, folder: RunFolder) -> None:
+        """Keep a copy of config.json out of DVC's reach, for rounds that are set aside and come back."""
+        write_json(remembered(folder, self.key("train")).config, self.as_stored())
+
+    def as_stored(self) -> dict[str, Any]:
+        return {
+            "pipeline": self.name,
+            "config": self.config.model_dump(mode="json", exclude={"schedule"}),
+            "parent": self.parent,
+            "inputs": self.inputs,
+            "sources": self.sources,
+            "stated": [key for key in self.stated if not key.startswith("schedule")],
+            "keys": self.keys,
+            **self.code,
+        }
+
+
+def remembered(folder: RunFolder, key: str) -> RunFolder:
+    """The folder that holds the config.json of the rounds with this key."""
+    return RunFolder(folder.work / "plans" / key)
 
 
 def pin_inputs(kind: Kind) -> Inputs:

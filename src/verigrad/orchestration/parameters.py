@@ -96,7 +96,7 @@ def _outside_code(config: Section, root: Path) -> Iterator[_Outside]:
 
 
 def _is_inside(path: Path, root: Path) -> bool:
-    """Both as it is written and where it leads, since a link that lies outside could be changed after this."""
+    """Whether a path is in the workspace, both as written and where it leads, since a link could change later."""
     if "\0" in str(path):
         return False
     own = [os.path.realpath(root / folder) for folder in _OWN_FOLDERS]
@@ -113,7 +113,7 @@ def _is_installed(file: Path, root: Path) -> bool:
 
 
 def _is_defined_in_its_file(reference: str) -> bool:
-    """A name that the file only imports, such as subprocess's `run`, would be called with the options."""
+    """Whether the file defines the name. One that it only imports, such as subprocess's `run`, must not be called."""
     try:
         source = file_of(reference).read_text(encoding="utf-8-sig", errors="replace")
         symbols = symtable.symtable(source, reference, "exec").get_symbols()

@@ -14,7 +14,7 @@ _LOGGING = ("get_run_logger().", "logger.", "logging.", "print(")
 
 
 def pin_stages(functions: Iterable[object]) -> dict[str, str]:
-    """Of the edited files that define these functions or Prefect tasks."""
+    """Hash the edited files that define these functions or Prefect tasks."""
     modules = {getattr(getattr(function, "fn", function), "__module__", "") for function in functions}
     own = sorted(name for name in modules if name.partition(".")[0] in _PACKAGES)
     if not own:
@@ -23,7 +23,7 @@ def pin_stages(functions: Iterable[object]) -> dict[str, str]:
 
 
 def pin_modules(root: Path, modules: Iterable[str]) -> dict[str, str]:
-    """By path, for those of `modules` that were edited, and of the modules in tasks/ and flows/ that they import."""
+    """Hash the edited files among `modules`, and among the modules of tasks/ and flows/ that they import."""
     pins, pending = {}, list(modules)
     for module in pending:
         stem = module.replace(".", "/")

@@ -10,8 +10,9 @@ from verigrad.config.reward import VerifierEntry
 from verigrad.config.schema import Pipeline
 from verigrad.envs.rewards.judge import Judge, verifiers_of
 from verigrad.experiments.kinds import require_text
-from verigrad.experiments.plans import resolve_plan
+from verigrad.experiments.plans import continuing, resolve_plan, variant_folder
 from verigrad.experiments.workspace import Workspace
+from verigrad.loop.identity import flatten
 from verigrad.loop.plan import Plan
 from verigrad.loop.splits import split_for
 from verigrad.store.files import read_json, replacing
@@ -63,28 +64,45 @@ class ArmRun:
         return is_current and read_json(folder.summary)["status"] == "completed"
 
     def split(self, name: str) -> list[Row]:
-        """The one that it has, or will draw."""
+        """The tasks of a split that the run has, or will draw."""
         return list(split_for(self.plan, self.folder, name).to_pylist())
 
 
 class Arms:
     def __init__(self, workspace: Workspace, name: str) -> None:
-        """Refuses a comparison that would not be fair, before any of it runs."""
+        """Plan every run, and refuse a comparison that would not be fair before any of it starts."""
         self.workspace, self.name = workspace, name
         self.declared = workspace.pipelines.comparison(name)
         self.reports = shown(workspace.root / "reports" / name)
         self.runs = [self._resolve(arm, seed) for seed in self.declared.seeds for arm in self.declared.arms]
+        for run in self.runs:
+            self._refuse_mixed_defaults(run)
         for run in self.runs[: len(self.declared.arms)]:
             self._refuse_unfair(run)
 
     def _resolve(self, arm: str, seed: int) -> ArmRun:
         plan = resolve_plan(self.workspace.pipelines, f"{self.name}/{arm}", [f"seed={seed}"])
         # Other settings get another folder, so a changed arm is run again and the others are not.
-        path = self.workspace.root / "data" / "comparisons" / self.name / arm / f"seed-{seed}-{plan.variant}"
-        return ArmRun(arm, seed, plan, RunFolder(shown(path)))
+        stem = self.workspace.root / "data" / "comparisons" / self.name / arm / f"seed-{seed}"
+        folder = variant_folder(plan, shown(stem))
+        return ArmRun(arm, seed, continuing(plan, folder), folder)
+
+    def _refuse_mixed_defaults(self, older: ArmRun) -> None:
+        """Raise if a stored run keeps an old default where another run takes today's."""
+        for run in self.runs if older.plan.newer_defaults else ():
+            settings = flatten(run.plan.identity("holdout")) | flatten(run.plan.identity("train"))
+            for key, default in older.plan.newer_defaults.items():
+                if key in settings and settings[key] == default and key not in run.plan.stated:
+                    old = flatten(older.plan.config.model_dump(mode="json")).get(key)
+                    raise InputError(
+                        f"{older.folder.path}: began when the default of {key} was {old}, and {run} would take "
+                        f"{default}. State one of them in the comparison, so that all of its runs agree."
+                    )
 
     def _refuse_unfair(self, run: ArmRun) -> None:
-        config, first, budget = run.plan.config, self.runs[0], self.declared.samples
+        config = run.plan.config
+        first = self.runs[0]
+        budget = self.declared.samples
 
         def refuse(path: tuple[str, ...], cause: str) -> None:
             raise InputError(f"{self.workspace.pipelines.place_of(run.plan.name, [], path)}: {cause}.")
@@ -92,7 +110,8 @@ class Arms:
         if config.kind != first.plan.config.kind:
             refuse(("environment",), f"only one of the arms {first.arm} and {run.arm} has an environment")
         own, expected = _scored_on(config), _scored_on(first.plan.config)
-        for path in (path for path in own if own[path] != expected[path]):
+        path = next((path for path in own if own[path] != expected[path]), None)
+        if path:
             refuse(path, f"{'.'.join(path)} differs between the arms {first.arm} and {run.arm}. Set it under 'shared'")
         if isinstance(config, TextPipeline) and not _judge_alike(config, require_text(first.plan.config, first.arm)):
             cause = f"reward.verifiers differs between the arms {first.arm} and {run.arm} in what says that an answer"
@@ -109,28 +128,29 @@ class Arms:
                 refuse(("phases",), f"dynamic sampling in {run.arm} could spend the samples of its later phases")
         if isinstance(config, TextPipeline) and config.tasks.seed is not None:
             refuse(("tasks", "seed"), "tasks.seed would give every seed the same training tasks and samples")
-        if (
-            config.phases
-            and (planned := sum(each.rounds * each.samples_a_draw for each in config.by_phase.values())) != budget
-        ):
+        planned = sum(each.rounds * each.samples_a_draw for each in config.by_phase.values())
+        if config.phases and planned != budget:
             refuse(("phases",), f"the phases of {run.arm} take {planned:,} samples, and the budget is {budget:,}")
         if not config.phases and budget % config.samples_a_draw:
             cause = f"{budget:,} is no multiple of the {config.samples_a_draw:,} that {run.arm} draws at a time"
             refuse(("max_samples",), f"samples: {cause}, which is {_DRAWS[config.kind]}")
 
     def refuse_other_holdouts(self) -> None:
-        """A stored run keeps its hold-out, and after a change of code a new run may draw another."""
-        stored = [run for run in self.runs if run.folder.finished_rounds()]
-        runs = [*stored, *[run for run in self.runs if not run.folder.finished_rounds()][:1]] if stored else []
+        """Raise unless all runs have one hold-out. After a change of code, a new run may draw another."""
+        runs = [run for run in self.runs if run.folder.finished_rounds()]
+        if not runs:
+            return
+        runs += [run for run in self.runs if not run.folder.finished_rounds()][:1]
         holdouts = [[task["id"] for task in run.split("holdout")] for run in runs]
-        for run in (run for run, own in zip(runs, holdouts, strict=True) if own != holdouts[-1]):
+        run = next((run for run, own in zip(runs, holdouts, strict=True) if own != holdouts[-1]), None)
+        if run:
             raise InputError(
                 f"{run.folder.path}: has other hold-out tasks than {runs[-1]}, since the code that draws them has "
                 "changed. Move the older runs away, or give the comparison a new name."
             )
 
     def share_baseline(self, run: ArmRun) -> None:
-        """Where another run has scored the same untrained model on the same tasks, this one need not."""
+        """Copy the baseline of another run that has scored the same untrained model on the same tasks."""
         wanted = run.plan.concern("holdout")
         for other in self.runs if not run.folder.baseline.exists() else ():
             # The other run may be writing, or damaged. Scoring again is always safe.
@@ -157,7 +177,7 @@ def _scored_on(config: Pipeline) -> dict[tuple[str, ...], Any]:
 
 
 def _judge_alike(first: TextPipeline, second: TextPipeline) -> bool:
-    """Arms may be paid differently, so long as the same verifiers say what is right."""
+    """Whether the same verifiers say what is right in both. Their rewards may differ."""
 
     def unweighted(entries: Iterable[VerifierEntry]) -> set[str]:
         return {entry.model_dump_json(exclude={"weight", "decides"}) for entry in entries}

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from verigrad.envs.sources.locate import read_keys
@@ -15,7 +17,7 @@ from verigrad.experiments.continual.line import History
 from verigrad.experiments.continual.promotion_tasks import PromotionTasks, draw_promotion_tasks
 from verigrad.experiments.continual.snapshotting import names_to_copy, reading, snapshot_of, take_snapshot
 from verigrad.experiments.kinds import require_text
-from verigrad.experiments.plans import make_plan, resume_plan
+from verigrad.experiments.plans import keep_defaults, make_plan, resume_plan, stored_plans, with_defaults_of
 from verigrad.loop.other_run import OtherRunError, refuse_other_run
 from verigrad.loop.plan import Plan
 from verigrad.loop.splits import draw_split
@@ -49,10 +51,18 @@ class Generation:
 
     def __init__(self, history: History, config: TextPipeline, line: Plan, folder: RunFolder | None = None) -> None:
         """`config` is the pipeline as it is written, and `line` is the same, pinned."""
-        self.history, self.number, self.parent = history, history.next_generation(), history.incumbent()
+        self.history = history
+        self.number = history.next_generation()
+        self.parent = history.incumbent()
         self.folder = folder or history.folder_of(self.number)
         self.snapshot = snapshot_of(self.folder)
-        self._line, self._commit = line, _git_commit()
+        self._commit = _git_commit()
+        # A line keeps its defaults as a run does, since each generation goes on from an earlier one's adapter.
+        latest = next((plan for run in (self.folder, *history.earlier_runs()) for plan in stored_plans(run)), None)
+        if latest:
+            config = with_defaults_of(latest, config)
+            line = keep_defaults(line, latest)
+        self._line = line
         self._pinned = require_text(line.config, line.name)
         self._origin = digest(
             self._pinned.model.name, self._pinned.model.revision, config.lora.model_dump(), line.parent
@@ -73,12 +83,12 @@ class Generation:
         return require_text(self.plan.config, self.plan.name)
 
     def adapter_of(self, generation: int) -> Path | None:
-        """The starting policy has none, unless the pipeline gives `lora.start`."""
+        """The folder of a generation's adapter. The starting policy has none, unless `lora.start` gives one."""
         if generation == self.number:
             return self.folder.adapters["final"]
         if generation:
             return self.history.adapter_of(generation)
-        return Path(first) if (first := self._pinned.lora.start) else None
+        return Path(self._pinned.lora.start) if self._pinned.lora.start else None
 
     def begin(self) -> None:
         """Take the snapshot, and find out before any training whether there is enough to train and test on."""
@@ -103,10 +113,11 @@ class Generation:
         except NoRowsError as error:
             raise NothingToDoError(f"There are too few rows yet. {error}") from error
         tested = self.history.tested()
-        if tested and self._basis() is not None and self._basis() == tested[-1].basis:
+        if tested and tested[-1].basis is not None and tested[-1].basis == self._basis():
             raise NothingToDoError(f"No row or setting has changed since generation {tested[-1].generation}.")
         needed = min(FEWEST_TEST_TASKS, self.config.promotion.size)
-        if (found := len(self.evidence().sample)) < needed:
+        found = len(self.evidence.sample)
+        if found < needed:
             raise NothingToDoError(f"The files have {found} rows to test on, and a decision needs {needed}.")
 
     def take_up(self) -> bool:
@@ -124,7 +135,8 @@ class Generation:
 
     def _pin(self) -> None:
         config = reading(self.snapshot, self._config) if self._has_files else self._config
-        self.plan = resume_plan(make_plan(self._line.name, config), self.folder)
+        plan = replace(make_plan(self._line.name, config), newer_defaults=self._line.newer_defaults)
+        self.plan = resume_plan(plan, self.folder)
 
     def _start_run(self) -> RunFolder | None:
         """The run that made the adapter that this one trains from, if it is there."""
@@ -145,6 +157,7 @@ class Generation:
         rows = read_keys(self.snapshot.rows).tolist()
         return digest(rows, retained, list(inputs["algorithm"].values()), settings, others)
 
+    @cached_property
     def evidence(self) -> PromotionTasks:
         """The tasks that it is tested on."""
         first: dict[str, list[Task]] = {}
@@ -154,10 +167,11 @@ class Generation:
         return draw_promotion_tasks(self.config, earlier, [task for tasks in first.values() for task in tasks])
 
     def note_failure(self, error: Exception) -> None:
-        """A fault may pass, but one that comes every time must not hold a schedule up for good."""
+        """Count a failure, and abandon the generation if it keeps failing, so that a schedule is not held up."""
         if isinstance(error, RewardDownError):
             return
-        path, rounds = self.folder.work / "failures.json", self.folder.finished_rounds()
+        path = self.folder.work / "failures.json"
+        rounds = self.folder.finished_rounds()
         earlier = read_json(path) if path.exists() else {}
         count = 1 + (earlier["count"] if earlier.get("rounds") == rounds else 0)
         if isinstance(error, DivergedError | OtherRunError) or count >= _TRIES:
@@ -170,8 +184,9 @@ class Generation:
             self._add("abandoned", self.history.incumbent(), f"Generation {self.number} was abandoned. {cause}")
 
     def enter_outcome(self) -> None:
-        """The last step of a generation, so that a kill before it leaves one that can be finished."""
-        test, adapter = read_json(self.folder.promotion), self.folder.adapters["final"]
+        """Add the outcome to the history. It is the last step, so a generation that is killed can be finished."""
+        test = read_json(self.folder.promotion)
+        adapter = self.folder.adapters["final"]
         details = {
             "adapter": adapter.relative_to(self.history.path).as_posix(),
             "weights": pin_adapter(adapter),
@@ -183,7 +198,8 @@ class Generation:
                 cause = f"a rollback made {name_of(incumbent)} the incumbent while it trained"
                 self._add("abandoned", incumbent, f"Generation {self.number} was abandoned: {cause}.", **details)
                 return
-            outcome, was_refused = test["outcome"], [each.outcome for each in self.history.tested()][-1:] == ["refused"]
+            outcome = test["outcome"]
+            was_refused = [each.outcome for each in self.history.tested()][-1:] == ["refused"]
             following = next_start(outcome, self.number, self.start, incumbent, was_refused=was_refused)
             message = {
                 "promoted": "is promoted.",
@@ -204,10 +220,11 @@ class Generation:
 
 @contextmanager
 def next_generation(history: History, config: TextPipeline, line: Plan) -> Iterator[Generation | None]:
-    """The caller trains it and tests it. There is none when the line has to wait, and the history then says why."""
+    """Lock the generation that is due, for the caller to train and test. It is None if the line has to wait."""
     with history.training():
         history.keep_out_of_git()
-        if not (generation := _due(history, config, line)):
+        generation = _due(history, config, line)
+        if not generation:
             yield None
             return
         logger.info("Generation %d starts from %s.", generation.number, name_of(generation.start))
@@ -239,7 +256,7 @@ def _due(history: History, config: TextPipeline, line: Plan) -> Generation | Non
 
 
 def _refuse_too_few_rows(config: TextPipeline) -> None:
-    """Drawing raises if there is no hold-out row, or if a file has no row to train on beside its solved examples."""
+    """Raise if there is no hold-out row, or if a file has no row to train on beside its solved examples."""
     draw_split(config, "holdout")
     examples = draw_split(config, "examples")["id"].to_pylist()
     for file in files_of(config).values():
@@ -247,14 +264,14 @@ def _refuse_too_few_rows(config: TextPipeline) -> None:
 
 
 def _test_tasks(run: RunFolder) -> list[Task]:
-    """None if it was not tested, or is gone. A damaged table must not hold up the line."""
+    """The tasks that a generation was tested on. A missing or damaged table gives none, so the line goes on."""
     with suppress(TableError):
         return list(read_table(run.split("promotion"), "split").to_pylist())
     return []
 
 
 def _git_commit() -> str | None:
-    """Of the workspace, with `-dirty` if a tracked file has been edited."""
+    """The workspace's commit, with `-dirty` if a tracked file has been edited."""
     if not shutil.which("git"):
         return None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 def compare_with_incumbent(job: Job, generation: Generation) -> bool:
     """The candidate is the last policy. One that was chosen on validation would have an edge in this test."""
-    folder, evidence, policies = job.folder, generation.evidence(), _Policies(job, generation)
+    folder, evidence, policies = job.folder, generation.evidence, _Policies(job, generation)
     tasks = make_table("split", evidence.tasks)
     logger.info("Testing the candidate against the incumbent on %d tasks.", len(tasks))
     old, new = (policies.answers(number, tasks) for number in (generation.parent, generation.number))

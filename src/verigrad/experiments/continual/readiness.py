@@ -17,7 +17,7 @@ _CATEGORIES_NAMED = 10
 
 def check_generation(generation: Generation) -> Iterator[Finding]:
     yield _training(generation)
-    evidence, promotion = generation.evidence(), generation.config.promotion
+    evidence, promotion = generation.evidence, generation.config.promotion
     size, wins = len(evidence.sample), fewest_wins(promotion.significance)
     if size < wins:
         account = f"It has {size:,} tasks, and promotion.significance asks for {wins} more right answers at the least."
