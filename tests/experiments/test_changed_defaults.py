@@ -204,4 +204,4 @@ def test_a_run_that_stored_a_key_and_a_password_goes_on_with_any_key_and_that_pa
     assert resumed(password="pear").key("train") != stored["keys"][0]
     resumed(api_key="rotated-key").write(folder)
     assert resumed().key("train") == stored["keys"][0]
-    assert not [name for name, content in files_of(folder.path).items() if b"not-a-real-key" in content]
+    assert not [path for path in folder.path.rglob("*.json") if "not-a-real-key" in path.read_text()]

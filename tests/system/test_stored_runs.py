@@ -17,6 +17,7 @@ import verigrad
 from verigrad.config.text_settings import Training
 from verigrad.control.settings import ControlTraining
 from verigrad.experiments.launch import Launch
+from verigrad.experiments.plans import read_plan, replace_plan, resolve_plan
 from verigrad.experiments.workspace import Workspace
 from verigrad.problems.family import task_id
 from verigrad.problems.task_source import split_of
@@ -89,6 +90,15 @@ def test_a_key_that_is_deleted_from_a_stored_runs_pipeline_is_noticed():
     Path("pipelines.yaml").write_text(json.dumps(content))
     with pytest.raises(InputError, match=r"\(training\.learning_rate was 0\.01, is 0\.0005\)"):
         verigrad.run("text", out="runs/text", prefect=False)
+
+
+def test_a_stored_runs_rounds_are_known_again_after_dvc_has_planned_another_run(workspace):
+    folder = RunFolder(Path("runs/text"))
+    key = key_of(read_table(folder.round_table("metrics", 2), "metrics"))
+    replace_plan(resolve_plan(workspace.pipelines, "text", ["seed=1"]), folder)
+    assert read_plan(folder).key("train") != key
+    replace_plan(resolve_plan(workspace.pipelines, "text"), folder)
+    assert read_plan(folder).key("train") == key
 
 
 @each_kind

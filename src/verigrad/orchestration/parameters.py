@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from verigrad.config.function_options import functions_in, leaves, sections_in
 from verigrad.config.values import Section
+from verigrad.config.yaml_document import parse_yaml
 from verigrad.control.settings import Environment
 from verigrad.experiments.workspace import Workspace
+from verigrad.loop.identity import flatten
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
 from verigrad.util.paths import PACKAGE
@@ -39,13 +41,18 @@ def check_parameters(workspace: Workspace, name: str, overrides: Sequence[str], 
         raise InputError(f"out: {out} is outside the workspace, where a deployment may not write. Try data/runs/NAME.")
     if not overrides:
         return
-    asked_for = list(_restricted(workspace.pipelines.resolve(name, overrides), workspace.root))
+    # First, since validating a pipeline loads its algorithm's file.
+    _refuse_unnamed(workspace, list(_outside_algorithms(overrides, workspace.root)))
+    _refuse_unnamed(workspace, list(_restricted(workspace.pipelines.resolve(name, overrides), workspace.root)))
+
+
+def _refuse_unnamed(workspace: Workspace, asked_for: Sequence[_Outside]) -> None:
     allowed = _named_in_pipelines_file(workspace) if asked_for else set()
-    for each in asked_for:
-        if each.code not in allowed:
-            raise InputError(
-                f"overrides: {each.key}: {each.cause}. A deployment allows that only if pipelines.yaml names it."
-            )
+    refused = next((each for each in asked_for if each.code not in allowed), None)
+    if refused:
+        raise InputError(
+            f"overrides: {refused.key}: {refused.cause}. A deployment allows that only if pipelines.yaml names it."
+        )
 
 
 def _named_in_pipelines_file(workspace: Workspace) -> set[tuple[str | None, ...]]:
@@ -67,7 +74,8 @@ def _uses_of_keys(config: Section) -> Iterator[_Outside]:
         for url in config.sampler.vllm.urls:
             yield _Outside("sampler.vllm.urls", ("vllm", url), f"{url} would be sent VLLM_API_KEY")
     for key, entry in functions_in(config):
-        name, options = entry.name, entry.options
+        name = entry.name
+        options = entry.options
         if hide(options) != options or any(variable_in(value) for _, value in leaves(options)):
             # All of them, since any option might say where the key goes.
             cause = f"{name} would be given a key or an environment variable, with these very options"
@@ -80,19 +88,32 @@ def _uses_of_keys(config: Section) -> Iterator[_Outside]:
 
 def _outside_code(config: Section, root: Path) -> Iterator[_Outside]:
     if isinstance(config, TextPipeline) and (config.sampler.vllm.command or config.sampler.vllm.arguments):
-        vllm, model = config.sampler.vllm, config.model
+        vllm = config.sampler.vllm
         # With the model, since a command or its arguments may tell vLLM to trust a model's code.
-        program = (vllm.command, *vllm.arguments, model.name, model.revision)
+        program = (vllm.command, *vllm.arguments, config.model.name, config.model.revision)
         yield _Outside("sampler.vllm", program, "its command and arguments, with this model, could run any program")
     for key, section in sections_in(config):
         name = str(getattr(section, "name", ""))
         if names_function(name):
-            if not _is_inside(file_of(name), root) or _is_installed(file_of(name), root):
-                yield _Outside(key, (name,), f"{name} is not among the workspace's own files")
-            elif not _is_defined_in_its_file(name):
-                yield _Outside(key, (name,), f"{name} is not defined in that file")
+            yield from _outside_file(key, name, root)
         elif isinstance(section, Environment) and ":" in name:
             yield _Outside(key, (name,), f"{name} would have Gymnasium import a module")
+
+
+def _outside_algorithms(overrides: Sequence[str], root: Path) -> Iterator[_Outside]:
+    for override in overrides:
+        path, _, text = override.partition("=")
+        for key, value in flatten({path.strip(): parse_yaml(text, f"--set {path}").data}).items():
+            section = key.removesuffix(".name")
+            if section.endswith("algorithm") and names_function(str(value)):
+                yield from _outside_file(section, str(value), root)
+
+
+def _outside_file(key: str, reference: str, root: Path) -> Iterator[_Outside]:
+    if not _is_inside(file_of(reference), root) or _is_installed(file_of(reference), root):
+        yield _Outside(key, (reference,), f"{reference} is not among the workspace's own files")
+    elif not _is_defined_in_its_file(reference):
+        yield _Outside(key, (reference,), f"{reference} is not defined in that file")
 
 
 def _is_inside(path: Path, root: Path) -> bool:
