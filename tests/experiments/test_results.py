@@ -13,7 +13,7 @@ from tiny import LEARNING, assert_refused, files_of, has_an_e, make_model, tiny_
 from transformers import AutoModelForCausalLM
 
 import verigrad
-from verigrad.cli.options import StageName
+from verigrad.cli.main import StageName
 from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.verifiers.verdict import wrong
 from verigrad.report.markdown import escape, fenced

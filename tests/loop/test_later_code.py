@@ -10,8 +10,9 @@ from tiny import Killed, counting_rollouts, files_of, make_job, tiny_settings
 from verigrad.cli.step import frozen_plan
 from verigrad.config.text_settings import Training
 from verigrad.experiments.comparison.arms import Arms
-from verigrad.experiments.plans import make_plan, resume_plan
-from verigrad.experiments.trained_adapter import TrainedAdapter
+from verigrad.experiments.plans import make_plan
+from verigrad.experiments.plans import resume_plan
+from verigrad.experiments.trained_policy import find_adapter
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop import code_version
 from verigrad.loop.splits import write_splits
@@ -154,7 +155,7 @@ def test_later_code_evaluates_a_run_on_its_own_tasks_unless_others_are_asked_for
     folder = run(rounds=1).folder
     upgrade()
     monkeypatch.setattr("verigrad.text.rescore._score", lambda runtime, tasks, label: {"ids": tasks["id"]})
-    adapter, held = TrainedAdapter.find(folder.path, None), read_table(folder.split("holdout"), "split")["id"]
+    adapter, held = find_adapter(folder.path), read_table(folder.split("holdout"), "split")["id"]
     assert score_on_split(adapter.config, "holdout", adapter)["ids"] == held
     assert score_on_split(adapter.config.model_copy(update={"seed": 1}), "holdout", adapter)["ids"] != held
 

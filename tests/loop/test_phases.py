@@ -11,7 +11,7 @@ from tiny import LEARNING, Killed, counting_rollouts, files_of, make_job
 
 from verigrad.experiments.exporting.merged_model import export_merged
 from verigrad.experiments.stage_replay import Replay, differences
-from verigrad.experiments.trained_adapter import TrainedAdapter
+from verigrad.experiments.trained_policy import find_adapter
 from verigrad.problems.verifiers.verdict import wrong
 from verigrad.store.stored_rounds import read_whole_table
 from verigrad.text.stages import TEXT_STAGES
@@ -98,7 +98,7 @@ def test_phases_in_another_order_are_another_run(model_folder, tmp_path):
 
 def test_without_an_adapter_every_weight_moves_and_transformers_loads_the_result(run, model_folder, tmp_path):
     job = run(lora={"enabled": False}, rounds=2, **SMALL)
-    export_merged(TrainedAdapter.find(job.folder.path, None), tmp_path / "exported")
+    export_merged(find_adapter(job.folder.path), tmp_path / "exported")
     base, trained, exported = (
         transformers.AutoModelForCausalLM.from_pretrained(path).state_dict()
         for path in (model_folder, job.folder.adapters["final"], tmp_path / "exported")

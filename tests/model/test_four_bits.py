@@ -11,7 +11,7 @@ from tiny import Killed, counting_rollouts, files_of, make_model, policy_for, re
 from transformers import AutoModelForCausalLM
 
 from verigrad.experiments.exporting.merged_model import export_merged
-from verigrad.experiments.trained_adapter import TrainedAdapter
+from verigrad.experiments.trained_policy import find_adapter
 from verigrad.model.build import load_base, load_dequantized
 from verigrad.text.settings import TextPipeline
 
@@ -39,7 +39,7 @@ def test_it_resumes_exactly_and_exports_the_model_that_was_trained(run, tmp_path
         run(stages=counting_rollouts([], kill_after=1), **NF4)
     job = run(**NF4)
     assert files_of(job.folder.path) == files_of(run("unbroken", **NF4).folder.path)
-    export_merged(TrainedAdapter.find(job.folder.path, None), tmp_path / "merged")
+    export_merged(find_adapter(job.folder.path), tmp_path / "merged")
     ids = torch.tensor([[1, 5, 6, 7]])
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(exported(ids).logits, job.runtime.policy.model(ids).logits, atol=1e-4, rtol=0)

@@ -20,7 +20,7 @@ _IGNORED = {
 
 
 def init_workspace(folder: Path) -> None:
-    """Adds what is missing, and replaces nothing."""
+    """Write the files that a workspace lacks, and set up git and DVC. Nothing is replaced."""
     folder = folder.expanduser()
     files = {path.relative_to(TEMPLATE): path for name in _COPIED for path in _files_of(TEMPLATE / name)}
     _refuse_clashes(folder, files)
@@ -52,13 +52,14 @@ def _files_of(path: Path) -> list[Path]:
 
 
 def _refuse_clashes(folder: Path, files: dict[Path, Path]) -> None:
-    """A workspace's files are the user's to edit. Another project's, under the same names, would not work as ours."""
+    """Refuse another project's files under our names. A workspace's own are the user's to edit."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file, so it cannot be a workspace.")
     is_workspace = (folder / "pipelines.yaml").is_file()
     has_flows = is_workspace and (folder / "flows" / "train.py").is_file()
     for name, source in files.items():
-        is_own = (target := folder / name).is_file() and (has_flows if name.suffix == ".py" else is_workspace)
+        target = folder / name
+        is_own = target.is_file() and (has_flows if name.suffix == ".py" else is_workspace)
         if target.exists() and not is_own and _differs(target, source):
             raise InputError(f"{target}: exists already, and would be replaced. Move it, or choose another folder.")
 
@@ -68,7 +69,7 @@ def _differs(target: Path, source: Path) -> bool:
 
 
 def _set_up_git_and_dvc(folder: Path) -> None:
-    """Inside a repository, the workspace joins it, unless that repository ignores the folder."""
+    """Make a repository and a DVC project. A repository around the folder is joined, unless it ignores it."""
 
     def call(*command: str, check: bool = True) -> subprocess.CompletedProcess[str]:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)

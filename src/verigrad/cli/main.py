@@ -1,28 +1,77 @@
 """The commands, their options and the exit status."""
 
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from verigrad import __version__
-from verigrad.cli.options import (
-    Columns,
-    NextGeneration,
-    Overrides,
-    PipelineName,
-    RunPath,
-    ScoredSplit,
-    SplitName,
-    StageName,
-    StepName,
-    Steps,
-    VerdictName,
-    WhichAdapter,
-)
 from verigrad.util.errors import InputError, RunError
 from verigrad.util.telemetry import turn_off_telemetry
+
+
+class SplitName(StrEnum):
+    train = "train"
+    validation = "validation"
+    holdout = "holdout"
+
+
+class StepName(StrEnum):
+    plan = "plan"
+    tasks = "tasks"
+    baseline = "baseline"
+    train = "train"
+    evaluate = "evaluate"
+    report = "report"
+
+
+class ScoredSplit(StrEnum):
+    validation = "validation"
+    holdout = "holdout"
+
+
+class AdapterName(StrEnum):
+    final = "final"
+    best = "best"
+    ema = "ema"
+
+
+class VerdictName(StrEnum):
+    right = "right"
+    wrong = "wrong"
+    malformed = "malformed"
+    error = "error"
+    timeout = "timeout"
+
+
+class StageName(StrEnum):
+    generate = "generate"
+    rollout = "rollout"
+    verify = "verify"
+    filter = "filter"
+    train = "train"
+    ema = "ema"
+    evaluate = "evaluate"
+    plateau = "plateau"
+
+
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="PART=NAME", help="Which column is the question, answer... May be repeated."),
+]
+Steps = Annotated[bool, typer.Option("--steps", help="Step-by-step answers, in the logic families.")]
+PipelineName = Annotated[str, typer.Argument(help="A pipeline in pipelines.yaml.")]
+RunPath = Annotated[Path, typer.Argument(help="A run folder.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one key. May be repeated.")
+]
+WhichAdapter = Annotated[AdapterName | None, typer.Option(help="Which of a run's adapters. By default, final.")]
+NextGeneration = Annotated[
+    bool, typer.Option("--continual", help="For the next generation, as if the pipeline had a schedule.")
+]
+
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -97,7 +146,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="Unless a server is configured.")] = 4200,
 ) -> None:
     """Serve each pipeline as a Prefect deployment, on its schedule."""
-    from verigrad.cli.serve import serve_deployments
+    from verigrad.cli.scheduled import serve_deployments
 
     serve_deployments(port)
 
@@ -108,7 +157,7 @@ def deploy(
     path: Annotated[str | None, typer.Option(metavar="DIR", help="The workspace's path on the workers.")] = None,
 ) -> None:
     """Put the same deployments on a Prefect work pool."""
-    from verigrad.cli.serve import deploy_to_pool
+    from verigrad.cli.scheduled import deploy_to_pool
 
     deploy_to_pool(pool, path)
 
@@ -116,7 +165,7 @@ def deploy(
 @app.command()
 def history(name: PipelineName) -> None:
     """List a pipeline's generations, and which is the incumbent."""
-    from verigrad.cli.history import print_history
+    from verigrad.cli.scheduled import print_history
 
     print_history(name)
 
@@ -127,7 +176,7 @@ def rollback(
     to: Annotated[int | None, typer.Option(min=0, metavar="N", help="A promoted generation, or 0 for none.")] = None,
 ) -> None:
     """Undo the last promotion."""
-    from verigrad.cli.history import roll_back
+    from verigrad.cli.scheduled import roll_back
 
     roll_back(name, to)
 
@@ -147,7 +196,7 @@ def evaluate(
     overrides: Overrides = None,
 ) -> None:
     """Score a run or a model, and print JSON."""
-    from verigrad.cli.evaluate import print_scores
+    from verigrad.cli.stored import print_scores
 
     print_scores(target, adapter, pipeline, split.value, benchmarks or [], overrides or [])
 
@@ -162,7 +211,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
 ) -> None:
     """Show a run's rollouts, with their questions and verdicts."""
-    from verigrad.cli.inspect import print_rollouts
+    from verigrad.cli.stored import print_rollouts
     from verigrad.report.view import RolloutFilter
 
     print_rollouts(run, RolloutFilter(rounds or [], family or [], verdict or [], limit), as_json=as_json)
@@ -175,7 +224,7 @@ def replay(
     stage: Annotated[StageName, typer.Option()],
 ) -> None:
     """Run one stage of one round again, and compare it with what was stored."""
-    from verigrad.cli.replay import print_replay
+    from verigrad.cli.stored import print_replay
 
     print_replay(run, number, stage.value)
 
@@ -187,7 +236,7 @@ def export(
     adapter: WhichAdapter = None,
 ) -> None:
     """Write a merged model that transformers loads, with a model card."""
-    from verigrad.cli.export import export_model
+    from verigrad.cli.stored import export_model
 
     export_model(run, out, adapter)
 

@@ -12,7 +12,7 @@ from verigrad.util.terminal import printable
 
 
 def stop_like_ctrl_c() -> None:
-    """`kill` and a closed terminal stop a run as Ctrl-C does, so that it notes its status and takes its server down."""
+    """Make `kill` and a closed terminal act as Ctrl-C, so that a run notes its status and takes its server down."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         # Under `nohup` it is ignored, and should stay so.
         if signal.getsignal(number) != signal.SIG_IGN:

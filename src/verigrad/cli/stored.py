@@ -1,16 +1,149 @@
-"""What the commands that load a stored run's model share."""
+"""The commands that read what a run stored: `verigrad inspect`, `replay`, `export` and `evaluate`."""
 
 import contextlib
+import json
+import logging
 import os
+import re
+import reprlib
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
-from verigrad.util.errors import InputError
+from verigrad.cli.entries import entry_from_options
+from verigrad.config.overrides import apply_overrides, as_overrides, validate
+from verigrad.config.tasks import BenchmarkEntry
+from verigrad.experiments.kinds import kind_of, require_text
+from verigrad.experiments.plans import read_plan, resolve_plan
+from verigrad.experiments.trained_policy import find_adapter, find_trained, settings_of
+from verigrad.experiments.workspace import Workspace
+from verigrad.model.pinning import ADAPTER_CONFIG
+from verigrad.report.view import RolloutFilter
+from verigrad.store.files import read_json
+from verigrad.store.run_folder import LINEAGE, RunFolder, refuse_inside_run
+from verigrad.text.planner import pin_policy
+from verigrad.text.settings import TextPipeline
+from verigrad.text.trained_adapter import TrainedAdapter
+from verigrad.util.errors import InputError, RunError
 from verigrad.util.paths import find_root
 
+logger = logging.getLogger(__name__)
 
-def enter_workspace_of(path: Path) -> None:
-    """A run's relative paths start from its workspace: the one around it, or else the current one."""
+_DIFFERENCES_SHOWN = 10
+
+
+def _enter_workspace_of(path: Path) -> None:
+    """Change to the workspace around a run, or else the current one. The run's relative paths start there."""
     for start in (path, Path.cwd()):
         with contextlib.suppress(InputError):
             os.chdir(find_root(start))
             return
+
+
+def print_rollouts(run: Path, wanted: RolloutFilter, *, as_json: bool) -> None:
+    folder = RunFolder.existing(run.expanduser())
+    for number in wanted.rounds:
+        folder.refuse_unfinished_round(number)
+    read_plan(folder).kind.view.print_rollouts(folder, wanted, as_json=as_json)
+
+
+def print_replay(run: Path, number: int, stage: str) -> None:
+    folder = RunFolder(RunFolder.existing(run.expanduser()).path.resolve())
+    folder.refuse_unfinished_round(number)
+    _enter_workspace_of(folder.path)
+
+    from verigrad.experiments.stage_replay import Replay, differences
+
+    stored, replayed = getattr(Replay(folder, number), stage)()
+    found = list(differences(stored, replayed))
+    if not found:
+        print(f"The {stage} stage of round {number} gives exactly what was stored. Rows compared: {len(stored)}.")
+        return
+    for row, column, old, new in found[:_DIFFERENCES_SHOWN]:
+        print(f"{row}: {column} was {reprlib.repr(old)}, is {reprlib.repr(new)}")
+    counts = ", ".join(f"{column} in {count}" for column, count in Counter(change.column for change in found).items())
+    raise RunError(f"The {stage} stage of round {number} differs from the {len(stored)} stored rows: {counts}.")
+
+
+def export_model(run: Path, out: Path, which: str | None) -> None:
+    adapter = find_adapter(run.expanduser(), which)
+    out = out.expanduser().resolve()
+    refuse_inside_run(out)
+    _enter_workspace_of(adapter.path)
+    if adapter.run and adapter.run.promotion.exists() and not read_json(adapter.run.promotion)["passed"]:
+        logger.warning("This generation was not promoted. Its line's `promoted` is the adapter that was.")
+
+    from verigrad.experiments.exporting.merged_model import export_merged
+
+    export_merged(adapter, out)
+    print(out)
+
+
+def print_scores(
+    target: str, which: str | None, pipeline: str | None, split: str, benchmarks: list[str], overrides: list[str]
+) -> None:
+    if benchmarks and split != "holdout":
+        raise InputError(f"--split {split}: a benchmark is one set of tasks, and has no splits. Leave one option out.")
+    path = Path(target).expanduser()
+    # Path.is_dir raises on a name that is too long for a file.
+    is_trained = os.path.isdir(path) and ((path / LINEAGE).exists() or RunFolder(path).is_run())  # noqa: PTH112
+    if which and not is_trained:
+        raise InputError(f"--adapter: {target} is not a run folder.")
+    if is_trained and not pipeline and not benchmarks:
+        policy = find_trained(path, which)
+        _enter_workspace_of(policy)
+        print(json.dumps(kind_of(settings_of(policy)).rescore(policy, split, overrides), indent=2))
+        return
+
+    # First, since their paths start from the current folder.
+    sets = [_benchmark_entry(given) for given in benchmarks]
+    overrides = [*as_overrides({"benchmarks.sets": sets} if sets else None), *overrides]
+    if is_trained:
+        adapter = find_adapter(path, which, "so --pipeline and --benchmark do not apply. Use --set.")
+        pipeline, config = _of_adapter(adapter, pipeline, overrides)
+    else:
+        pipeline, config = _of_model(target, pipeline, overrides, needs_tasks=not sets)
+
+    from verigrad.text.rescore import score_policy
+
+    print(json.dumps(score_policy(config, pipeline, None if sets else split), indent=2))
+
+
+def _benchmark_entry(given: str) -> dict[str, Any]:
+    name, _, path = given.partition("=")
+    name = re.sub(r"[\W_]", "", name.lower())
+    return entry_from_options(BenchmarkEntry, name=name, path=str(Path(path).absolute()) if path else None).model_dump()
+
+
+def _of_adapter(adapter: TrainedAdapter, pipeline: str | None, overrides: list[str]) -> tuple[str, TextPipeline]:
+    if pipeline:
+        own = adapter.config.model_dump(include={"model": {"name", "revision"}, "lora": True})
+        return _of_pipeline(pipeline, [*as_overrides(own), *overrides])
+    _enter_workspace_of(adapter.path)
+    return adapter.lineage["pipeline"], adapter.pinned(overrides)
+
+
+def _of_model(
+    target: str, pipeline: str | None, overrides: list[str], *, needs_tasks: bool
+) -> tuple[str | None, TextPipeline]:
+    """The pipeline and settings that score a model, or an adapter that verigrad did not train."""
+    path = Path(target).expanduser()
+    is_folder = os.path.isdir(path)  # noqa: PTH112 - as above
+    name = str(path.resolve()) if is_folder else target
+    if is_folder and (path / ADAPTER_CONFIG).exists():
+        return _of_pipeline(pipeline, [*as_overrides({"lora.start": name}), *overrides])
+    overrides = [*as_overrides({"model.name": name}), *overrides]
+    if pipeline or needs_tasks:
+        return _of_pipeline(pipeline, [*as_overrides({"model.revision": None, "lora.start": None}), *overrides])
+    config = require_text(validate(*apply_overrides({}, {(): target}, overrides)), target)
+    return None, pin_policy(config)[0]
+
+
+def _of_pipeline(name: str | None, overrides: list[str]) -> tuple[str, TextPipeline]:
+    pipelines = Workspace.enter().pipelines
+    name = name or pipelines.experiment
+    if name is None:
+        raise InputError("--pipeline: name the pipeline whose tasks and prompts to use.")
+    if pipelines.has_environment(name):
+        require_text(pipelines.resolve(name), f"--pipeline {name}")
+    return name, require_text(resolve_plan(pipelines, name, overrides).config, name)

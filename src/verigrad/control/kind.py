@@ -1,6 +1,8 @@
 """The control kind."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from verigrad.control.planner import ControlPlanner
 from verigrad.control.settings import ControlPipeline
@@ -31,6 +33,11 @@ class ControlKind(Kind):
         from verigrad.control.comparison_view import ControlComparisonView
 
         return ControlComparisonView()
+
+    def rescore(self, policy: Path, split: str, overrides: Sequence[str]) -> dict[str, Any]:
+        from verigrad.control.rescore import score_policy
+
+        return score_policy(self.config, policy, split, overrides)
 
     @property
     def stages(self) -> "Stages":

@@ -1,7 +1,9 @@
 """What the loop asks of a kind of pipeline. text/ and control/ each answer it."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from verigrad.config.schema import Pipeline
 
@@ -26,6 +28,10 @@ class Kind(ABC):
     @property
     @abstractmethod
     def comparison_view(self) -> "ComparisonView": ...
+
+    @abstractmethod
+    def rescore(self, policy: Path, split: str, overrides: Sequence[str]) -> dict[str, Any]:
+        """Score a stored policy that was trained under these settings, as `verigrad evaluate` prints it."""
 
     @property
     @abstractmethod

@@ -1,6 +1,8 @@
 """The text kind."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from verigrad.loop.kind import Kind
 from verigrad.text.planner import TextPlanner
@@ -31,6 +33,13 @@ class TextKind(Kind):
         from verigrad.text.comparison_view import TextComparisonView
 
         return TextComparisonView(self.config)
+
+    def rescore(self, policy: Path, split: str, overrides: Sequence[str]) -> dict[str, Any]:
+        from verigrad.text.rescore import score_policy
+        from verigrad.text.trained_adapter import TrainedAdapter
+
+        adapter = TrainedAdapter.read(policy, self.config)
+        return score_policy(adapter.pinned(overrides), adapter.lineage["pipeline"], split, adapter)
 
     @property
     def stages(self) -> "Stages":

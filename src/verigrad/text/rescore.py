@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 
 from verigrad.envs.rewards.judge import Judge
 from verigrad.envs.sources.benchmarks import BENCHMARKS, as_benchmarks_are_asked, benchmark_tasks
-from verigrad.experiments.trained_adapter import TrainedAdapter
 from verigrad.loop.splits import draw_split
 from verigrad.store.schemas import check_table
 from verigrad.text.evaluation.perturbations import by_perturbation
@@ -19,15 +18,26 @@ from verigrad.text.perturbed import evaluate_perturbed
 from verigrad.text.runtime import Runtime
 from verigrad.text.settings import TextPipeline
 from verigrad.text.stages import TEXT_STAGES
+from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.text.view import benchmark_remarks
 
 logger = logging.getLogger(__name__)
 
 
+def score_policy(
+    config: TextPipeline, pipeline: str | None, split: str | None, adapter: TrainedAdapter | None = None
+) -> dict[str, Any]:
+    """Score the policy that the pipeline would start from: on a split, or with none, on the benchmarks."""
+    about = {"model": config.model.name, "revision": config.model.revision, "adapter": config.lora.start}
+    scores = score_on_split(config, split, adapter) if split else _score_on_benchmarks(config)
+    return {**about, "pipeline": pipeline, **scores}
+
+
 def score_on_split(config: TextPipeline, split: str, adapter: TrainedAdapter | None = None) -> dict[str, Any]:
-    """The policy is the one that the pipeline would start from. An adapter's run gives the tasks, if it has them."""
+    """Score a split's tasks. An adapter's run gives them, if it has them."""
     split_of = adapter.split if adapter and adapter.has_tasks_of(config) else partial(draw_split, config)
-    tasks, runtime = split_of(split), Runtime(config, split_of("examples").to_pylist())
+    tasks = split_of(split)
+    runtime = Runtime(config, split_of("examples").to_pylist())
     runtime.judge = Judge.of(config, tasks.to_pylist())
     scores = {"split": split, **_score(runtime, tasks, split)}
     if config.perturbations:
@@ -36,8 +46,9 @@ def score_on_split(config: TextPipeline, split: str, adapter: TrainedAdapter | N
     return scores
 
 
-def score_on_benchmarks(config: TextPipeline) -> dict[str, Any]:
-    tasks, results = benchmark_tasks(config), {}
+def _score_on_benchmarks(config: TextPipeline) -> dict[str, Any]:
+    tasks = benchmark_tasks(config)
+    results = {}
     runtime = Runtime(as_benchmarks_are_asked(config), examples=[])
     for name in (entry.name for entry in config.benchmarks.sets):
         scores = _score(runtime, tasks.filter(pc.field("source") == name), BENCHMARKS[name].title)
@@ -48,7 +59,8 @@ def score_on_benchmarks(config: TextPipeline) -> dict[str, Any]:
 
 
 def _score(runtime: Runtime, tasks: pa.Table, label: str) -> dict[str, Any]:
-    config, started = runtime.config, time.perf_counter()
+    config = runtime.config
+    started = time.perf_counter()
     logger.info("Scoring %s on %d %s tasks.", config.lora.start or config.model.name, len(tasks), label)
     answers = TEXT_STAGES.evaluate(runtime, 0, tasks, "scored", config.evaluation.k)
     seconds = (time.perf_counter() - started) / len(answers)

@@ -1,1 +1,1 @@
-"""What can be done with a stored run: score it, replay a stage and export it."""
+"""An adapter merged into its model, with a card that is safe to publish."""

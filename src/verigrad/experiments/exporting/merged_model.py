@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from verigrad.experiments.exporting.publishing import PublicNames
-from verigrad.experiments.trained_adapter import TrainedAdapter
 from verigrad.store.files import replacing_folder, write_json
+from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.util.errors import InputError
 
 logger = logging.getLogger(__name__)

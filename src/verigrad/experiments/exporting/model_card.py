@@ -5,9 +5,9 @@ import json
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from verigrad.experiments.exporting.publishing import PublicNames
-from verigrad.experiments.trained_adapter import TrainedAdapter
 from verigrad.report import markdown
 from verigrad.store.files import read_json
+from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.text.view import accuracy_cell
 
 

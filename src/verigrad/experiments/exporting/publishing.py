@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from verigrad.config.function_options import OPTION_PIN
-from verigrad.experiments.trained_adapter import TrainedAdapter
+from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.util.redaction import hide
 
 _PART = r"[\w.@+%~${}#&-]+"

@@ -1,10 +1,34 @@
-"""`verigrad history` and `rollback`."""
+"""The commands for pipelines on a schedule: `verigrad serve`, `deploy`, `history` and `rollback`."""
 
+import contextlib
+import os
+
+from verigrad.cli.run import stop_like_ctrl_c
 from verigrad.experiments.continual.line import History, history_rows
 from verigrad.experiments.workspace import Workspace
 from verigrad.report.wording import name_of
 from verigrad.util.errors import InputError, suggest
 from verigrad.util.terminal import plain_table, results_console
+
+
+def serve_deployments(port: int) -> None:
+    workspace = Workspace.enter()
+    stop_like_ctrl_c()
+    # Nothing else would say here that a run failed or crashed.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "ERROR")
+    with contextlib.suppress(KeyboardInterrupt), workspace.flows():
+        from verigrad.orchestration.serving import serve_workspace
+
+        serve_workspace(workspace, port)
+
+
+def deploy_to_pool(pool: str, path: str | None) -> None:
+    workspace = Workspace.enter()
+    with workspace.flows():
+        from verigrad.orchestration import deployments
+
+        for name in deployments.deploy_to_pool(workspace, pool, path):
+            print(name)
 
 
 def print_history(name: str) -> None:
@@ -22,7 +46,8 @@ def roll_back(name: str, to: int | None) -> None:
 
 def _history_of(name: str) -> History:
     workspace = Workspace.enter()
-    if (history := History(workspace.line_of(name))).events():
+    history = History(workspace.line_of(name))
+    if history.events():
         return history
     if name not in workspace.pipelines.names:
         raise InputError(f"There is no pipeline '{name}'. {suggest(name, workspace.pipelines.names)}")

@@ -1,0 +1,57 @@
+"""An adapter that a run wrote, with the settings that it was trained under."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from verigrad.config.overrides import with_overrides
+from verigrad.loop.splits import draw_split
+from verigrad.store.files import read_json
+from verigrad.store.parquet import read_table
+from verigrad.store.run_folder import LINEAGE, RunFolder
+from verigrad.text.planner import pin_policy
+from verigrad.text.settings import TextPipeline
+from verigrad.util.errors import InputError
+
+
+@dataclass(frozen=True)
+class TrainedAdapter:
+    path: Path
+    lineage: dict[str, Any]
+    # With `lora.start` set to this adapter, so that a runtime made from it holds these weights.
+    config: TextPipeline
+    # None once the adapter has been copied out of its run.
+    run: RunFolder | None
+
+    @classmethod
+    def read(cls, path: Path, trained_under: TextPipeline) -> "TrainedAdapter":
+        lora = trained_under.lora.model_copy(update={"start": str(path)})
+        # The run's servers may be long gone, and a question or two is not worth starting one.
+        sampler = trained_under.sampler.model_copy(update={"name": "local", "overlap": False})
+        config = trained_under.model_copy(update={"lora": lora, "sampler": sampler})
+        run = RunFolder(path.parent)
+        return cls(path, read_json(path / LINEAGE), config, run if run.config.is_file() else None)
+
+    def pinned(self, overrides: Sequence[str] | None = None) -> TextPipeline:
+        """Its settings with the exact model. A model folder whose files have changed since training is refused."""
+        config = self.config if overrides is None else with_overrides(self.config, str(self.path / LINEAGE), overrides)
+        assert isinstance(config, TextPipeline)
+        try:
+            return pin_policy(config)[0]
+        except InputError as error:
+            raise InputError(f"{self.path / LINEAGE}: {str(error).removeprefix('lora.start: ')}") from error
+
+    def has_tasks_of(self, config: TextPipeline) -> bool:
+        def drawn_by(each: TextPipeline) -> tuple[object, ...]:
+            sizes = each.evaluation.size, each.evaluation.validation_size, each.prompt.examples
+            return each.tasks, each.evaluation_seed, sizes
+
+        return drawn_by(config) == drawn_by(self.config)
+
+    def split(self, name: str) -> pa.Table:
+        """Read its run's split, which needs none of the task files, or else draw it again."""
+        stored = self.run and self.run.split(name)
+        return read_table(stored, "split") if stored and stored.exists() else draw_split(self.config, name)
