@@ -10,8 +10,7 @@ from tiny import Killed, counting_rollouts, files_of, make_job, tiny_settings
 from verigrad.cli.step import frozen_plan
 from verigrad.config.text_settings import Training
 from verigrad.experiments.comparison.arms import Arms
-from verigrad.experiments.plans import make_plan
-from verigrad.experiments.plans import resume_plan
+from verigrad.experiments.plans import make_plan, resume_plan
 from verigrad.experiments.trained_policy import find_adapter
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop import code_version

@@ -3,8 +3,8 @@ import math
 import pytest
 
 from verigrad.problems import FAMILIES, VERIFIERS
+from verigrad.problems.family import first_sentence
 from verigrad.problems.verifiers.exact import verify as exact
-from verigrad.problems.verifiers.sentence import first_sentence
 from verigrad.problems.verifiers.verdict import judge, malformed, right, wrong
 from verigrad.types import Verdict
 

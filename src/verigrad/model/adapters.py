@@ -41,8 +41,9 @@ def remove_adapter(folder: Path) -> None:
 
 
 def read_adapter(folder: Path, policy: Policy) -> Weights:
-    """Refuses an adapter of another shape than the policy's."""
-    if (is_whole := weights_file(folder).name != ADAPTER_WEIGHTS) == policy.has_adapter:
+    """Read a folder's trained weights, and refuse those of another shape than the policy's."""
+    is_whole = weights_file(folder).name != ADAPTER_WEIGHTS
+    if is_whole == policy.has_adapter:
         holds = (
             "a whole model. Give it as model.name" if is_whole else "an adapter. `verigrad export` makes a model of it"
         )
@@ -50,7 +51,8 @@ def read_adapter(folder: Path, policy: Policy) -> Weights:
     if is_whole:
         return _read_whole_model(folder, policy)
     try:
-        settings, stored = json.loads((folder / ADAPTER_CONFIG).read_bytes()), load_file(folder / ADAPTER_WEIGHTS)
+        settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        stored = load_file(folder / ADAPTER_WEIGHTS)
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{folder}: is not a readable adapter ({error}).") from error
     for name in _MEANING:
@@ -68,7 +70,7 @@ def read_adapter(folder: Path, policy: Policy) -> Weights:
 
 
 def _read_whole_model(folder: Path, policy: Policy) -> Weights:
-    """Through transformers, which may name and tie weights differently on disk."""
+    """Read a whole model's weights through transformers, which may name and tie them differently on disk."""
     stored = {
         name: value.detach() for name, value in load_base(str(folder), None, "float32", "cpu")[0].named_parameters()
     }

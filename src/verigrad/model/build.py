@@ -1,4 +1,4 @@
-"""Load a base model, and give it a fresh adapter unless all of it is to be trained."""
+"""Load a base model, put it on the fast path if a probe allows, and give it an adapter unless all is trained."""
 
 import logging
 from collections.abc import Sequence
@@ -9,17 +9,19 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from transformers.pytorch_utils import Conv1D
 
-from verigrad.model import quantization as four_bits
-from verigrad.model.fast.compiled import is_compilable
+from verigrad.model import quantization
+from verigrad.model.decoding import TreeDecoder
+from verigrad.model.fast.compiled import CompileError, is_compilable
 from verigrad.model.fast.lean_modules import use_lean_adapters, use_lean_gates, use_lean_norms
 from verigrad.model.fast.linear import use_quick_products
-from verigrad.model.fast.probe import try_compiled_steps, try_fast_path
-from verigrad.model.layers import checkpoint_activations
+from verigrad.model.fast.tree_attention import use_tree_attention, windows_of
+from verigrad.model.layers import checkpoint_activations, shard
+from verigrad.model.logprobs import Exchange, predict
 from verigrad.model.policy import Policy
-from verigrad.model.sharding import shard
 from verigrad.util.errors import InputError, suggest
 
 logger = logging.getLogger(__name__)
+
 
 _ATTENTION_PROJECTIONS = ["k_proj", "o_proj", "q_proj", "v_proj"]
 
@@ -31,7 +33,7 @@ def choose_device(device: str) -> str:
 
 
 def choose_dtype(dtype: str, device: str, *, adapter: bool) -> str:
-    """Weights that are trained need float32, and most CPUs and older GPUs only emulate bfloat16."""
+    """Resolve `auto`: bfloat16 for an adapter's base on a GPU that has it natively, and otherwise float32."""
     if dtype != "auto":
         return dtype
     is_native = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -43,7 +45,7 @@ def load_base(name: str, revision: str | None, dtype: str, device: str, *, nf4: 
     transformers.logging.disable_progress_bar()
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     # transformers would otherwise fetch kernels from the Hub and run them, once the model is on a GPU.
-    options = {"use_kernels": False, **(four_bits.loading_options(dtype, device) if nf4 else {})}
+    options = {"use_kernels": False, **(quantization.loading_options(dtype, device) if nf4 else {})}
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
@@ -58,13 +60,13 @@ def load_base(name: str, revision: str | None, dtype: str, device: str, *, nf4: 
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         # The default kernel leaves Gemma 2's cap out, and would compute another model than vLLM does.
         model.set_attn_implementation("eager")
-    return four_bits.keep_trainable(model) if nf4 else model.to(device), tokenizer
+    return quantization.keep_trainable(model) if nf4 else model.to(device), tokenizer
 
 
 def load_dequantized(name: str, revision: str | None, dtype: str) -> tuple[Any, Any]:
     """An ordinary model on the CPU, whose weights have the values that 4 bits round them to."""
     model, tokenizer = load_base(name, revision, dtype, "cpu")
-    four_bits.copy_rounded_weights(load_base(name, revision, dtype, "cpu", nf4=True)[0], model)
+    quantization.copy_rounded_weights(load_base(name, revision, dtype, "cpu", nf4=True)[0], model)
     return model, tokenizer
 
 
@@ -82,10 +84,11 @@ def make_policy(
     checkpointing: bool = False,
     shard_on: str | None = None,
 ) -> Policy:
-    """`shard_on` is the device over whose ranks the base is to be spread."""
+    """Make a policy of a loaded model. `shard_on` is the device over whose ranks the base is to be spread."""
     # cuDNN's attention builds a plan for each new shape, and here nearly every pass has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    if fast and (obstacle := try_fast_path(base.eval())):
+    obstacle = _try_fast_path(base.eval()) if fast else None
+    if obstacle:
         logger.warning("This model takes the plain path, which is slower, because %s.", obstacle)
         fast = False
     if fast:
@@ -98,7 +101,8 @@ def make_policy(
     if fast:
         use_lean_adapters(model)
     compiled = fast and not shard_on and is_compilable(model)
-    if compiled and (obstacle := try_compiled_steps(model.eval())):
+    obstacle = _try_compiled_steps(model.eval()) if compiled else None
+    if obstacle:
         logger.warning("Sampling is slower than it could be, because %s.", obstacle)
         compiled = False
     return Policy(
@@ -126,9 +130,62 @@ def _with_adapter(
         fan_in_fan_out=isinstance(layers[targets[0]], Conv1D),
         task_type="CAUSAL_LM",
     )
-    with torch.random.fork_rng(devices=[]), four_bits.hidden_from_peft():
+    with torch.random.fork_rng(devices=[]), quantization.hidden_from_peft():
         torch.manual_seed(seed)
         model: Any = get_peft_model(base, config, revision=revision)
     # PEFT keeps a set, which it would save in an order that changes from process to process.
     model.peft_config["default"].target_modules = sorted(targets)
     return model
+
+
+_FLOAT32_TOLERANCE = 1e-3
+_PROBE = [Exchange([5, 6, 7, 8], [9, 10, 11]), Exchange([5, 6, 12], [13, 14]), Exchange([5, 6, 12], [15, 9, 8])]
+
+
+@torch.no_grad()
+def _try_fast_path(model: Any) -> str | None:
+    """Set a model up for the fast path, or leave it as it was and say why it cannot take it."""
+    config = model.config.get_text_config()
+    # A short probe cannot see how far back a layer looks, so the configuration has to say.
+    kinds = set(getattr(config, "layer_types", None) or getattr(config, "attention_layers", None) or ())
+    if kinds - {"full_attention", "sliding_attention", "global"}:
+        return "some of its layers attend neither to the whole text nor to a sliding window"
+    expected = predict(model, _PROBE, fast=False).scores(1.0).logprobs
+    attention = model.config._attn_implementation
+    if not use_tree_attention(model) and any(windows_of(config)):
+        return "it has a sliding window and attention of its own"
+    obstacle = _probe(model, expected)
+    if obstacle and model.config._attn_implementation != attention:
+        model.set_attn_implementation(attention)
+    return obstacle
+
+
+@torch.no_grad()
+def _try_compiled_steps(model: Any) -> str | None:
+    """Why a compilable model on the fast path cannot decode in C, if it cannot."""
+    try:
+        decoder = TreeDecoder(model, compiled=True)
+    except CompileError as error:
+        return str(error)
+    gap = _decoding_gap(decoder, predict(model, _PROBE, fast=True).scores(1.0).logprobs)
+    return None if gap <= _FLOAT32_TOLERANCE else f"compiled steps change this model's log-probabilities by {gap:.2g}"
+
+
+def _probe(model: Any, expected: torch.Tensor) -> str | None:
+    try:
+        scoring_gap = (predict(model, _PROBE, fast=True).scores(1.0).logprobs - expected).abs().max().item()
+        gap = max(scoring_gap, _decoding_gap(TreeDecoder(model), expected))
+    except Exception as error:
+        return f"it does not take a tree-shaped attention mask ({type(error).__name__})"
+    tolerance = _FLOAT32_TOLERANCE if torch.finfo(model.dtype).bits >= 32 else 0.5
+    return None if gap <= tolerance else f"a prefix tree changes its log-probabilities by {gap:.2g}"
+
+
+def _decoding_gap(decoder: TreeDecoder, expected: torch.Tensor) -> float:
+    decoder.start([row.prompt_ids for row in _PROBE])
+    logits, index_of_row = decoder.advance({index: row.completion_ids[0] for index, row in enumerate(_PROBE)})
+    logprobs = logits.float().log_softmax(-1)
+    return max(
+        abs(logprobs[index_of_row[index], row.completion_ids[1]] - expected[index, 1]).item()
+        for index, row in enumerate(_PROBE)
+    )

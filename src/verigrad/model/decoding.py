@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from inspect import signature
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from transformers import Cache, DynamicLayer
@@ -10,7 +10,7 @@ from transformers import Cache, DynamicLayer
 from verigrad.model.fast.compiled import CompiledSteps
 from verigrad.model.fast.prefix_tree import PrefixTree
 
-# Prompts go through in pieces, so that early tokens do not pay for attention over later ones.
+# Prompts go through in chunks, so that early tokens do not pay for attention over later ones.
 _PREFILL_TOKENS = 512
 
 
@@ -20,29 +20,23 @@ class NextLogits(NamedTuple):
     index_of_row: dict[int, int]
 
 
-class Decoder(Protocol):
-    def start(self, prompts: Sequence[Sequence[int]]) -> NextLogits:
-        """Begin one row for each prompt."""
-
-    def advance(self, token_of_row: dict[int, int]) -> NextLogits:
-        """Extend the given rows by a token each. The others are finished."""
-
-
 class TreeDecoder:
-    """All rows live in one prefix tree, whose nodes are the entries of one key-value cache."""
+    """Decodes all rows in one prefix tree, whose nodes are the entries of one key-value cache."""
 
     def __init__(self, model: Any, *, compiled: bool = False) -> None:
         self._model = model
         self._compiled = CompiledSteps(model) if compiled else None
         self._tree = PrefixTree()
-        self._cache = growing_cache()
+        self._cache: Any = growing_cache()
         self._node_of_row: dict[int, int] = {}
 
     def start(self, prompts: Sequence[Sequence[int]]) -> NextLogits:
+        """Begin one row for each prompt."""
         self._node_of_row = {row: self._tree.add(prompt)[-1] for row, prompt in enumerate(prompts)}
         return self._run_from(0)
 
     def advance(self, token_of_row: dict[int, int]) -> NextLogits:
+        """Extend the given rows by a token each. The others are finished."""
         start = len(self._tree)
         steps = {row: (self._node_of_row[row], token) for row, token in token_of_row.items()}
         # Always new nodes: an equal one from another prompt has been run already, without its logits.
@@ -50,24 +44,24 @@ class TreeDecoder:
         self._node_of_row = {row: nodes[step] for row, step in steps.items()}
         if not self._compiled:
             return self._run_from(start)
-        logits = self._compiled.run(self._tree, start, stores_with_room(self._cache, len(nodes)))
+        logits = self._compiled.run(self._tree, start, [layer.lengthen(len(nodes)) for layer in self._cache.layers])
         return NextLogits(logits, {row: node - start for row, node in self._node_of_row.items()})
 
     def _run_from(self, first: int) -> NextLogits:
         ends = sorted(set(self._node_of_row.values()))
-        pieces = []
+        chunks = []
         for start in range(first, len(self._tree), _PREFILL_TOKENS):
             stop = min(start + _PREFILL_TOKENS, len(self._tree))
             wanted = [node for node in ends if start <= node < stop]
             inputs = self._tree.model_inputs(start, stop, wanted, self._model.dtype, self._model.device)
-            pieces.append(self._model(**inputs, cache=self._cache, use_cache=True).logits[0])
+            chunks.append(self._model(**inputs, cache=self._cache, use_cache=True).logits[0])
         index_of_node = {node: index for index, node in enumerate(ends)}
-        logits = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        logits = torch.cat(chunks) if len(chunks) > 1 else chunks[0]
         return NextLogits(logits, {row: index_of_node[node] for row, node in self._node_of_row.items()})
 
 
 class PlainDecoder:
-    """An ordinary batch. Its prompts must be equally long, so that it asks nothing of a model's padding."""
+    """Decodes an ordinary batch. Its prompts must be equally long, so that it asks nothing of a model's padding."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -100,12 +94,8 @@ _GROWTH = 1.5
 
 
 def growing_cache() -> Cache:
+    """A key-value cache that is written in place. transformers' own copies all of itself for every token."""
     return Cache(layer_class_to_replicate=_GrowingLayer)
-
-
-def stores_with_room(cache: Any, tokens: int) -> list[list[torch.Tensor]]:
-    """Each layer's keys and values, lengthened by entries that the caller is to write."""
-    return [layer.lengthen(tokens) for layer in cache.layers]
 
 
 class _GrowingLayer(DynamicLayer):

@@ -19,8 +19,9 @@ _TOKENS_FOR_SCALE = 4096
 
 class ShiftedPrompts:
     def __init__(self, policy: Policy, starts: Mapping[Prompt, int]) -> None:
-        """Each prompt is shifted from its start to its end. A shift is [positions, width], in this order."""
-        self._model, tokens = policy.model, list[int]()
+        """Give new ids to each prompt from its start to its end. A shift is [positions, width], in this order."""
+        self._model = policy.model
+        tokens: list[int] = []
         # What to give the model in each prompt's place.
         self.ids: dict[Prompt, Prompt] = {}
         for prompt, start in starts.items():
@@ -34,7 +35,8 @@ class ShiftedPrompts:
         given: list[torch.Tensor] = []
 
         def turn_back(_: Any, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-            given[:] = [ids := options["input_ids"]]
+            ids = options["input_ids"]
+            given[:] = [ids]
             tokens = torch.where(ids < _FIRST_ID, ids, self._tokens[(ids - _FIRST_ID).clamp(min=0)])
             return arguments, options | {"input_ids": tokens}
 
@@ -53,8 +55,9 @@ class ShiftedPrompts:
 
 @torch.no_grad()
 def typical_embeddings(policy: Policy) -> torch.Tensor:
-    """[tokens, width], from all over the vocabulary, as the run's first weights give them."""
+    """Sample [tokens, width] embeddings from all over the vocabulary, as the run's first weights give them."""
     layer = policy.model.get_input_embeddings()
-    ids = torch.arange(0, size := len(policy.tokenizer), max(1, size // _TOKENS_FOR_SCALE), device=policy.model.device)
+    size = len(policy.tokenizer)
+    ids = torch.arange(0, size, max(1, size // _TOKENS_FOR_SCALE), device=policy.model.device)
     with policy.using(policy.initial_weights):
         return layer(ids).float()

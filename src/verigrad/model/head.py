@@ -1,4 +1,4 @@
-"""A model's output layer, run apart from the rest so that logits can be taken a chunk at a time."""
+"""A model's output layer, run apart from the rest so that no pass holds all of its logits."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -15,8 +15,9 @@ CHUNK_VALUES = {"cpu": 2**23, "cuda": 2**26}
 
 
 def head_of(model: Any) -> Head:
-    """With the weights that the layer has now, which may be stand-ins that are gone by the time it is called."""
-    layer, cap = model.get_output_embeddings(), _cap_of(model)
+    """The output layer as a function. It keeps the weights that it has now, which may be stand-ins."""
+    layer = model.get_output_embeddings()
+    cap = _cap_of(model)
     held = {} if torch.is_grad_enabled() else {name: value.detach() for name, value in layer.named_parameters()}
 
     def head(states: torch.Tensor) -> torch.Tensor:
@@ -28,7 +29,8 @@ def head_of(model: Any) -> Head:
 
 @torch.no_grad()
 def kind_of_head(model: Any) -> HeadKind:
-    if (layer := model.get_output_embeddings()) is None:
+    layer = model.get_output_embeddings()
+    if layer is None:
         return "inseparable"
     read: list[torch.Tensor] = []
     with layer.register_forward_pre_hook(lambda _, given: read.append(given[0])):
@@ -56,7 +58,11 @@ _SLICE_SHARE = 1 / 8
 def fused_logprobs(
     states: torch.Tensor, layer: torch.nn.Linear, predictors: torch.Tensor, tokens: torch.Tensor, temperature: float
 ) -> torch.Tensor:
-    """[M], from [N, H] states. `predictors` has each token's row among them."""
+    """Log-probabilities of [M] tokens from [N, H] states, through a frozen linear layer and with no logits kept.
+
+    `predictors` has each token's row among the states. The gradient in a state is the token's row of the weights less
+    the mean row under the distribution, so the forward pass takes that mean and the backward pass needs no more.
+    """
     return _FusedLogprobs.apply(states / temperature, layer, predictors, tokens, temperature)
 
 
@@ -70,7 +76,8 @@ class _FusedLogprobs(torch.autograd.Function):
         tokens: torch.Tensor,
         temperature: float,
     ) -> torch.Tensor:
-        has_gradient, picked = context.needs_input_grad[0], states.new_zeros(len(tokens))
+        has_gradient = context.needs_input_grad[0]
+        picked = states.new_zeros(len(tokens))
         # The sums are of exp(logit - peak), and are scaled down whenever a slice raises the peak.
         peaks, masses = states.new_full((len(states), 1), -torch.inf), states.new_zeros(len(states), 1)
         weighted_rows = torch.zeros_like(states)
@@ -82,7 +89,8 @@ class _FusedLogprobs(torch.autograd.Function):
             # A token's own slice is the last that starts at or before it.
             picked = torch.where(tokens < first, picked, logits[predictors, (tokens - first).clamp(0, len(rows) - 1)])
             earlier, peaks = peaks, torch.maximum(peaks, logits.amax(-1, keepdim=True))
-            shrinking, shares = (earlier - peaks).exp(), logits.sub_(peaks).exp_()
+            shrinking = (earlier - peaks).exp()
+            shares = logits.sub_(peaks).exp_()
             masses = masses * shrinking + shares.sum(-1, keepdim=True)
             if has_gradient:
                 weighted_rows.mul_(shrinking).add_(product(shares, rows.T))

@@ -24,7 +24,7 @@ class Exchange(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """[B, T], and zero past the end of each completion."""
+    """Each completion token's log-probability and entropy: [B, T], and zero past the end of a completion."""
 
     logprobs: torch.Tensor
     entropy: torch.Tensor | None
@@ -104,23 +104,23 @@ class Predictions:
         return (self.predictors // self.chunk_size).bincount().tolist()
 
     def at_tokens(self, values: torch.Tensor) -> torch.Tensor:
-        """[N] to [B, T]."""
+        """Spread [N] values, one for each distribution, over the [B, T] tokens."""
         return self.by_row(values.index_select(0, self.predictors))
 
     def by_row(self, values: torch.Tensor) -> torch.Tensor:
-        """[M] to [B, T]."""
+        """Pad [M] values, one for each token, to [B, T]."""
         return pad_sequence(list(values.split(self.lengths)), batch_first=True)
 
 
 def pick(distributions: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    """[M, K] from [N, V], given [M] and [M, K]."""
+    """Take [M, K] values from [N, V] distributions, at [M] rows and [M, K] columns."""
     # Unlike indexing, index_select adds up the gradients of a repeated index in a fixed order.
     flat = rows[:, None] * distributions.shape[-1] + columns
     return distributions.flatten().index_select(0, flat.flatten()).view_as(flat)
 
 
 def completion_mask(lengths: Sequence[int]) -> torch.Tensor:
-    """[B, T], from lengths: the padding token may also be the end token, so ids cannot tell."""
+    """The [B, T] mask of real tokens. It comes from lengths, since the padding token may also be the end token."""
     return torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
 
 
@@ -129,11 +129,12 @@ def tempered(logits: torch.Tensor, temperature: float) -> torch.Tensor:
 
 
 def predict(model: Any, rows: Sequence[Exchange], *, fast: bool, head_kind: HeadKind = "inseparable") -> Predictions:
-    """Unless the head is inseparable, no logits are computed yet."""
+    """Run a model over prompts and their completions. Unless the head is inseparable, no logits are computed yet."""
     separable = head_kind != "inseparable"
     is_one_long_text = len(rows) <= 2 and _tokens_in_tree(rows) > LONG_TOKENS
     inputs, needed, predictors = (_as_tree if fast and not is_one_long_text else _as_padded_batch)(model, rows)
-    layer, read = model.get_output_embeddings(), []
+    layer = model.get_output_embeddings()
+    read = []
 
     def take_states(_: Any, given: tuple[torch.Tensor]) -> torch.Tensor:
         read.append(given[0][needed])
@@ -155,7 +156,7 @@ def predict(model: Any, rows: Sequence[Exchange], *, fast: bool, head_kind: Head
 
 
 def _tokens_in_tree(rows: Sequence[Exchange]) -> int:
-    """At most: only whole prompts count as shared."""
+    """An upper bound on a prefix tree's size, in which only whole prompts count as shared."""
     return sum(map(len, {tuple(row.prompt_ids) for row in rows})) + sum(len(row.completion_ids) - 1 for row in rows)
 
 

@@ -31,7 +31,7 @@ def pin_model(name: str, revision: str | None) -> str:
 
 
 def weights_file(folder: Path) -> Path:
-    """Of an adapter, or of the whole model where a run had none."""
+    """The file of a folder's weights: an adapter's, or the whole model's where a run had none."""
     return folder / (MODEL_WEIGHTS if os.path.isfile(folder / MODEL_WEIGHTS) else ADAPTER_WEIGHTS)  # noqa: PTH113
 
 

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from verigrad.model.decoding import Decoder, PlainDecoder, TreeDecoder
+from verigrad.model.decoding import PlainDecoder, TreeDecoder
 from verigrad.model.head import kind_of_head
+from verigrad.model.layers import PassSynchronizer
 from verigrad.model.logprobs import Exchange, Predictions, Scores, predict
-from verigrad.model.sharding import PassSynchronizer
 from verigrad.types import Weights
 
 
@@ -64,13 +64,13 @@ class Policy:
         return self._synchronizer is not None
 
     def wait_for_other_ranks(self) -> None:
-        """Call it after a share of work, and before any other exchange between ranks."""
+        """Wait until no rank has a pass left. Call it after a share of work, and before any other exchange."""
         if self._synchronizer:
             self._synchronizer.finish()
 
     @property
     def end_token_ids(self) -> frozenset[int]:
-        """The generation config may stop on tokens that the tokenizer does not name, and the other way round."""
+        """The tokens that end an answer: the tokenizer's, and those of the generation config."""
         configured = getattr(self.model.generation_config, "eos_token_id", None)
         ids = [*(configured if isinstance(configured, list) else [configured]), self.tokenizer.eos_token_id]
         return frozenset(token for token in ids if token is not None)
@@ -85,8 +85,8 @@ class Policy:
     def predict(self, rows: Sequence[Exchange]) -> Predictions:
         return predict(self.model, rows, fast=self.fast, head_kind=self.head_kind)
 
-    def decoder(self) -> Decoder:
-        """A new one, for one batch."""
+    def decoder(self) -> TreeDecoder | PlainDecoder:
+        """A new decoder, for one batch."""
         return TreeDecoder(self.model, compiled=self.compiled) if self.fast else PlainDecoder(self.model)
 
     def weights(self) -> Weights:
@@ -99,7 +99,7 @@ class Policy:
             parameter.copy_(weights[name])
 
     def save(self, folder: Path) -> None:
-        """As a standard folder: PEFT's for an adapter, and transformers' for a whole model."""
+        """Save the weights as a standard folder: PEFT's for an adapter, and transformers' for a whole model."""
         if self.has_adapter:
             own = {name: parameter.detach() for name, parameter in self.parameters.items()}
             self.model.save_pretrained(folder, state_dict=own, save_embedding_layers=False)

@@ -16,9 +16,10 @@ from verigrad.util.errors import InputError
 
 
 def import_bitsandbytes() -> bool:
-    """Call it before a library does: on some processors, the import would fetch code from the Hub and run it."""
+    """Import bitsandbytes, if it is there, and keep it from fetching code. Call it before a library imports it."""
     if "bitsandbytes" not in sys.modules and importlib.util.find_spec("bitsandbytes"):
-        fetcher, log = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+        fetcher = sys.modules.get("kernels")
+        log = logging.getLogger("bitsandbytes.backends.cpu.ops")
         sys.modules["kernels"], log.disabled = None, True  # type: ignore[assignment]
         try:
             importlib.import_module("bitsandbytes")
@@ -31,7 +32,7 @@ def import_bitsandbytes() -> bool:
 
 @contextmanager
 def hidden_from_peft() -> Iterator[None]:
-    """PEFT would import it for any adapter, which costs a second and 45 MiB. A model in 4 bits has imported it."""
+    """Keep PEFT from importing bitsandbytes, which costs a second and 45 MiB, unless a model in 4 bits has."""
     with ExitStack() as stack:
         for check in () if "bitsandbytes" in sys.modules else ("is_bnb_available", "is_bnb_4bit_available"):
             stack.enter_context(patch(f"peft.tuners.lora.model.{check}", lambda: False))
@@ -48,7 +49,7 @@ def loading_options(dtype: str, device: str) -> dict[str, Any]:
 
 
 def keep_trainable(model: Any) -> Any:
-    """In evaluation mode, bitsandbytes would repack the weights for a bfloat16 kernel that has no gradient."""
+    """Keep bitsandbytes from repacking the weights, in evaluation mode, for a bfloat16 kernel with no gradient."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
@@ -60,5 +61,6 @@ def copy_rounded_weights(rounded: Any, plain: Any) -> None:
 
     for name, layer in rounded.named_modules():
         if state := getattr(getattr(layer, "weight", None), "quant_state", None):
-            values, target = dequantize_4bit(layer.weight.data, state), plain.get_submodule(name)
+            values = dequantize_4bit(layer.weight.data, state)
+            target = plain.get_submodule(name)
             target.weight.data.copy_(values.T if isinstance(target, Conv1D) else values)

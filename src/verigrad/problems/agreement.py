@@ -17,9 +17,8 @@ from random import Random
 from typing import Any, NamedTuple
 
 from verigrad.problems import words
-from verigrad.problems.family import Family, Problem
+from verigrad.problems.family import Family, Problem, capitalise, first_sentence
 from verigrad.problems.inflection import is_plural, past, plural, present
-from verigrad.problems.verifiers.sentence import capitalise, first_sentence
 from verigrad.problems.verifiers.verdict import malformed, right, wrong
 from verigrad.types import Verdict
 

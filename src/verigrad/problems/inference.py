@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
-from verigrad.problems.verifiers.sentence import first_sentence
+from verigrad.problems.family import first_sentence
 from verigrad.problems.verifiers.verdict import right, wrong
 from verigrad.types import Verdict
 
@@ -29,7 +29,7 @@ class Step(NamedTuple):
 
 
 def steps_needed(question: str) -> int:
-    """Each step takes in one more premise."""
+    """How many steps lead to the conclusion, if each takes in one more premise."""
     premises, needs_all = read_question(question, str)
     return len(premises) - 1 if needs_all else 1
 
@@ -45,7 +45,8 @@ def read_question(question: str, parse: Callable[[str], Claim | None]) -> tuple[
         raise ValueError(f"expected two or more premises and then '{_ASK}'")
     claims = []
     for premise in premises:
-        if (claim := parse(premise)) is None:
+        claim = parse(premise)
+        if claim is None:
             raise ValueError(f"the premise '{premise}' is not in this family's grammar")
         claims.append(claim)
     return claims, ask == _ASK_OF_ALL.lower()
@@ -66,7 +67,7 @@ def judge_conclusion(
     extracted: str,
     about: Sequence[str],
 ) -> Step:
-    """A conclusion passes if it follows from the premises and could not be had from too few of them."""
+    """Pass a conclusion if it follows from the premises and could not be had from too few of them."""
     if not entails(premises, conclusion):
         reason = f"'{conclusion}' does not follow. Counter-example: {counter_example(premises, conclusion)}"
         return Step(wrong(reason, extracted))

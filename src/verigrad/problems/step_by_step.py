@@ -9,9 +9,8 @@ from random import Random
 from typing import Any
 
 from verigrad.problems import propositional, syllogism
-from verigrad.problems.family import Family, Problem
+from verigrad.problems.family import Family, Problem, sentences
 from verigrad.problems.inference import Step, steps_needed
-from verigrad.problems.verifiers.sentence import sentences
 from verigrad.problems.verifiers.verdict import malformed
 from verigrad.types import Verdict
 
@@ -42,17 +41,17 @@ def _verify(judge: Callable[[str, str], Step], question: str, completion: str, p
     faults: list[str] = []
     last = None
     for number, sentence in enumerate(sentences(completion), start=1):
-        last = step = judge(question, sentence)
-        if step.kind == "conclusion":
-            return step.verdict
-        if step.kind != "partial":
-            faults.append(f"Step {number}: {step.verdict.feedback}")
-        elif step.about in settled:
+        last = judge(question, sentence)
+        if last.kind == "conclusion":
+            return last.verdict
+        if last.kind != "partial":
+            faults.append(f"Step {number}: {last.verdict.feedback}")
+        elif last.about in settled:
             faults.append(f"Step {number}: it is about what an earlier step has settled.")
-        if step.kind == "invalid":
+        else:
+            settled.add(last.about)
+        if last.kind == "invalid":
             break
-        if step.kind == "partial":
-            settled.add(step.about)
     if last is None:
         return malformed("The answer is empty. Give one sentence for each step, and end with the conclusion.")
 

@@ -62,8 +62,7 @@ class ModelChecker:
         members = self._members
         allowed = -1
         required = []
-        denial = (_OPPOSITE[conclusion.mood], conclusion.subject, conclusion.predicate)
-        for mood, subject, predicate in (*premises, denial):
+        for mood, subject, predicate in (*premises, conclusion.denied()):
             kinds = members[subject] & (members[predicate] if mood in ("no", "some") else ~members[predicate])
             if mood in ("all", "no"):
                 allowed &= ~kinds
@@ -110,7 +109,8 @@ _Form = tuple[Statement, ...]
 
 def parse(sentence: str) -> Statement | None:
     """Read a lower-case sentence. "All ... are not ..." is ambiguous, so it is not read."""
-    if not (match := _STATEMENT.fullmatch(sentence)):
+    match = _STATEMENT.fullmatch(sentence)
+    if not match:
         return None
     quantifier, subject, negation, predicate = match.groups()
     mood = _MOODS.get((quantifier, bool(negation)))
@@ -120,7 +120,7 @@ def parse(sentence: str) -> Statement | None:
 def _in_one_number(statements: list[Statement]) -> tuple[list[Statement], list[str]]:
     """The statements and their terms, with "a poet" and "poets" as one term where both occur."""
     terms = terms_of(statements)
-    plurals = {term: many for term in terms if (many := plural(term)) in terms}
+    plurals = {term: plural(term) for term in terms if plural(term) in terms}
     if plurals:
         statements = [Statement(mood, plurals.get(a, a), plurals.get(b, b)) for mood, a, b in statements]
         terms = terms_of(statements)

@@ -65,14 +65,15 @@ class TaskSource:
         exclude: Collection[str] = (),
         level: LevelSchedule | None = None,
     ) -> Iterator[Task]:
-        """From position `start`, until every source has run out."""
+        """Draw tasks from position `start`, until every source has run out."""
         level = level or (lambda name, turn: self.levels[turn % len(self.levels)])
         left = {
             number: source.tasks(split, seed, self._slots(number, start, level), exclude)
             for number, source in enumerate(self.sources)
         }
         for position in itertools.count(start):
-            if (number := self._cycle[position % len(self._cycle)]) not in left:
+            number = self._cycle[position % len(self._cycle)]
+            if number not in left:
                 continue
             if task := next(left[number], None):
                 yield {**task, "source": self.sources[number].name}
@@ -100,10 +101,12 @@ def _cycle(weights: Sequence[float]) -> list[int]:
 
 
 class CurriculumState:
-    """Depends on the validation answers alone, so a resumed run climbs it the same way."""
+    """Raises each source's level as validation finds it mastered. A resumed run gets the same from its answers."""
 
     def __init__(self, levels: Sequence[int], mastery: float, easier_share: float) -> None:
-        self._levels, self._mastery, self._easier_share = sorted(levels), mastery, easier_share
+        self._levels = sorted(levels)
+        self._mastery = mastery
+        self._easier_share = easier_share
         self._rung: dict[str, int] = defaultdict(int)
 
     def observe(self, answers: Iterable[Mapping[str, Any]]) -> dict[str, int]:
@@ -116,12 +119,14 @@ class CurriculumState:
             for rung in range(self._rung[source], len(self._levels) - 1):
                 if fmean(marks.get((source, self._levels[rung]), [0])) < self._mastery:
                     break
-                self._rung[source], risen[source] = rung + 1, self._levels[rung + 1]
+                self._rung[source] = rung + 1
+                risen[source] = self._levels[rung + 1]
         return risen
 
     def level(self, source: str, turn: int) -> int:
         """The source's own level, but for a steady share of turns that go round the easier ones."""
-        rung, easier_turns = self._rung[source], math.floor(turn * self._easier_share)
+        rung = self._rung[source]
+        easier_turns = math.floor(turn * self._easier_share)
         if rung and math.floor((turn + 1) * self._easier_share) > easier_turns:
             return self._levels[easier_turns % rung]
         return self._levels[rung]

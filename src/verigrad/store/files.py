@@ -104,7 +104,7 @@ def _write_error(path: Path, error: Exception) -> RunError:
 
 @contextmanager
 def holding(lock_path: Path, busy: str, wait: float = 0) -> Iterator[None]:
-    """The system releases the lock when its process ends, however that happens."""
+    """Hold a lock, or raise `busy`. The system releases it when its process ends, however that happens."""
     lock = FileLock(lock_path, timeout=wait)
     try:
         lock_path.parent.mkdir(parents=True, exist_ok=True)
@@ -139,7 +139,7 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[dict[str, Any]]
 
 
 def check_format_version(found: object, path: Path) -> None:
-    """Call it before any other check, since a newer file may fail them all."""
+    """Refuse a file of an unknown format. Call it before any other check, since a newer file may fail them all."""
     if found is None:
         raise DamagedError(f"{path}: has no format version, so it is damaged, or verigrad did not write it. {REBUILD}")
     if not re.fullmatch(r"[1-9][0-9]{0,8}", str(found)):
@@ -176,7 +176,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def refuse_foreign_report(record: Path, others: Iterable[Path]) -> None:
-    """A report may replace an earlier one, which is known by its JSON `record`, and nothing else."""
+    """Refuse to replace anything but an earlier report, which is known by its JSON `record`."""
     with suppress(DamagedError):
         read_json(record)
         return

@@ -18,7 +18,7 @@ def checksums_of(folder: Path) -> dict[str, str]:
 
 
 def check_adapter(folder: Path) -> None:
-    """Raise unless its files are those that its lineage lists. Another tool's adapter has no lineage, and passes."""
+    """Raise unless an adapter's files are those that its lineage lists. Another tool's has no lineage, and passes."""
     run = RunFolder(folder.resolve().parent)
     is_in_run = folder.resolve() in run.adapters.values() and run.is_run()
     if not (is_in_run or (folder / LINEAGE).exists()):
@@ -50,7 +50,7 @@ def is_whole(folder: RunFolder) -> bool:
 
 
 def cause_of(error: InputError) -> str:
-    """Its message without the cure."""
+    """An error's message without its advice."""
     return str(error).removesuffix(f" {REBUILD}").partition(" Restore it")[0]
 
 

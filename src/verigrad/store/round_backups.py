@@ -84,14 +84,14 @@ def _fingerprint(stored: RunFolder) -> str:
 
 
 def _set_aside(stored: RunFolder, folder: RunFolder) -> None:
-    """Under a name that only the very same rounds can have."""
+    """Move rounds aside, under a name that only the very same rounds can have."""
     aside = RunFolder(folder.set_aside / f"{key_of_rounds(stored)}-{stored.finished_rounds()}-{_fingerprint(stored)}")
     _move_rounds(stored, aside)
     aside.path.touch()
 
 
 def _move_rounds(source: RunFolder, target: RunFolder) -> None:
-    """The tables go last, so that after a kill the same move is made again."""
+    """Move rounds and their checkpoints. The tables go last, so that after a kill the same move is made again."""
     for old, new in [
         (source.checkpoints, target.checkpoints),
         (source.table_folder("timings"), target.table_folder("timings")),
@@ -104,7 +104,7 @@ def _move_rounds(source: RunFolder, target: RunFolder) -> None:
 
 
 def _refuse_lost_metrics(folder: RunFolder, finished: int) -> None:
-    """Only one round can be unfinished, so tables beyond it are those of finished rounds."""
+    """Raise if a finished round has lost its metrics. Only one round can be unfinished, so later tables show that."""
     if max(numbered_files(folder.table_folder("batch")), default=0) > finished + 1:
         read_table(folder.round_table("metrics", finished + 1), "metrics")
 

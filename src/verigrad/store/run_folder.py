@@ -1,4 +1,4 @@
-"""Where everything lies in a run folder, and the lock that guards it."""
+"""Where everything lies in a run folder, the lock that guards it, and the checks that keep it off users' files."""
 
 import json
 import re
@@ -110,7 +110,7 @@ class RunFolder:
         return self.path / "timings" / f"{holdout_table.stem}.json"
 
     def finished_rounds(self) -> int:
-        """A round's metrics are the last of its tables to be written."""
+        """How many rounds are finished. A round's metrics are the last of its tables to be written."""
         return max(numbered_files(self.table_folder("metrics")), default=0)
 
     def refuse_unfinished_round(self, number: int) -> None:
@@ -125,7 +125,7 @@ class RunFolder:
                 pass
 
     def foreign_files(self) -> list[str]:
-        """Those that verigrad did not write."""
+        """The files in the folder that verigrad did not write."""
         names = [name for name in files_in(self.path) if not _INCIDENTAL.fullmatch(name)]
         if self.is_run():
             saved = {f"{path.name}/{name}" for path in self.adapters.values() for name in adapter_files(path)}
@@ -136,7 +136,7 @@ class RunFolder:
         return [name for name in names if not (self.work.is_dir() and _EARLY.fullmatch(name))]
 
     def refuse_foreign_files(self) -> None:
-        """A run replaces its files, and DVC stores or deletes all that lies among them, so it shares no folder."""
+        """Refuse a folder that holds other files, since a run replaces its own and DVC stores or deletes the rest."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path}: is a file, so it cannot be a run folder.")
         refuse_inside_run(self.path)
@@ -161,7 +161,7 @@ class RunFolder:
 
 
 def refuse_foreign_dvc_file(folder: RunFolder) -> None:
-    """Recording a run replaces the .dvc file of its folder, which may be all that leads to the data in a remote."""
+    """Refuse to replace a .dvc file that may track the user's own data, and be all that leads to it in a remote."""
     path = Path(f"{folder.path.resolve()}.dvc")
     if not path.is_file():
         return
@@ -179,7 +179,7 @@ def refuse_foreign_dvc_file(folder: RunFolder) -> None:
 
 
 def _tracked_files(path: Path) -> list[str] | None:
-    """Those of the folder that a .dvc file stands for, or None if DVC's cache does not have their list."""
+    """The files of the folder that a .dvc file stands for, or None if DVC's cache does not have their list."""
     from dvc.exceptions import DvcException
     from dvc.repo import Repo
 

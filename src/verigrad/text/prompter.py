@@ -8,7 +8,7 @@ from typing import Any
 
 from verigrad.envs.sources.locate import Snapshot, read_keys
 from verigrad.envs.sources.mix import files_of, task_source
-from verigrad.envs.sources.rehearsal import with_rehearsal
+from verigrad.envs.sources.task_file import with_rehearsal
 from verigrad.model.renderer import encode_prompt
 from verigrad.model.sampling.interface import Limits
 from verigrad.problems.task_source import CurriculumState, TaskSource

@@ -1,13 +1,13 @@
 """The errors that the command line prints without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from verigrad.util.redaction import redact
 
 
 class _RedactedError(Exception):
-    """Its message may quote settings or a user's exception, and ends up in logs, artifacts and summary.json."""
+    """An error without secrets in its message, which may quote settings and ends up in logs and summary.json."""
 
     def __init__(self, message: str) -> None:
         super().__init__(redact(message))
@@ -53,3 +53,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if not options:
         return "There are none to choose from."
     return f"Did you mean '{nearest(word, options)}'? Choose from: {', '.join(options)}."
+
+
+def first_few(names: Sequence[str], most: int = 10) -> str:
+    """A list for a message, such as "a, b, and 3 more"."""
+    more = f", and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

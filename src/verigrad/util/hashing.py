@@ -24,6 +24,6 @@ def hash_file(path: Path) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def _hash_version(path: Path, version: tuple[int, ...]) -> bytes:
-    """A run pins its model and data more than once, and gigabytes should be read only the first time."""
+    """Hash one version of a file, once: a run pins its model and data, which may be gigabytes, several times."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()

@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes: of the GPU if the model is on one, and otherwise resident memory."""
+    """The most bytes in use so far: of the GPU if the model is on one, and otherwise of resident memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -30,7 +30,7 @@ class TokenBudget:
         self.tokens, self._key, self._can_retry = tokens, key, can_retry
 
     def spend(self, work: Callable[[int], _T]) -> _T:
-        """`work` takes the budget, and must start from nothing each time that it is called."""
+        """Call `work` with the budget until memory suffices. It must start from nothing each time."""
         while True:
             try:
                 return work(self.tokens)
@@ -52,7 +52,7 @@ class TokenBudget:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch has no class for it."""
+    """Whether an error means that memory ran out. On a CPU, torch has no class for that."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         words in str(error) for words in ("can't allocate memory", "std::bad_alloc", "CUBLAS_STATUS_ALLOC_FAILED")
     )

@@ -27,7 +27,8 @@ def own() -> int:
 
 def share(costs: Sequence[int]) -> list[int]:
     """The numbers of this rank's items. Each goes, dearest first, to the rank that has least so far."""
-    loads, mine = [0] * count(), []
+    loads = [0] * count()
+    mine = []
     for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
         rank = loads.index(min(loads))
         loads[rank] += costs[item]
@@ -52,7 +53,8 @@ def gather(value: Any) -> list[Any]:
 
 
 def least(number: int) -> int:
-    _exchange(dist.all_reduce, found := torch.tensor(number), dist.ReduceOp.MIN)
+    found = torch.tensor(number)
+    _exchange(dist.all_reduce, found, dist.ReduceOp.MIN)
     return int(found)
 
 
@@ -61,7 +63,7 @@ def copy_leaders(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def add_gradients(parameters: Iterable[torch.nn.Parameter]) -> None:
-    """A sum, and not DDP's mean: every rank has divided by the whole step's count already."""
+    """Sum the gradients over the ranks. It is not DDP's mean, as each has divided by the whole step's count."""
     if count() == 1:
         return
     trained = list(parameters)
@@ -80,21 +82,24 @@ def _in_buckets(tensors: Iterable[torch.Tensor], exchange: Callable[[torch.Tenso
     buckets: list[list[torch.Tensor]] = []
     size = _BUCKET_VALUES
     for tensor in tensors:
-        if (size := size + tensor.numel()) > _BUCKET_VALUES:
+        size += tensor.numel()
+        if size > _BUCKET_VALUES:
             buckets.append([])
             size = tensor.numel()
         buckets[-1].append(tensor)
     for bucket in buckets:
-        exchange(flat := torch.cat([tensor.flatten() for tensor in bucket]))
+        flat = torch.cat([tensor.flatten() for tensor in bucket])
+        exchange(flat)
         if receives:
             for tensor, values in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
                 tensor.copy_(values.view_as(tensor))
 
 
 def _from_rank(rank: int, value: Any) -> Any:
-    """As JSON, since torch's own exchange of objects unpickles what it is sent."""
+    """Broadcast a rank's value as JSON, since torch's own exchange of objects unpickles what it is sent."""
     text = bytearray(json.dumps(value).encode() if rank == own() else b"")
-    _exchange(dist.broadcast, size := torch.tensor(len(text)), rank)
+    size = torch.tensor(len(text))
+    _exchange(dist.broadcast, size, rank)
     text = text or bytearray(int(size))
     _exchange(dist.broadcast, torch.frombuffer(text, dtype=torch.uint8), rank)
     return json.loads(text)

@@ -100,12 +100,12 @@ def hide(value: Any, name: str = "", least: int = MAYBE) -> Any:
 
 
 def _name_within(outer: str, name: str) -> str:
-    """What is under `api_keys` is a key, whatever its own name."""
+    """The name to judge a nested value by. What is under `api_keys` is a key, whatever its own name."""
     return name if name in _BESIDE_A_KEY else max(name, outer, key=_name_score)
 
 
 def _names_in_list(name: str, parts: list[Any]) -> Iterator[str]:
-    """A command's flag names the word after it, as the first of a header's two parts does."""
+    """The name to judge each item by. A flag names the word after it, as the first of a header's two parts does."""
     is_header = len(parts) == 2 and "header" in name.lower()
     yield name
     for part in parts:
@@ -122,12 +122,12 @@ def remember(secret: str) -> None:
 
 
 def known_secrets() -> list[str]:
-    """For another process to `remember`."""
+    """The secrets that this process knows, for another to `remember`."""
     return sorted(_known | _secrets_in(tuple(os.environ.items())))
 
 
 def remember_variable(name: str, variable: str) -> None:
-    """For a variable that an option names. It may also hold something harmless, such as a model's name."""
+    """Remember the value of a variable that an option names, unless it is harmless, as a model's name is."""
     value = os.environ[variable]
     hide(value, max(name, variable, key=_name_score))
     if _RANDOM.search(value):
@@ -135,7 +135,7 @@ def remember_variable(name: str, variable: str) -> None:
 
 
 def redact(text: str) -> str:
-    """Without the secrets of this process's settings and environment, or anything else that surely is one."""
+    """Take out of a text the secrets of this process's settings and environment, and all that surely is one."""
     for spelling in _spellings(frozenset(_known), tuple(os.environ.items())):
         text = text.replace(spelling, REDACTED)
     return _without_spans(text, SURELY)
@@ -163,7 +163,8 @@ def _spellings(known: frozenset[str], environment: tuple[tuple[str, str], ...]) 
 
 
 def _without_spans(text: str, least: int) -> str:
-    parts, done = [], 0
+    parts = []
+    done = 0
     for start, end in sorted(_spans(text, least)):
         if start >= done:
             parts += [text[done:start], REDACTED]
@@ -206,6 +207,6 @@ def _value_score(value: str) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _name_score(name: str) -> int:
-    """-1 for a name that says nothing of keys. `X-Api-Key` and `xApiKey` are both read as `x_api_key`."""
+    """How likely a name is to hold a secret, or -1. `X-Api-Key` and `xApiKey` are both read as `x_api_key`."""
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z\d])", "_", name).strip("_").lower()
     return next((score for score, pattern in _NAMES if pattern.search(words)), -1)

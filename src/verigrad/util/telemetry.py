@@ -12,6 +12,6 @@ TELEMETRY_OFF = {
 
 
 def turn_off_telemetry() -> None:
-    """Call before those libraries are imported: some read their settings only once."""
+    """Set the libraries' switches. Call it before they are imported, since some read their settings only once."""
     for name, value in TELEMETRY_OFF.items():
         os.environ.setdefault(name, value)

@@ -1,4 +1,4 @@
-"""Standard error is for progress, and standard output for results. Neither reads text as markup."""
+"""Print progress to standard error and results to standard output. Neither reads text as markup."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -48,7 +48,7 @@ def plain_table(rows: Sequence[Mapping[str, str]]) -> Table:
 
 
 def printable(text: str) -> str:
-    """On one line, and with no character that a terminal would obey."""
+    """Escape text so that it is on one line, with no character that a terminal would obey."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 

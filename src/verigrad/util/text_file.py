@@ -19,7 +19,7 @@ _ENCODINGS = (
     "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 "
     "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp874 koi8-r gb18030 big5 cp932 euc-jp cp949"
 ).split()
-_PIECE, _SAMPLE = 2**16, 2**23
+_CHUNK, _SAMPLE = 2**16, 2**23
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -45,10 +45,10 @@ def open_text(path: Path, name: str, encoding: str | None = None) -> Iterator[Te
 
 def _detect(path: Path, name: str) -> str:
     with path.open("rb") as file:
-        start = file.read(_PIECE)
+        start = file.read(_CHUNK)
         # The only accent may be on the last line.
-        pieces = itertools.chain([start], iter(functools.partial(file.read, _PIECE), b""))
-        data = next((piece + file.read(_SAMPLE) for piece in pieces if not piece.isascii()), start)
+        chunks = itertools.chain([start], iter(functools.partial(file.read, _CHUNK), b""))
+        data = next((chunk + file.read(_SAMPLE) for chunk in chunks if not chunk.isascii()), start)
         # chardet forgives half a character at the end only if it has cut the data itself.
         length = len(data) - 4 if file.read(1) else len(data) + 1
     found = chardet.detect(data, max_bytes=length, include_encodings=_ENCODINGS, compat_names=False)

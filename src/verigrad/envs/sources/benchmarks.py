@@ -39,7 +39,7 @@ BENCHMARKS = {
 
 
 def benchmark_files(entry: BenchmarkEntry) -> list[DataFile]:
-    """Of a data set with several splits, those of `test`."""
+    """Find a benchmark's files. Of a data set with several splits, they are those of `test`."""
     published = BENCHMARKS[entry.name]
     try:
         files = locate(entry.path, None) if entry.path else locate(published.repository, published.subset)
@@ -50,10 +50,11 @@ def benchmark_files(entry: BenchmarkEntry) -> list[DataFile]:
 
 
 def benchmark_tasks(config: TextSettings) -> pa.Table:
-    """With `benchmarks.size`, the same sample for every run."""
+    """Read the benchmarks' tasks. With `benchmarks.size`, every run gets the same sample."""
     tasks = []
     for entry in config.benchmarks.sets:
-        published, rows = BENCHMARKS[entry.name], TaskRows(entry.name, benchmark_files(entry), {}, entry.name)
+        published = BENCHMARKS[entry.name]
+        rows = TaskRows(entry.name, benchmark_files(entry), {}, entry.name)
         if place := rows.without_answer():
             raise InputError(f"{place}: the row has no answer.")
         if len(rows) != published.rows:
@@ -68,7 +69,7 @@ def benchmark_tasks(config: TextSettings) -> pa.Table:
 
 
 def as_benchmarks_are_asked(config: AnyText) -> AnyText:
-    """The same for every pipeline, so that scores compare: no examples, no stop texts, and the math verifier."""
+    """The settings under which every pipeline is benchmarked: no examples, no stop texts, and the math verifier."""
     engine = config.sampler.model_dump(include={"name", "batch_tokens", "vllm"})
     sampler = Sampler(max_new_tokens=config.benchmarks.max_new_tokens, **engine)
     changes = {
@@ -84,5 +85,5 @@ def count_trained_on(config: TextSettings, task_ids: Collection[str]) -> int:
     """How many of these benchmark questions are among the pipeline's training rows."""
     keys = np.array([int(identity.partition("#")[2], 16) for identity in task_ids], np.uint64)
     files = files_of(config).values()
-    training = [file.question_keys[file.splits == 0] for file in files]
+    training = [file.question_keys[file.rows_in("train")] for file in files]
     return int(np.isin(keys, np.concatenate(training)).sum()) if training else 0

@@ -1,4 +1,4 @@
-"""Conversations, as chat templates, ShareGPT and Alpaca's histories write them."""
+"""Read conversations, as chat templates, ShareGPT and Alpaca's histories write them."""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-"""A question's options, however a file writes them, and which of them its answer names."""
+"""Read a question's options, however a file writes them, and find the one that its answer names."""
 
 import functools
 import logging
@@ -110,7 +110,7 @@ def _from_mapping(value: dict[Any, Any], question: str) -> Options:
 
 
 def _marked(texts: list[str], are_right: Sequence[bool], question: str) -> Options:
-    """In another order, since such files often put the right one first in every row."""
+    """Shuffle options that are marked as right or wrong, since such files often put the right one first."""
     pairs = list(zip(texts, are_right, strict=False))
     # Options that are only letters refer to a list in the question.
     if not all(len(text) == 1 for text in texts):
@@ -214,7 +214,7 @@ class AnswerKey:
         logger.warning("It is assumed that an answer %s, but %s", READINGS[self._readings[0]], doubt)
 
     def _by_label_or_text(self, places: dict[str, int]) -> int:
-        """The answer "a" may be the first option, or the one that says "a"."""
+        """Choose between the first option and the one that says "a", for an answer such as "a"."""
         if len(places) == 1:
             self._has_letters |= "label" in places
             self._has_texts |= "answer_text" in places

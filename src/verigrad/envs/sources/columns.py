@@ -53,7 +53,7 @@ def mapping_of(part: str, column: str) -> str:
 
 
 class ColumnLayout:
-    """The parts of a task, for rows with the columns of `row`. `shown` are those that `prompt.question` names."""
+    """Which columns hold each part of a task, in rows like `row`. `shown` are those that `prompt.question` names."""
 
     def __init__(self, row: Mapping[str, Any], mapping: Mapping[str, str], shown: Sequence[str] = ()) -> None:
         self.columns = columns = tuple(row)
@@ -97,7 +97,7 @@ class ColumnLayout:
         return part in self._paths or part in self._templates or part in self._lists
 
     def column_of(self, part: str) -> str:
-        """As a mapping would name it. It is empty unless one column holds the part."""
+        """The one column that holds a part, as a mapping would name it, or else empty text."""
         return ".".join(self._paths.get(part, ()))
 
     def columns_of(self, part: str) -> list[str]:
@@ -207,7 +207,7 @@ class ColumnLayout:
             self._paths[part] = found
 
     def _find_picked_answers(self, row: Mapping[str, Any], mapping: Mapping[str, str]) -> None:
-        """A list named `answers` holds options, and not right answers, if another column picks one of them."""
+        """Take a list named `answers` for options, and not for right answers, if another column picks one of them."""
         answers = self._names.get("answers")
         if answers is None or answers in self.unused or self.has("choices") or len(listed(row[answers])) < 2:
             return
@@ -226,7 +226,7 @@ class ColumnLayout:
                 return
 
     def _find_options(self, row: Mapping[str, Any]) -> None:
-        """Options that have a column each."""
+        """Find options that have a column each."""
         if self.has("choices"):
             return
         for stem, columns in column_series(self._free()).items():
@@ -249,13 +249,13 @@ class ColumnLayout:
         return answer in (*texts, *places) or (not answer and len(texts) > 2)
 
     def _find_wrong_options(self) -> None:
-        """Wrong answers that stand beside the right one."""
+        """Find wrong answers that stand beside the right one."""
         wrong = [[column] for name, column in self._free().items() if WRONG_OPTIONS.fullmatch(name)]
         if wrong and self.has("answer") and not self.has("choices"):
             self._lists["wrong_options"] = wrong
 
     def _find_context(self, row: Mapping[str, Any], mapping: Mapping[str, str], shown: Sequence[str]) -> None:
-        """A mapping that joins columns is the whole question, and nothing is added to it unasked."""
+        """Find the columns that go with the question. A mapping that joins columns is whole, and gets none unasked."""
         free = self._free()
         if "context" not in mapping and not self.is_template("question"):
             asked = plain_name(self.column_of("question"))
@@ -274,7 +274,7 @@ class ColumnLayout:
                 self._lists.setdefault("context", []).append(self._path_of(name))
 
     def _find_feedback(self, mapping: Mapping[str, str]) -> None:
-        """A `label` beside a reply may say whether that reply is good, as in KTO's data."""
+        """Note a `label` that may say whether the reply beside it is good, as in KTO's data."""
         if plain_name(self.column_of("answer")) != "label" or any(role.startswith("answer") for role in mapping):
             return
         free = self._free()

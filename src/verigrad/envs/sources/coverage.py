@@ -1,4 +1,4 @@
-"""What a file's hold-out cannot show: rows that training nearly repeats, and categories that it lacks."""
+"""Find what a file's hold-out cannot show: rows that training nearly repeats, and categories that it lacks."""
 
 import re
 from collections import defaultdict
@@ -8,25 +8,26 @@ import numpy as np
 
 from verigrad.envs.sources.row_reader import words_of
 from verigrad.envs.sources.task_file import TaskFile
-from verigrad.types import SPLITS, Finding, Split
+from verigrad.types import Finding, Split
+from verigrad.util.errors import first_few
 
 # A large file is judged by a sample, so that this takes about a second.
 _HELD_BACK_ROWS, _TRAINING_ROWS, _CHARACTERS = 500, 20_000, 5_000_000
-_CATEGORIES_NAMED = 10
 
 
 def coverage_findings(files: Sequence[TaskFile]) -> Iterator[Finding]:
-    """They are no alarms, since tasks that follow one pattern may be just what is wanted."""
+    """Report near-duplicates and missing categories. Neither is an alarm, since either may be just what is wanted."""
     training = [row for file in files for row in _sample(file, "train", _TRAINING_ROWS // len(files))]
     for file in files:
-        yield from _near_duplicates(file, training)
+        yield from _near_duplicate_findings(file, training)
         yield from _missing_categories(file)
 
 
 def _sample(file: TaskFile, split: Split, count: int) -> list[tuple[str, str]]:
     """The place and the question of rows from all over a split."""
-    members = np.flatnonzero(file.splits == SPLITS.index(split))
-    rows, characters = [], 0
+    members = file.rows_in(split)
+    rows = []
+    characters = 0
     for index in members[np.argsort(file.keys[members], kind="stable")[:count]].tolist():
         question = file.rows[index]["question"]
         rows.append((file.rows.place(index), question))
@@ -36,7 +37,7 @@ def _sample(file: TaskFile, split: Split, count: int) -> list[tuple[str, str]]:
     return rows
 
 
-def _near_duplicates(file: TaskFile, training: Sequence[tuple[str, str]]) -> Iterator[Finding]:
+def _near_duplicate_findings(file: TaskFile, training: Sequence[tuple[str, str]]) -> Iterator[Finding]:
     held = {split: _sample(file, split, _HELD_BACK_ROWS) for split in ("holdout", "validation")}
     rows = [*held["holdout"], *held["validation"]]
     twins = near_duplicates([question for _, question in rows], [question for _, question in training])
@@ -57,19 +58,16 @@ def _near_duplicates(file: TaskFile, training: Sequence[tuple[str, str]]) -> Ite
 
 def _missing_categories(file: TaskFile) -> Iterator[Finding]:
     categories = np.asarray(file.rows.categories)
-    trained, held = (
-        set(np.unique(categories[file.splits == SPLITS.index(split)]).tolist()) for split in ("train", "holdout")
-    )
+    trained, held = (set(categories[file.rows_in(split)].tolist()) for split in ("train", "holdout"))
     missing = sorted(
         name for name, number in file.rows.category_numbers.items() if number in trained and number not in held
     )
     if not (missing and held):
         return
-    more = f", and {len(missing) - _CATEGORIES_NAMED:,} more" if len(missing) > _CATEGORIES_NAMED else ""
     yield Finding(
         "categories",
         f"{file.name}: some categories have no hold-out row.",
-        f"These are trained on and never scored: {', '.join(missing[:_CATEGORIES_NAMED])}{more}.",
+        f"These are trained on and never scored: {first_few(missing)}.",
         "Add rows to them, or raise the source's holdout_share.",
         alarm=False,
     )

@@ -28,10 +28,11 @@ def generated_source(entry: SourceEntry, *, steps: bool, shown: Sequence[str] = 
 
 
 class Generator:
-    """The function takes `rng`, and `level` if it has levels. It returns a row, or a question and its answer."""
+    """Draws tasks from a user's function of `rng` and perhaps `level`, which returns a row or a question and answer."""
 
     def __init__(self, name: str, mapping: Mapping[str, str], shown: Sequence[str] = ()) -> None:
-        self.name, self._function = name, load_function(name)
+        self.name = name
+        self._function = load_function(name)
         self._reader = RowReader(mapping, name.rpartition(":")[2], shown=shown)
         self._has_levels = "level" in inspect.signature(self._function).parameters
         # Several rows show how the answers count the options, if there are any.

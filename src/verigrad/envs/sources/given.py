@@ -23,13 +23,14 @@ from verigrad.util.hashing import digest
 
 logger = logging.getLogger(__name__)
 
-_PROMPT_NAMES, _SIDES = ("prompt", "question"), ("chosen", "rejected")
+_PROMPT_NAMES = ("prompt", "question")
+_SIDES = ("chosen", "rejected")
 _OTHER_CHAT = re.compile(r"""\[?\{['"](?:role|content|from|value)['"]:""")
 _READER = RowReader({"question": "prompt"}, "pairs")
 
 
 def read_pairs(name: str) -> Sequence[Task]:
-    """`given` holds each one's chosen and rejected answer. The rows are read once for as long as they stay the same."""
+    """Read a file of preference pairs, unless it is unchanged. A task's `given` has its chosen and rejected answer."""
     return _read_pairs(name, pin_files(locate(name, None)))
 
 
@@ -43,9 +44,10 @@ def _read_pairs(name: str, pin: str) -> list[Task]:
             if not any(map(as_text, row.values())):
                 continue
             try:
-                tasks.append(task := _pair({plain_name(column): value for column, value in row.items()}))
+                task = _pair({plain_name(column): value for column, value in row.items()})
             except RowError as error:
                 raise InputError(f"{file.path}:{number}: {error}") from error
+            tasks.append(task)
             if not all(task["given"]) or len(set(task["given"])) == 1:
                 useless.append(f"{file.path}:{number}")
     if len(useless) == len(tasks):
@@ -62,17 +64,20 @@ def _header_score(cells: Sequence[str]) -> int:
 
 def _pair(row: dict[str, Any]) -> Task:
     needed = f"Pairs need prompt, chosen and rejected, and the columns are: {', '.join(row)}."
-    for side in (side for side in _SIDES if side not in row):
-        raise RowError(f"there is no column '{side}'. {needed}")
+    for side in _SIDES:
+        if side not in row:
+            raise RowError(f"there is no column '{side}'. {needed}")
     (before, chosen), (also_before, rejected) = (_side(side, row[side]) for side in _SIDES)
     if chosen and rejected and before != also_before:
         raise RowError("the two sides differ before their last message, so they do not answer one prompt.")
     column = next((name for name in _PROMPT_NAMES if name in row), None)
-    if not (prompt := _whole_prompt(row[column] if column else None, before or also_before)):
+    prompt = _whole_prompt(row[column] if column else None, before or also_before)
+    if not prompt:
         raise RowError("the prompt is empty." if column else f"there is no column 'prompt'. {needed}")
     if prompt[-1]["role"] != "user":
         raise RowError("the prompt does not end with a user's message.")
-    if (system := as_text(row.get("system"))) and prompt[0]["role"] != "system":
+    system = as_text(row.get("system"))
+    if system and prompt[0]["role"] != "system":
         prompt = [{"role": "system", "content": system}, *prompt]
     task: Task = _READER.read({"prompt": prompt, "category": row.get("category")}) | {"row": None}
     return for_table(task) | {"id": digest(prompt, chosen, rejected), "answer": chosen, "given": [chosen, rejected]}
@@ -91,7 +96,7 @@ def _side(name: str, value: Any) -> tuple[Messages, str]:
 
 
 def _whole_prompt(prompt: Any, in_sides: Messages) -> Messages:
-    """Some sets repeat the prompt in both sides, and others go on from it there."""
+    """Join a pair's prompt with the turns in its sides. Some sets repeat the prompt there, and others go on from it."""
     turns = as_messages(prompt)
     if not turns and ((prompt and isinstance(prompt, list | dict)) or _OTHER_CHAT.match(as_text(prompt))):
         raise RowError(f"the prompt should be text, or messages with a role and content, not {prompt!r:.60}.")
@@ -113,7 +118,8 @@ def pin_rollouts(run: str) -> str:
     folder = RunFolder.existing(Path(run))
     if is_control(read_json(folder.config)["config"]):
         raise InputError(f"{run}: is a run in an environment, so it has no answers to train on.")
-    if not (accepted := accepted_rollouts(folder, folder.finished_rounds())):
+    accepted = accepted_rollouts(folder, folder.finished_rounds())
+    if not accepted:
         raise InputError(f"{run}: has no finished round with a sampled answer that was right.")
     return digest(accepted)
 

@@ -29,7 +29,7 @@ class DataFile(NamedTuple):
 
 
 def locate(name: str, subset: str | None) -> list[DataFile]:
-    """Only the names come from the `datasets` library, whose own readers would turn the answer 007 into 7."""
+    """Find a source's files. The `datasets` library gives only their names, as its readers would turn 007 into 7."""
     if os.path.isfile(name):  # noqa: PTH113 - Path.is_file raises on a name that is too long for a file
         files = [DataFile(Path(name), sheet=subset)]
     else:
@@ -51,7 +51,8 @@ def _download(name: str) -> Path:
     is_on_hub = re.fullmatch(r"[\w.-]{1,96}/[\w.-]{1,96}", name) and not name.lower().endswith(_DATA_SUFFIXES)
     if not is_on_hub or Path(name).parent.is_dir():
         hint = f" Did you mean '{nearest(name, FAMILIES)}'?" if name.isalpha() else ""
-        hint = f" Name its function too, as in {name}:generate." if name.endswith(".py") else hint
+        if name.endswith(".py"):
+            hint = f" Name its function too, as in {name}:generate."
         raise InputError(f"{name}: there is no such file, folder or task family.{hint}")
 
     from huggingface_hub import snapshot_download
@@ -89,6 +90,8 @@ def _saved_shards(folder: Path) -> list[Path]:
 
 
 class Snapshot:
+    """A generation's own copy of its task files, with what its line knew of them. `tasks.snapshot` names it."""
+
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self.index = self.path / "files.json"

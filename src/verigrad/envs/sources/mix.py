@@ -1,4 +1,4 @@
-"""A pipeline's sources, as one."""
+"""Combine a pipeline's families, generators and task files into one source of tasks."""
 
 import functools
 import logging
@@ -27,7 +27,8 @@ logger = logging.getLogger(__name__)
 
 
 def task_source(config: TextSettings) -> TaskSource:
-    entries, files = config.tasks.entries, files_of(config)
+    entries = config.tasks.entries
+    files = files_of(config)
     all_files = list((files | retention_files(config)).values())
     sources: list[Source] = []
     for entry in entries:
@@ -41,10 +42,11 @@ def task_source(config: TextSettings) -> TaskSource:
 
 
 class WithoutRowsOf:
-    """A generated question that a file has too could be in another split there."""
+    """A generated source less the questions that files have too, which could be in another split there."""
 
     def __init__(self, files: Sequence[TaskFile], source: Source) -> None:
-        self.name, self._source = source.name, source
+        self.name = source.name
+        self._source = source
         self._taken = {key for file in files for key in file.question_keys.tolist()}
 
     def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
@@ -54,19 +56,22 @@ class WithoutRowsOf:
 
 def files_of(config: TextSettings) -> dict[str, TaskFile]:
     """A pipeline's task files, by label."""
-    retained, snapshot = retention_files(config), config.tasks.snapshot
+    retained = retention_files(config)
     # The retention sets are scored as the sources of a pipeline of their own.
     if any(entry.label in retained for entry in config.tasks.entries):
         return retained
-    return task_files(config.tasks.entries, config.prompt.columns, snapshot, tuple(retained.values()))
+    return task_files(config.tasks.entries, config.prompt.columns, config.tasks.snapshot, tuple(retained.values()))
 
 
 def retention_files(config: TextSettings) -> dict[str, TaskFile]:
-    """By label. Each is read alone and is not split."""
-    shown, snapshot = config.retention_prompt.columns, config.tasks.snapshot
+    """The files of a pipeline's retention sets, by label. Each is read alone and is not split."""
+    snapshot = config.tasks.snapshot
     return {
         entry.label: _read_unsplit(
-            entry.model_dump_json(exclude={"verifiers"}), shown, snapshot, _pins([entry], snapshot)
+            entry.model_dump_json(exclude={"verifiers"}),
+            config.retention_prompt.columns,
+            snapshot,
+            pin_files(_data_files(entry, snapshot)),
         )
         for entry in config.retention.sources
         if not entry.is_generated
@@ -87,7 +92,10 @@ def task_files(
     if not files:
         return {}
     dumped = tuple(entry.model_dump_json() for entry in files)
-    return _read(dumped, shown, len(entries) > 1, snapshot, retained, _pins(files, snapshot))
+    inputs = [_data_files(entry, snapshot) for entry in files]
+    if snapshot:
+        inputs.append([DataFile(Snapshot(snapshot).trained)])
+    return _read(dumped, shown, len(entries) > 1, snapshot, retained, tuple(map(pin_files, inputs)))
 
 
 @functools.lru_cache(maxsize=4)
@@ -108,8 +116,7 @@ def _read(
     leave_out_repeats(files)
     for file in files:
         for other in retained:
-            cause = f"the question is also in the retention set {other.name}."
-            file.leave_out(_are_in(file, other), cause)
+            file.leave_out(_are_in(file, other), f"the question is also in the retention set {other.name}.")
         if snapshot:
             # A row can change sides as a file is edited, or its shares are.
             is_trained = np.isin(file.keys, read_keys(Snapshot(snapshot).trained))
@@ -119,7 +126,7 @@ def _read(
 
 
 @functools.lru_cache(maxsize=256)
-def _read_unsplit(dumped: str, shown: tuple[str, ...], snapshot: str | None, pins: tuple[str, ...]) -> TaskFile:
+def _read_unsplit(dumped: str, shown: tuple[str, ...], snapshot: str | None, pin: str) -> TaskFile:
     entry = SourceEntry.model_validate_json(dumped)
     file = TaskFile(entry.label, _rows_of(entry, Path(entry.label).name, shown, snapshot), shares=None)
     leave_out_repeats([file])
@@ -129,13 +136,7 @@ def _read_unsplit(dumped: str, shown: tuple[str, ...], snapshot: str | None, pin
 
 def _rows_of(entry: SourceEntry, category: str, shown: tuple[str, ...], snapshot: str | None) -> TaskRows:
     files = _data_files(entry, snapshot)
-    try:
-        return TaskRows(entry.name, files, entry.columns, category, encoding=entry.encoding, shown=shown)
-    except InputError as error:
-        # The file to mend is the user's own, and not the snapshot's copy.
-        for file in files:
-            error.args = (str(error).replace(str(file.path), str(file.original or file.path)),)
-        raise
+    return TaskRows(entry.name, files, entry.columns, category, encoding=entry.encoding, shown=shown)
 
 
 def _are_in(file: TaskFile, other: TaskFile) -> np.ndarray:
@@ -150,11 +151,6 @@ def _report(file: TaskFile) -> None:
         logger.warning("%s", note)
     if file.rows.left_out:
         logger.warning("%s: %s", file.name, left_out_note(file.rows))
-
-
-def _pins(entries: Sequence[SourceEntry], snapshot: str | None) -> tuple[str, ...]:
-    trained = [[DataFile(Snapshot(snapshot).trained)]] if snapshot else []
-    return tuple(map(pin_files, [*(_data_files(entry, snapshot) for entry in entries), *trained]))
 
 
 def _data_files(entry: SourceEntry, snapshot: str | None) -> list[DataFile]:

@@ -27,7 +27,8 @@ class RetentionSets(NamedTuple):
 
 
 def retention_sets(config: TextSettings) -> RetentionSets:
-    asking, own_files = _as_asked(config), list(files_of(config).values())
+    asking = _as_asked(config)
+    own_files = list(files_of(config).values())
     examples: list[Task] = []
     tasks: list[Task] = []
     for source in task_source(asking).sources:
@@ -42,7 +43,8 @@ def retention_sets(config: TextSettings) -> RetentionSets:
 def _draw(source: Source, config: TextSettings) -> tuple[list[Task], list[Task]]:
     """One set's pool of solved examples, and its tasks. All of a file's rows serve."""
     alone = TaskSource([source], config.tasks.levels)
-    wanted, size = _POOL * config.prompt.examples, config.retention.size
+    wanted = _POOL * config.prompt.examples
+    size = config.retention.size
     if not isinstance(source, TaskFile):
         shown = alone.take("train", EXAMPLES_SEED, wanted)
         return shown, alone.take("validation", config.evaluation_seed, size)
@@ -55,7 +57,8 @@ def _draw(source: Source, config: TextSettings) -> tuple[list[Task], list[Task]]
 
 def _as_asked(config: TextSettings) -> TextSettings:
     """The pipeline's own prompt, limits and reward, but for what `retention` states. A family judges its own tasks."""
-    retention, own_verifier = config.retention, {"verifiers": [VerifierEntry(name="auto")]}
+    retention = config.retention
+    own_verifier = {"verifiers": [VerifierEntry(name="auto")]}
     entries = [
         entry.model_copy(update=own_verifier) if entry.name in FAMILIES and not entry.verifiers else entry
         for entry in retention.sources

@@ -43,7 +43,7 @@ _BESIDE_THE_QUESTION = frozenset(
 
 
 class ParsedRow(NamedTuple):
-    """All of a task that can make its row faulty."""
+    """The parts of a task that can make its row faulty."""
 
     question: str
     # The conversation, if there is one. It ends with the question, or with a prefill after that.
@@ -86,8 +86,12 @@ class RowReader:
         """Learn from all the rows how their answers count the options. A faulty row is named when it is read."""
         for row in rows:
             with suppress(RowError):
-                layout = self.layout(row)
-                self.parse(layout.parts(row), layout, may_guess=False)
+                self.parse_row(row)
+
+    def parse_row(self, row: Mapping[str, Any]) -> ParsedRow:
+        """Parse a row, and leave any doubt about its answer open."""
+        layout = self.layout(row)
+        return self.parse(layout.parts(row), layout, may_guess=False)
 
     def read(self, row: Mapping[str, Any]) -> Task:
         """The task in a row. `id` is empty if the row has none."""
@@ -147,11 +151,11 @@ class RowReader:
         if is_good is False:
             found = found._replace(remark=REJECTED)
         if turns is not None or prefill or "system" in parts or "history" in parts:
-            found = ParsedRow(found.question, _conversation(turns, found.question, prefill, parts), *found[2:])
+            found = found._replace(messages=_conversation(turns, found.question, prefill, parts))
         return found
 
     def _answered(self, question: str, cell: Any, parts: Mapping[str, Any], column: str) -> ParsedRow:
-        """With any options in the question, and the letter of one as the answer."""
+        """Read the answer. Any options go into the question, and the answer is then the letter of one."""
         if column == "reward_model.ground_truth" and isinstance(cell, dict) and cell.keys() == {"target"}:
             # As verl's search tasks list their right answers.
             cell, column = cell["target"], "targets"
@@ -170,10 +174,12 @@ class RowReader:
             return ParsedRow(question, None, "", remark=HIDDEN)
         if not answer:
             return ParsedRow(question, None, "")
-        if isinstance(cell, ClassLabel) and (place := _place_of_class(cell, options)) is not None:
+        place = _place_of_class(cell, options) if isinstance(cell, ClassLabel) else None
+        if place is not None:
             return ParsedRow(question, None, options.letter(place))
 
-        letters, doubt = [], None
+        letters = []
+        doubt = None
         for named in _named_options(cell, answer, options):
             place, own_doubt = self._key.find(named, options, column)
             if place is None:
@@ -184,7 +190,7 @@ class RowReader:
 
 
 def _place_of_class(label: ClassLabel, options: Options) -> int | None:
-    """A class is the option that says its name. Or else, with a class for each option, they are in one order."""
+    """Find the option that says a class's name. Or else, with a class for each option, they are in one order."""
     name = _class_name(label)
     if len(name) > 1 and name in options.texts:
         return options.texts.index(name)
@@ -321,9 +327,8 @@ def split_answer(value: Any) -> tuple[str, str | None]:
         working, _, last = text.rpartition("\n")
         if match := _LAST_LINE.fullmatch(last):
             return match[1] or match[2], working.strip()
-    if "\\boxed" in text and (boxed := final_box(text)):
-        return boxed, text
-    return text, None
+    boxed = final_box(text) if "\\boxed" in text else None
+    return (boxed, text) if boxed else (text, None)
 
 
 def words_of(text: str) -> list[str]:

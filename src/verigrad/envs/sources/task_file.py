@@ -2,13 +2,15 @@
 
 import itertools
 import json
+import math
 from collections.abc import Collection, Iterator, Sequence
+from random import Random
 
 import numpy as np
 
 from verigrad.envs.sources.row_reader import content_key, for_table, whole_prompt
 from verigrad.envs.sources.task_rows import UNSTATED, NoRowsError, TaskRows
-from verigrad.problems.task_source import Slot
+from verigrad.problems.task_source import Slot, Source
 from verigrad.types import SPLITS, Split, Task
 from verigrad.util.hashing import derive_seed, digest
 
@@ -19,15 +21,17 @@ Shares = tuple[float, float]
 
 class TaskFile:
     def __init__(self, name: str, rows: TaskRows, id_prefix: str = "", shares: Shares | None = (0.125, 0.125)) -> None:
-        """Without `shares` the rows are not split, and are all drawn as "train"."""
-        self.name, self.rows, self._id_prefix = name, rows, id_prefix
+        """Assign each row to a split. Without `shares` the rows are not split, and are all drawn as "train"."""
+        self.name = name
+        self.rows = rows
+        self._id_prefix = id_prefix
         self.keys = np.frombuffer(rows.keys, ">u8").astype(np.uint64)
         # Of the question alone, without any conversation before it.
         self.question_keys = np.frombuffer(rows.question_keys, ">u8")
         # An index into SPLITS for each row, or LEFT_OUT.
         self.splits = np.full(len(rows), LEFT_OUT, np.int8)
         stated = np.asarray(rows.stated)[~rows.unusable]
-        self.splits[~rows.unusable] = _first_splits(self.keys[~rows.unusable], stated, shares) if shares else 0
+        self.splits[~rows.unusable] = _initial_splits(self.keys[~rows.unusable], stated, shares) if shares else 0
         self.notes = rows.notes()
         only = set(np.unique(stated).tolist())
         if shares and only in ({1}, {2}):
@@ -38,7 +42,10 @@ class TaskFile:
         self._keeps_id[np.unique(ids, return_index=True)[1]] = True
 
     def sizes(self) -> dict[str, int]:
-        return {name: int((self.splits == number).sum()) for number, name in enumerate(SPLITS)}
+        return {split: len(self.rows_in(split)) for split in SPLITS}
+
+    def rows_in(self, split: Split) -> np.ndarray:
+        return np.flatnonzero(self.splits == SPLITS.index(split))
 
     def task(self, index: int) -> Task:
         task = self.rows[index]
@@ -52,13 +59,14 @@ class TaskFile:
         return np.flatnonzero(self.keys == np.uint64(key_of_task(task)))
 
     def leave_out(self, marked: np.ndarray, cause: str) -> None:
-        if len(found := np.flatnonzero(marked & (self.splits != LEFT_OUT))):
+        found = np.flatnonzero(marked & (self.splits != LEFT_OUT))
+        if len(found):
             self.splits[found] = LEFT_OUT
             self.notes.append(f"{self.rows.place(found[0])}: {cause} Rows left out like this: {len(found):,}.")
 
     def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
-        """Training goes through the rows again and again, in a new order each time. Other splits go once."""
-        members = np.flatnonzero(self.splits == SPLITS.index(split))
+        """Draw a split's rows. Training goes through them again and again, in a new order each time."""
+        members = self.rows_in(split)
         if not len(members):
             return
         first, skipped = divmod(next(slots).turn, len(members))
@@ -83,25 +91,26 @@ def shuffled(rows: np.ndarray, keys: np.ndarray, seed: int, epoch: int) -> np.nd
 
 
 def _by_content(keys: np.ndarray, shares: Shares) -> np.ndarray:
-    """Each key is a point between 0 and 1. The hold-out takes the first stretch, and validation the next."""
+    """Split rows by key, as points from 0 to 1. The hold-out takes the first stretch, and validation the next."""
     # The last three bits lead, so that shares of an eighth agree with `split_of`.
     points = (keys % 8 + (keys >> np.uint64(32)) / 2**32) / 8
     holdout, validation = shares
     return (points < holdout).astype(np.int8) + (points < holdout + validation)
 
 
-def _first_splits(keys: np.ndarray, stated: np.ndarray, shares: Shares) -> np.ndarray:
-    """Splits that the file states are kept, and those that it lacks are taken from its other rows by content."""
+def _initial_splits(keys: np.ndarray, stated: np.ndarray, shares: Shares) -> np.ndarray:
+    """Keep the splits that the file states, and take those that it lacks from its other rows by content."""
     by_content = _by_content(keys, shares)
+    stated_splits = np.unique(stated)
     # A file with one split has nothing to keep apart.
-    if len(stated_splits := np.unique(stated)) == 1:
+    if len(stated_splits) == 1:
         return by_content
     by_content[np.isin(by_content, stated_splits)] = 0
     return np.where(np.isin(stated, (UNSTATED, 0)), by_content, stated)
 
 
 def _scrambled(keys: np.ndarray, seed: int) -> np.ndarray:
-    """SplitMix64's last step. A row's rank depends on its content alone, so added rows do not reorder the others."""
+    """Mix keys with a seed, by SplitMix64's last step. Added rows do not reorder the others."""
     mixed = keys ^ np.uint64(seed)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
@@ -109,7 +118,7 @@ def _scrambled(keys: np.ndarray, seed: int) -> np.ndarray:
 
 
 def leave_out_repeats(files: Sequence[TaskFile]) -> None:
-    """A question stays only in the most guarded split that has it, and only once, over all the files."""
+    """Keep each question once over all the files, in the most guarded split that has it."""
     keys, splits = (np.concatenate([getattr(file, name) for file in files]) for name in ("keys", "splits"))
     questions, answers = (np.concatenate([getattr(f.rows, name) for f in files]) for name in ("questions", "answers"))
     starts = np.cumsum([0, *(len(file.rows) for file in files)])
@@ -125,7 +134,8 @@ def leave_out_repeats(files: Sequence[TaskFile]) -> None:
         number = int(np.searchsorted(starts, index, "right")) - 1
         return files[number].rows.place(index - starts[number])
 
-    twin, original = keeper(keys), keeper(questions)
+    twin = keeper(keys)
+    original = keeper(questions)
     in_use = splits != LEFT_OUT
     leaks = in_use & (splits != splits[twin])
     repeats = in_use & ~leaks & (original != np.arange(len(keys)))
@@ -137,7 +147,58 @@ def leave_out_repeats(files: Sequence[TaskFile]) -> None:
     ]
     for file, start, end in zip(files, starts, starts[1:], strict=False):
         for marked, other, note in kinds:
-            if len(found := np.flatnonzero(marked[start:end])):
-                file.splits[found] = LEFT_OUT
-                account = note.format(place(other[start + found[0]]))
-                file.notes.append(f"{file.rows.place(found[0])}: {account} Rows left out like this: {len(found):,}.")
+            own = marked[start:end]
+            if own.any():
+                file.leave_out(own, note.format(place(other[start + own.argmax()])))
+
+
+# After this many, the new rows are drawn like any others, so that a handful is not learned by heart.
+_PASSES = 4
+
+
+def with_rehearsal(file: TaskFile, new_keys: np.ndarray, share: float, examples: Sequence[Task]) -> Source:
+    """A source that draws the file's new rows in turn, and gives `share` of the draws to its old ones, if any."""
+    rows = file.rows_in("train")
+    rows = rows[~np.isin(file.keys[rows], np.array(list(map(key_of_task, examples)), np.uint64))]
+    is_new = np.isin(file.keys[rows], new_keys)
+    return file if is_new.all() else _Rehearsal(file, rows[is_new], rows[~is_new], share)
+
+
+class _Rehearsal:
+    def __init__(self, file: TaskFile, new: np.ndarray, old: np.ndarray, share: float) -> None:
+        self.name = file.name
+        self._file = file
+        self._new = new
+        self._new_share = 1 - share
+        self._old = _ByCategory(file, old)
+        self._all = _ByCategory(file, np.concatenate([old, new]))
+
+    def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
+        assert split == "train"
+        first = next(slots).turn
+        passes = (shuffled(self._new, self._file.keys, seed, epoch) for epoch in range(_PASSES))
+        new = itertools.islice(itertools.chain.from_iterable(passes), self._new_before(first), None)
+        for turn in itertools.count(first):
+            rng = Random(derive_seed(seed, "rehearsal", self.name, turn))
+            if self._new_before(turn) >= _PASSES * len(self._new):
+                index = self._all.draw(rng)
+            elif self._new_before(turn + 1) > self._new_before(turn):
+                index = next(new)
+            else:
+                index = self._old.draw(rng)
+            yield for_table(self._file.task(index))
+
+    def _new_before(self, turn: int) -> int:
+        return math.ceil(turn * self._new_share)
+
+
+class _ByCategory:
+    """Draws rows. A category's chance goes by the square root of its size, so that none floods the draws."""
+
+    def __init__(self, file: TaskFile, rows: np.ndarray) -> None:
+        self._rows = rows[np.argsort(file.keys[rows], kind="stable")]
+        categories = np.asarray(file.rows.categories)[self._rows]
+        self._bounds = np.cumsum(np.bincount(categories)[categories] ** -0.5)
+
+    def draw(self, rng: Random) -> int:
+        return int(self._rows[np.searchsorted(self._bounds, rng.random() * self._bounds[-1])])

@@ -1,4 +1,4 @@
-"""Every row of a source's files, read once."""
+"""Read every row of a source's files once, and note what is odd about them."""
 
 import bisect
 import functools
@@ -62,7 +62,10 @@ class TaskRows:
         # Each row's category, as its number in `category_numbers`.
         self.categories = array("i")
         self.category_numbers: dict[str, int] = {}
-        self._numbers, self._firsts, self._files = array("q"), [], [file.original or file.path for file in files]
+        # The file to mend is the user's own, and not a snapshot's copy.
+        self._files = [str(file.original or file.path) for file in files]
+        self._firsts: list[int] = []
+        self._numbers = array("q")
         # Its columns' names and then its values, which take less room than a dictionary.
         self._rows: list[tuple[Any, ...]] = []
         # By layout, the first row that has it.
@@ -72,14 +75,15 @@ class TaskRows:
         self._doubtful = array("q")
         self._lists_of_one = 0
         allowance = Allowance(file.path for file in files)
-        for file in files:
+        score = functools.partial(header_score, mapping)
+        for file, shown_as in zip(files, self._files, strict=True):
             self._firsts.append(len(self))
-            score = functools.partial(header_score, mapping)
-            for number, row in read_rows(file.path, score, sheet=file.sheet, encoding=encoding, allowance=allowance):
+            rows = read_rows(file.path, score, sheet=file.sheet, name=shown_as, encoding=encoding, allowance=allowance)
+            for number, row in rows:
                 try:
                     self._add(number, row, file.split)
                 except RowError as error:
-                    raise InputError(f"{file.path}:{number}: {error}") from error
+                    raise InputError(f"{shown_as}:{number}: {error}") from error
         if not len(self):
             raise NoRowsError(f"{name}: has no rows.")
         # Rows of JSON may lack a column that others have, and the prompt must not show its braces for them.
@@ -109,7 +113,7 @@ class TaskRows:
         return f"{self._files[bisect.bisect(self._firsts, index) - 1]}:{self._numbers[index]}"
 
     def without_answer(self) -> str | None:
-        """The place of the first such row that is in use."""
+        """The place of the first row that is in use and has no answer."""
         found = self._oddities.get(_NO_ANSWER)
         return self.place(found[0]) if found else None
 
@@ -163,17 +167,17 @@ class TaskRows:
             self._note(remark)
         elif not answer:
             self._note(_NO_ANSWER)
-        elif answer.startswith("[") and isinstance(items := structure_in(parts.get("answer")), list):
-            self._count_list(items, parts["answer"])
+        elif answer.startswith("["):
+            self._count_list(parts.get("answer"))
         if "difficulty" in parts and level_of(parts["difficulty"]) is None:
             self._note("the difficulty is not easy, medium, hard or a whole number from 1, and is taken as 1.")
         stated = _split_number(split)
-        if "split" in parts and (own_split := as_text(parts["split"])):
+        if own_split := as_text(parts.get("split")):
             if _split_number(own_split) == UNSTATED:
                 self._note("the split is not train, validation or test, and is ignored.")
             # The more guarded of the two, since a folder's files are "train" unless their names say otherwise.
             stated = max(stated, _split_number(own_split))
-        prompt = whole_prompt(question, messages) if messages else question
+        prompt = whole_prompt(question, messages)
         key = content_key(prompt)
         self.keys += key
         self.question_keys += content_key(question) if messages else key
@@ -189,14 +193,15 @@ class TaskRows:
     def _note(self, oddity: str) -> None:
         self._oddities.setdefault(oddity, array("q")).append(len(self))
 
-    def _count_list(self, items: Sequence[Any], cell: Any) -> None:
+    def _count_list(self, cell: Any) -> None:
+        items = structure_in(cell)
         # Text such as "[0, 1]" may be an interval.
-        if isinstance(cell, list) or all(isinstance(item, str) for item in items):
+        if isinstance(items, list) and (isinstance(cell, list) or all(isinstance(item, str) for item in items)):
             self._note(_KEPT_AS_JSON)
             self._lists_of_one += len(items) == 1 and not isinstance(items[0], list | dict)
 
     def _settle_lists(self) -> None:
-        """Where every answer is a list and most have one item, the lists hold the answers that are accepted."""
+        """Take lists for accepted answers, if every answer is a list and most have one item."""
         lists = self._oddities.get(_KEPT_AS_JSON, array("q"))
         asks_for_lists = (_ASKS_FOR_A_LIST.search(self[index]["question"]) for index in lists[:_SAMPLE])
         if len(lists) == len(self) and 2 * self._lists_of_one >= len(lists) and not all(asks_for_lists):
@@ -218,9 +223,7 @@ class TaskRows:
     def _settle_doubts(self) -> None:
         """Read again the rows that came before it was clear how the file counts its options."""
         for index in self._doubtful:
-            row = self._row(index)
-            layout = self.reader.layout(row)
-            found = self.reader.parse(layout.parts(row), layout, may_guess=False)
+            found = self.reader.parse_row(self._row(index))
             if found.doubt:
                 raise InputError(f"{self.place(index)}: {found.doubt}")
             self.answers[index] = hash(found.answer)

@@ -44,9 +44,9 @@ def refuse_lost_columns(rows: TaskRows, for_rewards: Collection[str] = ()) -> No
     suspects = {"tells apart rows that have one question": [name for name in unknown if _tells_apart(name, twins)]}
     # Without answers, what is left is for a reward function. And a mapping that joins columns has chosen among them.
     if any(task["answer"] for task in sample) and not layout.is_template("question"):
-        if not layout.has("choices") and (options := _option_columns(columns, sample)):
-            raise _refusal(rows.name, options, "may hold the options", "choices")
         if not layout.has("choices"):
+            if options := _option_columns(columns, sample):
+                raise _refusal(rows.name, options, "may hold the options", "choices")
             _refuse_judged_answers(rows.name, layout.column_of("answer"), columns, sample)
         if plain_name(layout.column_of("answer")) == "label":
             suspects["seems to be what `label` judges"] = [name for name in columns if _is_judged(name, sample)]
@@ -60,7 +60,7 @@ def refuse_lost_columns(rows: TaskRows, for_rewards: Collection[str] = ()) -> No
 
 
 def _refuse_judged_answers(name: str, answer_column: str, columns: Sequence[str], sample: Sequence[Task]) -> None:
-    """A label of two values beside answers of many may say which of the answers are wrong."""
+    """Refuse a label of two values beside answers of many, which may say which of the answers are wrong."""
     for column in columns:
         if plain_name(column) not in _VERDICTS:
             continue
@@ -139,7 +139,7 @@ def _tells_apart(column: str, twins: Sequence[tuple[Task, Task]]) -> bool:
 
 
 def _option_columns(columns: Sequence[str], sample: Sequence[Task]) -> list[str]:
-    """Those that the answers seem to choose among, by a label or by the text."""
+    """The columns that the answers seem to choose among, by a label or by the text."""
     answered = [task for task in sample if task["answer"]]
     are_labels = all(
         _OPTION_LABEL.fullmatch(task["answer"]) and not _LISTS_OPTIONS.search(task["question"]) for task in answered
@@ -183,7 +183,7 @@ def columns_for_rewards(verifiers: Iterable[VerifierEntry]) -> set[str]:
 
 
 def _nodes_of(path: Path) -> Iterable[ast.AST]:
-    """Nothing is run. A file that cannot be read is reported where its function is loaded."""
+    """Parse a file without running it. One that cannot be read is reported where its function is loaded."""
     try:
         return ast.walk(ast.parse(path.read_bytes()))
     except (OSError, SyntaxError, ValueError):

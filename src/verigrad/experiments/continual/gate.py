@@ -27,12 +27,14 @@ class Decision(NamedTuple):
 def decide(
     test: Tally, guarded: Mapping[str, Tally], significance: float, earlier_losses: Sequence[str] = ()
 ) -> Decision:
-    """`test` is a fair sample of the test tasks, and `guarded` has every group on which nothing may be lost.
+    """Promote a candidate, refuse it, or leave it undecided.
 
+    `test` is a fair sample of the test tasks, and `guarded` has every group on which nothing may be lost.
     `earlier_losses` are those of every candidate that this incumbent has been tested against.
     """
     clear = clear_losses(guarded)
-    if losses := [name for name, each in guarded.items() if name in clear or _is_large_loss(each)]:
+    losses = [name for name, each in guarded.items() if name in clear or _is_large_loss(each)]
+    if losses:
         return Decision("refused", losses)
     is_better = test.won > test.lost and 2 * sign_test(test.won, test.lost) < significance
     # A loss that comes every night would otherwise slip through on a lucky one.
@@ -65,7 +67,7 @@ def fewest_wins(significance: float) -> int:
 
 
 def _is_large_loss(group: Tally) -> bool:
-    """A tenth of its tasks, and at least five of them unless that is over three quarters."""
+    """Whether a group lost a tenth of its tasks, and at least five of them unless that is over three quarters."""
     is_large = group.lost - group.won >= max(group.tasks / 10, min(5, 0.75 * group.tasks))
     return is_large and sign_test(group.lost, group.won, mid=True) < _SUSPICION
 

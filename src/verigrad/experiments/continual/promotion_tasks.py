@@ -1,17 +1,15 @@
-"""The tasks of a promotion test. They come from the validation share, which nothing trains on."""
+"""Draw the tasks of a promotion test. They come from the validation share, which nothing trains on."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from verigrad.envs.sources.mix import files_of, task_source
 from verigrad.envs.sources.row_reader import for_table
-from verigrad.envs.sources.task_file import TaskFile, key_of_task, shuffled
+from verigrad.envs.sources.task_file import key_of_task, shuffled
 from verigrad.experiments.continual.gate import TASKS_A_CATEGORY
 from verigrad.text.settings import TextPipeline
-from verigrad.types import SPLITS, Task
+from verigrad.types import Task
 from verigrad.util.hashing import derive_seed
 
 # As a multiple of `promotion.size`, so that a file with thousands of categories is not tested for hours.
@@ -34,8 +32,9 @@ class PromotionTasks(NamedTuple):
 def draw_promotion_tasks(
     config: TextPipeline, earlier: Sequence[Task] = (), first: Sequence[Task] = ()
 ) -> PromotionTasks:
-    """`earlier` are the tasks of the incumbent's test, and `first` those of each category's first test."""
-    seed, size = derive_seed(config.training_seed, "promotion"), config.promotion.size
+    """Draw a test's tasks. `earlier` are those of the incumbent's test, and `first` of each category's first test."""
+    seed = derive_seed(config.training_seed, "promotion")
+    size = config.promotion.size
     sample = task_source(config).take("validation", seed, size)
     ages = defaultdict(int, dict.fromkeys(map(key_of_task, earlier), 1) | dict.fromkeys(map(key_of_task, first), 2))
     counts = Counter((task["category"], ages[key_of_task(task)]) for task in sample)
@@ -43,8 +42,10 @@ def draw_promotion_tasks(
 
     wanted = []
     for file in files_of(config).values():
-        for index, category, key in _validation_rows(file, seed):
-            stratum = category, ages[key]
+        categories = list(file.rows.category_numbers)
+        for index in shuffled(file.rows_in("validation"), file.keys, seed, 0).tolist():
+            key = int(file.keys[index])
+            stratum = categories[file.rows.categories[index]], ages[key]
             if key not in taken and counts[stratum] < TASKS_A_CATEGORY:
                 counts[stratum] += 1
                 wanted.append((counts[stratum], file, index))
@@ -52,10 +53,3 @@ def draw_promotion_tasks(
     wanted.sort(key=lambda each: each[0])
     extra = [for_table(file.task(index)) | {"source": file.name} for _, file, index in wanted[: _MOST_EXTRA * size]]
     return PromotionTasks(sample, extra, {task["id"]: ages[key_of_task(task)] for task in (*sample, *extra)})
-
-
-def _validation_rows(file: TaskFile, seed: int) -> Iterator[tuple[int, str, int]]:
-    """The index, the category and the key of each, in a random order."""
-    names = list(file.rows.category_numbers)
-    for index in shuffled(np.flatnonzero(file.splits == SPLITS.index("validation")), file.keys, seed, 0).tolist():
-        yield index, names[file.rows.categories[index]], int(file.keys[index])

@@ -1,4 +1,4 @@
-"""Whether the next generation of a line has rows to train on, and evidence to be decided by."""
+"""Check that the next generation of a line has rows to train on, and tasks to be tested on."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,15 +10,16 @@ from verigrad.envs.sources.mix import files_of
 from verigrad.experiments.continual.gate import TASKS_A_CATEGORY, fewest_wins
 from verigrad.experiments.continual.generation import Generation
 from verigrad.report.wording import name_of
-from verigrad.types import SPLITS, Finding
-
-_CATEGORIES_NAMED = 10
+from verigrad.types import Finding
+from verigrad.util.errors import first_few
 
 
 def check_generation(generation: Generation) -> Iterator[Finding]:
     yield _training(generation)
-    evidence, promotion = generation.evidence, generation.config.promotion
-    size, wins = len(evidence.sample), fewest_wins(promotion.significance)
+    evidence = generation.evidence
+    promotion = generation.config.promotion
+    size = len(evidence.sample)
+    wins = fewest_wins(promotion.significance)
     if size < wins:
         account = f"It has {size:,} tasks, and promotion.significance asks for {wins} more right answers at the least."
         yield Finding("promotion", "The promotion test cannot be passed.", account, "Raise promotion.size.")
@@ -33,22 +34,23 @@ def check_generation(generation: Generation) -> Iterator[Finding]:
     counts = Counter(task["category"] for task in evidence.tasks)
     for file in files_of(generation.config).values():
         counts.update(dict.fromkeys(file.rows.category_numbers, 0))
-    if thin := sorted((count, name) for name, count in counts.items() if count < TASKS_A_CATEGORY):
-        named = ", ".join(f"{name} ({count})" for count, name in thin[:_CATEGORIES_NAMED])
-        more = f", and {len(thin) - _CATEGORIES_NAMED:,} more" if len(thin) > _CATEGORIES_NAMED else ""
+    by_size = sorted((count, name) for name, count in counts.items())
+    thin = [f"{name} ({count})" for count, name in by_size if count < TASKS_A_CATEGORY]
+    if thin:
         yield Finding(
             "guard",
             "On some categories the gate sees only a large loss, or none.",
-            f"These have under {TASKS_A_CATEGORY} test tasks: {named}{more}.",
+            f"These have under {TASKS_A_CATEGORY} test tasks: {first_few(thin)}.",
             "Add such rows to the validation split, or give them in retention.sources.",
             alarm=False,
         )
 
 
 def _training(generation: Generation) -> Finding:
-    config, accounts = generation.config, []
+    config = generation.config
+    accounts = []
     for name, file in files_of(config).items():
-        keys = file.keys[file.splits == SPLITS.index("train")]
+        keys = file.keys[file.rows_in("train")]
         new = int(np.isin(keys, read_keys(generation.snapshot.new)).sum())
         accounts.append(f"{name} has {new:,} new training rows, and {len(keys) - new:,} to rehearse.")
     draws = sum(phase.rounds * phase.training.prompts_per_round for phase in config.by_phase.values())

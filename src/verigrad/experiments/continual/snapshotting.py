@@ -50,9 +50,10 @@ def reading(snapshot: Snapshot, config: TextPipeline) -> TextPipeline:
     copies = {name: str(snapshot.files(name, None)[0].path) for name in _pair_files(config)}
 
     def with_copy(section: Any) -> Any:
-        if not (isinstance(rule := section.algorithm, Dpo) and rule.pairs in copies):
+        algorithm = section.algorithm
+        if not (isinstance(algorithm, Dpo) and algorithm.pairs in copies):
             return section
-        return section.model_copy(update={"algorithm": rule.model_copy(update={"pairs": copies[rule.pairs]})})
+        return section.model_copy(update={"algorithm": algorithm.model_copy(update={"pairs": copies[algorithm.pairs]})})
 
     changes = {
         "tasks": config.tasks.model_copy(update={"snapshot": str(snapshot.path)}),
@@ -64,7 +65,7 @@ def reading(snapshot: Snapshot, config: TextPipeline) -> TextPipeline:
 def take_snapshot(
     snapshot: Snapshot, config: TextPipeline, start: RunFolder | None, others: Sequence[RunFolder]
 ) -> None:
-    """`start` is the run whose adapter the generation trains from, and `others` are the line's, the latest first."""
+    """Fill a snapshot. The generation trains from the run `start`, and `others` are the line's, the latest first."""
     shutil.rmtree(snapshot.path, ignore_errors=True)
     runs = [start, *others] if start else others
     _copy_files(snapshot, config, snapshot_of(runs[0]) if runs else None)
@@ -86,12 +87,13 @@ def take_snapshot(
 
 
 def _pair_files(config: TextPipeline) -> list[str]:
-    rules = (phase.algorithm for phase in config.by_phase.values())
-    return [rule.pairs for rule in rules if isinstance(rule, Dpo) and rule.pairs and Path(rule.pairs).is_file()]
+    algorithms = (phase.algorithm for phase in config.by_phase.values())
+    return [each.pairs for each in algorithms if isinstance(each, Dpo) and each.pairs and Path(each.pairs).is_file()]
 
 
 def _copy_files(snapshot: Snapshot, config: TextPipeline, earlier: Snapshot | None) -> None:
-    sources, count = [], 0
+    sources = []
+    count = 0
     for name, subset in names_to_copy(config):
         files = []
         for file in locate(name, subset):
@@ -118,11 +120,12 @@ def _copy(original: Path, copy: Path, earlier: Path | None) -> None:
 
 
 def _cut_unfinished_row(path: Path, *, has_quoted_cells: bool) -> None:
-    """Half a row could read as a whole one with another answer. The next generation gets all of it."""
+    """Cut off a last row that is still being written, which could read as a whole one with another answer."""
     with path.open("rb+") as file:
         whole = position = quotes = 0
         for line in file:
-            position, quotes = position + len(line), quotes + line.count(b'"') * has_quoted_cells
+            position += len(line)
+            quotes += line.count(b'"') * has_quoted_cells
             if line.endswith(b"\n") and quotes % 2 == 0:
                 whole = position
         file.seek(whole)
@@ -147,17 +150,19 @@ def _trained_on(run: RunFolder) -> Iterator[int]:
     """The questions that a run, or any that it descends from, trained on or showed as solved examples."""
     for table in (read_whole_table(run, "tasks"), read_table(run.split("examples"), "split")):
         yield from map(key_of_task, table.to_pylist())
-    if (earlier := snapshot_of(run).trained).exists():
+    earlier = snapshot_of(run).trained
+    if earlier.exists():
         yield from read_keys(earlier).tolist()
 
 
 def examples_of_line(config: TextPipeline, runs: Sequence[RunFolder]) -> list[Task]:
-    """Those of the first of `runs` that has any, for the sources that it had."""
+    """The line's solved examples: those of the first of `runs` that has any, and new ones for new sources."""
     run = next((run for run in runs if run.split("examples").exists() and run.config.exists()), None)
     kept = []
     if run and read_json(run.config)["config"]["prompt"]["examples"] == config.prompt.examples:
         kept = read_table(run.split("examples"), "split").to_pylist()
-    drawn, files = draw_split(config, "examples").to_pylist(), files_of(config)
+    drawn = draw_split(config, "examples").to_pylist()
+    files = files_of(config)
     examples = []
     labels = [entry.label for entry in config.tasks.entries]
     for label in labels:
@@ -174,6 +179,5 @@ def examples_of_line(config: TextPipeline, runs: Sequence[RunFolder]) -> list[Ta
 def _as_in(file: TaskFile, example: Task) -> Task | None:
     """The example as the file has it now, so that a mended answer reaches the prompt."""
     found = file.rows_of(example)
-    if len(found) and (task := file.task(found[0]))["answer"]:
-        return for_table(task) | {"source": file.name}
-    return None
+    task = file.task(found[0]) if len(found) else None
+    return for_table(task) | {"source": file.name} if task and task["answer"] else None

@@ -62,7 +62,7 @@ class CompileError(Exception):
 
 @cache
 def library() -> ctypes.CDLL:
-    """Never stored, so it cannot be stale or have been built for another processor."""
+    """Compile and load the C. It is never stored, so it cannot be stale or have been built for another processor."""
     if not shutil.which("cc"):
         raise CompileError("there is no C compiler, such as gcc, under the name `cc`")
     try:
@@ -102,11 +102,12 @@ def is_compilable(model: Any) -> bool:
 
 
 class CompiledSteps:
-    """Bound to the weights that the model has now, which may be stand-ins."""
+    """Runs decoding steps in C, with the weights that the model has now, which may be stand-ins."""
 
     def __init__(self, model: Any) -> None:
         self._library = library()
-        self._backbone, self._held = model.get_decoder(), list[torch.Tensor]()
+        self._backbone = model.get_decoder()
+        self._held: list[torch.Tensor] = []
         layers, attention = self._backbone.layers, self._backbone.layers[0].self_attn
         self._layers = (_Layer * len(layers))(*map(self._layer, layers))
         linears = [getattr(layer, name) for layer in self._layers for name in _ATTENTION | _MLP]
@@ -128,8 +129,10 @@ class CompiledSteps:
         return logits
 
     def _run_into(self, logits: torch.Tensor, tree: PrefixTree, parents: int, first: int) -> None:
-        count, lanes = len(logits), self._library.lanes()
-        tiles, nodes = -(-count // lanes), slice(first, first + count)
+        count = len(logits)
+        lanes = self._library.lanes()
+        tiles = -(-count // lanes)
+        nodes = slice(first, first + count)
         embeddings = self._backbone.embed_tokens.weight[tree.tokens[nodes]]
         angles = self._backbone.rotary_emb(embeddings, torch.tensor([tree.positions[nodes]]))
         states, cosines, sines = (
@@ -162,7 +165,7 @@ class CompiledSteps:
         return _Matrix(self._address(layer.weight), bias, layer.weight.shape[1], layer.weight.shape[0], 1.0)
 
     def _address(self, values: torch.Tensor) -> int:
-        """The C is given only addresses, so the tensors are kept alive here."""
+        """A tensor's address for the C. The tensor is kept alive here."""
         self._held.append(values.detach().contiguous())
         return self._held[-1].data_ptr()
 

@@ -7,18 +7,18 @@ import torch
 from peft.tuners import lora
 from torch.nn.functional import linear, silu
 
-from verigrad.model.layers import replace_forward
+from verigrad.model.fast.linear import replace_forward
 
 
 @torch.no_grad()
 def use_lean_gates(model: Any) -> None:
-    """Only where a probe shows that the module computes just this."""
+    """Replace each gated MLP's forward pass, where a probe shows that the result is the same."""
     for module in model.modules():
-        layers = [getattr(module, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
-        if isinstance(gate := layers[0], torch.nn.Linear) and all(isinstance(each, torch.nn.Linear) for each in layers):
+        layers: list[Any] = [getattr(module, name, None) for name in ("gate_proj", "up_proj", "down_proj")]
+        if all(isinstance(each, torch.nn.Linear) for each in layers):
             # The large one would meet any limit that the module puts on its values.
             sizes = torch.tensor([[[1], [1e3]]], dtype=model.dtype, device=model.device)
-            probe = torch.arange(gate.in_features).sin().to(sizes) * sizes
+            probe = torch.arange(layers[0].in_features).sin().to(sizes) * sizes
             with suppress(TypeError, RuntimeError):
                 if torch.equal(module(probe), _gated(module, probe)):
                     replace_forward(module, _gated)
@@ -45,11 +45,11 @@ class _Gate(torch.autograd.Function):
 
 @torch.no_grad()
 def use_lean_norms(model: Any) -> None:
-    """In float32, and only where a probe shows that the module computes just this."""
+    """Replace each float32 RMS norm's forward pass, where a probe shows that the result is the same."""
     for module in model.modules():
         is_named_so = type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
-        if is_named_so and getattr(weight := getattr(module, "weight", None), "dtype", None) == torch.float32:
-            assert weight is not None
+        weight = getattr(module, "weight", None)
+        if is_named_so and isinstance(weight, torch.Tensor) and weight.dtype == torch.float32:
             probe = torch.arange(weight.numel()).sin().to(weight).view(1, 1, -1)
             if weight.ndim == 1 and torch.allclose(module(probe), _normed(module, probe), rtol=1e-5):
                 replace_forward(module, _normed)
@@ -72,7 +72,8 @@ def _inverse_size(inputs: torch.Tensor, epsilon: float) -> torch.Tensor:
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-        context.save_for_backward(inputs, weight, inverse := _inverse_size(inputs, epsilon))
+        inverse = _inverse_size(inputs, epsilon)
+        context.save_for_backward(inputs, weight, inverse)
         return (inputs * inverse).mul_(weight)
 
     @staticmethod
@@ -84,7 +85,7 @@ class _Norm(torch.autograd.Function):
 
 
 def use_lean_adapters(model: Any) -> None:
-    """For the adapter that `make_policy` adds, which has no dropout, bias or variant."""
+    """Replace the forward pass of the LoRA layers that `make_policy` adds, which have no dropout, bias or variant."""
     for layer in model.modules():
         if type(layer) is lora.Linear:
             replace_forward(layer, _adapted)

@@ -1,13 +1,13 @@
 """Products with frozen float32 weights on a CPU, in the form that is quickest there."""
 
 import os
-from functools import cache
+import weakref
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-
-from verigrad.model.layers import replace_forward
 
 # A smaller product does not pay for the detour.
 _LEAST_WEIGHTS = 2**16
@@ -22,9 +22,9 @@ for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 
 @cache
 def is_faster_on_onednn() -> bool:
-    """torch would use MKL, which leaves AMD's AVX-512 idle.
+    """Whether this is an AMD processor with AVX-512, which MKL leaves idle.
 
-    From the kind of processor and never from a timing, so that one machine always rounds alike.
+    It goes by the kind of processor and never by a timing, so that one machine always rounds alike.
     """
     cpu = Path("/proc/cpuinfo")
     has_it = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -76,3 +76,8 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return product(gradient, context.saved_tensors[0].T), None, None
+
+
+def replace_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> None:
+    """Have a module run `forward`, which is given it first. It is held weakly, so that a dropped model is freed."""
+    module.forward = partial(forward, weakref.proxy(module))

@@ -29,7 +29,7 @@ class Block(NamedTuple):
 def attend_in_blocks(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: Sequence[Block], scale: float | None
 ) -> torch.Tensor:
-    """[1, T, H, D], from a query of [1, H, T, D]."""
+    """Attend block by block, each with its own keys and mask. A query of [1, H, T, D] gives [1, T, H, D]."""
     if query.is_cpu and torch.is_grad_enabled() and query.shape[-1] == value.shape[-1]:
         return _OnCpu.apply(query, key, value, blocks, scale)
     attend = torch.nn.functional.scaled_dot_product_attention
@@ -41,7 +41,7 @@ def attend_in_blocks(
 
 
 def _folded(states: torch.Tensor, key_heads: int, blocks: Sequence[Block]) -> list[torch.Tensor]:
-    """Heads that share their keys become more queries of one head, so the keys are not copied for each."""
+    """Make heads that share their keys into more queries of one head, so that the keys are not copied for each."""
     parts = states.split([block.queries for block in blocks], dim=2)
     return [part.reshape(1, key_heads, -1, part.shape[-1]) for part in parts]
 
@@ -51,7 +51,7 @@ def _joined(parts: Sequence[torch.Tensor], heads: int) -> torch.Tensor:
 
 
 class _OnCpu(torch.autograd.Function):
-    """Autograd would keep every block's copy of its keys, and give each block a gradient as long as all of them."""
+    """Block attention with its own backward pass. Autograd would keep keys and a full gradient for each block."""
 
     @staticmethod
     def forward(
@@ -106,7 +106,7 @@ _KEY_COST, _BLOCK_COST = 8, 3000
 
 
 class TreeMask:
-    """Cut into blocks once for all layers that have the same window."""
+    """A prefix tree's mask, cut into blocks once for all layers that have the same window."""
 
     def __init__(self, mask: torch.Tensor, positions: Sequence[int]) -> None:
         """`mask` is additive, and [queries, keys]. `positions` are the keys', of which the queries are the last."""
@@ -114,7 +114,7 @@ class TreeMask:
         self._blocks: dict[tuple[int | None, int], list[Block]] = {}
 
     def blocks(self, window: int | None, copies: int) -> list[Block]:
-        """With each query as many times as there are heads that share their keys."""
+        """The mask's blocks, with each query as many times as there are heads that share their keys."""
         if (window, copies) not in self._blocks:
             mask = self._mask
             if window:
@@ -132,7 +132,7 @@ def windows_of(config: Any) -> list[int | None]:
 
 
 def _block_size(mask: torch.Tensor) -> int:
-    """Small where neighbours share few keys, as answers do while they are decoded."""
+    """The cheapest number of queries for a block. It is small where neighbours share few keys, as in decoding."""
     if not mask.is_cpu:
         return _GPU_SIZE
     visible = (mask == 0).numpy()
@@ -168,7 +168,7 @@ def _attend(
 
 
 def use_tree_attention(model: Any) -> bool:
-    """Calls without `tree_mask` compute what they did before. False means that the model keeps its own attention."""
+    """Switch a model to tree attention, and say whether it took. Calls without `tree_mask` compute what they did."""
     if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
         AttentionInterface.register(_NAME, _attend)
         AttentionMaskInterface.register(_NAME, sdpa_mask)

@@ -1,4 +1,4 @@
-"""What every sampler takes, and the one rule for why a completion has ended."""
+"""What every sampler takes, and the one definition of why a completion has ended."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,12 +36,14 @@ class Sampler(Protocol):
 
 class StoppingCriteria:
     def __init__(self, policy: Policy, limits: Limits) -> None:
-        self._tokenizer, self._end_tokens, self._limits = policy.tokenizer, policy.end_token_ids, limits
+        self._tokenizer = policy.tokenizer
+        self._end_tokens = policy.end_token_ids
+        self._limits = limits
         # A token has at least one byte, so this many tokens hold any stop text that has just appeared.
         self._tail = max((len(text.encode()) for text in limits.stop), default=0)
 
     def reason(self, ids: Sequence[int]) -> StopReason:
-        """`length` means that nothing in the last token ends it."""
+        """Why a completion with these tokens ends. `length` means that nothing in the last token ends it."""
         if len(ids) <= self._limits.min_new_tokens:
             return "length"
         if ids[-1] in self._end_tokens:

@@ -34,11 +34,12 @@ class _Row:
 
 
 class LocalSampler:
-    """Never calls `generate`, so nothing in a model's generation config changes the distribution."""
+    """Samples token by token. It never calls `generate`, so no generation config changes the distribution."""
 
     def __init__(self, policy: Policy, batch_tokens: int, *, is_alone: bool = False) -> None:
         """One that `is_alone` gives the other ranks no share."""
-        self._policy, self._is_alone = policy, is_alone
+        self._policy = policy
+        self._is_alone = is_alone
         self._budget = TokenBudget(batch_tokens, "sampler.batch_tokens", can_retry=not policy.is_sharded)
         self._end_tokens = policy.end_token_ids
 
@@ -69,7 +70,7 @@ class LocalSampler:
         return [[Completion(row.ids, row.logprobs, row.stop_reason) for row in group] for group in groups]
 
     def _batches(self, rows: list[_Row], limits: Limits, budget: int) -> Iterator[list[_Row]]:
-        """Rows with the same prompt stay together if they fit, and sorting brings shared beginnings side by side."""
+        """Cut rows into batches within the budget. Rows with one prompt stay together, beside similar prompts."""
         by_prompt: dict[tuple[int, ...], list[_Row]] = defaultdict(list)
         for row in rows:
             by_prompt[row.prompt_ids].append(row)
@@ -91,7 +92,8 @@ class LocalSampler:
             yield batch
 
     def _decode(self, rows: list[_Row], limits: Limits) -> None:
-        decoder, ending = self._policy.decoder(), StoppingCriteria(self._policy, limits)
+        decoder = self._policy.decoder()
+        stopping = StoppingCriteria(self._policy, limits)
         logits, index_of_row = decoder.start([row.prompt_ids for row in rows])
         for length in range(1, limits.max_new_tokens + 1):
             if not logits.amax(-1).isfinite().all():
@@ -111,7 +113,7 @@ class LocalSampler:
                 for number, token, logprob in zip(numbers, tokens, logprobs, strict=True):
                     rows[number].ids.append(token)
                     rows[number].logprobs.append(logprob)
-                    rows[number].stop_reason = ending.reason(rows[number].ids)
+                    rows[number].stop_reason = stopping.reason(rows[number].ids)
             unfinished = {
                 number: rows[number].ids[-1] for number in index_of_row if rows[number].stop_reason == "length"
             }
@@ -142,8 +144,9 @@ def choose_tokens(
 
 
 def _invert(probabilities: torch.Tensor, rows: torch.Tensor, uniforms: Sequence[float]) -> torch.Tensor:
-    """First among stretches of the vocabulary and then within one, since a running sum of all of it is slow."""
-    if missing := -probabilities.shape[-1] % _STRETCH:
+    """Find each row's token at its uniform number: among stretches of the vocabulary first, as one long sum is slow."""
+    missing = -probabilities.shape[-1] % _STRETCH
+    if missing:
         probabilities = torch.nn.functional.pad(probabilities, (0, missing))
     stretches = probabilities.unflatten(-1, (-1, _STRETCH))
     found, left = _locate(stretches.sum(-1)[rows], torch.tensor(uniforms, dtype=torch.float64, device=rows.device))

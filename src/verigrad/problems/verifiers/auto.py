@@ -7,7 +7,7 @@ from typing import Any
 from verigrad.problems.verifiers import choice
 from verigrad.problems.verifiers.choice import options_of
 from verigrad.problems.verifiers.json_value import read_reference
-from verigrad.problems.verifiers.stated import stated_reference
+from verigrad.problems.verifiers.stated import question_of, stated_reference
 
 Task = Mapping[str, Any]
 
@@ -51,7 +51,7 @@ class Auto:
         if choice.is_multiple_choice(task):
             return "choice"
         # The options may be in the prompt's template.
-        if self._is_lettered and re.fullmatch("[A-J]", reference) and not options_of(str(task.get("question") or "")):
+        if self._is_lettered and re.fullmatch("[A-J]", reference) and not options_of(question_of(task)):
             return "choice"
         is_maths = self._is_maths or _has_latex(task)
         value = _json_container(reference)
@@ -71,7 +71,7 @@ class Auto:
         """Whether the spelling matters and not the value, as in the postcode 00501 or the version 3.10."""
         if number.isdigit():
             return bool(_PADDED.fullmatch(number)) or len(number) in self._code_lengths
-        asks_for_version = re.search(r"\bversion\b", str(task.get("question") or ""), re.IGNORECASE)
+        asks_for_version = re.search(r"\bversion\b", question_of(task), re.IGNORECASE)
         return bool(re.fullmatch(r"\d+\.\d+", number) and (self._has_versions or asks_for_version))
 
 
@@ -82,7 +82,7 @@ def _reference(task: Task) -> str:
 
 
 def _has_latex(task: Task) -> bool:
-    return bool(_LATEX.search(_reference(task)) or _FORMULA_IN_PROSE.search(str(task.get("question") or "")))
+    return bool(_LATEX.search(_reference(task)) or _FORMULA_IN_PROSE.search(question_of(task)))
 
 
 def _json_container(text: str) -> dict[str, Any] | list[Any] | None:

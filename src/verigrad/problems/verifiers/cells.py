@@ -1,4 +1,4 @@
-"""The row of the user's file that a task was read from, and what one of its cells holds."""
+"""Read what a cell of the user's file holds, and give verifiers the row that a task came from."""
 
 import ast
 import contextlib
@@ -69,7 +69,7 @@ _MOST_MARKS = 200_000
 
 @functools.lru_cache(maxsize=4096)
 def plain_name(column: str) -> str:
-    """`Correct Answer` and `correctAnswer` are both `correct_answer`."""
+    """A column's name in snake case: `Correct Answer` and `correctAnswer` are both `correct_answer`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", unicodedata.normalize("NFC", column))
     return re.sub(r"[\W_]+", "_", spaced.casefold()).strip("_")
 

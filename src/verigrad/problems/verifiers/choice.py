@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from verigrad.problems.verifiers import exact, hedges
 from verigrad.problems.verifiers.exact import after_phrase, ends_answer, plain
-from verigrad.problems.verifiers.stated import Statement, accepted_answers, final_statements, reply_of
+from verigrad.problems.verifiers.stated import Statement, accepted_answers, final_statements, question_of, reply_of
 from verigrad.problems.verifiers.verdict import malformed, right, wrong
 from verigrad.types import Verdict
 
@@ -58,7 +58,7 @@ class _Named(NamedTuple):
 
 def is_multiple_choice(task: Mapping[str, Any]) -> bool:
     """Whether the task's answer is one of the options that its question lists, or a letter in brackets."""
-    options = options_of(str(task.get("question") or ""))
+    options = options_of(question_of(task))
     answers = accepted_answers(task)
     if not options:
         return all(re.fullmatch(r"\([A-Z]\)", answer) for answer in answers)
@@ -66,7 +66,7 @@ def is_multiple_choice(task: Mapping[str, Any]) -> bool:
 
 
 def verify(task: Mapping[str, Any], completion: str) -> Verdict:
-    question = str(task.get("question") or "")
+    question = question_of(task)
     options = options_of(question)
     answers = accepted_answers(task)
     accepted = [_reference_letter(answer, options) for answer in answers]
@@ -240,7 +240,7 @@ def _is_alone(line: str, options: Options) -> bool:
 
 
 def _opening(text: str, options: Options, *, in_list: bool = False) -> _Named | None:
-    """The option that the text starts with. Its text comes first, since that may start with "A" or "C. elegans"."""
+    """The option that the text starts with. Its text is tried first, since that may start with "A" or "C. elegans"."""
     longest_first = sorted(options.items(), key=lambda option: -len(option[1]))
     for match_case in (True, False):
         for letter, option in longest_first:

@@ -9,8 +9,7 @@ from typing import Any
 
 import math_verify
 
-from verigrad.problems.verifiers.notation import SCALE, plain_number, scaled
-from verigrad.problems.verifiers.units import split_unit
+from verigrad.problems.verifiers.notation import SCALE, plain_number, scaled, split_unit
 
 # It warns that its own time limit is off. That limit reads as a wrong answer, so the process's limit is used instead.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -85,14 +84,14 @@ def _readings(given: str, wanted: str, question: str) -> list[str]:
 
 
 def _same_time(wanted: re.Match[str], given: re.Match[str] | None) -> bool:
-    """The library reads 4:20 as a ratio, which equals 2:10."""
+    """Compare two clock times. The library would read 4:20 as a ratio, which equals 2:10."""
     if not given or given[1] != wanted[1]:
         return False
     return not (wanted[2] and given[2]) or wanted[2].lower() == given[2].lower()
 
 
 def _same_proportions(wanted: str, given: str) -> bool:
-    """The library reads 1:2:3 as two divisions, which equals 1:3:2."""
+    """Compare two long ratios. The library would read 1:2:3 as two divisions, which equals 1:3:2."""
     if not _LONG_RATIO.fullmatch(given):
         return False
     first, second = ([int(term) for term in ratio.split(":")] for ratio in (wanted, given))
@@ -100,7 +99,7 @@ def _same_proportions(wanted: str, given: str) -> bool:
 
 
 def _equal_shares(wanted: str, given: str) -> bool:
-    """25% is 25, for "What percentage...?", and also 0.25."""
+    """Compare two values that may be percentages. 25% is 25, for "What percentage...?", and also 0.25."""
     values = [latex.replace("\\%", "").strip() for latex in (wanted, given)]
     if _equal_values(*values):
         return True

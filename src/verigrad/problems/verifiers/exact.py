@@ -12,6 +12,7 @@ from verigrad.problems.verifiers.stated import (
     boxes,
     final_statements,
     is_remark,
+    question_of,
     reply_of,
     stated_reference,
 )
@@ -34,7 +35,7 @@ def verify(task: Mapping[str, Any], completion: str, *, match_case: bool = False
     accepted = accepted_answers(task)
     spellings = [spelling for answer in accepted for spelling in _spellings(answer)]
     # A file may store the answer to "Is it so?" as JSON's true or false.
-    if accepted[0] in _AS_REPLY and _ASKS_YES_OR_NO.search(str(task.get("question") or "")):
+    if accepted[0] in _AS_REPLY and _ASKS_YES_OR_NO.search(question_of(task)):
         spellings.append(_AS_REPLY[accepted[0]])
 
     def is_right(text: str) -> bool:

@@ -8,9 +8,8 @@ import re
 from typing import NamedTuple
 
 from verigrad.problems.verifiers import hedges
-from verigrad.problems.verifiers.notation import SCALE, as_latex
+from verigrad.problems.verifiers.notation import SCALE, UNIT_WORD, as_algebra, as_latex
 from verigrad.problems.verifiers.stated import Statement, final_statements, reply_of
-from verigrad.problems.verifiers.units import UNIT_WORD, as_algebra
 
 _TOKEN = re.compile(
     r"\\[A-Za-z]+|\\.|[{}]|[A-Za-z][A-Za-z\d]*(?:['\u2019][a-z]+)?"

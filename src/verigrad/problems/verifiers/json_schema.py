@@ -19,7 +19,7 @@ MAX_SCHEMA_BYTES = 2**20
 
 
 def prepare(schema: Any = None) -> dict[str, Any]:
-    """`schema` is the schema itself, or its file."""
+    """Load and check the verifier's option `schema`, which is the schema itself or its file."""
     name = schema if isinstance(schema, str) else "The json verifier's schema"
     try:
         schema = json.loads(read_text(Path(schema), MAX_SCHEMA_BYTES)) if isinstance(schema, str) else schema
@@ -59,5 +59,5 @@ def verify(task: Mapping[str, Any], completion: str, *, schema: Any = None) -> V
 
 
 def _spelled(value: Any) -> str:
-    """Compared as text, since in Python True equals 1."""
+    """A value as text, which is how values are compared, since in Python True equals 1."""
     return json.dumps(value, sort_keys=True)

@@ -7,9 +7,8 @@ from typing import Any
 from verigrad.problems.verifiers import choice, exact
 from verigrad.problems.verifiers.equality import equal, parse, result_of
 from verigrad.problems.verifiers.final_number import final_answers, formulas_in, opening_words
-from verigrad.problems.verifiers.notation import as_latex, plain_number, scaled
-from verigrad.problems.verifiers.stated import accepted_answers, final_box, reply_of, stated_reference
-from verigrad.problems.verifiers.units import split_unit
+from verigrad.problems.verifiers.notation import as_latex, plain_number, scaled, split_unit
+from verigrad.problems.verifiers.stated import accepted_answers, final_box, question_of, reply_of, stated_reference
 from verigrad.problems.verifiers.verdict import malformed, right, wrong
 from verigrad.types import Verdict
 
@@ -33,7 +32,7 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
 
 
 def _verify_one(task: Mapping[str, Any], answer: str, completion: str) -> Verdict:
-    question = str(task.get("question") or "")
+    question = question_of(task)
     answer = final_box(answer) or stated_reference(answer)
     latex = as_latex(answer)
     parts = formulas_in(answer, is_reference=True)
@@ -66,7 +65,7 @@ def _verify_text(answer: str, question: str, completion: str) -> Verdict:
 
 
 def _is_right(reference: str, answers: list[str], question: str) -> bool:
-    """Several answers are right if each says the same, or if together they are the list that is asked for."""
+    """Whether each answer equals the reference, or together they are the list that it asks for."""
     if all(equal(reference, answer, question) for answer in answers):
         return True
     if len(answers) == 1 or any(equal(reference, answer, question) for answer in answers):

@@ -46,9 +46,9 @@ def verify(task: Mapping[str, Any], completion: str, *, pattern: re.Pattern[str]
 
 def _matched(text: str, pattern: re.Pattern[str]) -> str | None:
     """All of the text, its first line or its first sentence, whichever matches and has no second guess after it."""
-    for piece in (text, text.partition("\n")[0], hedges.first_sentence_of(text)):
-        for answer in (piece.strip(), piece.strip().removesuffix(".").strip(_MARKUP)):
-            if pattern.fullmatch(answer) and not hedges.is_hedged(text[len(piece) :], answer):
+    for part in (text, text.partition("\n")[0], hedges.first_sentence_of(text)):
+        for answer in (part.strip(), part.strip().removesuffix(".").strip(_MARKUP)):
+            if pattern.fullmatch(answer) and not hedges.is_hedged(text[len(part) :], answer):
                 return answer
     return None
 

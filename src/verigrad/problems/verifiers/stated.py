@@ -201,6 +201,13 @@ def accepted_answers(task: Mapping[str, Any]) -> list[str]:
     """The task's `answer`, and those of its `also_accepted`: a list, also as JSON, or text with | between them."""
     if task.get("answer") in (None, ""):
         raise ValueError("the task has no 'answer'")
-    others = from_cell(cell.strip() if isinstance(cell := task.get("also_accepted", ""), str) else cell)
-    others = others.split("|") if isinstance(others, str) else others if isinstance(others, list) else [others]
-    return [text for answer in (task["answer"], *others) if answer is not None and (text := str(answer).strip())]
+    cell = task.get("also_accepted", "")
+    others = from_cell(cell.strip() if isinstance(cell, str) else cell)
+    if not isinstance(others, list):
+        others = others.split("|") if isinstance(others, str) else [others]
+    texts = (str(answer).strip() for answer in (task["answer"], *others) if answer is not None)
+    return [text for text in texts if text]
+
+
+def question_of(task: Mapping[str, Any]) -> str:
+    return str(task.get("question") or "")

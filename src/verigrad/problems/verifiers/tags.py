@@ -11,15 +11,17 @@ _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 
 def verify(task: Mapping[str, Any], completion: str) -> Verdict:
     for tag in _TAGS:
-        if (count := completion.count(tag)) != 1:
+        count = completion.count(tag)
+        if count != 1:
             return malformed(f"Write <think>...</think> and then <answer>...</answer>. {tag} appears {count} times.")
-    pieces, rest = [], completion
+    parts = []
+    rest = completion
     for tag in _TAGS:
-        piece, found, rest = rest.partition(tag)
+        part, found, rest = rest.partition(tag)
         if not found:
             return malformed("Put the tags in order: <think>...</think>, then <answer>...</answer>.")
-        pieces.append(piece.strip())
-    before, thoughts, between, answer = pieces
+        parts.append(part.strip())
+    before, thoughts, between, answer = parts
     if before or between or rest.strip():
         return malformed("Write nothing outside the think and answer tags.")
     if not (thoughts and answer):

@@ -1,4 +1,4 @@
-"""Do right answers pass, and do answers that take no skill fail?"""
+"""Check that right answers pass, and that answers which take no skill fail."""
 
 import json
 import reprlib
@@ -38,7 +38,7 @@ class _Shortcut(NamedTuple):
 
 
 def _everything(task: Task, answers: Sequence[str], separator: str) -> str:
-    """The right answer is neither first nor last, so a verifier that reads only one of them is not fooled."""
+    """List many answers. The right one is neither first nor last, so a verifier that reads one is not fooled."""
     others = [answer for answer in answers if answer != task["answer"]][:_LISTED]
     return separator.join([*others, task["answer"], *others]) if others else ""
 
@@ -49,11 +49,13 @@ def _more(edge: str) -> str:
 
 
 def _longer(task: Task, answers: Sequence[str]) -> str:
-    return (more := _more(task["answer"][-1:])) and task["answer"] + more
+    more = _more(task["answer"][-1:])
+    return task["answer"] + more if more else ""
 
 
 def _prefixed(task: Task, answers: Sequence[str]) -> str:
-    return (more := _more(task["answer"][:1])) and more + task["answer"]
+    more = _more(task["answer"][:1])
+    return more + task["answer"] if more else ""
 
 
 def _half(task: Task, answers: Sequence[str]) -> str:
@@ -95,9 +97,11 @@ class _Trial(NamedTuple):
 
 
 def check_verifiers(config: TextPipeline, judge: Judge, *, thorough: bool) -> Iterator[Finding]:
-    sources, mix = config.tasks.entries, task_source(config)
+    sources = config.tasks.entries
+    mix = task_source(config)
     for source in sources:
-        name, rubric = source.label, judge.rubrics[source.label]
+        name = source.label
+        rubric = judge.rubrics[source.label]
         if blind := blindness(name, rubric):
             yield blind
             continue
@@ -112,14 +116,15 @@ def check_verifiers(config: TextPipeline, judge: Judge, *, thorough: bool) -> It
 
 
 def blindness(source: str, rubric: Rubric) -> Finding | None:
-    """Whether all that decides reads a task's answer, and yet passes another as readily."""
+    """Report a reward whose deciding functions all read a task's answer, and yet pass another as readily."""
     accounts = []
     for scorer in rubric.deciders:
         if not (isinstance(scorer, FunctionScorer) and scorer.calibration.reads_answer):
             return None
         if scorer.pass_mark is None and scorer.calibration.is_discerning:
             return None
-        trials, mark = scorer.calibration.trials, 1.0 if scorer.pass_mark is None else scorer.pass_mark
+        trials = scorer.calibration.trials
+        mark = 1.0 if scorer.pass_mark is None else scorer.pass_mark
         right = sum(passes(trial.right, mark) for trial in trials)
         wrong = [trial for trial in trials if passes(trial.wrong, mark)]
         leading, trailing = sum(trial.gap > 0 for trial in trials), sum(trial.gap < 0 for trial in trials)
@@ -140,7 +145,7 @@ def blindness(source: str, rubric: Rubric) -> Finding | None:
 
 
 def _deciders(source: str, rubric: Rubric) -> Iterator[Finding]:
-    """Refuses a function whose scale is unknown, if that shows already."""
+    """Report which verifiers decide, and refuse a function whose scale is unknown, if that shows already."""
     for scorer in rubric.deciders:
         if isinstance(scorer, FunctionScorer) and scorer.pass_mark is None and not scorer.calibration.is_discerning:
             for score in scorer.calibration.scores:
@@ -151,7 +156,7 @@ def _deciders(source: str, rubric: Rubric) -> Iterator[Finding]:
 
 
 def _form_of(rubric: Rubric) -> str | None:
-    """One in which a deciding function passes references."""
+    """A form of answer in which a deciding function passes references."""
     found = (each.calibration for each in rubric.deciders if isinstance(each, FunctionScorer))
     return next((each.form for each in found if each.is_discerning), None)
 
@@ -204,7 +209,8 @@ def _references(source: str, trials: Sequence[_Trial], form: str | None) -> Find
     if not trials:
         advice = "Add an answer column to have the verifier tried on right answers."
         return Finding("references", f"{source}: has no reference answers.", "None was tried.", advice, alarm=False)
-    if not (failed := [each for each in trials if not each.verdict.correct or each.verdict.status != "ok"]):
+    failed = [each for each in trials if not each.verdict.correct or each.verdict.status != "ok"]
+    if not failed:
         return Finding("references", f"{source}: reference answers pass.", f"All {len(trials)} tried.", alarm=False)
     advice = (
         "Mend the verifier or those rows. If it wants a form, such as tags, put that in prompt.answer. If the answer "

@@ -1,4 +1,4 @@
-"""Are there enough tasks, and are they clean?"""
+"""Check that there are enough tasks, and that they are clean."""
 
 import math
 from collections.abc import Iterator
@@ -35,6 +35,7 @@ def check_tasks(config: TextPipeline) -> Iterator[Finding]:
     else:
         yield Finding("holdout", "The hold-out can show a gain.", evidence, alarm=False)
 
-    if config.benchmarks.sets and (seen := count_trained_on(config, benchmark_tasks(config)["id"].to_pylist())):
+    seen = count_trained_on(config, benchmark_tasks(config)["id"].to_pylist()) if config.benchmarks.sets else 0
+    if seen:
         evidence = f"{seen:,} of their questions are training rows."
         yield Finding("benchmarks", "The benchmarks leak.", evidence, "Take those rows out of tasks.sources.")
