@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 INSTALLED := .venv/.installed
 VLLM := .venv-vllm/.installed
 # The GPU targets install nothing. They need only torch, transformers, peft and pyarrow.
@@ -24,14 +25,14 @@ run: install
 	$(BIN)/verigrad run quickstart $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not vllm" $(ARGS)
+	$(PYTEST) -m "not slow and not vllm" $(ARGS)
 
 # Learning on the real model, faults, signals, two ranks, workers, DVC, installs and the tutorial.
 test-slow: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-vllm: install vllm
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m vllm $(ARGS)
+	$(PYTEST) -m vllm $(ARGS)
 
 test-gpu:
 	$(BARE_PYTHON) tests/gpu/checks.py $(ARGS)

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import logging
 import os
 import shutil
@@ -20,10 +21,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_collection_modifyitems(items):
-    """Give a longer time limit to the tests that train the real model, install packages or start servers."""
+    # System tests take longest, so a worker that began one last would be left to finish alone.
+    items.sort(key=lambda item: item.path.parent.name != "system")
     for item in items:
+        # These train the real model, install packages or start servers.
         if item.get_closest_marker("slow") or item.get_closest_marker("vllm"):
             item.add_marker(pytest.mark.timeout(1800))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_garbage_collections():
+    """Hide what earlier modules left alive from the collector, which would take seconds each time to go through it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -123,6 +133,14 @@ def run(model_folder, tmp_path, use_verifier):
         return job
 
     return run
+
+
+@pytest.fixture
+def among_own_tasks(tmp_path, monkeypatch, model_folder):
+    from own_tasks import write_own_tasks
+
+    monkeypatch.chdir(tmp_path)
+    write_own_tasks(model_folder)
 
 
 @pytest.fixture

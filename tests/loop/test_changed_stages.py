@@ -16,7 +16,7 @@ from verigrad.util.errors import InputError
 
 SMALL = {"evaluation": {"size": 2, "validation_size": 2, "k": 1}}
 STAGE = """
-from verigrad.text.stages import Stages
+from verigrad.text.stages import TEXT_STAGES
 
 def verify(runtime, tasks, rollouts):
     return TEXT_STAGES.verify(runtime, tasks, rollouts{})

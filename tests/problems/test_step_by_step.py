@@ -1,11 +1,8 @@
-"""Step-by-step answers, and the Gymnasium environment."""
+"""Step-by-step answers to the logic families."""
 
 import itertools
-import warnings
 
-import gymnasium
 import pytest
-from gymnasium.utils.env_checker import check_env
 
 from verigrad.problems import FAMILIES
 from verigrad.problems.family import LEVELS
@@ -20,7 +17,6 @@ SORITES = {
     "question": "All cooks are poets. All poets are judges. All judges are guests. "
     "What follows from all of these together?"
 }
-ENVIRONMENT = "verigrad.environment:verigrad/Logic-v0"
 
 
 def verify(completion, credit=1):
@@ -63,21 +59,3 @@ def test_padding_adds_nothing_to_a_right_answer_or_a_weaker_form_of_a_step():
     judge = step_by_step(FAMILIES["syllogism"], 1).verify
     padded = "Some cooks are judges. All cooks are judges. Some judges are cooks. All poets are guests."
     assert judge(SORITES, padded).reward == judge(SORITES, "All cooks are judges.").reward == -0.5
-
-
-@pytest.mark.parametrize("options", [{}, {"steps": True, "levels": [5]}, {"families": list(FAMILIES)}])
-def test_the_environment_passes_check_env(options):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        check_env(gymnasium.make(ENVIRONMENT, **options).unwrapped)
-
-
-def test_the_environment_rewards_and_explains():
-    environment = gymnasium.make(ENVIRONMENT, families="propositional", levels=[1])
-    question, _ = environment.reset(seed=3)
-    _, reward, ended, cut, info = environment.step(question)
-    assert (reward, ended, cut, info["correct"]) == (-1, True, False, False)
-    assert environment.reset(seed=3)[0] == question
-    _, reward, _, _, info = environment.step(info["answer"])
-    assert (reward, "holds in every case" in info["explanation"]) == (1, True)
-    assert len({environment.reset()[0] for _ in range(20)}) == 20

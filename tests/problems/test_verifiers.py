@@ -88,7 +88,7 @@ def test_either_of_two_valid_answers_is_right(name, others):
         ("", "12", "error"),
     ],
 )
-def test_math(answer, completion, expected):
+def test_math_compares_the_final_value(answer, completion, expected):
     assert word("math", answer, completion) == expected
 
 
@@ -112,7 +112,7 @@ def test_math_does_not_pay_for_a_copy_of_the_question():
         ("12", "It comes to 12", "malformed"),
     ],
 )
-def test_exact(answer, completion, expected):
+def test_exact_compares_the_whole_stated_answer(answer, completion, expected):
     assert word("exact", answer, completion) == expected
 
 
@@ -147,7 +147,7 @@ def test_exact_keeps_zeros_and_may_keep_case():
         ),
     ],
 )
-def test_choice(answer, completion, expected):
+def test_choice_takes_one_option_by_its_letter_or_text(answer, completion, expected):
     assert word("choice", answer, completion, {"question": CAPITAL}) == expected
 
 
@@ -161,7 +161,7 @@ def test_a_choice_whose_answer_is_no_option_is_an_error():
     assert word("choice", "1", "B", {"question": CAPITAL}) == "error"
 
 
-def test_regex():
+def test_regex_matches_the_whole_answer_or_compares_its_group():
     assert [word("regex", r"colou?r", given) for given in ("color", "colors")] == ["right", "wrong"]
     assert [word("regex", "", given, pattern=r"\d{3}") for given in ("123", "1234")] == ["right", "wrong"]
     found = [
@@ -185,7 +185,7 @@ def test_regex():
     ],
     ids=lambda text: text[:20],
 )
-def test_json(answer, completion, expected):
+def test_json_holds_one_value_to_the_schema_and_the_answer(answer, completion, expected):
     assert word("json", answer, completion, schema=PERSON) == expected
 
 
@@ -206,7 +206,7 @@ def test_json_names_the_place_and_reads_a_schema_from_a_file_or_the_row(tmp_path
         ("<think> </think><answer>c</answer>", "think tags are empty"),
     ],
 )
-def test_format(completion, feedback):
+def test_format_asks_for_think_and_answer_tags_alone(completion, feedback):
     verdict = load_built_in("format", {})({}, completion)
     assert (verdict.correct, feedback in verdict.feedback) == (feedback == "in place", True)
 
