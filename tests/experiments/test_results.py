@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shutil
+from typing import get_args
 
 import pandas as pd
 import pytest
@@ -118,7 +119,7 @@ def test_bad_arguments_are_refused(cli, arguments, words):
     assert_refused(cli(*arguments), words)
 
 
-@pytest.mark.parametrize("stage", StageName)
+@pytest.mark.parametrize("stage", get_args(StageName))
 @pytest.mark.parametrize("number", [2, 4], ids=["rebuilt", "from a checkpoint"])
 def test_replay_gives_what_was_stored_and_writes_nothing(cli, root, stage, number):
     assert pd.read_parquet(f"{RUN}/rounds/metrics").groups[number - 1] > 8, "the round drew only once"

@@ -3,59 +3,20 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from verigrad import __version__
+from verigrad.types import Split
 from verigrad.util.errors import InputError, RunError
 from verigrad.util.telemetry import turn_off_telemetry
 
-
-class SplitName(StrEnum):
-    train = "train"
-    validation = "validation"
-    holdout = "holdout"
-
-
-class StepName(StrEnum):
-    plan = "plan"
-    tasks = "tasks"
-    baseline = "baseline"
-    train = "train"
-    evaluate = "evaluate"
-    report = "report"
-
-
-class ScoredSplit(StrEnum):
-    validation = "validation"
-    holdout = "holdout"
-
-
-class AdapterName(StrEnum):
-    final = "final"
-    best = "best"
-    ema = "ema"
-
-
-class VerdictName(StrEnum):
-    right = "right"
-    wrong = "wrong"
-    malformed = "malformed"
-    error = "error"
-    timeout = "timeout"
-
-
-class StageName(StrEnum):
-    generate = "generate"
-    rollout = "rollout"
-    verify = "verify"
-    filter = "filter"
-    train = "train"
-    ema = "ema"
-    evaluate = "evaluate"
-    plateau = "plateau"
-
+StepName = Literal["plan", "tasks", "baseline", "train", "evaluate", "report"]
+StageName = Literal["generate", "rollout", "verify", "filter", "train", "ema", "evaluate", "plateau"]
+AdapterName = Literal["final", "best", "ema"]
+# Typer takes no list of a Literal.
+VerdictName = StrEnum("VerdictName", ["right", "wrong", "malformed", "error", "timeout"])
 
 Columns = Annotated[
     list[str] | None,
@@ -188,7 +149,7 @@ def evaluate(
     pipeline: Annotated[
         str | None, typer.Option(metavar="NAME", help="Whose tasks to use. By default, the run's or the experiment's.")
     ] = None,
-    split: ScoredSplit = ScoredSplit.holdout,
+    split: Literal["validation", "holdout"] = "holdout",
     benchmarks: Annotated[
         list[str] | None,
         typer.Option("--benchmark", metavar="NAME[=PATH]", help="gsm8k, math500 or aime2024. May be repeated."),
@@ -198,7 +159,7 @@ def evaluate(
     """Score a run or a model, and print JSON."""
     from verigrad.cli.stored import print_scores
 
-    print_scores(target, adapter, pipeline, split.value, benchmarks or [], overrides or [])
+    print_scores(target, adapter, pipeline, split, benchmarks or [], overrides or [])
 
 
 @app.command()
@@ -226,7 +187,7 @@ def replay(
     """Run one stage of one round again, and compare it with what was stored."""
     from verigrad.cli.stored import print_replay
 
-    print_replay(run, number, stage.value)
+    print_replay(run, number, stage)
 
 
 @app.command()
@@ -248,7 +209,7 @@ def tasks(
         int | None, typer.Option(min=0, max=10**9, metavar="N", help="By default, all of a file, or else 10.")
     ] = None,
     difficulty: Annotated[int | None, typer.Option(min=1, metavar="D", help="One level. By default, each.")] = None,
-    split: Annotated[SplitName | None, typer.Option(help="By default, all of a file, or else train.")] = None,
+    split: Annotated[Split | None, typer.Option(help="By default, all of a file, or else train.")] = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N")] = 0,
     columns: Columns = None,
     subset: Annotated[str | None, typer.Option(metavar="NAME", help="A sheet, or a data set's configuration.")] = None,
@@ -258,7 +219,7 @@ def tasks(
     """Print tasks as JSON Lines, as they are understood."""
     from verigrad.cli.preview import print_tasks
 
-    print_tasks(source, count, difficulty, split and split.value, seed, columns or [], subset, encoding, steps=steps)
+    print_tasks(source, count, difficulty, split, seed, columns or [], subset, encoding, steps=steps)
 
 
 @app.command()
@@ -303,7 +264,7 @@ def step(name: Annotated[StepName, typer.Argument()]) -> None:
     """Run one stage of dvc.yaml. `dvc repro` calls this."""
     from verigrad.cli.step import run_step
 
-    run_step(name.value)
+    run_step(name)
 
 
 def main() -> None:

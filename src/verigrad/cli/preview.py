@@ -5,7 +5,7 @@ import json
 import logging
 import sys
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 from verigrad.cli.entries import entry_from_options, pairs
 from verigrad.config.tasks import SourceEntry
@@ -35,7 +35,7 @@ def print_tasks(
     name: str,
     count: int | None,
     difficulty: int | None,
-    split: str | None,
+    split: Split | None,
     seed: int,
     columns: list[str],
     subset: str | None,
@@ -46,7 +46,7 @@ def print_tasks(
     mapping = pairs("--column", columns)
     entry = entry_from_options(SourceEntry, name=name, columns=mapping, subset=subset, encoding=encoding)
     if entry.is_generated:
-        tasks = _generated(entry, difficulty, cast(Split, split or "train"), seed, steps=steps)
+        tasks = _generated(entry, difficulty, split or "train", seed, steps=steps)
         count = _GENERATED if count is None else count
     else:
         tasks = (t for t in _of_file(entry) if difficulty in (None, t["difficulty"]) and split in (None, t["split"]))

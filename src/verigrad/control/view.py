@@ -33,13 +33,27 @@ _CURVES = (
 )
 
 
+def amount(value: float | None, sign: str = "") -> str:
+    """Write a return: a large one as a whole number, and a small one with decimals."""
+    if value is None:
+        return "-"
+    return format(value, f"{sign},.{0 if abs(value) >= 100 else 1 if abs(value) >= 1 else 3 if value else 0}f")
+
+
+def with_interval(value: float, interval: Sequence[float] | None, sign: str = "") -> str:
+    bounds = f" ({amount(interval[0], sign)} to {amount(interval[1], sign)})" if interval else ""
+    return amount(value, sign) + bounds
+
+
+def ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
+
+
 class ControlView(View[ControlPipeline]):
     template = "control/page.html.jinja"
     product = "Policy"
     validation_score = "validation_return"
-
-    def format_score(self, value: float) -> str:
-        return amount(value)
+    format_score = staticmethod(amount)
 
     def curves(self) -> Sequence[Curve]:
         return _CURVES
@@ -69,22 +83,6 @@ class ControlView(View[ControlPipeline]):
         episodes = (row for row in stored if not wanted.rounds or row["round"] in wanted.rounds)
         for row in itertools.islice(episodes, wanted.limit):
             print(json.dumps(row) if as_json else _episode_line(row))
-
-
-def amount(value: float | None, sign: str = "") -> str:
-    """Write a return: a large one as a whole number, and a small one with decimals."""
-    if value is None:
-        return "-"
-    return format(value, f"{sign},.{0 if abs(value) >= 100 else 1 if abs(value) >= 1 else 3 if value else 0}f")
-
-
-def with_interval(value: float, interval: Sequence[float] | None, sign: str = "") -> str:
-    bounds = f" ({amount(interval[0], sign)} to {amount(interval[1], sign)})" if interval else ""
-    return amount(value, sign) + bounds
-
-
-def ratio(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}"
 
 
 def _cells(scores: Summary) -> dict[str, str]:

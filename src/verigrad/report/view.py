@@ -1,7 +1,7 @@
 """What the reports ask of a kind of pipeline. text/view.py and control/view.py each answer it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from verigrad.config.schema import Pipeline
@@ -66,14 +66,12 @@ class View(ABC, Generic[_Config]):
     template: str
     # What the trained weights are called.
     product: str
-    # The column of the metrics that progress is told by.
+    # The column of the metrics that progress is told by, and how its values are written.
     validation_score: str
+    format_score: Callable[[float], str]
 
     def __init__(self, config: _Config) -> None:
         self.config = config
-
-    @abstractmethod
-    def format_score(self, value: float) -> str: ...
 
     @abstractmethod
     def curves(self) -> Sequence[Curve]:

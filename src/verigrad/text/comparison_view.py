@@ -7,13 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from verigrad.report.comparison_plots import (
-    ARM_COLOURS,
-    ComparisonPlot,
-    as_percent,
-    draw_arms,
-    finish,
-)
+from verigrad.report.comparison_plots import ARM_COLOURS, ComparisonPlot, as_percent, draw_arms, finish
 from verigrad.report.comparison_view import (
     NOT_EQUAL,
     ByArm,

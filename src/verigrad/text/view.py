@@ -50,9 +50,7 @@ class TextView(View[TextPipeline]):
     template = "text/page.html.jinja"
     product = "Adapter"
     validation_score = "validation_accuracy"
-
-    def format_score(self, value: float) -> str:
-        return percent(value)
+    format_score = staticmethod(percent)
 
     def curves(self) -> Sequence[Curve]:
         return (*_CURVES, _LEVEL) if self.config.curriculum.enabled else _CURVES
@@ -71,7 +69,7 @@ class TextView(View[TextPipeline]):
             _score_rows(summary),
             breakdown=_format_share(summary["gain"]) if summary["gain"] else "",
             promotion=_promotion_test(summary["promotion"]),
-            phases=list(map(_phase_line, summary["phases"] or ())),
+            phases=[_phase_line(each, self.config.in_phase(each["name"]).method) for each in summary["phases"] or ()],
             tables={key: table for key, table in tables.items() if table.rows},
             remarks=[line for lines in remarks for line in lines],
         )
@@ -138,8 +136,8 @@ def _format_share(gain: Summary) -> str:
     )
 
 
-def _phase_line(phase: Summary) -> str:
-    rounds = f"{phase['rounds']} round{'' if phase['rounds'] == 1 else 's'} of {phase['algorithm'].upper()}"
+def _phase_line(phase: Summary, method: str) -> str:
+    rounds = f"{phase['rounds']} round{'' if phase['rounds'] == 1 else 's'} of {method}"
     early = "" if phase["stop_reason"] == "rounds" else f", ended early ({phase['stop_reason'].replace('_', ' ')})"
     score = phase["validation_accuracy"]
     return f"{phase['name']}: {rounds}{early}." + ("" if score is None else f" Validation: {percent(score)}.")

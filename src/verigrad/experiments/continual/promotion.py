@@ -14,8 +14,7 @@ from verigrad.loop.scoring import answer_retention_sets
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import read_table, write_table
 from verigrad.store.tables import make_table
-from verigrad.text.evaluation.gain import paired_gain
-from verigrad.text.evaluation.regressions import Tally, tally
+from verigrad.text.evaluation.gain import Tally, paired_gain, tally
 from verigrad.text.evaluation.retention import retention_answers
 from verigrad.text.runtime import Runtime
 from verigrad.types import Row, Weights

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from verigrad.experiments.exporting.publishing import PublicNames
+from verigrad.experiments.exporting.publishing import PublicNames, model_card
 from verigrad.store.files import replacing_folder, write_json
 from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.util.errors import InputError
@@ -20,7 +20,6 @@ def export_merged(adapter: TrainedAdapter, out: Path) -> None:
         raise InputError(f"{out}: is inside the run folder, which DVC tracks whole. Choose a folder outside it.")
     config = adapter.pinned()
 
-    from verigrad.experiments.exporting.model_card import model_card
     from verigrad.model.loading import load_policy
 
     logger.info("Loading %s.", config.model.name)

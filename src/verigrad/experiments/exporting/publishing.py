@@ -1,12 +1,18 @@
-"""What an export may say of its run: no key, and a file's name in place of its path."""
+"""What an export says of its run, in its lineage and its model card: no key, and a file's name in place of its path."""
 
+import json
 import os
 import re
 from pathlib import PurePath
 from typing import Any
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
 from verigrad.config.function_options import OPTION_PIN
+from verigrad.report import markdown
+from verigrad.store.files import read_json
 from verigrad.text.trained_adapter import TrainedAdapter
+from verigrad.text.view import accuracy_cell
 from verigrad.util.redaction import hide
 
 _PART = r"[\w.@+%~${}#&-]+"
@@ -44,7 +50,7 @@ class PublicNames:
             self._names[path] = name
 
     def of(self, text: str) -> str:
-        """For a path, a source's label, `FILE.py:function`, or any text that has a path in it."""
+        """Take the folders out of a path, a source's label, `FILE.py:function`, or any text that has a path in it."""
         for path, name in self._names.items():
             if text == path or text.startswith((f"{path}:", f"{path} (")):
                 return name + text.removeprefix(path)
@@ -72,3 +78,27 @@ def _last_name(match: re.Match[str]) -> str:
     path = match[0]
     is_name = _HUB_NAME.fullmatch(path) and not os.path.isdir(path.partition("/")[0])  # noqa: PTH112 - any text
     return path if match["url"] or is_name or re.fullmatch(r"[\d/.]+", path) else PurePath(path).name
+
+
+def model_card(adapter: TrainedAdapter, names: PublicNames, *, chat: bool) -> str:
+    """The README.md of an exported model."""
+    config, lineage = adapter.config, adapter.lineage
+    summary = read_json(adapter.run.summary) if adapter.run and adapter.run.summary.exists() else {}
+    scores = summary.get(lineage["policy"])
+    environment = Environment(
+        loader=PackageLoader(__package__, "."), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+    )
+    environment.filters |= {"text": markdown.escape, "json": json.dumps, "python": repr, "public": names.of}
+    return environment.get_template("model_card.md.jinja").render(
+        config=config,
+        lineage=lineage,
+        # A user's algorithm is named by its class.
+        tags=dict.fromkeys(phase.algorithm.name.rpartition(":")[2] for phase in config.by_phase.values()),
+        base=names.of(config.model.name),
+        on_hub=not names.is_model_local,
+        before=summary.get("baseline"),
+        after=scores if scores and scores["round"] == lineage["round"] else None,
+        accuracy=accuracy_cell,
+        chat=chat,
+        sample=adapter.split("validation").slice(0, 1).to_pylist()[0],
+    )

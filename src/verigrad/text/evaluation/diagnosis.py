@@ -7,8 +7,7 @@ from typing import Any
 
 import scipy
 
-from verigrad.text.evaluation.gain import clear_direction, paired_gain
-from verigrad.text.evaluation.regressions import Tally, clear_losses, tallies_by
+from verigrad.text.evaluation.gain import Tally, clear_direction, clear_losses, paired_gain, tallies_by
 from verigrad.text.evaluation.scores import accuracy, is_well_formed
 from verigrad.types import Finding, Row
 from verigrad.util.rows import mean_or_none
