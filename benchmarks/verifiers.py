@@ -11,8 +11,8 @@ from random import Random
 
 from verigrad.problems import FAMILIES
 from verigrad.problems.family import LEVELS, Family, Problem
-from verigrad.problems.inflection import present
 from verigrad.problems.verifiers.verdict import judge
+from verigrad.problems.words import present
 from verigrad.types import Verdict
 
 KINDS = ("right", "wrong", "malformed")

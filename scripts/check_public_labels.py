@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from verigrad.problems.agreement import parse_subject
-from verigrad.problems.inflection import plural, present
 from verigrad.problems.syllogism import Statement, entails, parse, terms_of
+from verigrad.problems.words import plural, present
 
 NEUBAROCO = Path("neubaroco/NeuBAROCO_NLI.tsv")
 BLIMP = Path("blimp/distractor_agreement_relational_noun.jsonl")

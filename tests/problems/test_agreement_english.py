@@ -4,7 +4,7 @@ import pytest
 
 from verigrad.problems import words
 from verigrad.problems.agreement import parse_subject, verify
-from verigrad.problems.inflection import is_plural, past, plural
+from verigrad.problems.words import is_plural, past, plural
 
 
 def task(subject, verb):

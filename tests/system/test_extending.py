@@ -14,7 +14,7 @@ from verigrad.store.run_folder import RunFolder
 LISTINGS = [
     ("problems/__init__.py", "import agreement,", "import sums, agreement,"),
     ("problems/__init__.py", "(syllogism.FAMILY,", "(sums.FAMILY, syllogism.FAMILY,"),
-    ("verifiers/__init__.py", "BUILT_IN = {", 'BUILT_IN = {"brevity": "brevity",'),
+    ("problems/verifiers/__init__.py", "BUILT_IN = {", 'BUILT_IN = {"brevity": "brevity",'),
     (
         "config/algorithms.py",
         "_Any = ",

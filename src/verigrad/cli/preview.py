@@ -9,7 +9,7 @@ from typing import Any
 
 from verigrad.cli.entries import entry_from_options, pairs
 from verigrad.config.tasks import SourceEntry
-from verigrad.envs.sources.generator import generated_source
+from verigrad.envs.sources.mix import generated_source
 from verigrad.experiments.continual.line import History
 from verigrad.experiments.continual.snapshotting import examples_of_line
 from verigrad.experiments.kinds import require_text

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from verigrad.problems import words
 from verigrad.problems.family import Family, Problem, capitalise, first_sentence
-from verigrad.problems.inflection import is_plural, past, plural, present
 from verigrad.problems.verifiers.verdict import malformed, right, wrong
+from verigrad.problems.words import is_plural, past, plural, present
 from verigrad.types import Verdict
 
 REPORTING_VERBS = ("believe", "claim", "hear", "say", "think")

@@ -21,8 +21,8 @@ from verigrad.problems.inference import (
     read_question,
     write_question,
 )
-from verigrad.problems.inflection import plural
 from verigrad.problems.verifiers.verdict import malformed, wrong
+from verigrad.problems.words import plural
 from verigrad.types import Verdict
 
 Mood = Literal["all", "no", "some", "some not"]

@@ -1,9 +1,12 @@
 """Combine a pipeline's families, generators and task files into one source of tasks."""
 
 import functools
+import inspect
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from random import Random
+from typing import Any
 
 import numpy as np
 
@@ -11,19 +14,24 @@ from verigrad.config.reward import VerifierEntry
 from verigrad.config.tasks import SourceEntry
 from verigrad.config.text_settings import TextSettings
 from verigrad.envs.sources.columns import how_to_map
-from verigrad.envs.sources.generator import generated_source
 from verigrad.envs.sources.locate import DataFile, Snapshot, locate_in, pin_files, read_keys
-from verigrad.envs.sources.row_reader import content_key
+from verigrad.envs.sources.row_reader import RowReader, content_key, for_table, whole_prompt
 from verigrad.envs.sources.task_file import LEFT_OUT, TaskFile, leave_out_repeats
 from verigrad.envs.sources.task_rows import NoRowsError, TaskRows
 from verigrad.envs.sources.unused_columns import columns_for_rewards, left_out_note, refuse_lost_columns
+from verigrad.problems import FAMILIES
+from verigrad.problems.family import generated_tasks
+from verigrad.problems.step_by_step import step_by_step
 from verigrad.problems.task_source import Slot, Source, TaskSource
 from verigrad.problems.verifiers import NEED_AN_ANSWER
-from verigrad.problems.verifiers.cells import plain_name
+from verigrad.problems.verifiers.cells import RowError, plain_name
 from verigrad.types import Split, Task
 from verigrad.util.errors import InputError
+from verigrad.util.user_code import describe_failure, load_function
 
 logger = logging.getLogger(__name__)
+
+_SURVEYED = 40
 
 
 def task_source(config: TextSettings) -> TaskSource:
@@ -172,3 +180,48 @@ def _refuse_unfit(file: TaskFile, verifiers: Sequence[VerifierEntry], shown: Seq
     refuse_lost_columns(file.rows, columns_for_rewards(verifiers))
     if not file.sizes()["train"]:
         raise NoRowsError(f"{file.name}: none of its {len(file.rows):,} rows is in the training split. Add rows.")
+
+
+def generated_source(entry: SourceEntry, *, steps: bool, shown: Sequence[str] = ()) -> Source:
+    """A built-in family, or a user's function."""
+    if entry.name not in FAMILIES:
+        return Generator(entry.name, entry.columns, shown)
+    # Partial credit changes rewards, and no task.
+    return step_by_step(FAMILIES[entry.name], partial_credit=1) if steps else FAMILIES[entry.name]
+
+
+class Generator:
+    """Draws tasks from a user's function of `rng` and perhaps `level`, which returns a row or a question and answer."""
+
+    def __init__(self, name: str, mapping: Mapping[str, str], shown: Sequence[str] = ()) -> None:
+        self.name = name
+        self._function = load_function(name)
+        self._reader = RowReader(mapping, name.rpartition(":")[2], shown=shown)
+        self._has_levels = "level" in inspect.signature(self._function).parameters
+        # Several rows show how the answers count the options, if there are any.
+        self._reader.survey(self._row(Random(seed), 1) for seed in range(_SURVEYED))
+        if len({str(self._make(Random(0), 1)) for _ in range(10)}) > 1:
+            raise InputError(f"{name}: gives different tasks for one seed. Take every random choice from `rng`.")
+
+    def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
+        return generated_tasks(self.name.rpartition(":")[2], self._make, split, seed, slots, exclude)
+
+    def _row(self, rng: Random, level: int) -> Mapping[str, Any]:
+        try:
+            made = self._function(rng, level=level) if self._has_levels else self._function(rng)
+        except (Exception, SystemExit) as error:
+            raise InputError(describe_failure(self.name, error)) from error
+        if isinstance(made, tuple | list) and len(made) == 2:
+            made = {"question": made[0], "answer": made[1]}
+        if not (isinstance(made, Mapping) and all(isinstance(column, str) for column in made)):
+            cause = f"it should return a dictionary, or a question and its answer, not {made!r:.60}."
+            raise InputError(f"{self.name}: {cause}")
+        return made
+
+    def _make(self, rng: Random, level: int) -> tuple[str, Task]:
+        try:
+            task = self._reader.read(self._row(rng, level))
+            key = content_key(whole_prompt(task["question"], task["messages"])).hex()
+        except RowError as error:
+            raise InputError(f"{self.name}: {error}") from error
+        return key, for_table(task | {"id": key, "difficulty": level if self._has_levels else task["difficulty"]})
