@@ -1,6 +1,6 @@
 """Time sampling and one GRPO update on this machine's device, beside plain transformers. The last line is JSON.
 
-It needs only torch, transformers, peft and pyarrow, and its model has random weights. The peer samples with
+It needs only the packages that docs/gpus.md lists, and its model has random weights. The peer samples with
 `generate`, and trains on each group as one padded batch.
 """
 
@@ -13,15 +13,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from random_models import SIZES, random_policy
+from random_models import SIZES, backward, learner_for, random_policy
 
-from verigrad.algorithms.gradient import Objective, accumulate_gradient
-from verigrad.algorithms.steps import Experience
 from verigrad.model.build import choose_device, choose_dtype
-from verigrad.model.logprobs import Exchange
 from verigrad.model.policy import Policy
 from verigrad.model.sampling.interface import Limits, Request
 from verigrad.model.sampling.local import LocalSampler
+from verigrad.types import Episode
 
 # Samples, and returns the function that computes their gradient.
 Side = Callable[[Policy, list[list[int]], argparse.Namespace], Callable[[], object]]
@@ -35,13 +33,13 @@ def ours(policy: Policy, prompts: list[list[int]], args: argparse.Namespace) -> 
     requests = [Request(tuple(prompt), args.group_size, seed) for seed, prompt in enumerate(prompts)]
     groups = LocalSampler(policy, args.batch_tokens).sample(requests, Limits(args.new_tokens))
     step = [
-        Experience(Exchange(prompt, each.ids), each.logprobs, advantage_of(position), in_loss=True)
+        Episode(prompt, each.ids, sampler_logprobs=each.logprobs, advantage=advantage_of(position))
         for prompt, group in zip(prompts, groups, strict=True)
         for position, each in enumerate(group)
     ]
-    assert {len(row.exchange.completion_ids) for row in step} == {args.new_tokens}
-    objective = Objective(1.0, args.new_tokens, "token_mean", eps_low=0.2, eps_high=0.2)
-    return lambda: accumulate_gradient(policy, {}, step, objective, args.micro_batch_tokens)
+    assert {len(row.completion_ids) for row in step} == {args.new_tokens}
+    learner = learner_for(policy, {"aggregation": "token_mean", "beta": 0})
+    return lambda: backward(learner, step, args.micro_batch_tokens)
 
 
 def plain(policy: Policy, prompts: list[list[int]], args: argparse.Namespace) -> Callable[[], object]:

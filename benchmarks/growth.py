@@ -43,18 +43,20 @@ def cost_of_round(model: str, workload: workloads.Workload, steps: int) -> Cost:
         runtime = make_runtime(model, "grpo", workload, steps, Path(directory))
         seconds = time_rounds(runtime, workload, steps, RunFolder(Path(directory, "run"))).seconds
     # Sampling, and the forward and the backward pass.
-    return Cost(median(seconds[1:]), workloads.peak_rss_mb(), 3 * operations_to_sample(runtime.policy.model, workload))
+    return Cost(
+        median(seconds[1:]), workloads.peak_rss_mb(), 3 * operations_to_sample(runtime.learner.policy.model, workload)
+    )
 
 
 def cost_of_evaluation(model: str, workload: workloads.Workload, steps: int) -> Cost:
     with tempfile.TemporaryDirectory() as directory:
         runtime = make_runtime(model, "grpo", workload, steps, Path(directory))
-    tasks, seconds = make_table("split", runtime.source.take("validation", 0, workload.prompts)), []
+    tasks, seconds = make_table("split", runtime.tasks.source.take("validation", 0, workload.prompts)), []
     for _ in range(steps):
         started = time.perf_counter()
         TEXT_STAGES.evaluate(runtime, 0, tasks, "current", 0)
         seconds.append(time.perf_counter() - started)
-    operations = operations_to_sample(runtime.policy.model, workload._replace(group_size=1))
+    operations = operations_to_sample(runtime.learner.policy.model, workload._replace(group_size=1))
     return Cost(median(seconds[1:]), workloads.peak_rss_mb(), operations)
 
 

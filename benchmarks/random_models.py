@@ -1,13 +1,17 @@
 """Models of real sizes with random weights, for a machine that can download nothing."""
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
 
+from verigrad.algorithms.learner import Learner
 from verigrad.model.build import make_policy
 from verigrad.model.policy import Policy
+from verigrad.text.settings import TextPipeline
+from verigrad.types import Episode, PhaseStart, Stats
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 # The shapes of SmolLM2-135M, and of Qwen2.5 at 0.5B and 7B. Each ends with its vocabulary.
@@ -31,3 +35,14 @@ def random_policy(size: str, device: str, dtype: str, **options: Any) -> Policy:
     policy = make_policy(base, SimpleNamespace(eos_token_id=None), **defaults | options)
     policy.load_weights({name: value + 0.003 * torch.randn_like(value) for name, value in policy.weights().items()})
     return policy
+
+
+def learner_for(policy: Policy, algorithm: dict[str, Any], **sections: Any) -> Learner:
+    """The learner of a run with this algorithm and these other settings."""
+    config = TextPipeline.model_validate({"model": {"name": "random"}, "algorithm": algorithm, **sections})
+    return Learner(policy, config, PhaseStart(None, 0))
+
+
+def backward(learner: Learner, episodes: Sequence[Episode], micro_batch_tokens: int) -> Stats:
+    """Leave the gradient of one step on all these episodes in the weights."""
+    return learner.backward(*learner.prepare(episodes), micro_batch_tokens)

@@ -14,20 +14,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-from random_models import random_policy
+from random_models import backward, learner_for, random_policy
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import MODEL
 
-from verigrad.algorithms.gradient import Objective, accumulate_gradient
-from verigrad.algorithms.steps import Experience
-from verigrad.model.logprobs import Exchange
 from verigrad.model.sampling.interface import Limits, Request, StoppingCriteria
 from verigrad.model.vllm.client import Choice, as_completion
 from verigrad.store.parquet import write_table
-from verigrad.text.runtime import Runtime
+from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
 from verigrad.text.stages import TEXT_STAGES
-from verigrad.types import Completion
+from verigrad.types import Completion, Episode, Exchange
 from verigrad.util.memory import peak_memory
 
 GROUP_SIZE = 16
@@ -37,10 +34,14 @@ _WORKING = "Then 3x + 7 = 22, so we take 7 from both sides and divide by 3. "
 class MadeUpReplies:
     """Reads each answer from JSON, as the vLLM sampler does. Half of a group ends on the right sum."""
 
-    def __init__(self, runtime: Runtime, tokens: int) -> None:
-        self._ending, self._replies, rng = StoppingCriteria(runtime.policy, runtime.limits), [], random.Random(0)
+    def __init__(self, runtime: TextRuntime, tokens: int) -> None:
+        self._ending, self._replies, rng = (
+            StoppingCriteria(runtime.learner.policy, runtime.renderer.limits),
+            [],
+            random.Random(0),
+        )
         for index in range(GROUP_SIZE):
-            ids = runtime.policy.tokenizer.encode(
+            ids = runtime.learner.policy.tokenizer.encode(
                 _WORKING * (tokens // 8) + f"\\boxed{{\\frac{{1}}{{{2 + index % 2}}}}}"
             )
             logprobs = {"token_logprobs": [-rng.random() for _ in range(tokens)]}
@@ -68,8 +69,8 @@ def first_ranks_costs(groups: int, tokens: int, folder: Path) -> dict[str, objec
         "algorithm": {"name": "dapo", "group_size": GROUP_SIZE},
         "training": {"prompts_per_round": groups},
     }
-    runtime, stages, seconds = Runtime(TextPipeline.model_validate(settings), examples=[]), TEXT_STAGES, {}
-    runtime.sampler = MadeUpReplies(runtime, tokens)
+    runtime, stages, seconds = TextRuntime(TextPipeline.model_validate(settings), TEXT_STAGES), TEXT_STAGES, {}
+    runtime.sampler.engine = MadeUpReplies(runtime, tokens)
     tasks = stages.generate_tasks(runtime, 1, 0)
     # The first answer starts the verifier's process.
     stages.verify(runtime, tasks[:1], stages.roll_out(runtime, tasks[:1]))
@@ -108,8 +109,8 @@ def operations_a_weight_and_token() -> dict[str, float]:
     with FlopCounterMode(display=False) as scoring, torch.no_grad():
         logprobs = policy.score([row], 1.0).logprobs[0].tolist()
     with FlopCounterMode(display=False) as training:
-        objective = Objective(1.0, len(logprobs), "token_mean", eps_low=0.2, eps_high=0.28)
-        accumulate_gradient(policy, {}, [Experience(row, logprobs, 1.0, in_loss=True)], objective, 1024)
+        episode = Episode(row.prompt_ids, row.completion_ids, sampler_logprobs=logprobs, advantage=1.0)
+        backward(learner_for(policy, {"beta": 0}), [episode], 1024)
     counters = {"scoring": scoring, "training": training}
     return {name: round(each.get_total_flops() / weights / len(logprobs), 2) for name, each in counters.items()}
 

@@ -12,26 +12,25 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from verigrad.algorithms.reprompt import Hints
-from verigrad.config.algorithms import Sdpo
+from verigrad.algorithms.reprompt import Hints, teacher_prompt
+from verigrad.algorithms.sdpo import Sdpo
 from verigrad.config.overrides import as_overrides
 from verigrad.config.pipelines_file import PipelinesFile
-from verigrad.experiments.kinds import require_text
+from verigrad.experiments.kinds import require_text, settings_class
 from verigrad.experiments.plans import resolve_plan
-from verigrad.loop.curves import read_curves
 from verigrad.loop.job import Job
 from verigrad.loop.plan import Plan
-from verigrad.loop.splits import draw_split, write_splits
+from verigrad.loop.splits import write_splits
+from verigrad.loop.summary import read_curves
 from verigrad.model.adapters import write_adapter
 from verigrad.model.renderer import encode_answer
 from verigrad.problems import VERIFIERS
 from verigrad.problems.verifiers.verdict import Verifier
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.tables import make_table
-from verigrad.text.filtering import judged_groups
-from verigrad.text.runtime import Runtime
-from verigrad.text.stages import TEXT_STAGES
-from verigrad.text.teaching import teacher_prompt
+from verigrad.text.runtime import TextRuntime
+from verigrad.text.splits import draw_split
+from verigrad.text.stages import TEXT_STAGES, judged_groups
 from verigrad.types import Verdict
 
 PIPELINES = Path(__file__).resolve().parents[1] / "pipelines.yaml"
@@ -63,7 +62,7 @@ COLD_START_ROUNDS = 3
 
 def plan_for(*settings: dict[str, Any]) -> Plan:
     overrides = [override for each in (COMMON, *settings) for override in as_overrides(each)]
-    return resolve_plan(PipelinesFile(PIPELINES), "quickstart", overrides)
+    return resolve_plan(PipelinesFile(PIPELINES, settings_class), "quickstart", overrides)
 
 
 def teach_to_use_feedback(plan: Plan, folder: Path) -> None:
@@ -74,19 +73,23 @@ def teach_to_use_feedback(plan: Plan, folder: Path) -> None:
         plan.config.algorithm,
     )
     assert isinstance(rule, Sdpo)
-    sampling = Runtime(require_text(plan_for({"tasks.seed": 1}).config, plan.name), examples)
-    learning = Runtime(require_text(plan_for({"algorithm.name": "sft"}).config, plan.name), examples)
+    sampling = TextRuntime(require_text(plan_for({"tasks.seed": 1}).config, plan.name), TEXT_STAGES, examples)
+    learning = TextRuntime(require_text(plan_for({"algorithm.name": "sft"}).config, plan.name), TEXT_STAGES, examples)
     for number in range(1, COLD_START_ROUNDS + 1):
         tasks = stages.generate_tasks(sampling, number, 0)
         rollouts = stages.roll_out(sampling, tasks)
-        groups, rows = judged_groups(rollouts, stages.verify(sampling, tasks, rollouts)), []
+        groups, rows = judged_groups(tasks, rollouts, stages.verify(sampling, tasks, rollouts)), []
         for task, group in zip(tasks.to_pylist(), groups, strict=True):
-            for row in [row for row in group if not row["correct"]][:2]:
-                prompt = teacher_prompt(sampling, task, Hints(None, row["feedback"], row["completion"]), rule.reprompt)
-                answer = encode_answer(learning.policy, task["answer"], chat=True)
-                rows.append(row | {"prompt_ids": prompt, "completion_ids": answer, "in_loss": True})
+            for episode in [each for each in group if not each.judged.correct][:2]:
+                hints = Hints(None, episode.judged.feedback, episode.completion or "")
+                prompt = teacher_prompt(sampling.renderer, task, hints, rule.reprompt)
+                policy = learning.learner.policy
+                answer = encode_answer(policy.tokenizer, policy.end_token_ids, task["answer"], chat=True)
+                rows.append(vars(episode) | {"prompt_ids": prompt, "completion_ids": answer})
         stages.train(learning, number, make_table("batch", rows))
-    write_adapter(folder, learning.policy, learning.policy.weights(), {"config": plan.settings("train")})
+    write_adapter(
+        folder, learning.learner.policy, learning.learner.policy.weights(), {"config": plan.settings("train")}
+    )
 
 
 def with_short_hint(verify: Verifier) -> Verifier:
@@ -109,7 +112,7 @@ def try_out(name: str, settings: dict[str, Any]) -> dict[str, Any]:
         plan.write(folder)
         write_splits(plan, folder)
         Job(plan, folder, TEXT_STAGES).train()
-        curves = read_curves(folder)
+        curves = read_curves(folder, plan.kind)
     figures = {"before": curves[0]["validation_accuracy"], "after": curves[-1]["validation_accuracy"]}
     last = {column: curves[-1][column] for column in ("budget_used", "accuracy", "entropy", "teacher_coverage")}
     return {"name": name, **figures, "last_round": last, "settings": settings}

@@ -23,6 +23,7 @@ from verigrad.config.reward import VerifierEntry
 from verigrad.envs.rewards.judge import Judge
 from verigrad.envs.rewards.rubric import Rubric
 from verigrad.envs.rewards.scorers import InProcessScorer
+from verigrad.experiments.kinds import kind_of
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.rounds import run_rounds
 from verigrad.problems.family import Family, Problem
@@ -30,7 +31,7 @@ from verigrad.problems.task_source import TaskSource
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.tables import make_table
-from verigrad.text.runtime import Runtime
+from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.types import Verdict
@@ -56,7 +57,7 @@ class Timings(NamedTuple):
 
 def make_runtime(
     model: str, algorithm: str, workload: workloads.Workload, steps: int, folder: Path, *, fast_path: bool = True
-) -> Runtime:
+) -> TextRuntime:
     pairs, sampled = folder / "pairs.jsonl", {"group_size": workload.group_size, "beta": 0}
     own: dict[str, Any] = {
         "grpo": sampled,
@@ -77,8 +78,8 @@ def make_runtime(
         },
         "evaluation": {"every": steps + 1},
     }
-    runtime = Runtime(TextPipeline.model_validate(settings), examples=[])
-    tokenizer = runtime.policy.tokenizer
+    runtime = TextRuntime(TextPipeline.model_validate(settings), TEXT_STAGES)
+    tokenizer = runtime.learner.policy.tokenizer
     pairs.write_text("\n".join(map(json.dumps, workloads.make_pairs(tokenizer, workload, steps))))
     # A new one each time, since some fall in another split.
     prompts, calls = workloads.endless_prompts(tokenizer, workload.prompt_tokens), itertools.count()
@@ -87,13 +88,13 @@ def make_runtime(
         generate=lambda rng, level: Problem(next(prompts), ""),
         verify=lambda task, completion: Verdict(workloads.reward_of(next(calls)), False, "ok", ""),
     )
-    runtime.source = TaskSource([family], [1])
+    runtime.tasks.source = TaskSource([family], [1])
     runtime.judge = Judge({family.name: Rubric([InProcessScorer(VerifierEntry(name="auto"), family.verify)])})
     return runtime
 
 
-def time_rounds(runtime: Runtime, workload: workloads.Workload, steps: int, folder: RunFolder) -> Timings:
-    by_stage, counter = Counter[str](), OperationCounter(runtime.policy.model)
+def time_rounds(runtime: TextRuntime, workload: workloads.Workload, steps: int, folder: RunFolder) -> Timings:
+    by_stage, counter = Counter[str](), OperationCounter(runtime.learner.policy.model)
 
     def timed(name: str, stage: Callable[..., pa.Table]) -> Callable[..., pa.Table]:
         def run(*arguments: Any) -> pa.Table:
@@ -104,8 +105,9 @@ def time_rounds(runtime: Runtime, workload: workloads.Workload, steps: int, fold
         return run
 
     stages = replace(TEXT_STAGES, **{name: timed(name, stage) for name, stage in vars(TEXT_STAGES).items()})
-    ledger = Ledger(runtime, stages, folder, key="benchmark")
-    rounds = run_rounds(runtime, stages, ledger, make_table("split", runtime.source.take("train", 0, 1)))
+    runtime.stages, kind = stages, kind_of(runtime.pipeline)
+    ledger = Ledger(kind, runtime, folder, key="benchmark")
+    rounds = run_rounds(kind, runtime, ledger, make_table("split", runtime.tasks.source.take("train", 0, 1)))
     times = [time.perf_counter()]
     for row in itertools.islice(rounds, steps):
         times.append(time.perf_counter())
@@ -116,7 +118,7 @@ def time_rounds(runtime: Runtime, workload: workloads.Workload, steps: int, fold
     batches = pa.concat_tables(read_table(folder.round_table("batch", n + 1), "batch") for n in range(steps))
     if {len(ids) for ids in batches["prompt_ids"].to_pylist()} != {workload.prompt_tokens}:
         sys.exit("the prompts do not have the workload's length")
-    if 0 in batches["advantage"].to_pylist() or runtime.policy_version != steps:
+    if 0 in batches["advantage"].to_pylist() or runtime.learner.version != steps:
         sys.exit("not every row was trained on")
     if runtime.config.algorithm.name == "sdpo" and {row["teacher_coverage"] for row in ledger.metrics} != {1}:
         sys.exit("not every row had a teacher")
@@ -145,10 +147,10 @@ def main() -> None:
     peak = peak_operations_a_second()
     share = timings.operations / sum(timings.seconds_by_stage.values()) / peak
     result |= {
-        **runtime.describe(),
+        **runtime.learner.describe(),
         "seconds_by_stage": timings.seconds_by_stage,
         "peak_gflops": round(peak / 1e9),
-        "share_of_peak": round(share, 2) if runtime.policy.fast else None,
+        "share_of_peak": round(share, 2) if runtime.learner.policy.fast else None,
     }
     print(json.dumps(result))
 

@@ -20,12 +20,12 @@ from typing import Any
 from measuring import VERIGRAD, new_workspace
 
 from verigrad.config.pipelines_file import PipelinesFile
-from verigrad.experiments.kinds import require_text
-from verigrad.loop.splits import draw_split
+from verigrad.experiments.kinds import require_text, settings_class
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.evaluation.scores import accuracy
-from verigrad.text.runtime import Runtime
+from verigrad.text.runtime import TextRuntime
+from verigrad.text.splits import draw_split
 from verigrad.text.stages import TEXT_STAGES
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -49,12 +49,12 @@ def our_course(overrides: Sequence[str]) -> Course:
                 run.terminate()
 
 
-def plan_for_trl(runtime: Runtime, learning_rate: float, prompts_a_step: int) -> dict[str, Any]:
-    config, tokenizer = runtime.config, runtime.policy.tokenizer
+def plan_for_trl(runtime: TextRuntime, learning_rate: float, prompts_a_step: int) -> dict[str, Any]:
+    config, tokenizer = runtime.config, runtime.learner.policy.tokenizer
     rounds = (TEXT_STAGES.generate_tasks(runtime, number + 1, 0).to_pylist() for number in range(config.rounds))
     tasks = []
     for task in itertools.chain(*rounds):
-        text = tokenizer.decode(ids := runtime.prompt_ids(task))
+        text = tokenizer.decode(ids := runtime.renderer.prompt_ids(task))
         if tuple(tokenizer(text)["input_ids"]) != ids:
             sys.exit("TRL would not read the prompts as the same tokens")
         tasks.append({"prompt": text, "question": task["question"], "source": task["source"]})
@@ -68,18 +68,18 @@ def plan_for_trl(runtime: Runtime, learning_rate: float, prompts_a_step: int) ->
         "per_device_train_batch_size": 4,
         "gradient_accumulation_steps": prompts_a_step * config.algorithm.group_size // 4,
         "max_completion_length": config.sampler.max_new_tokens,
-        "generation_kwargs": {"eos_token_id": sorted(stopping | runtime.policy.end_token_ids)},
+        "generation_kwargs": {"eos_token_id": sorted(stopping | runtime.learner.policy.end_token_ids)},
         "beta": 0.0,
         "learning_rate": learning_rate,
         "lr_scheduler_type": "constant",
         "adam_beta2": config.training.adam_beta2,
     }
-    targets = runtime.policy.model.peft_config["default"].target_modules
+    targets = runtime.learner.policy.model.peft_config["default"].target_modules
     lora = {"r": config.lora.rank, "lora_alpha": config.lora.alpha, "target_modules": targets}
     return {"model": config.model.name, "tasks": tasks, "settings": settings, "lora": lora}
 
 
-def trls_course(runtime: Runtime, plan: dict[str, Any]) -> Course:
+def trls_course(runtime: TextRuntime, plan: dict[str, Any]) -> Course:
     validation, seconds = draw_split(runtime.config, "validation"), 0.0
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "plan.json").write_text(json.dumps(plan))
@@ -89,7 +89,7 @@ def trls_course(runtime: Runtime, plan: dict[str, Any]) -> Course:
             assert run.stdin
             for _ in filter("stepped\n".__eq__, run.stdout or ()):
                 seconds += time.perf_counter() - started
-                runtime.policy.load_weights(runtime.read_weights(Path(folder, "adapter")))
+                runtime.learner.policy.load_weights(runtime.learner.read_weights(Path(folder, "adapter")))
                 yield (
                     seconds,
                     accuracy(TEXT_STAGES.evaluate(runtime, 0, validation, "current", 0).to_pylist())["accuracy"],
@@ -123,8 +123,10 @@ def main() -> None:
         overrides = [f"seed={seed}", "evaluation.every=1", "plateau.enabled=false", *args.overrides]
         ours = follow(our_course(overrides), args.accuracy, float("inf"))
         print(json.dumps({"trainer": "verigrad", "seed": seed, **ours}), flush=True)
-        config = require_text(PipelinesFile(ROOT / "pipelines.yaml").resolve("quickstart", overrides), "quickstart")
-        runtime = Runtime(config, draw_split(config, "examples").to_pylist())
+        config = require_text(
+            PipelinesFile(ROOT / "pipelines.yaml", settings_class).resolve("quickstart", overrides), "quickstart"
+        )
+        runtime = TextRuntime(config, TEXT_STAGES, draw_split(config, "examples").to_pylist())
         for rate in args.learning_rates:
             course = trls_course(runtime, plan_for_trl(runtime, rate, args.prompts_a_step))
             theirs = follow(course, args.accuracy, args.patience * ours["course"][-1][0])

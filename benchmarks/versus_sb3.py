@@ -17,12 +17,11 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from verigrad.control.settings import ControlPipeline
+from verigrad.control.stages import draw_episodes
 from verigrad.experiments.plans import make_plan
 from verigrad.loop.job import Job
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.rounds import run_rounds
-from verigrad.loop.runtimes import plain_stages
-from verigrad.loop.splits import draw_episodes
 from verigrad.loop.summary import mark_running
 from verigrad.store.run_folder import RunFolder
 
@@ -48,9 +47,9 @@ def configure(environment: str, settings: str, rounds: int, seed: int) -> Contro
 
 def ours(config: ControlPipeline, rounds: int) -> float:
     with tempfile.TemporaryDirectory() as temporary:
-        job = Job(make_plan("benchmark", config), RunFolder(Path(temporary)), plain_stages(config))
-        ledger = Ledger(job.runtime, job.stages, job.folder, "key")
-        loop = run_rounds(job.runtime, job.stages, ledger, draw_episodes(config, "validation"))
+        job = Job(make_plan("benchmark", config), RunFolder(Path(temporary)))
+        ledger = Ledger(job.plan.kind, job.runtime, job.folder, "key")
+        loop = run_rounds(job.plan.kind, job.runtime, ledger, draw_episodes(config, "validation"))
         next(loop)
         started = time.perf_counter()
         for _ in range(rounds):

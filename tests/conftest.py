@@ -108,13 +108,14 @@ def use_verifier(monkeypatch):
 def runtime_with(model_folder):
     from tiny import tiny_settings
 
-    from verigrad.loop.splits import draw_split
-    from verigrad.text.runtime import Runtime
+    from verigrad.text.runtime import TextRuntime
     from verigrad.text.settings import TextPipeline
+    from verigrad.text.splits import draw_split
+    from verigrad.text.stages import TEXT_STAGES
 
     def runtime_with(**changes):
         config = TextPipeline.model_validate(tiny_settings(model_folder, **changes))
-        return Runtime(config, draw_split(config, "examples").to_pylist())
+        return TextRuntime(config, TEXT_STAGES, draw_split(config, "examples").to_pylist())
 
     return runtime_with
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +20,22 @@ from verigrad.experiments.comparison.arms import Arms
 from verigrad.experiments.comparison.report_files import as_markdown, gather, view_of, write_comparison
 from verigrad.experiments.comparison.scheduling import run_arms, start_subprocess
 from verigrad.experiments.continual.promotion import compare_with_incumbent
+from verigrad.experiments.kinds import kind_of
 from verigrad.experiments.launch import Launch
 from verigrad.experiments.workspace import Workspace
-from verigrad.loop import runtimes
 from verigrad.loop.job import Job
-from verigrad.loop.stages import Stages
+from verigrad.loop.runtime import Stages
 from verigrad.orchestration.artifacts import Artifacts, key_prefix
 from verigrad.orchestration.deployments import WorkerRun
 from verigrad.orchestration.parameters import check_parameters
+from verigrad.orchestration.workspace_stages import with_stages
 from verigrad.report.markdown import escape
 from verigrad.store.files import read_json
-from verigrad.util.errors import InputError, suggest
+from verigrad.util.errors import InputError
 from verigrad.util.redaction import redact
 from verigrad.util.terminal import show_log
 
-__all__ = ["Comparison", "Training", "plain_stages", "run_name", "training"]
+__all__ = ["Comparison", "Training", "is_scoring", "plain_stages", "run_name", "training"]
 
 
 class Training:
@@ -48,11 +48,7 @@ class Training:
         self._launch, self._job = launch, job
 
     def train(self, stages: Mapping[str, Callable[..., pa.Table]]) -> None:
-        """A stage that is left out runs plainly, so a later release can add one."""
-        names = [field.name for field in fields(Stages)]
-        for name in stages.keys() - names:
-            raise InputError(f"There is no stage '{name}'. {suggest(name, names)}")
-        self._job.stages = replace(self._job.stages, **stages)
+        self._job.stages = with_stages(self._job.stages, stages)
         if not self._launch.skip:
             self._job.run()
 
@@ -91,14 +87,18 @@ def training(
         if deployed:
             check_parameters(workspace, pipeline, settings, folder)
         launch = Launch(workspace, pipeline, settings, folder, continual=continual, deployed=deployed)
-        stages = runtimes.plain_stages(launch.plan.config)
-        with launch.locked(), closing(launch.job(stages, artifacts.watch(launch))) as job:
+        with launch.locked(), closing(launch.job(artifacts.watch(launch))) as job:
             yield Training(launch, job)
 
 
 def plain_stages(runtime: Any) -> Stages:
     """A language model's or a control pipeline's, whichever `runtime` belongs to."""
-    return runtimes.plain_stages(runtime.config)
+    return kind_of(runtime.config).stages
+
+
+def is_scoring(runtime: Any) -> bool:
+    """Whether `roll_out` and `verify` are being called for held-back tasks, and not for a round's."""
+    return bool(getattr(runtime, "is_scoring", False))
 
 
 def run_name() -> str:

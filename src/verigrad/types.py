@@ -1,6 +1,7 @@
-"""The types that every part of verigrad shares. Read this first."""
+"""The types that every part of verigrad shares. Read this first, and begin with `Episode`."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 if TYPE_CHECKING:
@@ -12,6 +13,8 @@ Row = dict[str, Any]
 Task = dict[str, Any]
 # A value for each trained parameter, by its name.
 Weights = dict[str, "torch.Tensor"]
+# Figures of an update, by their column of the `metrics` table.
+Stats = dict[str, float]
 
 # What a pipeline trains: a language model, or a policy in an environment.
 KindName = Literal["text", "control"]
@@ -24,6 +27,13 @@ FAILURES: tuple[Status, ...] = ("error", "timeout")
 AggregationMode = Literal["sequence_mean", "token_mean", "constant_length"]
 # Rewards are weighted and then squared in float32, which ends at 3e38.
 MAX_REWARD = 1e12
+
+
+class Exchange(NamedTuple):
+    """All that the model needs to score an answer."""
+
+    prompt_ids: Sequence[int]
+    completion_ids: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,71 @@ class Verdict:
     feedback: str
     # One spelling for every way to say the same answer, so that samples can vote.
     extracted: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """One attempt at one task. Each stage fills in more of it, and stores its part in a table.
+
+    The episodes of one task form a group.
+    """
+
+    # From `roll_out`, in the `rollouts` table.
+    prompt_ids: Sequence[int]
+    completion_ids: Sequence[int]
+    round: int = 0
+    group: int = 0
+    sample: int = 0
+    task_id: str = ""
+    # None for an answer that was given, and not sampled.
+    sampler_logprobs: Sequence[float] | None = None
+    stop_reason: StopReason = "end_token"
+    # How many optimiser steps the policy had taken when it answered.
+    policy_version: int = 0
+
+    # The answer as text, the task, and what `verify` said. The batch leaves these out, so a loss cannot read them.
+    completion: str | None = None
+    task: Task | None = None
+    verdict: Verdict | None = None
+
+    # From `filter_groups`, in the `batch` table.
+    shaped_reward: float | None = None
+    advantage: float | None = None
+    # False masks the whole completion.
+    in_loss: bool = True
+    teacher_prompt_ids: Sequence[int] | None = None
+    pair: int | None = None
+
+    # From `train`, and not stored: each token's log-probability before the round's first update, and any other
+    # value for each token that the algorithm has prepared.
+    old_logprobs: Sequence[float] | None = None
+    per_token: Mapping[str, "torch.Tensor"] = field(default_factory=dict)
+
+    @property
+    def exchange(self) -> Exchange:
+        return Exchange(self.prompt_ids, self.completion_ids)
+
+    @property
+    def judged(self) -> Verdict:
+        """The verdict, for code that runs after `verify` and before `train`."""
+        if self.verdict is None:
+            raise ValueError("this episode has no verdict. In a loss, read its shaped_reward or its advantage")
+        return self.verdict
+
+
+def by_group(episodes: Iterable[Episode]) -> dict[int, list[Episode]]:
+    groups: dict[int, list[Episode]] = {}
+    for episode in episodes:
+        groups.setdefault(episode.group, []).append(episode)
+    return groups
+
+
+class Metric(NamedTuple):
+    """A figure that an algorithm adds to the `metrics` table. One with a title is also a curve of the report."""
+
+    title: str = ""
+    caption: str = ""
+    is_share: bool = False
 
 
 class PhaseStart(NamedTuple):

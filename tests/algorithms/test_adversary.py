@@ -10,8 +10,7 @@ from gymnasium import spaces
 from torch.distributions import Categorical, MixtureSameFamily, Normal
 
 from verigrad.algorithms.adversary import pgd, robust_kl, uniform_noise
-from verigrad.algorithms.attack_schedule import Strength, horizon, strength_in, value_after
-from verigrad.config.robustness import Scheduled
+from verigrad.algorithms.robustness import Scheduled, Strength, horizon, value_after
 from verigrad.control.attacks import ATTACKS
 from verigrad.control.loss import Attack, Steps, find_shift, kl_between, minibatch_loss
 from verigrad.control.networks import ControlPolicy
@@ -156,7 +155,9 @@ def test_the_share_attacked_is_not_lost_to_rounding():
 def test_runs_of_any_length_end_on_the_final_radius_and_not_before(rounds, schedule, start, end):
     epsilon = {"schedule": schedule, "start": start, "end": end}
     config = control_config(rounds=rounds, algorithm={"robustness": {"epsilon": epsilon}})
-    first, middle, late, last = (strength_in(config, n).epsilon for n in (1, rounds // 2, rounds - 1, rounds))
+    first, middle, late, last = (
+        config.robustness.strength_in(config, n).epsilon for n in (1, rounds // 2, rounds - 1, rounds)
+    )
     assert first == pytest.approx(start, abs=0.002)
     assert middle == pytest.approx((start + end) / 2)
     assert late != last == end
@@ -173,9 +174,9 @@ def test_each_schedule_follows_its_formula():
 def test_the_weight_and_the_steps_follow_schedules_over_the_budget_or_a_stated_horizon():
     rule = {"robust_kl_coef": {"start": 0, "end": 1}, "pgd_steps": {"start": 1, "end": 11}}
     on_a_budget = control_config(rounds=1000, max_samples=240, algorithm={"robustness": rule})
-    assert strength_in(on_a_budget, 5) == (0.075, 0.5, 6)
+    assert on_a_budget.robustness.strength_in(on_a_budget, 5) == (0.075, 0.5, 6)
     stated = control_config(rounds=1000, algorithm={"robustness": rule | {"max_updates": 50}})
-    assert strength_in(stated, 5) == (0.075, 0.1, 2)
+    assert stated.robustness.strength_in(stated, 5) == (0.075, 0.1, 2)
 
 
 @pytest.mark.parametrize(

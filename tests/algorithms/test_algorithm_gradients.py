@@ -6,23 +6,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from test_gradient import DAPO, GRPO, make_step
+from gradients import GRPO, SAMPLER, gradient, make_step
+from random_models import learner_for
 from tiny import make_model, policy_for, relative_gap, take_gradient
 
-from verigrad.algorithms.distillation import Divergence
-from verigrad.algorithms.dpo import Pair, accumulate_dpo_gradient
-from verigrad.algorithms.gradient import accumulate_gradient
-from verigrad.algorithms.ppo import Critic, accumulate_ppo_gradient, estimate
-from verigrad.algorithms.sdpo import Distillation, accumulate_sdpo_gradient
-from verigrad.algorithms.steps import Experience
-from verigrad.algorithms.supervised import Supervisor
-from verigrad.config.algorithms import Ppo
-from verigrad.model.logprobs import Exchange
-from verigrad.util.memory import TokenBudget
+from verigrad.types import Episode, Exchange
 
-JSD = Divergence(alpha=0.5, top_k=20, tail=True, sampled_token=False, is_clip=1.2)
-PPO = Ppo(gamma=0.9, gae_lambda=0.8, value_clip=0.05, beta=0.1)
-PPO_OBJECTIVE = replace(DAPO, beta=PPO.beta, entropy_coef=PPO.entropy_coef, eps_high=0.2)
+SDPO = {"name": "sdpo", "teacher": "frozen", "top_k": 20, "is_clip": 1.2}
+PPO = {"name": "ppo", "gamma": 0.9, "gae_lambda": 0.8, "value_clip": 0.05, "beta": 0.1}
 # The path, and the tokens in a micro-batch.
 WAYS = pytest.mark.parametrize(
     ("fast", "budget"), [(True, 10_000), (True, 125), (True, 1), (False, 10_000), (False, 300)]
@@ -48,21 +39,19 @@ def taught_step(policy):
     """Reprompts of several lengths, and rows that have none or are masked."""
     rng = random.Random(1)
     step = [
-        row._replace(teacher_prompt_ids=[*row.exchange.prompt_ids, *rng.choices(range(50, 300), k=index % 4 * 9)])
+        replace(row, teacher_prompt_ids=[*row.exchange.prompt_ids, *rng.choices(range(50, 300), k=index % 4 * 9)])
         for index, row in enumerate(make_step(policy))
     ]
     return [
-        step[0]._replace(in_loss=False),
+        replace(step[0], in_loss=False),
         *step[1:8],
-        *(row._replace(teacher_prompt_ids=None) for row in step[8:10]),
+        *(replace(row, teacher_prompt_ids=None) for row in step[8:10]),
         *step[10:],
     ]
 
 
-def sdpo(policy, step, budget=10_000, objective=GRPO, **changes):
-    distillation = replace(Distillation(JSD, "token_mean", 1.0, policy.initial_weights), **changes)
-    stats = accumulate_sdpo_gradient(policy, policy.initial_weights, step, objective, distillation, budget)
-    return stats and (take_gradient(policy), stats)
+def sdpo(policy, step, budget=10_000, tau=0.05, **changes):
+    return gradient(policy, step, SDPO | changes, fast=policy.fast, budget=budget, ema={"tau": tau})
 
 
 def sdpo_by_definition(policy, step, student_share):
@@ -80,7 +69,9 @@ def sdpo_by_definition(policy, step, student_share):
             torch.cat([side, 1 - side.sum(-1, True)], -1) for side in (student.gather(1, top), teacher.gather(1, top))
         )
         divergence = (p * (2 * p / (p + q)).log() + q * (2 * q / (p + q)).log()).sum(-1) / 2
-        weight = (of_tokens(student, completion).log() - torch.tensor(row.old_logprobs)).exp().clamp(max=1.2).detach()
+        weight = (
+            (of_tokens(student, completion).log() - torch.tensor(row.sampler_logprobs)).exp().clamp(max=1.2).detach()
+        )
         terms.append(divergence * weight)
     (loss := torch.cat(terms).mean()).backward()
     return take_gradient(policy), loss.item()
@@ -92,28 +83,28 @@ def test_sdpos_gradient_is_that_of_its_definition(policy, fast, budget, student_
     step = taught_step(policy)
     expected, loss = sdpo_by_definition(policy, step, student_share)
     policy.fast = fast
-    gradient, stats = sdpo(policy, step, budget, student_share=student_share)
-    assert relative_gap(gradient, expected) < 1e-4
+    found, stats = sdpo(policy, step, budget, 0.3, teacher="trust_region" if student_share else "frozen")
+    assert relative_gap(found, expected) < 1e-4
     assert stats["loss"] == pytest.approx(loss, rel=1e-4)
 
 
 def test_a_blend_is_the_weighted_sum_of_sdpo_and_grpo(policy):
     step = taught_step(policy)
-    accumulate_gradient(policy, policy.initial_weights, step, GRPO, 10_000)
-    grpo = take_gradient(policy)
-    assert relative_gap(sdpo(policy, step, 125, weight=0.3)[0], 0.3 * sdpo(policy, step)[0] + 0.7 * grpo) < 1e-5
+    grpo, _ = gradient(policy, step, GRPO)
+    assert (
+        relative_gap(sdpo(policy, step, 125, weight=0.3, beta=0.1)[0], 0.3 * sdpo(policy, step)[0] + 0.7 * grpo) < 1e-5
+    )
 
 
 def test_prompts_of_5_and_20_tokens_are_compared_at_the_same_three_positions(policy):
     student, teacher, completion = list(range(10, 15)), list(range(30, 50)), [7, 8, 9]
-    row = Experience(Exchange(student, completion), [0.0] * 3, 0.0, True, teacher)
-    exact = replace(JSD, alpha=1, top_k=None, is_clip=None)
+    row = Episode(student, completion, sampler_logprobs=[0.0] * 3, teacher_prompt_ids=teacher)
     p, q = ((alone(policy, prompt, completion)[0] / 0.7).log_softmax(-1) for prompt in (student, teacher))
-    _, stats = sdpo(policy, [row], divergence=exact, teacher=policy.weights())
+    _, stats = sdpo(policy, [row], alpha=1, top_k=None, is_clip=None, teacher="ema")
     assert stats["loss"] == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-4)
 
-    gradient, stats = sdpo(policy, [row._replace(teacher_prompt_ids=student)], teacher=policy.weights())
-    assert (stats["loss"], stats["teacher_gap"], gradient.norm().item()) == pytest.approx((0, 0, 0), abs=1e-6)
+    found, stats = sdpo(policy, [replace(row, teacher_prompt_ids=student)], teacher="ema")
+    assert (stats["loss"], stats["teacher_gap"], found.norm().item()) == pytest.approx((0, 0, 0), abs=1e-6)
 
 
 def test_without_a_teacher_sdpo_has_no_gradient_whatever_the_advantages(policy):
@@ -122,7 +113,9 @@ def test_without_a_teacher_sdpo_has_no_gradient_whatever_the_advantages(policy):
 
 @WAYS
 def test_ppos_gradient_is_that_of_its_definition(policy, fast, budget):
-    step, critic = make_step(policy), Critic(policy)
+    step = [replace(row, shaped_reward=row.advantage) for row in make_step(policy)]
+    learner = learner_for(policy, PPO, sampler=SAMPLER, training={"micro_batch_tokens": budget})
+    critic = learner.state["critic"]
     rewards = [row.advantage for row in step]
 
     def values_of(row):
@@ -137,7 +130,7 @@ def test_ppos_gradient_is_that_of_its_definition(policy, fast, budget):
     old_values, advantages = torch.cat(old_values), torch.cat(advantages)
     returns, whitened = advantages + old_values, (advantages - advantages.mean()) / advantages.std()
     policy.fast = fast
-    estimates = estimate(policy, critic, [row.exchange for row in step], rewards, PPO, TokenBudget(budget, ""))
+    prepared = learner.prepare(step)
     critic.weight.data *= 1.1
 
     with torch.no_grad(), policy.using(policy.initial_weights):
@@ -146,7 +139,7 @@ def test_ppos_gradient_is_that_of_its_definition(policy, fast, budget):
         )
     distributions = torch.cat([alone(policy, *row.exchange)[0] / 0.7 for row in step]).log_softmax(-1)
     logprobs = of_tokens(distributions, [token for row in step for token in row.exchange.completion_ids])
-    ratio = (logprobs - torch.tensor([value for row in step for value in row.old_logprobs])).exp()
+    ratio = (logprobs - torch.tensor([value for row in step for value in row.sampler_logprobs])).exp()
     values = torch.cat(list(map(values_of, step)))
     clipped_values = old_values + (values - old_values).clamp(-0.05, 0.05)
     loss = (
@@ -159,8 +152,7 @@ def test_ppos_gradient_is_that_of_its_definition(policy, fast, budget):
     expected, of_critic = take_gradient(policy), critic.weight.grad
     critic.zero_grad()
 
-    estimated = list(zip(step, estimates, strict=True))
-    stats = accumulate_ppo_gradient(policy, critic, policy.initial_weights, estimated, PPO_OBJECTIVE, PPO, budget)
+    stats = learner.backward(*prepared, budget)
     assert relative_gap(take_gradient(policy), expected) < 1e-4
     assert relative_gap(critic.weight.grad, of_critic) < 1e-4
     assert stats["loss"] == pytest.approx(loss.item(), abs=1e-5)
@@ -169,7 +161,7 @@ def test_ppos_gradient_is_that_of_its_definition(policy, fast, budget):
 
 def make_pairs(policy):
     exchanges = [row.exchange for row in make_step(policy)]
-    return [Pair(exchanges[first], exchanges[second]) for first, second in [(0, 1), (2, 3), (4, 5), (4, 6), (9, 8)]]
+    return [(exchanges[first], exchanges[second]) for first, second in [(0, 1), (2, 3), (4, 5), (4, 6), (9, 8)]]
 
 
 @pytest.fixture(scope="module")
@@ -195,9 +187,13 @@ def trls_dpo(tokenizer, tmp_path_factory):
 
 @WAYS
 def test_dpos_gradient_equals_trls_on_the_same_batch(policy, trls_dpo, fast, budget):
-    policy.fast = fast
-    stats = accumulate_dpo_gradient(policy, policy.initial_weights, make_pairs(policy), 0.3, 1.0, budget)
-    assert relative_gap(take_gradient(policy), trls_dpo[0]) < 1e-5
+    step = [
+        Episode(*side, pair=number, advantage=advantage)
+        for number, pair in enumerate(make_pairs(policy))
+        for side, advantage in zip(pair, (1, -1), strict=True)
+    ]
+    found, stats = gradient(policy, step[::-1], {"name": "dpo", "beta": 0.3}, fast=fast, budget=budget, sampler={})
+    assert relative_gap(found, trls_dpo[0]) < 1e-5
     assert stats["loss"] == pytest.approx(trls_dpo[1], abs=1e-5)
     assert abs(stats["loss"] - math.log(2)) > 0.01
 
@@ -209,7 +205,7 @@ def test_the_supervised_gradient_is_that_of_the_answers_mean_surprise(tokenizer,
     step = [*(row.exchange for row in make_step(policy)), Exchange([1], [7, 8])]
     loss = -torch.cat([of_tokens(alone(policy, *row)[0].log_softmax(-1), row.completion_ids) for row in step]).mean()
     loss.backward()
-    expected, policy.fast = take_gradient(policy), fast
-    stats = Supervisor(policy).accumulate_gradient(step, budget)
-    assert relative_gap(take_gradient(policy), expected) < 1e-5
+    expected = take_gradient(policy)
+    found, stats = gradient(policy, [Episode(*row) for row in step], {"name": "sft"}, fast=fast, budget=budget)
+    assert relative_gap(found, expected) < 1e-5
     assert stats["loss"] == pytest.approx(loss.item(), rel=1e-5)

@@ -1,59 +1,30 @@
 """One optimiser step's gradient: the same by either path, however it is cut, and the same as TRL's."""
 
-import random
 from dataclasses import replace
 
 import pytest
 import torch
+from gradients import DAPO, GRPO, SAMPLER, gradient, make_step
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import EOS, REAL_MODEL, make_model, policy_for, relative_gap, take_gradient
+from tiny import REAL_MODEL, make_model, policy_for, relative_gap, take_gradient
 from torch.nn.utils.rnn import pad_sequence
 
-from verigrad.algorithms.aggregation import Aggregation
-from verigrad.algorithms.gradient import Objective, accumulate_gradient
-from verigrad.algorithms.micro_batches import micro_batches
-from verigrad.algorithms.steps import Experience
+from verigrad.algorithms.losses import Aggregation
 from verigrad.model.build import load_base
-from verigrad.model.logprobs import Exchange, completion_mask
+from verigrad.model.logprobs import completion_mask
+from verigrad.model.micro_batches import micro_batches
+from verigrad.types import Episode, Exchange
 
-GRPO = Objective(temperature=0.7, max_length=8, aggregation="sequence_mean", eps_low=0.2, eps_high=0.2, beta=0.1)
-DAPO = replace(GRPO, aggregation="token_mean", eps_high=0.28, beta=0.0)
-CONSTANT = replace(DAPO, aggregation="constant_length")
-EVERYTHING = replace(GRPO, entropy_coef=0.05, dual_clip=1.3)
+CONSTANT = DAPO | {"aggregation": "constant_length"}
+EVERYTHING = GRPO | {"entropy_coef": 0.05, "dual_clip": 1.3}
+AS_DAPO = {"loss_type": "dapo", "epsilon_high": 0.28}
 OBJECTIVES = pytest.mark.parametrize(
     "objective", [GRPO, DAPO, CONSTANT, EVERYTHING], ids=["grpo", "dapo", "constant", "everything"]
 )
 
 
-def make_step(policy, question_lengths=(3, 110, 60)):
-    """Uneven lengths, shared examples, equal completions, zero advantages, and ratios on both sides of the clip."""
-    rng = random.Random(0)
-    exchanges = []
-    for length in question_lengths:
-        prompt = [1, 40, EOS, 41, *rng.choices(range(50, 300), k=length)]
-        completions = [[*rng.choices((7, 8), k=rng.randrange(8)), EOS] for _ in range(3)]
-        exchanges += [Exchange(prompt, completion) for completion in (*completions, completions[0])]
-    with torch.no_grad():
-        logprobs = policy.score(exchanges, GRPO.temperature).logprobs.tolist()
-    return [
-        Experience(
-            exchange,
-            [value + rng.uniform(-0.4, 0.4) for value in row[: len(exchange.completion_ids)]],
-            advantage=0.0 if index % 5 == 4 else rng.gauss(),
-            in_loss=True,
-        )
-        for index, (exchange, row) in enumerate(zip(exchanges, logprobs, strict=True))
-    ]
-
-
-def gradient(policy, step, objective, *, fast=True, budget=10_000):
-    policy.fast = fast
-    stats = accumulate_gradient(policy, policy.initial_weights, step, objective, budget)
-    return take_gradient(policy), stats
-
-
-def trl_gradient(policy, step, objective, folder):
+def trl_gradient(policy, step, folder, **settings):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
@@ -65,13 +36,10 @@ def trl_gradient(policy, step, objective, folder):
         activation_checkpointing=False,
         per_device_train_batch_size=len(step),
         num_generations=4,
-        loss_type={"sequence_mean": "grpo", "token_mean": "dapo", "constant_length": "dr_grpo"}[objective.aggregation],
-        temperature=objective.temperature,
-        max_completion_length=objective.max_length,
-        epsilon=objective.eps_low,
-        epsilon_high=objective.eps_high,
-        beta=objective.beta,
+        temperature=SAMPLER["temperature"],
+        max_completion_length=SAMPLER["max_new_tokens"],
         use_bias_correction_kl=False,
+        **{"beta": 0} | settings,
     )
     dataset = Dataset.from_dict({"prompt": ["unused"]})
     trainer = GRPOTrainer(policy.model, lambda **_: [], config, dataset, processing_class=policy.tokenizer)
@@ -87,7 +55,7 @@ def trl_gradient(policy, step, objective, folder):
         "completion_ids": padded(completions),
         "completion_mask": padded([[1] * len(ids) for ids in completions]),
         "advantages": torch.tensor([row.advantage for row in step]),
-        "old_per_token_logps": padded([row.old_logprobs for row in step]),
+        "old_per_token_logps": padded([row.sampler_logprobs for row in step]),
         "num_items_in_batch": torch.tensor(sum(map(len, completions))),
     }
     with torch.no_grad(), policy.model.disable_adapter():
@@ -121,11 +89,19 @@ def test_the_fast_paths_gradient_equals_the_plain_ones(tokenizer, kind, objectiv
     assert 0 < fast_stats["clip_fraction"] < 1
 
 
-@pytest.mark.parametrize("objective", [GRPO, DAPO, CONSTANT], ids=["grpo", "dapo", "constant"])
-def test_the_gradient_equals_trls_on_the_same_batch(policy, objective, tmp_path):
+@pytest.mark.parametrize(
+    ("objective", "in_trl"),
+    [
+        (GRPO, {"loss_type": "grpo", "beta": 0.1}),
+        (DAPO, AS_DAPO),
+        (CONSTANT, AS_DAPO | {"loss_type": "dr_grpo"}),
+    ],
+    ids=["grpo", "dapo", "constant"],
+)
+def test_the_gradient_equals_trls_on_the_same_batch(policy, objective, in_trl, tmp_path):
     step = make_step(policy)
     ours, stats = gradient(policy, step, objective)
-    theirs, loss = trl_gradient(policy, step, objective, tmp_path)
+    theirs, loss = trl_gradient(policy, step, tmp_path, **in_trl)
     assert relative_gap(ours, theirs) < 1e-5
     assert stats["loss"] == pytest.approx(loss, abs=1e-5)
 
@@ -138,14 +114,14 @@ def test_on_the_real_model_the_fast_gradient_equals_the_plain_one_and_trls(tmp_p
     policy = policy_for(*load_base(REAL_MODEL, None, "float32", "cpu"), fast=False)
     # Thirty layers of float32 rounding, summed in another order.
     assert relative_gap(fast, gradient(policy, step, DAPO, fast=False)[0]) < 1e-4
-    assert relative_gap(fast, trl_gradient(policy, step, DAPO, tmp_path)[0]) < 1e-4
+    assert relative_gap(fast, trl_gradient(policy, step, tmp_path, **AS_DAPO)[0]) < 1e-4
 
 
 @OBJECTIVES
 @pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
 def test_micro_batches_do_not_change_the_gradient(policy, objective, fast):
     step = make_step(policy)
-    step[1] = step[1]._replace(in_loss=False)
+    step[1] = replace(step[1], in_loss=False)
     whole, whole_stats = gradient(policy, step, objective, fast=fast)
     for budget in (1, 20, 125, 300):
         cut, stats = gradient(policy, step, objective, fast=fast, budget=budget)
@@ -156,13 +132,14 @@ def test_micro_batches_do_not_change_the_gradient(policy, objective, fast):
 def test_one_token_with_loss_1_and_nine_with_loss_0_give_a_tenth():
     mask = completion_mask([1, 9])
     losses = torch.tensor([[1.0] * 9, [0.0] * 9])
-    aggregate = Aggregation.for_step("token_mean", mask)
+    aggregate = Aggregation.for_step("token_mean", [1, 9], 9)
     assert aggregate(losses[:1], mask[:1]) + aggregate(losses[1:], mask[1:]) == pytest.approx(0.1)
 
 
 def on_policy(policy, completion, advantage, in_loss=True):
     exchange = Exchange([1, 5], completion)
-    return Experience(exchange, policy.score([exchange], 0.7).logprobs[0].tolist(), advantage, in_loss)
+    logprobs = policy.score([exchange], 0.7).logprobs[0].tolist()
+    return Episode(*exchange, sampler_logprobs=logprobs, advantage=advantage, in_loss=in_loss)
 
 
 def test_a_masked_answer_is_not_in_the_denominator(policy):
@@ -174,15 +151,15 @@ def test_a_masked_answer_is_not_in_the_denominator(policy):
 
 @OBJECTIVES
 def test_a_step_that_is_all_masked_gives_no_gradient(policy, objective):
-    assert (
-        accumulate_gradient(
-            policy, policy.initial_weights, [on_policy(policy, [8] * 5, 1.0, in_loss=False)], objective, 100
-        )
-        is None
-    )
+    assert gradient(policy, [on_policy(policy, [8] * 5, 1.0, in_loss=False)], objective) is None
     assert all(parameter.grad is None for parameter in policy.parameters.values())
     empty = torch.zeros(2, 3, dtype=torch.bool)
-    assert Aggregation.for_step(objective.aggregation, empty, 8)(torch.full((2, 3), torch.nan), empty) == 0
+    assert (
+        Aggregation.for_step(objective.get("aggregation", "sequence_mean"), [0, 0], 8)(
+            torch.full((2, 3), torch.nan), empty
+        )
+        == 0
+    )
 
 
 def test_an_answer_without_advantage_is_skipped_but_still_in_the_denominator(policy):
@@ -191,7 +168,7 @@ def test_an_answer_without_advantage_is_skipped_but_still_in_the_denominator(pol
 
 
 def test_the_entropy_bonus_is_the_whole_vocabularys_entropy(policy):
-    _, stats = gradient(policy, [on_policy(policy, [7, 8], 0.0)], replace(DAPO, entropy_coef=0.5))
+    _, stats = gradient(policy, [on_policy(policy, [7, 8], 0.0)], DAPO | {"entropy_coef": 0.5})
     logits = policy.model(torch.tensor([[1, 5, 7]])).logits[0, 1:] / 0.7
     assert stats["loss"] == pytest.approx(-0.5 * torch.distributions.Categorical(logits=logits).entropy().mean().item())
 
@@ -254,10 +231,10 @@ def test_a_long_prompt_is_computed_once_in_a_piece_and_a_very_long_one_needs_no_
 
 def test_training_runs_a_prompt_once_and_takes_logits_only_where_needed(policy):
     prompt, completions = list(range(10, 60)), [[7, 8, 9], [7, 8, 9], [7, 6, 5], [4]]
-    step = [Experience(Exchange(prompt, ids), [-6.0] * len(ids), 1.0, True) for ids in completions]
+    step = [Episode(prompt, ids, sampler_logprobs=[-6.0] * len(ids), advantage=1.0) for ids in completions]
     seen = []
     for layer in (policy.model.get_input_embeddings(), policy.model.get_output_embeddings()):
         layer.register_forward_hook(lambda module, inputs, output: seen.append(output.shape[:-1].numel()))
     # With an entropy bonus, the logits come from the layer itself.
-    gradient(policy, step, replace(DAPO, entropy_coef=0.1))
+    gradient(policy, step, DAPO | {"entropy_coef": 0.1})
     assert [count for count in seen if count] == [50 + 3, 1 + 3]

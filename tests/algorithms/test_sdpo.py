@@ -4,15 +4,13 @@ import pytest
 import torch
 from tiny import has_an_e, one_batch
 
-from verigrad.algorithms.reprompt import Hints, hints_for, write_reprompt
-from verigrad.config.algorithms import Reprompt
+from verigrad.algorithms.reprompt import Hints, Reprompt, hints_for, teacher_prompt, write_reprompt
 from verigrad.problems.verifiers.verdict import right, wrong
 from verigrad.store.stored_rounds import read_whole_table
 from verigrad.text.checks.answers import probe
-from verigrad.text.checks.teacher import check_reprompt
+from verigrad.text.checks.teacher import check_teacher
 from verigrad.text.stages import TEXT_STAGES
-from verigrad.text.teaching import teacher_prompt
-from verigrad.types import Completion
+from verigrad.types import Completion, Episode, Verdict
 
 STAGES = TEXT_STAGES
 
@@ -25,10 +23,14 @@ def always_wrong(feedback):
     return lambda task, completion: wrong(feedback, completion)
 
 
+def episode(text, *verdict):
+    return Episode([], [], completion=text, verdict=Verdict(*verdict))
+
+
 def reprompt_text(runtime, hints):
     task = STAGES.generate_tasks(runtime, 1, 0).to_pylist()[0]
-    ids = teacher_prompt(runtime, task, hints, runtime.config.algorithm.reprompt)
-    return task, ids, ids and runtime.policy.tokenizer.decode(ids)
+    ids = teacher_prompt(runtime.renderer, task, hints, runtime.config.algorithm.reprompt)
+    return task, ids, ids and runtime.learner.policy.tokenizer.decode(ids)
 
 
 def test_braces_in_a_question_solution_or_feedback_stay_as_they_are():
@@ -42,15 +44,12 @@ def test_braces_in_a_question_solution_or_feedback_stay_as_they_are():
 
 
 def test_a_wrong_answer_whose_format_earns_a_full_point_is_no_solution():
-    group = [{"completion": text, "reward": 1.0, "correct": False, "status": "ok", "feedback": ""} for text in "ab"]
+    group = [episode(text, 1.0, False, "ok", "") for text in "ab"]
     assert hints_for(group, Reprompt()) == [None, None]
 
 
 def test_an_emptied_solution_still_counts_and_an_unpaired_tag_stays():
-    group = [
-        {"completion": text, "reward": 1, "correct": True, "status": "ok", "feedback": "x"}
-        for text in ("<think>a</think> ", "<think>b")
-    ]
+    group = [episode(text, 1, True, "ok", "x") for text in ("<think>a</think> ", "<think>b")]
     assert [hints[:2] for hints in hints_for(group, Reprompt())] == [("<think>b", None), ("", None)]
 
 
@@ -69,7 +68,7 @@ def test_a_long_reprompt_loses_the_end_of_its_hint_and_keeps_its_instruction_and
 def test_earlier_messages_stay_unless_the_examples_are_to_show_their_solutions(runtime_with, in_examples):
     runtime = runtime_with(prompt={"examples": 2}, **sdpo(reprompt={"in_examples": in_examples}))
     task, _, text = reprompt_text(runtime, Hints("Mine."))
-    for question, answer in runtime.solved_examples(task):
+    for question, answer in runtime.renderer.solved_examples(task):
         assert (f"{question}</s>assistant: {answer}" in text) != in_examples
         assert (f"This answer was right:\n{answer}" in text) == in_examples
 
@@ -83,20 +82,22 @@ def test_groups_in_which_every_answer_failed_are_learned_from_when_there_is_feed
 
 
 def test_an_answer_that_broke_the_verifier_is_taught_and_is_never_a_solution():
-    broke = {"completion": "a", "reward": 0.0, "correct": False, "status": "error", "feedback": "No such table."}
-    assert hints_for([broke, dict(broke)], Reprompt(threshold=0)) == [Hints(None, "No such table.", "a")] * 2
+    broke = [episode("a", 0.0, False, "error", "No such table.") for _ in range(2)]
+    assert hints_for(broke, Reprompt(threshold=0)) == [Hints(None, "No such table.", "a")] * 2
 
 
 def test_without_coverage_neither_the_student_nor_the_teacher_moves(runtime_with, use_verifier):
     use_verifier(has_an_e)
     runtime = runtime_with(**sdpo())
     STAGES.update_ema(runtime, STAGES.train(runtime, 1, one_batch(runtime)))
-    student, teacher = runtime.policy.weights(), runtime.ema
+    student, teacher = runtime.learner.policy.weights(), runtime.learner.average
     use_verifier(always_wrong(" "))
     del runtime.judge
     STAGES.update_ema(runtime, update := STAGES.train(runtime, 2, one_batch(runtime)))
     assert update["updates"].to_pylist() == [0]
-    torch.testing.assert_close((runtime.policy.weights(), runtime.ema), (student, teacher), atol=0, rtol=0)
+    torch.testing.assert_close(
+        (runtime.learner.policy.weights(), runtime.learner.average), (student, teacher), atol=0, rtol=0
+    )
 
 
 def test_each_kind_of_teacher_is_the_student_at_first_and_differs_later(runtime_with, use_verifier):
@@ -110,7 +111,7 @@ def test_each_kind_of_teacher_is_the_student_at_first_and_differs_later(runtime_
         for number in (1, 2):
             STAGES.update_ema(runtime, update := STAGES.train(runtime, number, batch))
             losses[teacher, number] = update["loss"][0].as_py()
-        assert (runtime.ema is not None) == (teacher == "ema")
+        assert (runtime.learner.average is not None) == (teacher == "ema")
     assert [len({round(loss, 6) for (_, each), loss in losses.items() if each == number}) for number in (1, 2)] == [
         1,
         3,
@@ -121,8 +122,8 @@ def test_a_blend_of_weight_zero_is_exactly_grpo_and_builds_no_teacher(runtime_wi
     use_verifier(has_an_e)
     blend, grpo = runtime_with(**sdpo(weight=0)), runtime_with()
     assert STAGES.train(blend, 1, one_batch(blend)) == STAGES.train(grpo, 1, one_batch(grpo))
-    torch.testing.assert_close(blend.policy.weights(), grpo.policy.weights(), atol=0, rtol=0)
-    assert blend.ema is None
+    torch.testing.assert_close(blend.learner.policy.weights(), grpo.learner.policy.weights(), atol=0, rtol=0)
+    assert blend.learner.average is None
 
 
 @pytest.mark.parametrize("heeds", [True, False])
@@ -130,7 +131,7 @@ def test_check_says_whether_the_reprompt_helps(runtime_with, use_verifier, heeds
     """A random model cannot heed a hint, so a sampler stands in for one that does."""
     use_verifier(lambda task, completion: (right if "e" in completion else wrong)("", completion))
     runtime = runtime_with(**sdpo())
-    found, sample, tokenizer = probe(runtime), runtime.sampler.sample, runtime.policy.tokenizer
+    found, sample, tokenizer = probe(runtime), runtime.sampler.engine.sample, runtime.learner.policy.tokenizer
 
     def heeding(requests, limits):
         told = Completion(tokenizer("e", add_special_tokens=False)["input_ids"], [0.0], "stop_text")
@@ -139,8 +140,8 @@ def test_check_says_whether_the_reprompt_helps(runtime_with, use_verifier, heeds
             [told] * len(own) if "was right" in tokenizer.decode(asked.prompt_ids) else own for asked, own in groups
         ]
 
-    runtime.sampler.sample = heeding if heeds else sample
-    (finding,) = check_reprompt(runtime, found)
+    runtime.sampler.engine.sample = heeding if heeds else sample
+    (finding,) = check_teacher(runtime, found)
     assert finding.alarm != heeds
     assert ("100% of answers are right with it" in finding.evidence) == heeds
 

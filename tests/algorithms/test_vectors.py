@@ -8,20 +8,17 @@ import pytest
 import torch
 from torch.distributions import Categorical, Independent, Normal
 
-from verigrad.algorithms.advantages import group_advantages
 from verigrad.algorithms.adversary import robust_kl
-from verigrad.algorithms.aggregation import Aggregation
 from verigrad.algorithms.distillation import Divergence, Side, distillation_loss
 from verigrad.algorithms.dpo import dpo_loss, log_ratio
-from verigrad.algorithms.ema import ema_update
 from verigrad.algorithms.gae import step_gae, token_gae, whiten
-from verigrad.algorithms.losses import kl_k3, policy_loss
-from verigrad.algorithms.overlong import overlong_penalty
-from verigrad.algorithms.ppo import value_loss
-from verigrad.algorithms.reprompt import hints_for, write_reprompt
-from verigrad.config.algorithms import Reprompt
+from verigrad.algorithms.grpo import Grpo
+from verigrad.algorithms.learner import ema_update
+from verigrad.algorithms.losses import Aggregation, kl_k3, policy_loss, truncated_weight, value_loss
+from verigrad.algorithms.policy_gradient import overlong_penalty
+from verigrad.algorithms.reprompt import Reprompt, hints_for, write_reprompt
 from verigrad.text.evaluation.scores import cons_at_k, pass_at_k
-from verigrad.util.rows import group_by
+from verigrad.types import Episode, Verdict, by_group
 
 VECTORS = Path(os.environ.get("VERIGRAD_VECTORS") or Path(__file__).parents[1] / "data" / "vectors.json")
 CASES = json.loads(VECTORS.read_text())["cases"]
@@ -31,22 +28,34 @@ def tensor(values, grad=False):
     return None if values is None else torch.tensor(values, dtype=torch.float64, requires_grad=grad)
 
 
+def aggregation(mode, mask, max_length=None):
+    return Aggregation.for_step(mode, mask.sum(-1).tolist(), max_length)
+
+
+def sampler_weights(params, inputs):
+    if not params["tis_cap"]:
+        return 1
+    return truncated_weight(tensor(inputs["old_logprobs"]), tensor(inputs["rollout_logprobs"]), params["tis_cap"])
+
+
 def run_group_advantage(params, inputs):
-    return {"advantages": group_advantages(tensor(inputs["rewards"]), inputs["group_ids"], **params)}
+    algorithm, rewards = Grpo(divide_by_std=params["divide_by_std"]), tensor(inputs["rewards"])
+    assert params["epsilon"] == 1e-6
+    advantages = torch.zeros_like(rewards)
+    for group in set(inputs["group_ids"]):
+        members = torch.tensor([each == group for each in inputs["group_ids"]])
+        advantages[members] = algorithm.advantages(rewards[members])
+    return {"advantages": advantages}
 
 
 def run_policy_loss(params, inputs):
     logprobs, mask = tensor(inputs["logprobs"], grad=True), tensor(inputs["mask"]).bool()
-    per_token, clipped = policy_loss(
-        logprobs,
-        tensor(inputs["old_logprobs"]),
-        tensor(inputs["advantages"]),
-        sampler_logprobs=tensor(inputs.get("rollout_logprobs")),
-        **{name: params[name] for name in ("eps_low", "eps_high", "dual_clip", "tis_cap")},
-    )
-    loss = Aggregation.for_step(params["aggregation"], mask, params["max_length"])(per_token, mask)
+    clips = {name: params[name] for name in ("eps_low", "eps_high", "dual_clip")}
+    per_token, clipped = policy_loss(logprobs - tensor(inputs["old_logprobs"]), tensor(inputs["advantages"]), **clips)
+    per_token = per_token * sampler_weights(params, inputs)
+    loss = aggregation(params["aggregation"], mask, params["max_length"])(per_token, mask)
     loss.backward()
-    clip_fraction = Aggregation.for_step("token_mean", mask)(clipped.double(), mask)
+    clip_fraction = aggregation("token_mean", mask)(clipped.double(), mask)
     return {"loss": loss, "grad_logprobs": logprobs.grad, "clip_fraction": clip_fraction}
 
 
@@ -72,9 +81,9 @@ def run_gae(params, inputs):
 def run_value_loss(params, inputs):
     values, mask = tensor(inputs["values"], grad=True), tensor(inputs["mask"]).bool()
     per_token, clipped = value_loss(values, tensor(inputs["old_values"]), tensor(inputs["returns"]), params["clip"])
-    loss = Aggregation.for_step(params["aggregation"], mask)(per_token, mask)
+    loss = aggregation(params["aggregation"], mask)(per_token, mask)
     loss.backward()
-    clip_fraction = Aggregation.for_step("token_mean", mask)(clipped.double(), mask)
+    clip_fraction = aggregation("token_mean", mask)(clipped.double(), mask)
     return {"loss": loss, "grad_values": values.grad, "clip_fraction": clip_fraction}
 
 
@@ -101,20 +110,22 @@ def run_sdpo_loss(params, inputs):
         *sides,
         torch.tensor(inputs["sampled_ids"]).flatten(),
         tensor(inputs["old_logprobs"]).flatten(),
-        Divergence(**{name: params[name] for name in Divergence.__dataclass_fields__}),
-        tensor(inputs["rollout_logprobs"]).flatten() if params["tis_cap"] else None,
+        Divergence(**{name: params[name] for name in Divergence._fields}),
     )
-    loss = Aggregation.for_step(params["aggregation"], mask)(per_token.view_as(mask), mask)
+    loss = aggregation(params["aggregation"], mask)(per_token.view_as(mask) * sampler_weights(params, inputs), mask)
     loss.backward()
     return {"loss": loss, "grad_student_logits": logits.grad}
 
 
 def run_reprompt(params, inputs):
-    names = {"group": "group_ids", "completion": "completions", "reward": "scores", "feedback": "feedback"}
-    rows = [{"index": i, **{key: inputs[name][i] for key, name in names.items()}} for i in range(len(inputs["scores"]))]
+    given = zip(*(inputs[name] for name in ("group_ids", "completions", "scores", "feedback")), strict=True)
+    rows = [
+        Episode([], [], group=group, sample=index, completion=text, verdict=Verdict(reward, False, "ok", feedback))
+        for index, (group, text, reward, feedback) in enumerate(given)
+    ]
     rule, hints = Reprompt(**params), {}
-    for group in group_by((row | {"status": "ok"} for row in rows), "group").values():
-        hints |= zip((row["index"] for row in group), hints_for(group, rule), strict=True)
+    for group in by_group(rows).values():
+        hints |= zip((row.sample for row in group), hints_for(group, rule), strict=True)
     return {
         "teacher_messages": [write_reprompt(text, hints[i], rule) for i, text in enumerate(inputs["questions"])],
         "distill_mask": [int(hints[i] is not None) for i in range(len(rows))],

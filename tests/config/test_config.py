@@ -8,6 +8,7 @@ from tiny import ROOT, assert_refused
 
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.envs.sources.benchmarks import as_benchmarks_are_asked
+from verigrad.experiments.kinds import settings_class
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
 
@@ -24,7 +25,7 @@ pipelines:
   child:
     extends: base
 """
-SHIPPED = PipelinesFile(ROOT / "pipelines.yaml")
+SHIPPED = PipelinesFile(ROOT / "pipelines.yaml", settings_class)
 
 
 def keys_of(values, outer=""):
@@ -55,7 +56,7 @@ def test_the_published_dapo_pipeline_makes_sixteen_updates_of_512_answers():
     config = SHIPPED.resolve("dapo-32b")
     training, rule = config.training, config.algorithm
     assert (training.minibatches, training.prompts_per_round * rule.group_size // training.minibatches) == (16, 512)
-    assert (config.sampler.max_new_tokens - config.overlong_cache, rule.beta) == (16384, 0)
+    assert (config.sampler.max_new_tokens - rule.overlong_cache_of(config), rule.beta) == (16384, 0)
 
 
 def test_the_gsm8k_pipeline_asks_as_the_benchmark_does():
@@ -70,7 +71,7 @@ def resolve(tmp_path, monkeypatch):
     def resolve(content, *overrides, name="child"):
         path = Path("pipelines.yaml")
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return PipelinesFile(path).resolve(name, overrides)
+        return PipelinesFile(path, settings_class).resolve(name, overrides)
 
     return resolve
 

@@ -14,8 +14,8 @@ from verigrad.control.arrays import as_array
 from verigrad.control.networks import Moments
 from verigrad.control.runtime import ControlRuntime
 from verigrad.control.simulation import episode_seed
+from verigrad.control.stages import CONTROL_STAGES, draw_episodes
 from verigrad.control.stages import CONTROL_STAGES as STAGES
-from verigrad.loop.splits import draw_episodes
 from verigrad.store.files import read_json
 from verigrad.store.schemas import TableError, check_table
 from verigrad.store.tables import make_table
@@ -48,16 +48,16 @@ def killed_after(rounds):
 def test_an_episode_that_ends_on_the_clock_is_worth_its_final_observation(terminates, target):
     environment = {"name": f"{FILE}:Clock", "options": {"terminates": terminates}, "max_episode_steps": 1}
     config = control_config(environment=environment | {"normalize_rewards": False}, algorithm={"gamma": 0.9})
-    runtime = ControlRuntime(config)
+    runtime = ControlRuntime(config, CONTROL_STAGES)
     # The observation after a reset is worth nothing, and the one before it 10.
-    runtime.policy.value = lambda states: 10 * states[:, 0]
+    runtime.learner.policy.value = lambda states: 10 * states[:, 0]
     assert as_array(collect(runtime)[2], "target") == pytest.approx(target)
 
 
 def test_an_episode_goes_on_into_the_next_round_and_is_valued_at_the_cut():
     environment = {"name": f"{FILE}:Clock", "options": {"terminates": False}, "max_episode_steps": 10}
-    runtime = ControlRuntime(control_config(environment=environment | {"normalize_rewards": False}))
-    runtime.policy.value = lambda states: states[:, 0]
+    runtime = ControlRuntime(control_config(environment=environment | {"normalize_rewards": False}), CONTROL_STAGES)
+    runtime.learner.policy.value = lambda states: states[:, 0]
     (_, none, batch), (rollouts, verdicts, _) = collect(runtime, 1), collect(runtime, 2)
     assert not len(none)
     assert as_array(batch, "target")[7] == pytest.approx(1 + 0.99 * 8)
@@ -75,22 +75,26 @@ def test_running_moments_equal_those_of_all_the_values():
 
 
 def test_rewards_are_scaled_by_the_spread_of_returns_and_observations_by_that_of_earlier_rounds():
-    runtime = ControlRuntime(control_config(sampler={"n_steps": 200}, algorithm={"gamma": 0, "name": "ppo"}))
+    runtime = ControlRuntime(
+        control_config(sampler={"n_steps": 200}, algorithm={"gamma": 0, "name": "ppo"}), CONTROL_STAGES
+    )
     rollouts, _, batch = collect(runtime)
     rewards = as_array(rollouts, "reward")
     assert as_array(batch, "target") == pytest.approx(rewards / rewards.std(), abs=1e-5)
     STAGES.train(runtime, 1, batch)
-    states = runtime.policy.normalise(as_array(rollouts, "observation"))
+    states = runtime.learner.policy.normalise(as_array(rollouts, "observation"))
     torch.testing.assert_close(torch.std_mean(states, 0, correction=0), (torch.ones(2), torch.zeros(2)))
 
-    before = runtime.policy.weights()
+    before = runtime.learner.policy.weights()
     STAGES.evaluate(runtime, 1, draw_episodes(runtime.config, "validation"), "current", 0)
-    torch.testing.assert_close(runtime.policy.weights(), before, atol=0, rtol=0)
+    torch.testing.assert_close(runtime.learner.policy.weights(), before, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("actions", ["box", "multi"])
 def test_actions_are_drawn_from_the_distribution_that_the_trainer_scores(actions):
-    policy = ControlRuntime(control_config(environment={"options": {"actions": actions}})).policy
+    policy = ControlRuntime(
+        control_config(environment={"options": {"actions": actions}}), CONTROL_STAGES
+    ).learner.policy
     with torch.no_grad():
         policy.model.actor[-1].bias.copy_(torch.linspace(-1, 1, len(policy.model.actor[-1].bias)))
         getattr(policy.model, "log_std", torch.zeros(1)).fill_(-1)
@@ -103,7 +107,10 @@ def test_actions_are_drawn_from_the_distribution_that_the_trainer_scores(actions
 @pytest.mark.parametrize("normalises", [True, False])
 def test_the_actor_in_numpy_draws_what_the_one_in_torch_does(actions, normalises):
     environment = {"options": {"actions": actions}, "normalize_observations": normalises}
-    policy, generator = ControlRuntime(control_config(environment=environment)).policy, torch.Generator()
+    policy, generator = (
+        ControlRuntime(control_config(environment=environment), CONTROL_STAGES).learner.policy,
+        torch.Generator(),
+    )
     with torch.no_grad():
         for weights in policy.parameters.values():
             weights += 0.3 * torch.randn(weights.shape, generator=generator)
@@ -118,7 +125,9 @@ def test_the_actor_in_numpy_draws_what_the_one_in_torch_does(actions, normalises
 @pytest.mark.parametrize("actions", ["box", "discrete", "multi", "binary"])
 def test_it_learns_in_every_kind_of_action_space(actions):
     changes = {"environment": {"options": {"actions": actions, "ends": 0}}, "algorithm": {"gamma": 0.5}}
-    runtime = ControlRuntime(control_config(**changes, sampler={"n_steps": 100}, training={"epochs": 8}))
+    runtime = ControlRuntime(
+        control_config(**changes, sampler={"n_steps": 100}, training={"epochs": 8}), CONTROL_STAGES
+    )
     for number in range(1, 7):
         update = STAGES.train(runtime, number, collect(runtime, number)[2]).to_pylist()[0]
         assert update["logprob_gap"] < 1e-5
@@ -130,7 +139,9 @@ def test_it_learns_in_every_kind_of_action_space(actions):
 def test_training_under_attack_makes_the_policy_steadier():
     def divergence(coefficient):
         rule = {"gamma": 0.5, "robustness": {"epsilon": 0.5, "robust_kl_coef": coefficient}}
-        runtime = ControlRuntime(control_config(algorithm=rule, sampler={"n_steps": 100}, training={"epochs": 8}))
+        runtime = ControlRuntime(
+            control_config(algorithm=rule, sampler={"n_steps": 100}, training={"epochs": 8}), CONTROL_STAGES
+        )
         updates = [STAGES.train(runtime, number, collect(runtime, number)[2]) for number in range(1, 6)]
         return updates[-1]["sa_ppo/kl_divergence"][0].as_py()
 
@@ -138,10 +149,10 @@ def test_training_under_attack_makes_the_policy_steadier():
 
 
 def test_an_empty_batch_changes_nothing():
-    runtime = ControlRuntime(control_config())
+    runtime = ControlRuntime(control_config(), CONTROL_STAGES)
     update = check_table("update", STAGES.train(runtime, 1, make_table("batch", [], "control")), "test")
     assert update["updates"].to_pylist() == [0]
-    torch.testing.assert_close(runtime.policy.weights(), runtime.policy.initial_weights, atol=0, rtol=0)
+    torch.testing.assert_close(runtime.learner.policy.weights(), runtime.learner.policy.initial_weights, atol=0, rtol=0)
 
 
 def test_no_two_splits_share_a_seed():
@@ -153,7 +164,7 @@ def test_no_two_splits_share_a_seed():
 
 
 def test_a_table_with_a_value_that_is_not_finite_is_refused():
-    rows = collect(ControlRuntime(control_config()))[2].to_pylist()
+    rows = collect(ControlRuntime(control_config(), CONTROL_STAGES))[2].to_pylist()
     for column, value in [("observation", [0, np.nan]), ("advantage", np.inf), ("advantage", None)]:
         with pytest.raises(TableError, match=column):
             check_table("batch", make_table("batch", [rows[0] | {column: value}], "control"), "test")

@@ -13,6 +13,7 @@ from tiny import ROOT, assert_refused
 from verigrad import Run, run
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.control.settings import ControlPipeline
+from verigrad.experiments.kinds import settings_class
 from verigrad.util.processes import ChildProcess
 
 LEARNING = {"sampler": {"n_steps": 64}, "algorithm": {"gamma": 0.5}, "evaluation": {"size": 6, "radii": [0.5]}}
@@ -152,7 +153,10 @@ def test_what_only_a_language_model_has_is_refused(cli, trained, tmp_path):
 
 
 def test_the_name_alone_turns_the_attack_off():
-    assert PipelinesFile(ROOT / "pipelines.yaml").resolve("sa-ppo", ["algorithm.name=ppo"]).robustness is None
+    assert (
+        PipelinesFile(ROOT / "pipelines.yaml", settings_class).resolve("sa-ppo", ["algorithm.name=ppo"]).robustness
+        is None
+    )
 
 
 def test_the_docs_list_every_key():

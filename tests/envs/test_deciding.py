@@ -8,7 +8,7 @@ import pytest
 from judging import SUMS, judging, marks, pipeline_of, write_rows
 from tiny import ROOT, assert_refused
 
-from verigrad.algorithms.overlong import overlong_penalty
+from verigrad.algorithms.policy_gradient import overlong_penalty
 from verigrad.envs.rewards.judge import Judge
 from verigrad.experiments.plans import stored_pipeline
 from verigrad.util.errors import InputError

@@ -14,7 +14,7 @@ from tiny import assert_refused, tiny_settings, write_pipelines
 import verigrad
 from verigrad.envs.rewards.judge import Judge
 from verigrad.store.run_folder import RunFolder
-from verigrad.text.checks.before_training import check_before_training
+from verigrad.text.checks.everything import check_before_training
 from verigrad.util.errors import InputError, RunError
 
 FUNCTIONS = r"""

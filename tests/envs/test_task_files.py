@@ -19,8 +19,8 @@ from tiny import assert_refused
 from verigrad.envs.formats import json_rows
 from verigrad.envs.sources.mix import task_source
 from verigrad.envs.sources.row_reader import RowReader
-from verigrad.loop.splits import draw_split
 from verigrad.text.settings import TextPipeline
+from verigrad.text.splits import draw_split
 from verigrad.util.errors import InputError
 
 HEADER = ["id", "question", "correct_answer", "reasoning_steps", "difficulty", "category", "hint"]

@@ -10,7 +10,7 @@ from later_defaults import changed_defaults
 from tiny import ROOT, files_of, has_an_e, tiny_settings
 
 import verigrad
-from verigrad.config.algorithms import Grpo
+from verigrad.algorithms.grpo import Grpo
 from verigrad.config.merging import merge
 from verigrad.config.reward import VerifierEntry
 from verigrad.config.text_settings import Lora, Training

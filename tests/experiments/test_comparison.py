@@ -12,7 +12,7 @@ from tiny import ROOT, assert_refused, has_an_e, tiny_settings
 from verigrad import Run
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.control.comparison_view import ControlComparisonView
-from verigrad.experiments.kinds import kind_of
+from verigrad.experiments.kinds import kind_of, settings_class
 from verigrad.experiments.launch import Launch, run_directly
 from verigrad.experiments.plans import stored_pipeline
 from verigrad.experiments.workspace import Workspace
@@ -97,7 +97,7 @@ def test_a_comparison_runs_each_arm_once_on_one_budget_and_reports_it(declare, s
 
 def test_set_ends_an_arm_before_its_budget(declare):
     declare(samples=160)
-    pipelines = PipelinesFile(Path("pipelines.yaml"))
+    pipelines = PipelinesFile(Path("pipelines.yaml"), settings_class)
     assert [pipelines.resolve("all/grpo", given).rounds for given in ([], ["rounds=2"])] == [10, 2]
 
 
@@ -201,7 +201,7 @@ def test_a_conclusion_on_returns_says_which_verdict_is_under_attack():
 
 
 def test_each_arm_of_the_ablation_adds_one_switch_and_the_last_is_dapo():
-    shipped = PipelinesFile(ROOT / "pipelines.yaml")
+    shipped = PipelinesFile(ROOT / "pipelines.yaml", settings_class)
     rules = [shipped.resolve(f"dapo-ablation/{arm}").algorithm for arm in shipped.comparison("dapo-ablation").arms]
     added = [[key for key, value in rules[i + 1] if value != getattr(rules[i], key)] for i in range(len(rules) - 1)]
     assert added == [

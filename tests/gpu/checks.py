@@ -1,6 +1,6 @@
 """`make test-gpu`: the sampler and the trainer on a GPU, with a random model of real size.
 
-It needs only torch, transformers, peft and pyarrow. With `--device cpu --size tiny` it checks itself.
+It needs only the packages that docs/gpus.md lists. With `--device cpu --size tiny` it checks itself.
 """
 
 # ruff: noqa: PT009 - pytest may not be installed
@@ -15,21 +15,16 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 
-from random_models import SIZES, random_policy
+from random_models import SIZES, backward, learner_for, random_policy
 
-from verigrad.algorithms.distillation import Divergence
-from verigrad.algorithms.dpo import Pair, accumulate_dpo_gradient
-from verigrad.algorithms.gradient import Objective, accumulate_gradient
-from verigrad.algorithms.sdpo import Distillation, accumulate_sdpo_gradient
-from verigrad.algorithms.steps import Experience
 from verigrad.model.build import choose_dtype
 from verigrad.model.head import CHUNK_VALUES
-from verigrad.model.logprobs import Exchange
 from verigrad.model.sampling.interface import Limits, Request
 from verigrad.model.sampling.local import LocalSampler
+from verigrad.types import Episode
 from verigrad.util.memory import TokenBudget
 
-OBJECTIVE = Objective(temperature=0.8, max_length=16, aggregation="token_mean", eps_low=0.2, eps_high=0.28, beta=0.1)
+ALGORITHMS = {"grpo": {"name": "dapo", "beta": 0.1}, "sdpo": {"name": "sdpo", "weight": 0.5}, "dpo": {"name": "dpo"}}
 RNG = random.Random(0)
 SHARED = RNG.choices(range(1000), k=60)
 REQUESTS = [Request((*SHARED, *RNG.choices(range(1000), k=k)), 4, k, temperature=0.8) for k in (5, 40, 150)]
@@ -38,29 +33,23 @@ REQUESTS = [Request((*SHARED, *RNG.choices(range(1000), k=k)), 4, k, temperature
 def sampled_step(policy):
     groups = LocalSampler(policy, 4096).sample(REQUESTS, Limits(16))
     return [
-        Experience(
-            Exchange(request.prompt_ids, each.ids[:length]),
-            each.logprobs[:length],
-            (-1) ** length,
-            True,
-            (7, *request.prompt_ids),
+        Episode(
+            request.prompt_ids,
+            each.ids[:length],
+            sampler_logprobs=each.logprobs[:length],
+            advantage=(-1) ** length,
+            teacher_prompt_ids=(7, *request.prompt_ids),
+            pair=2 * number + (length > 8),
         )
-        for request, group in zip(REQUESTS, groups, strict=True)
+        for number, (request, group) in enumerate(zip(REQUESTS, groups, strict=True))
         for length, each in zip((3, 8, 13, 16), group, strict=True)
     ]
 
 
 def gradient(policy, step, algorithm="grpo", tokens=10_000):
-    policy.model.zero_grad()
-    reference = policy.initial_weights
-    if algorithm == "dpo":
-        pairs = [Pair(first.exchange, second.exchange) for first, second in zip(step[::2], step[1::2], strict=True)]
-        accumulate_dpo_gradient(policy, reference, pairs, 0.1, 0.8, tokens)
-    elif algorithm == "sdpo":
-        taught = Distillation(Divergence(0.5, 100, True, False, 2.0), "token_mean", 0.5, reference)
-        accumulate_sdpo_gradient(policy, reference, step, OBJECTIVE, taught, tokens)
-    else:
-        accumulate_gradient(policy, reference, step, OBJECTIVE, tokens)
+    backward(
+        learner_for(policy, ALGORITHMS[algorithm], sampler={"temperature": 0.8, "max_new_tokens": 16}), step, tokens
+    )
     return torch.cat([parameter.grad.flatten() for parameter in policy.parameters.values()])
 
 
@@ -77,7 +66,9 @@ class OnDevice(unittest.TestCase):
         with torch.no_grad():
             scores = policy.score([row.exchange for row in step], 0.8).logprobs.tolist()
         pairs = [
-            pair for found, row in zip(scores, step, strict=True) for pair in zip(found, row.old_logprobs, strict=False)
+            pair
+            for found, row in zip(scores, step, strict=True)
+            for pair in zip(found, row.sampler_logprobs, strict=False)
         ]
         return sum(abs(trainers - samplers) for trainers, samplers in pairs) / len(pairs)
 
@@ -119,7 +110,9 @@ class OnDevice(unittest.TestCase):
             gradient(policy, step)
             optimizer.step()
         after = policy.score([row.exchange for row in step], 0.8).logprobs.sum(-1).tolist()
-        moved = [(total - sum(row.old_logprobs)) * row.advantage > 0 for total, row in zip(after, step, strict=True)]
+        moved = [
+            (total - sum(row.sampler_logprobs)) * row.advantage > 0 for total, row in zip(after, step, strict=True)
+        ]
         self.assertGreaterEqual(sum(moved), len(step) - 1)
 
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 from reporting import write_report
 from safetensors.torch import load_file
-from tiny import adapter_bytes, has_an_e, make_job, make_model
+from tiny import adapter_bytes, counting_rollouts, has_an_e, make_job, make_model
 
 from verigrad.problems.verifiers.verdict import right, wrong
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
@@ -149,10 +149,10 @@ def test_verifier_errors_are_counted_and_stay_in_the_denominator(run, use_verifi
 
 def test_a_bfloat16_base_is_bit_identical_after_training(run):
     runtime = run(model={"dtype": "bfloat16"}, ema={"enabled": True}).runtime
-    assert runtime.policy_version > 0
-    assert {value.dtype for value in runtime.ema.values()} == {torch.float32}
+    assert runtime.learner.version > 0
+    assert {value.dtype for value in runtime.learner.average.values()} == {torch.float32}
     torch.testing.assert_close(
-        runtime.policy.model.unload().state_dict(), make_model().bfloat16().state_dict(), rtol=0, atol=0
+        runtime.learner.policy.model.unload().state_dict(), make_model().bfloat16().state_dict(), rtol=0, atol=0
     )
 
 
@@ -202,9 +202,7 @@ def test_a_table_that_fails_its_schema_stops_the_run_and_loses_nothing(run, tmp_
     assert (stopped["status"], stopped["rounds"]) == ("failed", 2)
 
     rolled_out = []
-    counting = replace(
-        TEXT_STAGES, roll_out=lambda runtime, tasks: rolled_out.append(1) or PLAIN.roll_out(runtime, tasks)
-    )
+    counting = counting_rollouts(rolled_out)
     resumed, unbroken = run(stages=counting, **settings), run("unbroken", **settings)
     assert len(rolled_out) == 2
     for name in ("final", "best", "ema"):

@@ -53,7 +53,7 @@ def test_phases_are_rebuilt_without_checkpoints_and_any_stage_of_them_replays(ru
     expected = files_of(job.folder.path)
     assert [row["phase"] for row in metrics_of(job)] == ["cold", "critic", "critic", "accepted", "teacher", "teacher"]
     for number, stage in [(2, "generate"), (3, "train"), (4, "generate"), (4, "train"), (5, "filter"), (5, "ema")]:
-        assert not list(differences(*getattr(Replay(job.folder, number), stage)()))
+        assert not list(differences(*getattr(Replay(job.folder, number, job.plan, job.plan.kind.stages), stage)()))
     shutil.rmtree(job.folder.checkpoints)
     job.folder.training.unlink()
     assert files_of(run(phases=PHASES, **SMALL).folder.path) == expected
@@ -67,14 +67,21 @@ def test_a_phase_starts_from_the_last_ones_weights_with_all_else_anew(run):
     seen = []
 
     def train(runtime, number, batch):
-        seen.append((runtime.policy.weights(), runtime.reference, runtime.ema, len(runtime.optimizer.state)))
+        seen.append(
+            (
+                runtime.learner.policy.weights(),
+                runtime.learner.reference,
+                runtime.learner.average,
+                len(runtime.learner.optimizer.checkpoint()["step"]),
+            )
+        )
         return TEXT_STAGES.train(runtime, number, batch)
 
     phases = {"first": {"rounds": 2}, "second": {"rounds": 1, "algorithm": {"name": "sdpo", "weight": 0.5}}}
     settings = SMALL | {"training": {"minibatches": 1}}
     metrics = metrics_of(run(stages=replace(TEXT_STAGES, train=train), phases=phases, **settings))
     weights, reference, teacher, moments = seen[2]
-    expected = run("alone", rounds=2, **settings).runtime.policy.weights()
+    expected = run("alone", rounds=2, **settings).runtime.learner.policy.weights()
     torch.testing.assert_close([weights, reference, teacher], [expected] * 3, atol=0, rtol=0)
     assert (moments, metrics[2]["kl"], metrics[2]["learning_rate"]) == (0, 0, metrics[0]["learning_rate"])
 
@@ -104,7 +111,9 @@ def test_without_an_adapter_every_weight_moves_and_transformers_loads_the_result
         for path in (model_folder, job.folder.adapters["final"], tmp_path / "exported")
     )
     assert not any(torch.equal(base[name], trained[name]) for name in base)
-    torch.testing.assert_close([dict(trained), dict(exported)], [job.runtime.policy.weights()] * 2, atol=0, rtol=0)
+    torch.testing.assert_close(
+        [dict(trained), dict(exported)], [job.runtime.learner.policy.weights()] * 2, atol=0, rtol=0
+    )
     with pytest.raises(InputError, match=r"holds a whole model\. Give it as model\.name"):
         run("adapted", lora={"start": str(job.folder.adapters["final"])})
 

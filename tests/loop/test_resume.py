@@ -90,7 +90,7 @@ def test_a_damaged_checkpoint_is_named_and_costs_no_round(run, tmp_path, caplog,
 
 def test_a_rebuild_that_does_not_match_the_stored_rounds_says_so(run, caplog, monkeypatch):
     shutil.rmtree(run(rounds=1).folder.work)
-    monkeypatch.setattr("verigrad.algorithms.optimising.learning_rate_factor", lambda *_: 0.1)
+    monkeypatch.setattr("verigrad.algorithms.optimizer.learning_rate_factor", lambda *_: 0.1)
     run(rounds=2)
     assert "From round 1 the rebuilt weights are not exactly the run's" in caplog.text
 
@@ -193,7 +193,7 @@ def test_a_checkout_under_a_running_job_is_named_and_costs_no_round(run, tmp_pat
 
     with pytest.raises(RunError, match="replaced files here during the run"):
         run(stages=replace(TEXT_STAGES, generate_tasks=generate_tasks), rounds=4)
-    resumed = run(stages=replace(TEXT_STAGES, roll_out=None), rounds=4)
+    resumed = run(stages=counting_rollouts([], kill_after=0), rounds=4)
     assert files_of(resumed.folder.path) == files_of(run("unbroken", rounds=4).folder.path)
 
 

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
+from gradients import GRPO, gradient, make_step
 from peft import PeftModel
 from samples import REQUESTS, ids_of, sample
-from test_gradient import GRPO, gradient, make_step
 from tiny import has_an_e, make_job, make_model, policy_for, relative_gap
 from transformers import AutoModelForCausalLM
 
 from verigrad.model.build import load_base
-from verigrad.model.logprobs import Exchange
+from verigrad.types import Exchange
 
 # Far shorter than the prompts.
 WINDOW = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
@@ -72,5 +72,5 @@ def test_a_run_trains_it(folder, tmp_path, use_verifier):
     use_verifier(has_an_e)
     job = make_job(folder, tmp_path, rounds=1, evaluation={"size": 4, "validation_size": 4})
     job.run()
-    policy = job.runtime.policy
+    policy = job.runtime.learner.policy
     assert all(not torch.equal(value, policy.initial_weights[name]) for name, value in policy.weights().items())

@@ -6,9 +6,9 @@ import weakref
 
 import pytest
 import torch
+from gradients import GRPO, gradient, make_step
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_gradient import GRPO, gradient, make_step
 from tiny import (
     ROOT,
     WIDE,

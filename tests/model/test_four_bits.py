@@ -5,8 +5,8 @@ import sys
 
 import pytest
 import torch
+from gradients import GRPO, gradient, make_step
 from samples import REQUESTS, assert_trainer_agrees, sample
-from test_gradient import GRPO, gradient, make_step
 from tiny import Killed, counting_rollouts, files_of, make_model, policy_for, relative_gap, tiny_settings
 from transformers import AutoModelForCausalLM
 
@@ -42,7 +42,7 @@ def test_it_resumes_exactly_and_exports_the_model_that_was_trained(run, tmp_path
     export_merged(find_adapter(job.folder.path), tmp_path / "merged")
     ids = torch.tensor([[1, 5, 6, 7]])
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
-    torch.testing.assert_close(exported(ids).logits, job.runtime.policy.model(ids).logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(exported(ids).logits, job.runtime.learner.policy.model(ids).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

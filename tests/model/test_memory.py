@@ -2,21 +2,21 @@
 
 import pytest
 import torch
-from on_two_ranks import ALGORITHMS, gradient_of, runtime_for
-from test_gradient import DAPO, gradient, make_step
+from gradients import DAPO, gradient, gradient_of, make_step
+from on_two_ranks import ALGORITHMS, runtime_for
 from tiny import VOCABULARY, has_an_e, make_model, one_batch, policy_for, relative_gap, tiny_settings
 
-from verigrad.algorithms.steps import Experience
 from verigrad.model.build import choose_dtype
 from verigrad.model.head import CHUNK_VALUES
 from verigrad.model.layers import checkpoint_activations
-from verigrad.model.logprobs import Exchange
 from verigrad.model.sampling.interface import Limits, Request
 from verigrad.model.sampling.local import LocalSampler
 from verigrad.text.checks.answers import TOKENS_A_CALL
 from verigrad.text.checks.cost import unfilled_cache
-from verigrad.text.runtime import Runtime
+from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
+from verigrad.text.stages import TEXT_STAGES
+from verigrad.types import Episode, Exchange
 from verigrad.util.errors import RunError
 from verigrad.util.memory import TokenBudget
 
@@ -26,7 +26,7 @@ def case(request, model_folder, use_verifier):
     """A runtime, a batch and its gradient."""
     use_verifier(has_an_e)
     runtime = runtime_for(model_folder, "ddp", request.param, 3)
-    runtime.budget.tokens, batch = 10_000, one_batch(runtime)
+    runtime.learner.budget.tokens, batch = 10_000, one_batch(runtime)
     return runtime, batch, gradient_of(runtime, batch)["gradient"]
 
 
@@ -57,27 +57,27 @@ def most_kept_for_backward(policy, step, budget=10_000):
 
 def answers(count, length):
     rows = [Exchange([1, 5], [3 + row, *range(3, 2 + length)]) for row in range(count)]
-    return [Experience(row, [-6.0] * length, 1.0, True) for row in rows]
+    return [Episode(*row, sampler_logprobs=[-6.0] * length, advantage=1.0) for row in rows]
 
 
 def test_logits_in_chunks_and_checkpointed_activations_give_the_same_gradient(case, monkeypatch):
     runtime, batch, expected = case
     monkeypatch.setitem(CHUNK_VALUES, "cpu", 7 * VOCABULARY)
-    checkpoint_activations(runtime.policy.model)
+    checkpoint_activations(runtime.learner.policy.model)
     assert relative_gap(gradient_of(runtime, batch)["gradient"], expected) < 1e-5
 
 
 def test_running_out_of_memory_halves_the_micro_batch_and_gives_the_same_gradient(case, caplog):
     runtime, batch, expected = case
-    runtime.budget.tokens, passes = 128, []
+    runtime.learner.budget.tokens, passes = 128, []
 
     def fail_after_some_gradient(*_):
-        passes.append(any(each.grad is not None for each in runtime.trained.values()))
-        if passes[-1] and runtime.budget.tokens > 32:
+        passes.append(any(each.grad is not None for each in runtime.learner.optimizer.parameters.values()))
+        if passes[-1] and runtime.learner.budget.tokens > 32:
             exhaust_memory()
 
-    runtime.policy.model.get_input_embeddings().register_forward_hook(fail_after_some_gradient)
-    runtime.optimizer.zero_grad()
+    runtime.learner.policy.model.get_input_embeddings().register_forward_hook(fail_after_some_gradient)
+    runtime.learner.optimizer.zero_grad()
     assert relative_gap(gradient_of(runtime, batch)["gradient"], expected) < 1e-5
     assert "training.micro_batch_tokens is halved to 32" in caplog.text
 
@@ -148,6 +148,8 @@ def test_precision_is_chosen_for_the_machine(monkeypatch, device, has_bfloat16, 
 
 
 def test_check_counts_the_cache_that_its_short_probe_leaves_unfilled(model_folder):
-    runtime = Runtime(TextPipeline(**tiny_settings(model_folder, sampler={"batch_tokens": TOKENS_A_CALL + 7})), [])
-    cache = runtime.policy.model(torch.arange(7)[None], use_cache=True).cache
+    runtime = TextRuntime(
+        TextPipeline(**tiny_settings(model_folder, sampler={"batch_tokens": TOKENS_A_CALL + 7})), TEXT_STAGES
+    )
+    cache = runtime.learner.policy.model(torch.arange(7)[None], use_cache=True).cache
     assert unfilled_cache(runtime) == sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)

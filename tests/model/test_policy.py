@@ -4,14 +4,15 @@ import sys
 
 import pytest
 import torch
+from gradients import GRPO, gradient
 from tiny import BOS, EOS, make_model, policy_for
 
-from verigrad.algorithms.ema import ema_update
-from verigrad.algorithms.gradient import Experience, Objective, accumulate_gradient
+from verigrad.algorithms.learner import ema_update
 from verigrad.model.build import load_base, make_policy
-from verigrad.model.logprobs import Exchange, completion_mask
+from verigrad.model.logprobs import completion_mask
 from verigrad.model.pinning import pin_model
 from verigrad.model.renderer import encode_prompt
+from verigrad.types import Episode, Exchange
 from verigrad.util.errors import InputError
 
 
@@ -47,9 +48,8 @@ def test_dropout_does_not_make_one_completion_score_two_ways(tokenizer):
     exchange = Exchange([1, 5, 6], [7, 8, EOS])
     first, second = (policy.score([exchange], 1.0).logprobs for _ in range(2))
     assert torch.equal(first, second)
-    objective = Objective(1.0, 8, "token_mean", 0.2, 0.2, beta=0.1)
-    step = [Experience(exchange, first[0].tolist(), 1.0, True)]
-    stats = accumulate_gradient(policy, policy.initial_weights, step, objective, 100)
+    step = [Episode(*exchange, sampler_logprobs=first[0].tolist(), advantage=1.0)]
+    _, stats = gradient(policy, step, GRPO, fast=policy.fast, sampler={})
     assert (stats["kl"], stats["logprob_gap"]) == (0, 0)
 
 
@@ -103,7 +103,8 @@ def test_a_model_folders_version_follows_its_weights(tmp_path):
     [
         ("verigrad.cli.main", "torch transformers pydantic pyarrow"),
         ("verigrad.loop.job verigrad.cli.run verigrad.experiments.dvc_record", "prefect dvc trl matplotlib"),
-        ("verigrad.model.build verigrad.model.sampling.local verigrad.algorithms.gradient", "pandera verigrad.config"),
+        ("verigrad.model.sampling.local verigrad.algorithms.learner", "pandera"),
+        ("verigrad.experiments.launch verigrad.algorithms.dapo verigrad.algorithms.sdpo", "torch"),
     ],
 )
 def test_heavy_libraries_are_imported_only_where_they_are_used(modules, unwanted):

@@ -47,4 +47,4 @@ def test_a_run_climbs_and_resumes_and_replays_the_same_way(run):
         resumed = run("resumed", rounds=rounds, **RISING)
     assert read_whole_table(resumed.folder, "tasks") == read_whole_table(whole.folder, "tasks")
     assert adapter_bytes(resumed) == adapter_bytes(whole)
-    assert not list(differences(*Replay(whole.folder, 7).generate()))
+    assert not list(differences(*Replay(whole.folder, 7, whole.plan, whole.plan.kind.stages).generate()))

@@ -3,17 +3,15 @@
 import json
 import shutil
 from contextlib import closing
-from dataclasses import replace
 
 import pyarrow.parquet as pq
 import pytest
-from tiny import BY_LENGTH, assert_refused, files_of, make_job
+from tiny import BY_LENGTH, assert_refused, counting_rollouts, files_of, make_job
 
 from verigrad.store.files import files_in, read_json, write_json
 from verigrad.store.integrity import is_whole
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.text.stages import TEXT_STAGES
 from verigrad.util.errors import InputError
 
 SETTINGS = {"rounds": 2, "ema": {"enabled": True}, "evaluation": {"size": 2, "validation_size": 2, "k": 1}, **BY_LENGTH}
@@ -57,7 +55,7 @@ def change_a_value(path):
 def assert_rebuilt_or_refused(model_folder, whole, copy, name, damage):
     damage(copy / name)
     try:
-        run_in(model_folder, copy, replace(TEXT_STAGES, roll_out=None))
+        run_in(model_folder, copy, counting_rollouts([], kill_after=0))
     except InputError as error:
         refusal = str(error)
     else:

@@ -86,7 +86,8 @@ def test_a_file_that_arrives_during_training_is_kept(run, tmp_path):
         return TEXT_STAGES.roll_out(runtime, tasks)
 
     folder = run(stages=replace(TEXT_STAGES, roll_out=roll_out), **SMALL | {"rounds": 2}).folder
-    assert [path.read_text() for path in mine] == ["Mine."] * 3
+    assert len(set(mine)) == 3
+    assert [path.read_text() for path in mine] == ["Mine."] * len(mine)
     assert folder.foreign_files() == ["adapter/notes.txt", "best/notes.txt", "ema/notes.txt"]
 
 

@@ -3,12 +3,11 @@ import math
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from pandera.errors import SchemaError, SchemaErrors
 
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import read_table, write_table
-from verigrad.store.schemas import TableError, check_table, schema_for
-from verigrad.store.tables import make_table
+from verigrad.store.schemas import TableError, check_table
+from verigrad.store.tables import NULLABLE, make_table
 from verigrad.util.errors import InputError
 
 GOOD = {
@@ -114,17 +113,26 @@ def test_a_file_of_an_earlier_format_is_read(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["rollouts", "verdicts", "batch"])
-def test_the_short_check_refuses_what_the_whole_schema_does(name):
-    def passes(check, table):
-        try:
-            check(table)
-        except (TableError, SchemaError, SchemaErrors):
-            return False
-        return True
+def test_only_a_nullable_column_may_have_an_empty_cell(name):
+    for column in set(two_rows(name).column_names) - NULLABLE["text"]:
+        with pytest.raises(TableError, match=f"column '{column}' has an empty cell"):
+            check_table(name, two_rows(name, **{column: None}), "here")
 
-    odd = {"int64": [-1, 0], "double": [math.nan], "string": [""], "bool": []}
-    for field in two_rows(name).schema:
-        for value in [None, *odd.get(str(field.type), [[]])]:
-            table = two_rows(name, **{field.name: value})
-            expected = passes(schema_for(name, "text").validate, table)
-            assert passes(lambda table: check_table(name, table, ""), table) == expected, (field.name, value)
+
+def test_a_stored_table_gains_the_nullable_columns_that_it_lacks_and_no_other(tmp_path):
+    path, whole = tmp_path / "table.parquet", two_rows("verdicts")
+    metadata = {"verigrad.format_version": "1"}
+    pq.write_table(whole.drop_columns(["extracted"]).replace_schema_metadata(metadata), path)
+    assert read_table(path, "verdicts") == whole
+    pq.write_table(whole.drop_columns(["feedback"]).replace_schema_metadata(metadata), path)
+    with pytest.raises(TableError, match="column 'feedback' is missing"):
+        read_table(path, "verdicts")
+
+
+def test_an_update_keeps_any_figure_and_refuses_one_that_is_no_finite_number():
+    update = make_table("update", [{"updates": 1, "mine": 2}])
+    assert check_table("update", update, "here")["mine"].to_pylist() == [2.0]
+    with pytest.raises(TableError, match="mine must be finite"):
+        check_table("update", make_table("update", [{"updates": 1, "mine": math.nan}]), "here")
+    with pytest.raises(TableError, match="column 'note' should hold double"):
+        check_table("update", update.append_column("note", pa.array(["text"])), "here")

@@ -7,16 +7,17 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
+from gradients import gradient_of
 from safetensors.torch import save_file
 from tiny import Killed, counting_rollouts, has_an_e, make_job, one_batch, tiny_settings
 
-from verigrad.algorithms.rescoring import ask_for_logprobs
 from verigrad.experiments.torchrun import led_by_first_rank
-from verigrad.model.logprobs import Exchange
+from verigrad.model.rescoring import ask_for_logprobs
 from verigrad.problems import FAMILIES, VERIFIERS
-from verigrad.text.runtime import Runtime
+from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
-from verigrad.text.training import step_gradients
+from verigrad.text.stages import TEXT_STAGES
+from verigrad.types import Exchange
 
 ALGORITHMS = {
     "grpo": {"beta": 0.1},
@@ -45,9 +46,9 @@ def runtime_for(model_folder, parallel, algorithm, groups):
         "sampler": {"max_new_tokens": 40 if algorithm == "sft" else 6},
         "training": {"prompts_per_round": groups, "minibatches": 1, "micro_batch_tokens": 100},
     }
-    runtime = Runtime(TextPipeline.model_validate(tiny_settings(model_folder, **changes)), [])
+    runtime = TextRuntime(TextPipeline.model_validate(tiny_settings(model_folder, **changes)), TEXT_STAGES)
     generator = torch.Generator().manual_seed(1)
-    for parameter in runtime.trained.values():
+    for parameter in runtime.learner.optimizer.parameters.values():
         parameter.data += 0.03 * torch.randn(parameter.shape, generator=generator)
     return runtime
 
@@ -55,20 +56,18 @@ def runtime_for(model_folder, parallel, algorithm, groups):
 def logprobs_asked_of(runtime, batch):
     """As the vLLM sampler asks for them, outside the train stage."""
     rows = [Exchange(row["prompt_ids"], row["completion_ids"]) for row in batch.to_pylist()]
-    return torch.tensor([*itertools.chain(*ask_for_logprobs(runtime.policy, rows, 0.7, runtime.budget))])
-
-
-def gradient_of(runtime, batch):
-    (stats,) = step_gradients(runtime, 1, [row | {"question_start": 2} for row in batch.to_pylist()])
-    gradient = torch.cat([parameter.grad.flatten() for parameter in runtime.trained.values()])
-    return {"gradient": gradient, **{name: torch.tensor(value) for name, value in stats.items()}}
+    return torch.tensor(
+        [*itertools.chain(*ask_for_logprobs(runtime.learner.policy, rows, 0.7, runtime.learner.budget))]
+    )
 
 
 def lead(model_folder, out):
     for case in CASES:
         runtime, name = runtime_for(model_folder, *case), "-".join(map(str, case))
         pq.write_table(batch := one_batch(runtime), out / f"{name}.parquet")
-        held = sum(getattr(each, "to_local", each.detach)().numel() for each in runtime.policy.model.parameters())
+        held = sum(
+            getattr(each, "to_local", each.detach)().numel() for each in runtime.learner.policy.model.parameters()
+        )
         others = {"held": torch.tensor(held), "logprobs": logprobs_asked_of(runtime, batch)}
         save_file(gradient_of(runtime, batch) | others, out / f"{name}.safetensors")
     for parallel in ("ddp", "fsdp"):

@@ -1,13 +1,14 @@
 """The reports of a stored run, with the view and the curves that its folder gives."""
 
 from verigrad.experiments.plans import read_plan
-from verigrad.loop.curves import read_curves
+from verigrad.loop.summary import read_curves
 from verigrad.report import cards, closing, for_dvc, page
 from verigrad.report.view import read_results
 
 
 def view_and_curves(folder):
-    return read_plan(folder).kind.view, read_curves(folder)
+    kind = read_plan(folder).kind
+    return kind.view, read_curves(folder, kind)
 
 
 def write_report(folder):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from verigrad.model.logprobs import Exchange
 from verigrad.model.sampling.interface import Limits, Request
 from verigrad.model.sampling.local import LocalSampler
+from verigrad.types import Exchange
 
 # A shared beginning, a prompt that is the beginning of another, and one longer than a piece of prefill.
 PROMPTS = [(1, 9, 8, 7), (1, 9, 8, 6, 5), (1, 9, 8), (4,), tuple(3 + index % 300 for index in range(600))]

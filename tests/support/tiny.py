@@ -136,7 +136,7 @@ def has_an_e(task, completion):
 
 def make_job(model_folder, out, stages=None, **changes):
     plan = make_plan("tiny", TextPipeline.model_validate(tiny_settings(model_folder, **changes)))
-    return Job(plan, RunFolder(Path(out)), stages or TEXT_STAGES)
+    return Job(plan, RunFolder(Path(out)), stages, checks=False)
 
 
 def one_batch(runtime):
@@ -152,6 +152,8 @@ class Killed(BaseException):
 
 def counting_rollouts(rounds, kill_after=None):
     def roll_out(runtime, tasks):
+        if runtime.is_scoring:
+            return TEXT_STAGES.roll_out(runtime, tasks)
         number = tasks["round"][0].as_py()
         if kill_after is not None and number > kill_after:
             raise Killed

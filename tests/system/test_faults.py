@@ -29,7 +29,7 @@ def test_runs_that_are_killed_or_starved_end_as_an_unbroken_one(model_folder):
 
 def test_an_adapter_that_cannot_be_written_is_named_and_leaves_the_old_one(run):
     job = run(rounds=1)
-    policy, before = job.runtime.policy, sorted(job.folder.path.rglob("*"))
+    policy, before = job.runtime.learner.policy, sorted(job.folder.path.rglob("*"))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(RunError, match=r"adapter: cannot be written: .*File too large"):  # noqa: PT012
         try:

@@ -49,7 +49,9 @@ def test_the_flow_runs_each_stage_as_a_task_on_a_temporary_server(flow_run):
     assert {state for _, state in tasks} == {"COMPLETED"}
     each_round = ("generate tasks", "roll out", "verify", "filter", "train", "update EMA", "check plateau")
     counts = Counter(name.rpartition("-")[0] for name, _ in tasks)
-    assert counts == {**dict.fromkeys(each_round, 2), "evaluate": 4, "write report": 1, "record in DVC": 1}
+    once = {"write report": 1, "record in DVC": 1}
+    # Each evaluation rolls out and verifies too.
+    assert counts == dict.fromkeys(each_round, 2) | {"evaluate": 4, "roll out": 6, "verify": 6} | once
     assert not prefect_servers()
     assert "Error" not in result.stderr
 

@@ -5,7 +5,8 @@ import json
 import pyarrow.parquet as pq
 import pytest
 import torch
-from on_two_ranks import CASES, gradient_of, logprobs_asked_of, runtime_for
+from gradients import gradient_of
+from on_two_ranks import CASES, logprobs_asked_of, runtime_for
 from safetensors.torch import load_file
 from tiny import BY_LENGTH, command, files_of, has_an_e, one_batch, relative_gap, tiny_settings, write_pipelines
 

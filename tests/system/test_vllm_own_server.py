@@ -19,7 +19,7 @@ from vllm_servers import are_gone, save_model
 from verigrad.config.merging import merge
 from verigrad.model.sampling.interface import Limits, Request
 from verigrad.store.stored_rounds import read_whole_table
-from verigrad.text.runtime import Runtime
+from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.util.errors import RunError
@@ -122,7 +122,7 @@ def test_the_server_follows_the_trainer(model_folder, tmp_path, use_verifier, ch
 def test_only_its_owner_reaches_a_server_that_takes_new_weights_also_after_a_restart(model_folder):
     settings = tiny_settings(model_folder, **ON_VLLM, lora={"enabled": False})
     before = set(psutil.Process().children(recursive=True))
-    with contextlib.closing(Runtime(TextPipeline.model_validate(settings), []).sampler) as sampler:
+    with contextlib.closing(TextRuntime(TextPipeline.model_validate(settings), TEXT_STAGES).sampler.engine) as sampler:
         asked = [Request((5, 6, 7), 1, 0, 1.0)], Limits(2)
         sampler.sample(*asked)
         (process,) = sampler._engine[1]._processes

@@ -8,22 +8,22 @@ from random import Random
 
 import pytest
 import torch
-from tiny import Killed, counting_rollouts, has_an_e, make_job, one_batch, relative_gap, take_gradient, tiny_settings
+from gradients import gradient_of
+from tiny import Killed, counting_rollouts, has_an_e, make_job, one_batch, relative_gap, tiny_settings
 from vllm_servers import KEY, adapters_on, ensure_running, make_servers, processes_of, save_model
 
 from verigrad.config.merging import merge
 from verigrad.experiments.stage_replay import Replay
-from verigrad.model.logprobs import Exchange
 from verigrad.model.sampling.interface import Limits, Request, StoppingCriteria
 from verigrad.model.sampling.local import LocalSampler
 from verigrad.model.vllm.client import Server
 from verigrad.model.vllm.weight_sync import Snapshots
 from verigrad.store.stored_rounds import read_whole_table
 from verigrad.store.tables import make_table
-from verigrad.text.runtime import Runtime
+from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
 from verigrad.text.stages import TEXT_STAGES
-from verigrad.text.training import step_gradients
+from verigrad.types import Exchange
 from verigrad.util.errors import InputError, RunError
 
 pytestmark = pytest.mark.vllm
@@ -69,12 +69,12 @@ def start(model_folder):
     runtimes = []
 
     def start(settings):
-        runtimes.append(Runtime(TextPipeline.model_validate(tiny_settings(model_folder, **settings)), []))
+        runtimes.append(TextRuntime(TextPipeline.model_validate(tiny_settings(model_folder, **settings)), TEXT_STAGES))
         return runtimes[-1]
 
     yield start
     for runtime in runtimes:
-        runtime.sampler.close()
+        runtime.sampler.engine.close()
 
 
 @pytest.fixture
@@ -117,10 +117,10 @@ def rows_of(job, name):
 @pytest.mark.parametrize("temperature", [0.6, 1.4])
 def test_log_probabilities_agree_after_a_large_update(on, start, temperature):
     runtime, requests = start(on()), [replace(each, temperature=temperature) for each in REQUESTS]
-    before = runtime.sampler.sample(requests, LIMITS)
-    update(runtime.policy)
-    assert largest_gap(runtime.policy, requests, before) > 1
-    assert largest_gap(runtime.policy, requests, runtime.sampler.sample(requests, LIMITS)) < 1e-3
+    before = runtime.sampler.engine.sample(requests, LIMITS)
+    update(runtime.learner.policy)
+    assert largest_gap(runtime.learner.policy, requests, before) > 1
+    assert largest_gap(runtime.learner.policy, requests, runtime.sampler.engine.sample(requests, LIMITS)) < 1e-3
 
 
 def test_a_server_that_keeps_its_old_weights_stops_the_run(on, run, monkeypatch, tmp_path):
@@ -142,10 +142,10 @@ def test_truncation_does_not_hide_one_stale_server_of_two(on, start, servers, mo
         return real(server, first[0] if server.url == servers[stale].url else snapshot)
 
     monkeypatch.setattr(Server, "hold", hold)
-    runtime.sampler.sample(requests, LIMITS)
-    update(runtime.policy)
+    runtime.sampler.engine.sample(requests, LIMITS)
+    update(runtime.learner.policy)
     with pytest.raises(RunError, match=f"{servers[stale].url} samples from another policy"):
-        runtime.sampler.sample(requests, LIMITS)
+        runtime.sampler.engine.sample(requests, LIMITS)
 
 
 def test_a_server_of_another_model_is_caught_before_anything_is_scored(on, run, tmp_path, tokenizer):
@@ -158,13 +158,13 @@ def test_a_server_of_another_model_is_caught_before_anything_is_scored(on, run, 
 def test_each_version_has_a_new_name_and_the_old_one_is_unloaded(on, start, servers):
     runtime, names, answers = start(on()), [], []
     for seed in range(3):
-        update(runtime.policy, seed)
-        answers.append(ids_of(runtime.sampler.sample(GREEDY, LIMITS)))
-        assert answers[-1] == ids_of(LocalSampler(runtime.policy, 1000).sample(GREEDY, LIMITS))
+        update(runtime.learner.policy, seed)
+        answers.append(ids_of(runtime.sampler.engine.sample(GREEDY, LIMITS)))
+        assert answers[-1] == ids_of(LocalSampler(runtime.learner.policy, 1000).sample(GREEDY, LIMITS))
         names += adapters_on(servers[0])
     assert len(set(names)) == len(names) == 3
     assert answers[0] != answers[1] != answers[2]
-    runtime.sampler.close()
+    runtime.sampler.engine.close()
     assert adapters_on(servers[0]) == []
 
 
@@ -175,9 +175,9 @@ def test_a_resumed_run_unloads_what_it_left_and_no_other_runs_adapter(on, start,
         killed.run()
     (left,), seen = set(adapters_on(servers[0])) - set(others), []
 
-    def verify(*given):
-        seen.extend(adapters_on(servers[0]))
-        return TEXT_STAGES.verify(*given)
+    def verify(runtime, *tables):
+        seen.extend([] if runtime.is_scoring else adapters_on(servers[0]))
+        return TEXT_STAGES.verify(runtime, *tables)
 
     run(on(), stages=replace(TEXT_STAGES, verify=verify))
     killed.close()
@@ -188,9 +188,9 @@ def test_a_resumed_run_unloads_what_it_left_and_no_other_runs_adapter(on, start,
 
 def test_a_replay_leaves_the_adapter_of_its_run_on_the_server(on, run, servers):
     with closing(job := run(on())):
-        job.runtime.sampler.sample(GREEDY, LIMITS)
+        job.runtime.sampler.engine.sample(GREEDY, LIMITS)
         held = adapters_on(servers[0])
-        Replay(job.folder, 1).rollout()
+        Replay(job.folder, 1, job.plan, job.plan.kind.stages).rollout()
         assert held
         assert set(held) <= set(adapters_on(servers[0]))
 
@@ -198,7 +198,7 @@ def test_a_replay_leaves_the_adapter_of_its_run_on_the_server(on, run, servers):
 def test_more_prompt_tokens_than_a_server_takes_at_once_do_not_end_it(on, start, servers):
     rng, runtime = Random(0), start(on(vllm={"retries": 0}))
     requests = [Request(tuple(rng.choices(range(3, 400), k=450)), 1, seed) for seed in range(32)]
-    assert len(runtime.sampler.sample(requests, Limits(2))) == 32
+    assert len(runtime.sampler.engine.sample(requests, Limits(2))) == 32
     assert servers[0].is_running
 
 
@@ -211,8 +211,8 @@ def test_neighbouring_seeds_do_not_repeat_each_others_samples(on, start):
 def test_answers_end_where_the_local_samplers_would(on, start, limits):
     runtime = start(on())
     ending, answers = (
-        StoppingCriteria(runtime.policy, limits),
-        [each for group in runtime.sampler.sample(REQUESTS, limits) for each in group],
+        StoppingCriteria(runtime.learner.policy, limits),
+        [each for group in runtime.sampler.engine.sample(REQUESTS, limits) for each in group],
     )
     assert "stop_text" in {each.stop_reason for each in answers}
     for each in answers:
@@ -224,23 +224,23 @@ def test_answers_end_where_the_local_samplers_would(on, start, limits):
 
 def test_truncation_shapes_the_samples_and_not_their_log_probabilities(on, start):
     runtime, requests = start(on()), [replace(each, top_k=1) for each in REQUESTS]
-    groups = runtime.sampler.sample(requests, LIMITS)
-    assert ids_of(groups) == [group * 4 for group in ids_of(runtime.sampler.sample(GREEDY, LIMITS))]
-    assert largest_gap(runtime.policy, requests, groups) < 1e-4
+    groups = runtime.sampler.engine.sample(requests, LIMITS)
+    assert ids_of(groups) == [group * 4 for group in ids_of(runtime.sampler.engine.sample(GREEDY, LIMITS))]
+    assert largest_gap(runtime.learner.policy, requests, groups) < 1e-4
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo", "sdpo"])
 def test_a_token_that_the_sampler_favoured_less_counts_more_up_to_the_cap(on, start, algorithm):
     alone = {"ppo": {"value_coef": 0, "entropy_coef": 0}}.get(algorithm, {})
     runtime = start(on(algorithm={"name": algorithm, "beta": 0, **alone}, training={"minibatches": 1}))
-    update(runtime.policy)
+    update(runtime.learner.policy)
     batch = one_batch(runtime).to_pylist()
 
     def gradient(ratio):
         shift = torch.tensor(ratio).log().item()
         rows = [row | {"sampler_logprobs": [value - shift for value in row["sampler_logprobs"]]} for row in batch]
-        (stats,) = step_gradients(runtime, 1, make_table("batch", rows).to_pylist())
-        return take_gradient(runtime.policy), stats["truncated_share"]
+        found = gradient_of(runtime, make_table("batch", rows))
+        return found["gradient"], found["truncated_share"]
 
     exact, _ = gradient(1.0)
     for ratio, weight, truncated in [(0.5, 0.5, 0), (1.5, 1.5, 0), (5.0, 2, 1)]:
@@ -264,7 +264,7 @@ def test_a_missing_or_wrong_key_is_refused_and_not_shown(on, start, monkeypatch,
     runtime = start(on())
     monkeypatch.setenv("VLLM_API_KEY", key)
     with pytest.raises(InputError, match=said) as refusal:
-        runtime.sampler.sample(GREEDY, LIMITS)
+        runtime.sampler.engine.sample(GREEDY, LIMITS)
     assert not key or key not in str(refusal.value)
 
 
@@ -294,7 +294,7 @@ def test_retries_are_bounded(on, start):
         deaf.bind(("127.0.0.1", 0))
         runtime = start(on(vllm={"urls": [f"http://127.0.0.1:{deaf.getsockname()[1]}"], "retries": 1}))
         with pytest.raises(RunError, match=r"No vLLM server answered, in 2 tries.*ConnectError"):
-            runtime.sampler.sample(GREEDY, LIMITS)
+            runtime.sampler.engine.sample(GREEDY, LIMITS)
 
 
 def test_the_share_of_a_server_that_hangs_goes_to_the_other(on, start, servers, monkeypatch, caplog):
@@ -307,12 +307,12 @@ def test_the_share_of_a_server_that_hangs_goes_to_the_other(on, start, servers, 
 
     monkeypatch.setattr(Server, "complete", complete)
     try:
-        answers = runtime.sampler.sample(GREEDY, LIMITS)
+        answers = runtime.sampler.engine.sample(GREEDY, LIMITS)
     finally:
         for process in frozen:
             process.resume()
     assert f"{servers[1].url} failed: it did not answer within 8 s" in caplog.text
-    assert ids_of(answers) == ids_of(LocalSampler(runtime.policy, 1000).sample(GREEDY, LIMITS))
+    assert ids_of(answers) == ids_of(LocalSampler(runtime.learner.policy, 1000).sample(GREEDY, LIMITS))
 
 
 def test_with_one_of_two_servers_killed_during_a_round_no_group_is_lost_or_doubled(
@@ -351,4 +351,6 @@ def test_a_run_resumes_on_a_restarted_server_and_draws_what_an_unbroken_one_does
     assert [row["completion_ids"] for row in rows_of(resumed, "rollouts")] == [
         row["completion_ids"] for row in rows_of(unbroken, "rollouts")
     ]
-    torch.testing.assert_close(resumed.runtime.policy.weights(), unbroken.runtime.policy.weights(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        resumed.runtime.learner.policy.weights(), unbroken.runtime.learner.policy.weights(), atol=1e-4, rtol=0
+    )

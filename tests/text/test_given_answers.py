@@ -9,9 +9,9 @@ from tiny import EOS, assert_refused, has_an_e, one_batch, tiny_settings, write_
 
 from verigrad.algorithms.dpo import match_by_reward
 from verigrad.envs.sources.given import read_pairs
-from verigrad.loop.splits import draw_split
 from verigrad.model.renderer import encode_answer
 from verigrad.store.stored_rounds import read_whole_table
+from verigrad.text.splits import draw_split
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.util.errors import InputError
 
@@ -34,7 +34,7 @@ def test_pairs_match_better_with_worse_and_leave_out_ties_and_missing_rewards():
 def test_a_run_from_an_adapter_has_that_adapter_as_its_reference(run, runtime_with, name):
     start = run(rounds=1).folder.adapters["final"]
     runtime = runtime_with(lora={"start": str(start)}, algorithm={"name": name}, training={"minibatches": 1})
-    assert any(value.any() for key, value in runtime.reference.items() if "lora_B" in key)
+    assert any(value.any() for key, value in runtime.learner.reference.items() if "lora_B" in key)
     first, second = (STAGES.train(runtime, 1, batch).to_pylist()[0] for batch in [one_batch(runtime)] * 2)
     column, expected = ("kl", 0) if name == "grpo" else ("loss", math.log(2))
     assert first[column] == pytest.approx(expected, abs=1e-7)
@@ -161,20 +161,20 @@ def test_supervised_answers_have_the_reasoning_steps_where_the_template_puts_the
     )
     for task, row in zip(STAGES.generate_tasks(runtime, 1, 0).to_pylist(), one_batch(runtime).to_pylist(), strict=True):
         assert (
-            runtime.policy.tokenizer.decode(row["completion_ids"])
+            runtime.learner.policy.tokenizer.decode(row["completion_ids"])
             == f"{task['reasoning_steps']} So {task['answer']}</s>"
         )
-        assert row["prompt_ids"] == list(runtime.prompt_ids(task))
+        assert row["prompt_ids"] == list(runtime.renderer.prompt_ids(task))
 
 
 def test_an_answer_ends_as_its_template_ends_a_turn_and_its_text_stays_text(runtime_with):
-    policy = runtime_with().policy
-    assert encode_answer(policy, "a</s>b", chat=True).count(EOS) == 1
-    assert policy.tokenizer.decode(encode_answer(policy, "ab", chat=False)) == " ab</s>"
+    policy = runtime_with().learner.policy
+    assert encode_answer(policy.tokenizer, policy.end_token_ids, "a</s>b", chat=True).count(EOS) == 1
+    assert policy.tokenizer.decode(encode_answer(policy.tokenizer, policy.end_token_ids, "ab", chat=False)) == " ab</s>"
     policy.tokenizer.chat_template = policy.tokenizer.chat_template.replace("eos_token", "'<unk>'")
     policy.tokenizer.add_special_tokens({"unk_token": "<unk>"})
     policy.model.generation_config.eos_token_id = [EOS, 0]
-    assert encode_answer(policy, "ab", chat=True)[-1] == 0
+    assert encode_answer(policy.tokenizer, policy.end_token_ids, "ab", chat=True)[-1] == 0
 
 
 def test_another_runs_accepted_rollouts_are_its_right_and_finished_ones(run):

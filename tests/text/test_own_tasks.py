@@ -70,8 +70,8 @@ def test_a_conversation_keeps_its_turns_and_the_templates_shape_the_prompt(model
     prompt = {"examples": 1, "system": "Unused.", "question": "{question}?", "answer": "{reasoning_steps} => {answer}"}
     job = make_job(model_folder, "run", tasks={"sources": "chat.jsonl"}, prompt=prompt, rounds=1)
     job.run()
-    task, (example,) = read_whole_table(job.folder, "tasks").to_pylist()[0], job.runtime.examples
-    assert job.runtime.policy.tokenizer.decode(job.runtime.prompt_ids(task)).split("</s>") == [
+    task, (example,) = read_whole_table(job.folder, "tasks").to_pylist()[0], job.runtime.renderer.examples
+    assert job.runtime.learner.policy.tokenizer.decode(job.runtime.renderer.prompt_ids(task)).split("</s>") == [
         "<s>system: Be brief.",
         f"user: {example['question']}?",
         "assistant: So. => A{answer}",

@@ -13,7 +13,7 @@ from tiny import assert_refused, write_pipelines
 import verigrad
 from verigrad.envs.sources.mix import task_source
 from verigrad.envs.sources.retention_sets import retention_sets
-from verigrad.text.prompter import Prompter
+from verigrad.model.renderer import Renderer
 from verigrad.text.settings import TextPipeline
 
 pytestmark = pytest.mark.usefixtures("without_plots")
@@ -119,8 +119,8 @@ def test_a_retention_question_is_in_no_split_of_the_training_files(ticket_model)
 
 def test_the_tasks_of_a_set_do_not_all_have_the_same_solved_examples(ticket_model):
     sets = retention_sets(config_with(ticket_model))
-    prompter = Prompter(sets.config, sets.examples, None, None)
-    shown = [tuple(prompter.solved_examples(task)) for task in sets.tasks.to_pylist()]
+    renderer = Renderer(sets.config, sets.examples, None, None)
+    shown = [tuple(renderer.solved_examples(task)) for task in sets.tasks.to_pylist()]
     assert {len(each) for each in shown} == {3}
     assert len(set(shown)) > 40
     assert not {question for each in shown for question, _ in each} & set(sets.tasks["question"].to_pylist())

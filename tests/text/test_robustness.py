@@ -3,6 +3,7 @@
 import json
 import shutil
 from random import Random
+from types import SimpleNamespace
 
 import pandas
 import pytest
@@ -22,19 +23,18 @@ from tiny import (
     write_pipelines,
 )
 
-from verigrad.algorithms.attack_schedule import Strength
-from verigrad.algorithms.embedding_attack import EmbeddingAttack, Pgd
-from verigrad.loop.splits import draw_split
+from verigrad.algorithms.embedding_attack import EmbeddingAttack, Pgd, RobustPenalty
+from verigrad.algorithms.robustness import Strength
 from verigrad.model import logprobs as scoring
-from verigrad.model.logprobs import Exchange
 from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.task_source import TaskSource
 from verigrad.store.files import read_json
 from verigrad.text.evaluation.rewording import REWORDINGS
 from verigrad.text.perturbed import evaluate_perturbed
-from verigrad.text.robustness import with_robust_kl
 from verigrad.text.settings import TextPipeline
+from verigrad.text.splits import draw_split
 from verigrad.text.stages import TEXT_STAGES
+from verigrad.types import Episode, Exchange
 
 # The questions begin alike, so a prefix tree would merge them if it could.
 STARTS = {(5, 6, 7, 8, 9): 2, (5, 6, 7, 10): 2}
@@ -90,8 +90,8 @@ def test_the_attack_stays_within_its_radius_beats_noise_and_leaves_the_gradients
 def test_only_the_question_and_what_follows_it_are_attacked(runtime_with):
     runtime = runtime_with(prompt={"examples": 1, "system": "Be brief."})
     for task in draw_split(runtime.config, "holdout").to_pylist():
-        prompt = runtime.prompt_ids(task)
-        attacked = runtime.policy.tokenizer.decode(prompt[runtime.question_start(prompt) :])
+        prompt = runtime.renderer.prompt_ids(task)
+        attacked = runtime.learner.policy.tokenizer.decode(prompt[runtime.renderer.question_start(prompt) :])
         assert attacked.strip() == f"{task['question']}</s>assistant:"
 
 
@@ -109,7 +109,7 @@ def test_the_penalty_changes_the_update_only_when_it_has_a_weight_and_a_radius(r
     def trained(robustness):
         runtime = runtime_with(algorithm={"name": name, "robustness": robustness, "group_size": 8})
         (update,) = TEXT_STAGES.train(runtime, 1, one_batch(runtime)).to_pylist()
-        return torch.cat([value.flatten() for value in runtime.policy.weights().values()]), update
+        return torch.cat([value.flatten() for value in runtime.learner.policy.weights().values()]), update
 
     whole = {"adversarial_ratio": 1, "epsilon": 0.5}
     (plain, without), (robust, update) = trained(False), trained(whole | {"robust_kl_coef": 2})
@@ -124,19 +124,17 @@ def test_the_penalty_changes_the_update_only_when_it_has_a_weight_and_a_radius(r
 def test_a_step_gains_the_gradient_of_the_weighted_mean_kl(runtime_with, monkeypatch):
     rule = {"epsilon": 0.5, "robust_kl_coef": 3, "adversarial_ratio": 1}
     runtime = runtime_with(algorithm={"robustness": rule}, sampler={"temperature": 0.7})
-    runtime.policy = policy = policy_for(make_model(), runtime.policy.tokenizer)
+    runtime.learner.policy = policy = policy_for(make_model(), runtime.learner.policy.tokenizer)
     monkeypatch.setattr(EmbeddingAttack, "worst_shift", lambda attack: shift_for(attack._starts))
-    step = [
-        {"group": prompt, "in_loss": True, "prompt_ids": prompt, "completion_ids": answer, "question_start": 2}
-        for prompt, answer in ROWS
-    ]
+    step = [Episode(prompt, answer, group=hash(tuple(prompt))) for prompt, answer in ROWS]
 
     def shift_for(prompts):
         return torch.cat(
             [torch.linspace(-0.1, 0.1, policy.model.config.hidden_size).repeat(len(p) - 2, 1) for p in prompts]
         )
 
-    with_robust_kl(lambda rows, tokens: {}, runtime, Strength(0.5, 3, 1), seed=0)(step, 5)
+    renderer = SimpleNamespace(question_start=lambda prompt: 2)
+    RobustPenalty(policy, renderer, runtime.config.robustness, Strength(0.5, 3, 1), 0.7).backward(step, 0, 5)
     gradient = take_gradient(policy)
     (3 * plain_kl(policy, shift_for(STARTS)) / 12).backward()
     assert relative_gap(gradient, take_gradient(policy)) < 1e-5
@@ -182,11 +180,8 @@ def test_the_model_sees_the_change_and_the_verifier_the_task_as_it_was(runtime_w
     def answers(**evaluation):
         runtime = runtime_with(evaluation=evaluation, sampler={"stop": []})
         tasks = draw_split(runtime.config, "holdout")
-
-        def evaluate(asking, own):
-            return TEXT_STAGES.evaluate(asking, 0, own, "final", 0)
-
-        table = evaluate_perturbed(runtime, tasks, evaluate) if evaluation else evaluate(runtime, tasks)
+        asked = runtime, 0, tasks, "final"
+        table = evaluate_perturbed(*asked) if evaluation else TEXT_STAGES.evaluate(*asked, 0)
         assert set(judged) == set(tasks["question"].to_pylist())
         return table["completion"].to_pylist()
 

@@ -5,9 +5,8 @@ import pytest
 import torch
 from tiny import fix_next_token_probabilities, has_an_e, one_batch
 
-from verigrad.algorithms.advantages import group_advantages
-from verigrad.algorithms.optimising import take_steps
-from verigrad.algorithms.schedule import learning_rate_factor
+from verigrad.algorithms.grpo import Grpo
+from verigrad.algorithms.optimizer import learning_rate_factor
 from verigrad.model.head import kind_of_head
 from verigrad.problems.verifiers.verdict import malformed
 from verigrad.store.tables import make_table
@@ -44,13 +43,13 @@ def test_every_round_and_refill_draws_new_tasks(runtime_with):
 
 def test_sampler_trainer_and_evaluation_see_the_same_ids(runtime_with, monkeypatch):
     runtime = runtime_with()
-    tasks, asked, real_sample = STAGES.generate_tasks(runtime, 1, 0), [], runtime.sampler.sample
+    tasks, asked, real_sample = STAGES.generate_tasks(runtime, 1, 0), [], runtime.sampler.engine.sample
 
     def spy(requests, limits):
         asked.append({request.prompt_ids for request in requests})
         return real_sample(requests, limits)
 
-    monkeypatch.setattr(runtime.sampler, "sample", spy)
+    monkeypatch.setattr(runtime.sampler.engine, "sample", spy)
     batch = one_batch(runtime)
     STAGES.evaluate(runtime, 1, tasks, "current", 2)
     assert asked[0] == asked[1] == set(map(tuple, batch["prompt_ids"].to_pylist()))
@@ -59,10 +58,10 @@ def test_sampler_trainer_and_evaluation_see_the_same_ids(runtime_with, monkeypat
 def test_training_uses_the_sampled_ids_and_not_the_retokenised_text(runtime_with, use_verifier):
     use_verifier(lambda task, completion: Verdict(float(completion == "ab"), completion == "ab", "ok", ""))
     runtime = runtime_with(sampler={"max_new_tokens": 2})
-    a, b, ab = runtime.policy.tokenizer.convert_tokens_to_ids(["a", "b", "ab"])
-    assert runtime.policy.tokenizer.encode("ab", add_special_tokens=False) == [ab]
-    fix_next_token_probabilities(runtime.policy.model, {a: 0.5, b: 0.5})
-    runtime.policy.head_kind = kind_of_head(runtime.policy.model)
+    a, b, ab = runtime.learner.policy.tokenizer.convert_tokens_to_ids(["a", "b", "ab"])
+    assert runtime.learner.policy.tokenizer.encode("ab", add_special_tokens=False) == [ab]
+    fix_next_token_probabilities(runtime.learner.policy.model, {a: 0.5, b: 0.5})
+    runtime.learner.policy.head_kind = kind_of_head(runtime.learner.policy.model)
     batch = one_batch(runtime)
     rewarded = {tuple(row["completion_ids"]) for row in batch.to_pylist() if row["shaped_reward"] == 1}
     assert rewarded == {(a, b)}
@@ -96,7 +95,7 @@ def test_nan_and_exceptions_are_errors_that_score_as_an_unparsable_answer_does(r
 @pytest.mark.parametrize("divide_by_std", [True, False])
 def test_equal_rewards_in_float32_give_exactly_zero(divide_by_std):
     rewards = torch.full((8,), 0.7, dtype=torch.float32)
-    assert group_advantages(rewards, [0] * 8, divide_by_std=divide_by_std).tolist() == [0.0] * 8
+    assert Grpo(divide_by_std=divide_by_std).advantages(rewards).tolist() == [0.0] * 8
 
 
 def test_grpo_keeps_every_group(runtime_with):
@@ -130,7 +129,7 @@ def test_a_batch_gives_several_updates_and_later_ones_are_clipped(runtime_with, 
     use_verifier(has_an_e)
     runtime = runtime_with(training={"minibatches": 2, "epochs": 3, "learning_rate": 0.05})
     (update,) = STAGES.train(runtime, 1, one_batch(runtime)).to_pylist()
-    assert update["updates"] == runtime.policy_version == 6
+    assert update["updates"] == runtime.learner.version == 6
     assert update["clip_fraction"] > 0
     assert update["kl"] > 0
 
@@ -138,19 +137,19 @@ def test_a_batch_gives_several_updates_and_later_ones_are_clipped(runtime_with, 
 def test_a_batch_that_is_all_masked_moves_neither_policy_nor_ema(runtime_with):
     runtime = runtime_with(algorithm={"overlong_filtering": True}, ema={"enabled": True})
     STAGES.update_ema(runtime, STAGES.train(runtime, 1, filtered(runtime, [[(1, 2, "end_token"), -1]])))
-    before = (runtime.policy.weights(), dict(runtime.ema))
+    before = (runtime.learner.policy.weights(), dict(runtime.learner.average))
     update = STAGES.train(runtime, 2, filtered(runtime, [[(1, 6, "length"), (-1, 5, "length")]]))
     STAGES.update_ema(runtime, update)
     assert (update["updates"][0].as_py(), update["loss"][0].as_py()) == (0, None)
-    torch.testing.assert_close((runtime.policy.weights(), runtime.ema), before, rtol=0, atol=0)
+    torch.testing.assert_close((runtime.learner.policy.weights(), runtime.learner.average), before, rtol=0, atol=0)
 
 
 def test_the_ema_moves_once_a_round_by_tau(runtime_with, use_verifier):
     use_verifier(has_an_e)
     runtime = runtime_with(ema={"enabled": True, "tau": 0.25})
     result = STAGES.update_ema(runtime, STAGES.train(runtime, 1, one_batch(runtime)))
-    start, end = runtime.policy.initial_weights, runtime.policy.weights()
-    torch.testing.assert_close(runtime.ema, {name: 0.75 * start[name] + 0.25 * end[name] for name in start})
+    start, end = runtime.learner.policy.initial_weights, runtime.learner.policy.weights()
+    torch.testing.assert_close(runtime.learner.average, {name: 0.75 * start[name] + 0.25 * end[name] for name in start})
     assert result["ema_distance"][0].as_py() > 0
 
 
@@ -161,11 +160,9 @@ def test_the_learning_rate_rises_holds_and_falls():
 
 def test_the_learning_rate_falls_towards_the_end_of_the_budget(runtime_with):
     training = {"learning_rate": 1, "warmup_updates": 0, "decay_fraction": 1}
-    config = runtime_with(rounds=100, training=training).config
-    config = config.model_copy(update={"max_samples": 4 * config.samples_a_draw + 1})
-    optimizer = torch.optim.SGD([weight := torch.zeros(1, requires_grad=True)])
-    weight.grad = torch.ones(1)
-    rates = [take_steps(optimizer, [{}], config, done, 1)[0]["learning_rate"] for done in range(4)]
+    runtime = runtime_with(rounds=100, max_samples=4 * 16 + 1, training=training | {"minibatches": 1})
+    batch = filtered(runtime, [[1, -1]])
+    rates = [STAGES.train(runtime, number, batch)["learning_rate"][0].as_py() for number in range(1, 5)]
     assert rates == [1, 0.75, 0.5, 0.25]
 
 

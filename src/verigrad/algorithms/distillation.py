@@ -4,23 +4,25 @@ Shapes: M completion tokens, N distributions, V the vocabulary, K its compared p
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from verigrad.algorithms.losses import ratio_of, truncated_weight
-from verigrad.model.logprobs import pick
+from verigrad.algorithms.batch import MicroBatch
+from verigrad.algorithms.losses import ratio_of
+from verigrad.model.logprobs import Chunk, Predictions, pick, tempered
+from verigrad.model.micro_batches import micro_batches_for
+from verigrad.types import Exchange, Weights
 
 
-@dataclass(frozen=True)
-class Divergence:
+class Divergence(NamedTuple):
     alpha: float
     top_k: int | None
     tail: bool
     sampled_token: bool
     is_clip: float | None
-    tis_cap: float | None = None
 
 
 class Side(NamedTuple):
@@ -32,13 +34,62 @@ class Side(NamedTuple):
         return pick(self.distributions, self.predictors, columns)
 
 
+class Teacher:
+    """What the teacher makes of a micro-batch's completions after their reprompts."""
+
+    @torch.no_grad()
+    def __init__(self, batch: MicroBatch, weights: Weights, student_share: float, divergence: Divergence) -> None:
+        """In a trust region, `student_share` of the teacher's logits are the student's own on the reprompt."""
+        policy, episodes = batch.round.policy, batch.episodes
+        self._student_share, self._divergence, self._temperature = student_share, divergence, batch.temperature
+        taught = [row for row, episode in enumerate(episodes) if episode.teacher_prompt_ids is not None]
+        reprompted = [Exchange(episodes[row].teacher_prompt_ids or (), episodes[row].completion_ids) for row in taught]
+        predictors = [torch.full((len(each.completion_ids),), -1, device=policy.model.device) for each in episodes]
+        teachers: list[Predictions] = []
+        students: list[Predictions] = []
+        # Reprompts differ from row to row, so they have micro-batches of their own.
+        for members in micro_batches_for(policy, reprompted, batch.token_budget):
+            exchanges = [reprompted[member] for member in members]
+            with policy.using(weights):
+                found = policy.predict(exchanges)
+            numbers = found.predictors + sum(len(each.features) for each in teachers)
+            for member, of_row in zip(members, numbers.split(found.lengths), strict=True):
+                predictors[taught[member]] = of_row
+            teachers.append(found)
+            if student_share:
+                students.append(policy.predict(exchanges))
+        self._sources = [_joined(parts) for parts in (teachers, students) if parts]
+        # [M] each, over the student's tokens. -1 is a token that has no teacher.
+        self.predictors = torch.cat(predictors)
+        self._old_logprobs = batch.old_logprobs[batch.mask]
+
+    def compare(self, chunk: Chunk, *, entropy: bool) -> list[torch.Tensor]:
+        """Each token's loss, how far apart the two sides' log-probabilities of it are, and the student's scores."""
+        scores, kept = chunk.scores(entropy=entropy), self.predictors[chunk.members] >= 0
+        zeros = torch.zeros_like(scores[0])
+        if not kept.any():
+            return [zeros, zeros, *scores]
+        members, tokens = chunk.members[kept], chunk.tokens[kept]
+        student, teacher = Side(chunk.distributions, chunk.predictors[kept]), self._side(members)
+        losses = distillation_loss(student, teacher, tokens, self._old_logprobs[members], self._divergence)
+        gaps = (teacher.at(tokens[:, None])[:, 0] - scores[0].detach()[kept]).abs()
+        return [zeros.masked_scatter(kept, losses), zeros.masked_scatter(kept, gaps), *scores]
+
+    @torch.no_grad()
+    def _side(self, members: torch.Tensor) -> Side:
+        rows, predictors = self.predictors[members].unique(return_inverse=True)
+        logits, *own = (source.logits(rows) for source in self._sources)
+        if own:
+            logits.lerp_(own[0], self._student_share)
+        return Side(tempered(logits, self._temperature), predictors)
+
+
+def _joined(parts: Sequence[Predictions]) -> Predictions:
+    return replace(parts[0], features=torch.cat([each.features for each in parts]))
+
+
 def distillation_loss(
-    student: Side,
-    teacher: Side,
-    tokens: torch.Tensor,
-    old_logprobs: torch.Tensor,
-    divergence: Divergence,
-    sampler_logprobs: torch.Tensor | None = None,
+    student: Side, teacher: Side, tokens: torch.Tensor, old_logprobs: torch.Tensor, divergence: Divergence
 ) -> torch.Tensor:
     """[M]. The teacher has no gradient."""
     logprobs = student.at(tokens[:, None])[:, 0]
@@ -48,9 +99,7 @@ def distillation_loss(
         own, taught = _on_support(student, teacher, divergence)
         per_token = _jensen_shannon(own, taught, divergence.alpha)
     if divergence.is_clip is not None:
-        per_token = per_token * ratio_of(logprobs, old_logprobs).clamp(max=divergence.is_clip).detach()
-    if divergence.tis_cap is not None:
-        per_token = per_token * truncated_weight(old_logprobs, sampler_logprobs, divergence.tis_cap)
+        per_token = per_token * ratio_of(logprobs - old_logprobs).clamp(max=divergence.is_clip).detach()
     return per_token
 
 

@@ -1,21 +1,87 @@
-"""DPO: pairs of a better and a worse answer, and the gradient of one optimiser step."""
+"""DPO (Rafailov et al., 2023): make the better answer of a pair likelier than the worse one."""
 
+from __future__ import annotations
+
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
+from pydantic import field_validator
 
-from verigrad.algorithms.micro_batches import own_micro_batches
-from verigrad.algorithms.steps import Stats, mask_of
-from verigrad.model.logprobs import Exchange
-from verigrad.model.policy import Policy
-from verigrad.types import Weights
+from verigrad.algorithms.algorithm import Algorithm, GivenAnswers, Group
+from verigrad.algorithms.batch import MicroBatch
+from verigrad.config.text_settings import TextSettings
+from verigrad.config.values import Positive, Text
+from verigrad.types import Episode, Metric, Stats
+
+if TYPE_CHECKING:
+    from verigrad.model.renderer import Renderer
 
 
-class Pair(NamedTuple):
-    chosen: Exchange
-    rejected: Exchange
+class Dpo(Algorithm):
+    name: str = "dpo"
+    beta: Positive = 0.1
+    pairs: Text | None = None
+
+    metrics = {
+        "pair_accuracy": Metric("Pairs in order", "Pairs whose chosen answer has gained on the rejected one.", True),
+        **dict.fromkeys(("margin", "chosen_log_ratio", "pairs", "dropped_pairs"), Metric()),
+    }
+    uses_old_logprobs = False
+    not_inherited = frozenset({"beta"})
+
+    @field_validator("beta", mode="before")
+    @classmethod
+    def _zero_is_the_default(cls, beta: Any) -> Any:
+        """So that a pipeline which has turned its KL penalty off can change to DPO by the name alone."""
+        return cls.model_fields["beta"].default if beta == 0 else beta
+
+    def overruled(self, written: dict[str, Any]) -> dict[str, str]:
+        return {"beta": "DPO would learn nothing at 0"} if written.get("beta") == 0 else {}
+
+    @property
+    def given(self) -> GivenAnswers | None:
+        return GivenAnswers("pairs", self.pairs) if self.pairs else None
+
+    def make_batch(self, groups: Sequence[Group], config: TextSettings, renderer: Renderer) -> list[Episode]:
+        """The chosen side of a pair has the advantage 1, and the rejected side -1."""
+        batch, numbers = [], itertools.count()
+        for group in groups:
+            shaped = self.shape(group, config)
+            for better, worse in match_by_reward([episode.shaped_reward for episode in shaped]):
+                chosen, rejected = shaped[better], shaped[worse]
+                has_text = all((side.completion or "").strip() for side in (chosen, rejected))
+                is_usable = has_text and chosen.completion_ids != rejected.completion_ids
+                pair = next(numbers)
+                shaped[better] = replace(chosen, pair=pair, advantage=1.0, in_loss=is_usable)
+                shaped[worse] = replace(rejected, pair=pair, advantage=-1.0, in_loss=is_usable)
+            batch += shaped
+        return batch
+
+    def describe_batch(self, groups: Sequence[Group], batch: Sequence[Episode]) -> Stats:
+        usable = [episode.in_loss for episode in batch if episode.advantage == 1]
+        return super().describe_batch(groups, batch) | {"pairs": sum(usable), "dropped_pairs": usable.count(False)}
+
+    def select(self, minibatch: Sequence[Episode]) -> Sequence[Sequence[Episode]]:
+        """The pairs, each with its chosen side first."""
+        pairs = defaultdict(list)
+        for episode in minibatch:
+            if episode.in_loss and episode.pair is not None:
+                pairs[episode.pair].append(episode)
+        return [sorted(sides, key=lambda side: -(side.advantage or 0)) for sides in pairs.values()]
+
+    def loss(self, batch: MicroBatch) -> torch.Tensor:
+        reference = batch.reference_logprobs
+        chosen, rejected = log_ratio(batch.logprobs, reference, batch.mask).view(-1, 2).T
+        losses, margins = dpo_loss(chosen, rejected, self.beta)
+        pairs = len(self.select(batch.minibatch))
+        figures = {"loss": losses, "margin": margins, "pair_accuracy": margins > 0, "chosen_log_ratio": chosen}
+        for name, values in figures.items():
+            batch.log(name, values.sum().item() / pairs)
+        return losses.sum() / pairs
 
 
 def match_by_reward(rewards: Sequence[float | None]) -> list[tuple[int, int]]:
@@ -36,27 +102,3 @@ def dpo_loss(chosen: torch.Tensor, rejected: torch.Tensor, beta: float) -> tuple
     """Each pair's loss and margin, from the log-ratios of its sides."""
     margins = beta * (chosen - rejected)
     return -torch.nn.functional.logsigmoid(margins), margins
-
-
-def accumulate_dpo_gradient(
-    policy: Policy, reference: Weights, pairs: Sequence[Pair], beta: float, temperature: float, micro_batch_tokens: int
-) -> Stats | None:
-    if not pairs:
-        return None
-    stats: Stats = defaultdict(float)
-
-    # A function, so that one piece's graph is gone before the next begins.
-    def add_piece(exchanges: list[Exchange]) -> None:
-        with torch.no_grad(), policy.using(reference):
-            reference_logprobs = policy.score(exchanges, temperature).logprobs
-        logprobs = policy.score(exchanges, temperature).logprobs
-        chosen, rejected = log_ratio(logprobs, reference_logprobs, mask_of(exchanges, logprobs.device)).view(-1, 2).T
-        losses, margins = dpo_loss(chosen, rejected, beta)
-        (losses.sum() / len(pairs)).backward()
-        figures = {"loss": losses, "margin": margins, "pair_accuracy": margins > 0, "chosen_log_ratio": chosen}
-        for name, values in figures.items():
-            stats[name] += values.sum().item() / len(pairs)
-
-    for piece in own_micro_batches(policy, pairs, micro_batch_tokens):
-        add_piece([side for index in piece for side in pairs[index]])
-    return dict(stats)

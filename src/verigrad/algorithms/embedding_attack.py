@@ -1,18 +1,25 @@
 """SA-PPO for a language model: PGD on a prompt's embeddings, and the robust KL over its completions' tokens."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from random import Random
+from weakref import WeakKeyDictionary
 
 import torch
 
 from verigrad.algorithms.adversary import climb, uniform_noise
-from verigrad.algorithms.steps import own_pieces
-from verigrad.model.embedding_shift import Prompt, ShiftedPrompts
-from verigrad.model.logprobs import Chunk, Exchange, Predictions, tempered
+from verigrad.algorithms.robustness import Robustness, Strength
+from verigrad.model.embedding_shift import Prompt, ShiftedPrompts, typical_embeddings
+from verigrad.model.logprobs import Chunk, Predictions, tempered
+from verigrad.model.micro_batches import Rows, own_micro_batches
 from verigrad.model.policy import Policy
+from verigrad.model.renderer import Renderer
+from verigrad.types import Episode, Exchange, Row, Stats, by_group
+from verigrad.util import ranks
 from verigrad.util.hashing import derive_seed
 
-Pieces = Callable[[Policy, Sequence[Exchange], int], Iterator[tuple[list[int], list[Exchange]]]]
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class Pgd:
 
 
 class EmbeddingAttack:
-    """The rows of one prompt share its shift. With `own_pieces`, each rank attacks its own share of the prompts."""
+    """The rows of one prompt share its shift. Unless `cut` differs, each rank attacks its own prompts."""
 
     def __init__(
         self,
@@ -37,15 +44,15 @@ class EmbeddingAttack:
         starts: Mapping[Prompt, int],
         settings: Pgd,
         micro_batch_tokens: int,
-        cut: Pieces = own_pieces,
+        cut: Callable[[Policy, Rows, int], list[list[int]]] = own_micro_batches,
     ) -> None:
         self._policy, self._starts, self._settings = policy, starts, settings
         self.prompts = ShiftedPrompts(policy, starts)
         shifted = [Exchange(self.prompts.ids[tuple(prompt)], completion) for prompt, completion in rows]
         with torch.no_grad():
-            self._pieces = [
-                (policy.predict([rows[index] for index in piece]), part)
-                for piece, part in cut(policy, shifted, micro_batch_tokens)
+            self._micro_batches = [
+                (policy.predict([rows[number] for number in numbers]), [shifted[number] for number in numbers])
+                for numbers in cut(policy, shifted, micro_batch_tokens)
             ]
 
     def random_shift(self) -> torch.Tensor:
@@ -66,10 +73,63 @@ class EmbeddingAttack:
 
     def divergences(self, shift: torch.Tensor) -> Iterator[torch.Tensor]:
         """KL(clean || shifted), summed over the completion tokens of one micro-batch at a time."""
-        for clean, rows in self._pieces:
+        for clean, rows in self._micro_batches:
             with self.prompts.shifted_by(shift):
                 perturbed = self._policy.predict(rows)
             yield token_kl(clean, perturbed, self._settings.temperature).sum()
+
+
+class RobustPenalty:
+    """Attacks some of each step's prompts, and adds their robust KL to its gradient."""
+
+    def __init__(
+        self, policy: Policy, renderer: Renderer, settings: Robustness, strength: Strength, temperature: float
+    ) -> None:
+        self._policy, self._renderer, self._settings = policy, renderer, settings
+        self._strength, self._temperature = strength, temperature
+
+    def backward(self, minibatch: Sequence[Episode], seed: int, micro_batch_tokens: int) -> Stats:
+        """Add this rank's part of the gradient, and return its part of the figures."""
+        strength, divergence = self._strength, 0.0
+        groups = list(by_group(episode for episode in minibatch if episode.in_loss).values())
+        attacked = Random(seed).sample(groups, self._settings.attacked_of(len(groups)))
+        if attacked and strength.epsilon:
+            rows = [episode.exchange for group in attacked for episode in group]
+            starts = {tuple(prompt): self._renderer.question_start(prompt) for prompt, _ in rows}
+            scale, width = embedding_size(self._policy)
+            step_size = self._settings.step_size
+            pgd = Pgd(strength.epsilon * scale, width, strength.pgd_steps, step_size, self._temperature, seed)
+            attack = EmbeddingAttack(self._policy, rows, starts, pgd, micro_batch_tokens)
+            tokens = sum(len(row.completion_ids) for row in rows)
+            for total in attack.divergences(attack.worst_shift()):
+                (strength.robust_kl_coef * total / tokens).backward()
+                divergence += total.item() / tokens
+        return {
+            "loss": strength.robust_kl_coef * divergence,
+            "sa_ppo/adversarial_ratio": len(attacked) / len(groups) / ranks.count(),
+            "sa_ppo/kl_divergence": divergence,
+            "sa_ppo/robust_kl_penalty": strength.robust_kl_coef * divergence,
+        }
+
+    def describe(self, round_number: int, means: Row) -> Row:
+        """The round's own columns of the `update` table. `means` has those of its steps."""
+        if self._settings.adversarial_ratio and means.get("sa_ppo/adversarial_ratio") == 0:
+            # The settings were checked against a full batch, which the filter may not leave.
+            logger.warning(
+                "Round %d attacked no prompt: its minibatches had too few for adversarial_ratio.", round_number
+            )
+        return {**self._strength.figures, "sa_ppo/kl_method": "analytic"}
+
+
+_SIZES: WeakKeyDictionary[Policy, tuple[float, int]] = WeakKeyDictionary()
+
+
+def embedding_size(policy: Policy) -> tuple[float, int]:
+    """The root mean square of an embedding's values, which is the unit of an attack's radius, and their number."""
+    if policy not in _SIZES:
+        embeddings = typical_embeddings(policy)
+        _SIZES[policy] = embeddings.square().mean().sqrt().item(), embeddings.shape[1]
+    return _SIZES[policy]
 
 
 def token_kl(clean: Predictions, perturbed: Predictions, temperature: float) -> torch.Tensor:

@@ -46,3 +46,9 @@ def whiten(advantages: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     if (active := advantages[mask]).numel() < 2:
         return advantages
     return torch.where(mask, (advantages - active.mean()) / (active.var() + 1e-8).sqrt(), 0)
+
+
+def explained_variance(values: torch.Tensor, returns: torch.Tensor) -> float | None:
+    """The share of the returns' variance that a critic foresaw. None if they hardly vary."""
+    variance = returns.var(correction=0).item()
+    return 1 - (returns - values).var(correction=0).item() / variance if variance > 1e-8 else None

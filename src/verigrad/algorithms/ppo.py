@@ -1,111 +1,101 @@
-"""PPO: a value head on the policy's last layer, and the gradient of one optimiser step."""
+"""PPO (Schulman et al., 2017): each token's advantage comes from a critic, a value head on the policy's last layer."""
 
+from __future__ import annotations
+
+import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
 import torch
+from pydantic import Field
 
-from verigrad.algorithms.gae import token_gae, whiten
-from verigrad.algorithms.gradient import Objective, PolicyTerms
-from verigrad.algorithms.losses import ClippedLoss
-from verigrad.algorithms.rescoring import for_each_token
-from verigrad.algorithms.steps import Experience, Stats, each_own_piece, mask_of, padded
-from verigrad.model.logprobs import Exchange, Predictions
-from verigrad.model.policy import Policy
-from verigrad.types import Weights
-from verigrad.util.memory import TokenBudget
+from verigrad.algorithms.algorithm import MAX_GROUP_SIZE, Group, rewards_differ
+from verigrad.algorithms.batch import MicroBatch, Round
+from verigrad.algorithms.gae import explained_variance, token_gae, whiten
+from verigrad.algorithms.losses import VALUE_LOSS, value_loss
+from verigrad.algorithms.policy_gradient import PolicyGradient
+from verigrad.config.text_settings import TextSettings
+from verigrad.config.values import Fraction, Integer, NotNegative, Positive
+from verigrad.types import AggregationMode, Episode, Metric
 
 if TYPE_CHECKING:
-    from verigrad.config.algorithms import Ppo
+    from verigrad.model.logprobs import Predictions
+    from verigrad.model.policy import Policy
+    from verigrad.model.renderer import Renderer
 
 
 class Critic(torch.nn.Module):
-    """Starts at zero, so it draws no random numbers and sends the policy no noise."""
+    """The value of the text before each token. It starts at zero, so it sends the policy no noise."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        size, device = policy.model.get_output_embeddings().weight.shape[1], policy.model.device
-        self.weight = torch.nn.Parameter(torch.zeros(size, device=device))
-        self.bias = torch.nn.Parameter(torch.zeros((), device=device))
+        size = policy.model.get_output_embeddings().weight.shape[1]
+        self.weight = torch.nn.Parameter(torch.zeros(size))
+        self.bias = torch.nn.Parameter(torch.zeros(()))
 
     def forward(self, predictions: Predictions) -> torch.Tensor:
-        """[B, T]: the value of the text before each token."""
         # Normalised, since the size of a model's states would otherwise set the head's learning rate.
         states = torch.nn.functional.layer_norm(predictions.states.float(), self.weight.shape)
         return predictions.at_tokens(states @ self.weight + self.bias)
 
 
-class Estimate(NamedTuple):
-    """For each token of one completion, as things stood before the round's first update."""
+class Ppo(PolicyGradient):
+    name: str = "ppo"
+    group_size: Annotated[Integer, Field(ge=1, le=MAX_GROUP_SIZE)] = 16
+    aggregation: AggregationMode = "token_mean"
+    entropy_coef: NotNegative = 0.01
+    gamma: Fraction = 1.0
+    gae_lambda: Fraction = 1.0
+    value_clip: Positive | None = 0.5
+    value_coef: NotNegative = 0.5
 
-    values: torch.Tensor
-    advantages: torch.Tensor
-    returns: torch.Tensor
+    metrics = {"value_loss": VALUE_LOSS, "value_clip_fraction": Metric(), "explained_variance": Metric()}
 
+    def has_signal(self, groups: Sequence[Group]) -> list[bool]:
+        # The critic compares answers to different tasks too.
+        return [rewards_differ(list(itertools.chain(*groups)))] * len(groups)
 
-def value_loss(
-    values: torch.Tensor, old_values: torch.Tensor, returns: torch.Tensor, clip: float | None
-) -> ClippedLoss:
-    free = (values - returns) ** 2
-    if clip is None:
-        return ClippedLoss(0.5 * free, torch.zeros_like(free, dtype=torch.bool))
-    limited = (values.clamp(old_values - clip, old_values + clip) - returns) ** 2
-    return ClippedLoss(0.5 * torch.maximum(free, limited), limited > free)
+    def make_batch(self, groups: Sequence[Group], config: TextSettings, renderer: Renderer) -> list[Episode]:
+        return [episode for group in groups for episode in self.shape(group, config)]
 
+    def make_state(self, policy: Policy) -> dict[str, torch.nn.Module | torch.Tensor]:
+        return {"critic": Critic(policy)}
 
-@torch.no_grad()
-def estimate(
-    policy: Policy,
-    critic: Critic,
-    exchanges: Sequence[Exchange],
-    rewards: Sequence[float],
-    rule: "Ppo",
-    budget: TokenBudget,
-) -> list[Estimate]:
-    """Takes the whole round's unmasked rows, over which the advantages are whitened."""
-    mask = mask_of(exchanges, policy.model.device)
-    values = padded(for_each_token(policy, exchanges, budget, lambda rows: critic(policy.predict(rows))), critic.weight)
-    token_rewards, lengths = torch.zeros_like(values), mask.sum(-1)
-    token_rewards[range(len(rewards)), lengths - 1] = values.new_tensor(rewards)
-    advantages, returns = token_gae(token_rewards, values, mask, rule.gamma, rule.gae_lambda)
-    by_row = zip(values, whiten(advantages, mask), returns, strict=True)
-    return [Estimate(*(part[:length] for part in row)) for row, length in zip(by_row, lengths.tolist(), strict=True)]
+    @torch.no_grad()
+    def prepare(self, this_round: Round, episodes: Sequence[Episode]) -> Sequence[Episode]:
+        """Estimate each token's value, return and advantage. The advantages are whitened over the whole round."""
+        from verigrad.model.logprobs import completion_mask
+        from verigrad.model.rescoring import for_each_token
 
+        active = [episode for episode in episodes if episode.in_loss]
+        if not active:
+            return episodes
+        policy, critic = this_round.policy, this_round.state["critic"]
+        exchanges = [episode.exchange for episode in active]
+        found = for_each_token(policy, exchanges, this_round.budget, lambda rows: critic(policy.predict(rows)))
+        values = torch.nn.utils.rnn.pad_sequence(list(map(critic.weight.new_tensor, found)), batch_first=True)
+        mask = completion_mask(list(map(len, found))).to(values.device)
 
-def explained_variance(estimates: Sequence[Estimate]) -> float | None:
-    values, _, returns = (torch.cat(parts) for parts in zip(*estimates, strict=True))
-    variance = returns.var(correction=0).item()
-    return 1 - (returns - values).var(correction=0).item() / variance if variance > 1e-8 else None
+        rewards = torch.zeros_like(values)
+        rewards[range(len(active)), mask.sum(-1) - 1] = values.new_tensor([each.shaped_reward for each in active])
+        advantages, returns = token_gae(rewards, values, mask, self.gamma, self.gae_lambda)
+        explained = explained_variance(values[mask], returns[mask])
+        if explained is not None:
+            this_round.log("explained_variance", explained)
 
+        tables = {"value": values, "return": returns, "advantage": whiten(advantages, mask)}
+        estimated = {
+            episode: replace(episode, per_token={name: table[row, mask[row]] for name, table in tables.items()})
+            for row, episode in enumerate(active)
+        }
+        return [estimated.get(episode, episode) for episode in episodes]
 
-def accumulate_ppo_gradient(
-    policy: Policy,
-    critic: Critic,
-    reference: Weights,
-    step: Sequence[tuple[Experience, Estimate | None]],
-    objective: Objective,
-    rule: "Ppo",
-    micro_batch_tokens: int,
-) -> Stats | None:
-    """A masked row has no estimate."""
-    if not (active := [(row, estimate) for row, estimate in step if estimate]):
-        return None
-    terms = PolicyTerms(objective, [row for row, _ in step])
-
-    def add_piece(piece: list[int], exchanges: list[Exchange]) -> None:
-        rows, estimates = zip(*(active[index] for index in piece), strict=True)
-        reference_logprobs = terms.reference_logprobs(policy, reference, rows)
-        predictions = policy.predict(exchanges)
-        scores = predictions.scores(objective.temperature, entropy=bool(rule.entropy_coef))
-        old_values, advantages, returns = (padded(parts, scores.logprobs) for parts in zip(*estimates, strict=True))
-
-        mask = mask_of(exchanges, returns.device)
-        per_token, clipped = value_loss(critic(predictions), old_values, returns, rule.value_clip)
-        critics_loss = terms.aggregate(per_token, mask)
-        loss = terms.loss(rows, scores, reference_logprobs, advantages) + rule.value_coef * critics_loss
-        terms.backward(loss, rows, scores.logprobs)
-        terms.stats["value_loss"] += critics_loss.item()
-        terms.stats["value_clip_fraction"] += terms.token_mean(clipped.float(), mask).item()
-
-    each_own_piece(policy, [row.exchange for row, _ in active], micro_batch_tokens, add_piece)
-    return dict(terms.stats)
+    def loss(self, batch: MicroBatch) -> torch.Tensor:
+        actors_loss = super().loss(batch)
+        values = batch.round.state["critic"](batch.predictions)
+        per_token, clipped = value_loss(values, batch.per_token("value"), batch.per_token("return"), self.value_clip)
+        critics_loss = batch.aggregation(self.aggregation)(per_token, batch.mask)
+        batch.log("value_loss", critics_loss)
+        batch.log("value_clip_fraction", batch.token_mean(clipped.float()))
+        return actors_loss + self.value_coef * critics_loss

@@ -1,127 +1,160 @@
-"""The gradient of one optimiser step of SDPO, alone or blended with GRPO's."""
+"""SDPO: the policy learns from a teacher, which is the policy itself, shown a peer's right answer or feedback."""
 
+from __future__ import annotations
+
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
-import torch
+from pydantic import model_validator
 
-from verigrad.algorithms.distillation import Divergence, Side, distillation_loss
-from verigrad.algorithms.gradient import Objective, PolicyTerms
-from verigrad.algorithms.steps import Experience, Stats, aggregation_over, each_own_piece, pieces_of
-from verigrad.model.logprobs import Chunk, Exchange, Predictions, tempered
-from verigrad.model.policy import Policy
-from verigrad.types import AggregationMode, Weights
+from verigrad.algorithms.algorithm import Group, Hinted, rewards_differ
+from verigrad.algorithms.batch import MicroBatch
+from verigrad.algorithms.grpo import Grpo
+from verigrad.algorithms.reprompt import Hints, Reprompt, hints_for, is_success, teacher_prompt
+from verigrad.config.text_settings import TextSettings
+from verigrad.config.values import Count, Fraction, Positive
+from verigrad.types import AggregationMode, Episode, Metric, Stats
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from verigrad.model.renderer import Renderer
+
+_IF_IT_DOES_NOT_HELP = {
+    "a solution": "Turn on algorithm.reprompt.in_examples, reword its templates, or use GRPO or a larger model.",
+    "feedback": "Turn off algorithm.reprompt.use_feedback, or reword its feedback_template.",
+}
 
 
-@dataclass(frozen=True)
-class Distillation:
-    divergence: Divergence
-    aggregation: AggregationMode
+class Sdpo(Grpo):
+    name: str = "sdpo"
     # The rest of the loss is GRPO's.
-    weight: float
-    teacher: Weights
-    # For a trust region: the share of the teacher's logits that are the student's own on the reprompt.
-    student_share: float = 0.0
+    weight: Fraction = 1.0
+    teacher: Literal["ema", "frozen", "trust_region"] = "ema"
+    alpha: Fraction = 0.5
+    top_k: Count | None = 100
+    tail: bool = True
+    sampled_token: bool = False
+    is_clip: Positive | None = 2.0
+    distill_aggregation: AggregationMode = "token_mean"
+    reprompt: Reprompt = Reprompt()
+    # Not a setting here: the teacher would not see the attack.
+    robustness: ClassVar[None] = None  # type: ignore[misc]
 
+    metrics = {
+        "teacher_coverage": Metric(
+            "Teacher coverage", "Answers whose teacher had a solution or feedback to go by.", is_share=True
+        ),
+        "distill_loss": Metric("Distillation loss", "How far the student is from its teacher."),
+        "teacher_gap": Metric(),
+    }
 
-def accumulate_sdpo_gradient(
-    policy: Policy,
-    reference: Weights,
-    step: Sequence[Experience],
-    objective: Objective,
-    distillation: Distillation,
-    micro_batch_tokens: int,
-) -> Stats | None:
-    """None means that no row has a teacher, or in a blend an advantage."""
-    weight, is_blend = distillation.weight, distillation.weight < 1
-    active = [row for row in step if _is_taught(row) or (is_blend and objective.has_gradient_from(row))]
-    if not active:
-        return None
-    terms = PolicyTerms(objective, step)
-    lengths = [len(row.exchange.completion_ids) * _is_taught(row) for row in step]
-    aggregate = aggregation_over(distillation.aggregation, lengths, objective.max_length)
-    token_mean = aggregation_over("token_mean", lengths)
+    @model_validator(mode="after")
+    def _has_a_gradient(self) -> Self:
+        if self.sampled_token and self.alpha != 1:
+            raise ValueError("sampled_token estimates KL(student || teacher), so it needs alpha: 1")
+        if self.top_k == 1 and not self.tail:
+            raise ValueError("with top_k: 1 and no tail, both sides give one token all of their probability")
+        return self
 
-    has_entropy = is_blend and bool(objective.entropy_coef)
+    def conflicts(self, config: TextSettings) -> dict[str, str]:
+        if self.reprompt.in_examples and not config.prompt.examples:
+            return {"reprompt.in_examples": "it needs prompt.examples"}
+        return super().conflicts(config)
 
-    def add_piece(piece: list[int], exchanges: list[Exchange]) -> None:
-        rows = [active[index] for index in piece]
-        reference_logprobs = terms.reference_logprobs(policy, reference, rows) if is_blend else None
-        teacher = _Teacher(policy, rows, distillation, objective.temperature, micro_batch_tokens)
-        student = policy.predict(exchanges)
-        compare = partial(teacher.compare, entropy=has_entropy)
-        per_token, gaps, *scored = student.in_chunks(objective.temperature, compare, by_token=True)
+    @property
+    def has_teacher(self) -> bool:
+        return self.weight > 0
 
-        scores, mask = student.as_scores(scored), student.by_row(teacher.predictors >= 0)
-        distilled = aggregate(student.by_row(per_token), mask)
-        loss = weight * distilled
-        if is_blend:
-            loss = loss + (1 - weight) * terms.loss(rows, scores, reference_logprobs)
+    @property
+    def needs_average(self) -> bool:
+        return self.has_teacher and self.teacher == "ema"
+
+    def has_signal(self, groups: Sequence[Group]) -> list[bool]:
+        """With feedback, even a group in which every answer failed has some."""
+        return [bool(self._correction(group)) or (self.weight < 1 and rewards_differ(group)) for group in groups]
+
+    def _correction(self, group: Group) -> Hints | None:
+        """The hints of the group's first failure that has any."""
+        if not self.has_teacher:
+            return None
+        hinted = zip(group, hints_for(group, self.reprompt), strict=True)
+        return next((hints for episode, hints in hinted if hints and not is_success(episode, self.reprompt)), None)
+
+    def make_batch(self, groups: Sequence[Group], config: TextSettings, renderer: Renderer) -> list[Episode]:
+        batch = super().make_batch(groups, config, renderer)
+        if not self.has_teacher:
+            return batch
+        taught = []
+        for _, members in itertools.groupby(batch, lambda episode: episode.group):
+            group = list(members)
+            hints = hints_for(group, self.reprompt)
+            task = group[0].task or {}
+            prompts = {each: teacher_prompt(renderer, task, each, self.reprompt) for each in set(hints) if each}
+            for episode, own in zip(group, hints, strict=True):
+                taught.append(replace(episode, teacher_prompt_ids=prompts[own] if own and episode.in_loss else None))
+        return taught
+
+    def describe_batch(self, groups: Sequence[Group], batch: Sequence[Episode]) -> Stats:
+        stats = super().describe_batch(groups, batch)
+        if self.has_teacher:
+            stats["teacher_coverage"] = sum(map(_is_taught, batch)) / max(len(batch), 1)
+        # Hints that do not fit the prompt teach nothing.
+        if self.weight == 1 and not stats["teacher_coverage"]:
+            stats["signal_share"] = 0
+        return stats
+
+    def hinted_tasks(self, groups: Sequence[Group], renderer: Renderer) -> list[Hinted]:
+        found = {hint: Hinted(hint, advice, []) for hint, advice in _IF_IT_DOES_NOT_HELP.items()}
+        for group in groups:
+            hints, task = self._correction(group), group[0].task
+            if hints and task:
+                own = found["feedback" if hints.solution is None else "a solution"]
+                own.cases.append((task, teacher_prompt(renderer, task, hints, self.reprompt)))
+        return [each for each in found.values() if each.cases]
+
+    def has_gradient(self, episode: Episode) -> bool:
+        return (self.has_teacher and _is_taught(episode)) or (self.weight < 1 and super().has_gradient(episode))
+
+    def loss(self, batch: MicroBatch) -> Tensor:
+        if not self.has_teacher:
+            return super().loss(batch)
+        if self.weight == 1:
+            return self._distil(batch, entropy=False)
+        if self.beta:
+            # Every pass without a gradient comes before the student's.
+            _ = batch.reference_logprobs
+        distilled = self._distil(batch, entropy=bool(self.entropy_coef))
+        return self.weight * distilled + (1 - self.weight) * super().loss(batch)
+
+    def _distil(self, batch: MicroBatch, *, entropy: bool) -> Tensor:
+        """The divergence from the teacher. It leaves the student's scores in `batch`, so no logit is computed twice."""
+        from verigrad.algorithms.distillation import Divergence, Teacher
+
+        this_round = batch.round
+        teacher = Teacher(
+            batch,
+            this_round.average if self.teacher == "ema" and this_round.average else this_round.reference,
+            this_round.config.ema.tau if self.teacher == "trust_region" else 0.0,
+            Divergence(self.alpha, self.top_k, self.tail, self.sampled_token, self.is_clip),
+        )
+        student = batch.predictions
+        compared = student.in_chunks(batch.temperature, partial(teacher.compare, entropy=entropy), by_token=True)
+        per_token, gaps, batch.logprobs, *entropies = map(student.by_row, compared)
+        if entropy:
+            batch.entropy = entropies[0]
+
+        mask = student.by_row(teacher.predictors >= 0)
+        lengths = [len(episode.completion_ids) * _is_taught(episode) for episode in batch.minibatch]
+        loss = batch.aggregation(self.distill_aggregation, lengths)(per_token * batch.sampler_weights, mask)
         if mask.any():
-            terms.stats["distill_loss"] += distilled.item()
-            terms.stats["teacher_gap"] += token_mean(student.by_row(gaps), mask).item()
-        terms.backward(loss, rows, scores.logprobs)
-
-    each_own_piece(policy, [row.exchange for row in active], micro_batch_tokens, add_piece)
-    return dict(terms.stats)
+            batch.log("distill_loss", loss)
+            batch.log("teacher_gap", batch.aggregation("token_mean", lengths)(gaps, mask))
+        return loss
 
 
-def _is_taught(row: Experience) -> bool:
-    return row.in_loss and row.teacher_prompt_ids is not None
-
-
-class _Teacher:
-    """What the teacher makes of a micro-batch's completions after their reprompts."""
-
-    @torch.no_grad()
-    def __init__(
-        self, policy: Policy, rows: Sequence[Experience], distillation: Distillation, temperature: float, budget: int
-    ) -> None:
-        self._distillation, self._temperature, device = distillation, temperature, policy.model.device
-        taught = [index for index, row in enumerate(rows) if _is_taught(row)]
-        reprompted = [Exchange(rows[i].teacher_prompt_ids or (), rows[i].exchange.completion_ids) for i in taught]
-        predictors = [torch.full((len(row.exchange.completion_ids),), -1, device=device) for row in rows]
-        teachers: list[Predictions] = []
-        students: list[Predictions] = []
-        # Reprompts differ from row to row, so they have pieces of their own.
-        for piece, exchanges in pieces_of(policy, reprompted, budget):
-            with policy.using(distillation.teacher):
-                found = policy.predict(exchanges)
-            numbers = found.predictors + sum(len(each.features) for each in teachers)
-            for index, of_row in zip(piece, numbers.split(found.lengths), strict=True):
-                predictors[taught[index]] = of_row
-            teachers.append(found)
-            if distillation.student_share:
-                students.append(policy.predict(exchanges))
-        self._sources = [
-            replace(parts[0], features=torch.cat([each.features for each in parts]))
-            for parts in (teachers, students)
-            if parts
-        ]
-        # [M] each, over the student's tokens. -1 is a token that has no teacher.
-        self.predictors = torch.cat(predictors)
-        self._old = torch.tensor([value for row in rows for value in row.old_logprobs], device=device)
-        sampled = [value for row in rows for value in row.sampler_logprobs or row.old_logprobs]
-        self._sampled = torch.tensor(sampled, device=device)
-
-    def compare(self, chunk: Chunk, *, entropy: bool) -> list[torch.Tensor]:
-        """Each token's loss, how far apart the two sides' log-probabilities of it are, and the student's scores."""
-        scores, kept = chunk.scores(entropy=entropy), self.predictors[chunk.members] >= 0
-        zeros = torch.zeros_like(scores[0])
-        if not kept.any():
-            return [zeros, zeros, *scores]
-        members, tokens = chunk.members[kept], chunk.tokens[kept]
-        own, teacher = Side(chunk.distributions, chunk.predictors[kept]), self._side(members)
-        divergence = self._distillation.divergence
-        losses = distillation_loss(own, teacher, tokens, self._old[members], divergence, self._sampled[members])
-        gaps = (teacher.at(tokens[:, None])[:, 0] - scores[0].detach()[kept]).abs()
-        return [zeros.masked_scatter(kept, losses), zeros.masked_scatter(kept, gaps), *scores]
-
-    @torch.no_grad()
-    def _side(self, members: torch.Tensor) -> Side:
-        rows, predictors = self.predictors[members].unique(return_inverse=True)
-        logits, *own = (source.logits(rows) for source in self._sources)
-        if own:
-            logits.lerp_(own[0], self._distillation.student_share)
-        return Side(tempered(logits, self._temperature), predictors)
+def _is_taught(episode: Episode) -> bool:
+    return episode.in_loss and episode.teacher_prompt_ids is not None

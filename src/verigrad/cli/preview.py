@@ -15,11 +15,11 @@ from verigrad.experiments.continual.snapshotting import examples_of_line
 from verigrad.experiments.kinds import require_text
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.inputs import placing
-from verigrad.loop.splits import draw_split
 from verigrad.problems.family import LEVELS
 from verigrad.problems.task_source import TaskSource
 from verigrad.problems.verifiers.cells import plain_name
 from verigrad.text.planner import pin_policy
+from verigrad.text.splits import draw_split
 from verigrad.types import SPLITS, Split, Task
 from verigrad.util.errors import InputError
 from verigrad.util.terminal import printable_lines
@@ -100,14 +100,14 @@ def print_prompts(name: str, count: int, overrides: list[str], *, continual: boo
         examples = draw_split(config, "examples").to_pylist()
 
     from verigrad.model.loading import load_tokenizer
-    from verigrad.text.generation import generate_tasks
-    from verigrad.text.prompter import Prompter
+    from verigrad.model.renderer import Renderer
+    from verigrad.text.task_stream import TaskStream
 
-    prompter = Prompter(config, examples, *load_tokenizer(config.model))
-    tasks = (task for number in itertools.count(1) for task in generate_tasks(prompter, number, 0).to_pylist())
+    renderer, stream = Renderer(config, examples, *load_tokenizer(config.model)), TaskStream(config, examples)
+    tasks = (task for number in itertools.count(1) for task in stream.draw(number, 0, renderer))
     for task in itertools.islice(tasks, count):
-        ids = prompter.prompt_ids(task)
-        text = prompter.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        ids = renderer.prompt_ids(task)
+        text = renderer.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
         print(printable_lines(f"--- {task['source']}, task {task['id']}: {len(ids):,} tokens"), file=sys.stderr)
         # A terminal would act on a control character. A file gets the text as it is.
         print(printable_lines(text) if sys.stdout.isatty() else text, flush=True)

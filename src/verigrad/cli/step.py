@@ -41,19 +41,17 @@ def _run_step(workspace: Workspace, step: str) -> str:
         elif step == "report":
             from verigrad.report.closing import print_closing_table
 
-            write_reports(workspace, folder)
+            write_reports(workspace, plan, folder)
             print_closing_table(folder, plan.kind.view)
         else:
             from verigrad.loop.job import Job
-            from verigrad.loop.runtimes import plain_stages
             from verigrad.model.adapters import remove_adapter
-            from verigrad.text.checks.before_training import check_before_training
 
             if step == "train" and not folder.training.exists():
                 # They may be those of other settings, whose rounds can make them again.
                 for adapter in folder.adapters.values():
                     remove_adapter(adapter)
-            with closing(Job(plan, folder, plain_stages(plan.config), checks=check_before_training)) as job:
+            with closing(Job(plan, folder)) as job:
                 {"baseline": job.baseline, "train": job.train, "evaluate": job.evaluate}[step]()
             watch_inputs(workspace, folder)
         # DVC is about to store whatever lies among the stage's outputs.
@@ -79,7 +77,7 @@ def _refuse_edited_stages(workspace: Workspace, name: str) -> None:
 
 def frozen_plan(folder: RunFolder) -> Plan:
     """Refuses one that a change outside DVC's sight has put out of date."""
-    plan, advice = read_plan(folder), "Use `dvc repro --force`."
+    plan, advice = read_plan(folder, trains=True), "Use `dvc repro --force`."
     if read_json(folder.plan("train")) != plan.concern("train"):
         raise InputError(
             f"{folder.config}: verigrad, a task family or a verifier has changed since this plan. {advice}"

@@ -18,6 +18,7 @@ from verigrad.experiments.plans import read_plan, resolve_plan
 from verigrad.experiments.trained_policy import find_adapter, find_trained, settings_of
 from verigrad.experiments.workspace import Workspace
 from verigrad.model.pinning import ADAPTER_CONFIG
+from verigrad.orchestration.workspace_stages import workspace_stages
 from verigrad.report.view import RolloutFilter
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import LINEAGE, RunFolder, refuse_inside_run
@@ -54,7 +55,9 @@ def print_replay(run: Path, number: int, stage: str) -> None:
 
     from verigrad.experiments.stage_replay import Replay, differences
 
-    stored, replayed = getattr(Replay(folder, number), stage)()
+    plan = read_plan(folder, trains=True)
+    with workspace_stages(plan.kind) as stages:
+        stored, replayed = getattr(Replay(folder, number, plan, stages), stage)()
     found = list(differences(stored, replayed))
     if not found:
         print(f"The {stage} stage of round {number} gives exactly what was stored. Rows compared: {len(stored)}.")
@@ -92,7 +95,9 @@ def print_scores(
     if is_trained and not pipeline and not benchmarks:
         policy = find_trained(path, which)
         _enter_workspace_of(policy)
-        print(json.dumps(kind_of(settings_of(policy)).rescore(policy, split, overrides), indent=2))
+        kind = kind_of(settings_of(policy))
+        with workspace_stages(kind) as stages:
+            print(json.dumps(kind.rescore(stages, policy, split, overrides), indent=2))
         return
 
     # First, since their paths start from the current folder.
@@ -106,7 +111,8 @@ def print_scores(
 
     from verigrad.text.rescore import score_policy
 
-    print(json.dumps(score_policy(config, pipeline, None if sets else split), indent=2))
+    with workspace_stages(kind_of(config)) as stages:
+        print(json.dumps(score_policy(config, stages, pipeline, None if sets else split), indent=2))
 
 
 def _benchmark_entry(given: str) -> dict[str, Any]:
@@ -135,7 +141,7 @@ def _of_model(
     overrides = [*as_overrides({"model.name": name}), *overrides]
     if pipeline or needs_tasks:
         return _of_pipeline(pipeline, [*as_overrides({"model.revision": None, "lora.start": None}), *overrides])
-    config = require_text(validate(*apply_overrides({}, {(): target}, overrides)), target)
+    config = validate(TextPipeline, *apply_overrides(TextPipeline, {}, {(): target}, overrides))
     return None, pin_policy(config)[0]
 
 
@@ -144,6 +150,6 @@ def _of_pipeline(name: str | None, overrides: list[str]) -> tuple[str, TextPipel
     name = name or pipelines.experiment
     if name is None:
         raise InputError("--pipeline: name the pipeline whose tasks and prompts to use.")
-    if pipelines.has_environment(name):
+    if pipelines.kind_of(name) != "text":
         require_text(pipelines.resolve(name), f"--pipeline {name}")
     return name, require_text(resolve_plan(pipelines, name, overrides).config, name)

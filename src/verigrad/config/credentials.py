@@ -19,6 +19,7 @@ from verigrad.config.function_options import (
     without_key_variables,
 )
 from verigrad.config.pipelines_file import PipelinesFile
+from verigrad.config.schema import Pipeline
 from verigrad.config.values import Section
 from verigrad.config.yaml_document import parse_yaml
 from verigrad.util.errors import InputError
@@ -80,7 +81,7 @@ def _from_workspace(stored: FunctionEntry, place: str) -> dict[str, Any]:
     """
     found = {}
     with contextlib.suppress(InputError):
-        for entry in _entries_named(stored.name, PipelinesFile(find_root() / "pipelines.yaml")):
+        for entry in _entries_named(stored.name, PipelinesFile(find_root() / "pipelines.yaml", lambda keys: Pipeline)):
             if _apart_from_keys(entry) == _apart_from_keys(stored):
                 found[json.dumps(entry.options, sort_keys=True)] = entry.options
     if len(found) == 1:

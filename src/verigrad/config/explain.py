@@ -1,17 +1,14 @@
 """Turn pydantic's errors into sentences that name the line."""
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from verigrad.config.robustness import Robustness
-from verigrad.config.schema import Comparison
-from verigrad.config.tasks import PhaseTasks, Tasks
+from verigrad.config.schema import Pipeline
+from verigrad.config.values import ByName
 from verigrad.config.yaml_document import KeyPath
-from verigrad.control.settings import ControlPipeline
-from verigrad.text.settings import Phase, TextPipeline
 from verigrad.util.errors import suggest
 
 _MAX_LISTED = 10
@@ -22,26 +19,23 @@ def place_of(path: KeyPath, origins: dict[KeyPath, str]) -> str:
     return next(origins[path[:length]] for length in range(len(path), -1, -1) if path[:length] in origins)
 
 
-def explain(error: ValidationError, origins: dict[KeyPath, str], root: type[BaseModel] = TextPipeline) -> str:
+def explain(error: ValidationError, origins: dict[KeyPath, str], root: type[BaseModel]) -> str:
     lines = []
     faults = error.errors()
     # A phase repeats the faults of what it inherits.
     faults = [fault for fault in faults if fault["loc"][0] != "phases"] or faults
     for fault in faults[:_MAX_LISTED]:
         *outer, last = (part for part in fault["loc"] if part != "[key]")
-        path, indexed, section = _follow([*outer, str(last) if fault["type"] == "invalid_key" else last], root)
+        path, indexed, section, inner = _follow([*outer, str(last) if fault["type"] == "invalid_key" else last], root)
         key = ".".join(path)
         if fault["type"] in ("extra_forbidden", "invalid_key"):
             cause = f"unknown key '{key}'. {_nearest_key(path[-1], section, root)}"
         elif fault["type"] == "missing":
             cause = f"'{'model.name' if key == 'model' else key}' is required."
-        elif fault["type"] == "union_tag_invalid":
-            indexed, tag = (*indexed, "name"), fault["ctx"]["tag"]
-            cause = f"{key}.name: '{tag}' is unknown. {suggest(tag, _variants(section, path[-1]))}"
-            if root is TextPipeline and tag.replace("_", "-") == "sa-ppo":
-                cause = f"{key}.name: sa-ppo needs an environment. For a language model, set algorithm.robustness."
+        elif fault["type"] == "bad_name":
+            indexed, cause = (*indexed, "name"), f"{key}.name: {fault['msg']}"
         elif fault["type"] in ("model_type", "model_attributes_type"):
-            keys = ", ".join(Phase.model_fields if path[0] == "phases" and len(path) < 3 else _keys(section, path[-1]))
+            keys = ", ".join(inner.model_fields if inner else ())
             cause = f"{key}: expected a section with keys ({keys}), not {_shown(fault['input'])}."
         else:
             message = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
@@ -65,57 +59,71 @@ def _sections_in(annotation: Any) -> list[type[BaseModel]]:
     return [model for inner in get_args(annotation) for model in _sections_in(inner)]
 
 
-def _variants(section: type[BaseModel], key: str) -> dict[str, type[BaseModel]]:
-    """The models that a key may hold, by the name that selects each."""
-    models = _sections_in(section.model_fields[key].annotation) if key in section.model_fields else []
-    return {model.model_fields["name"].default if len(models) > 1 else "": model for model in models}
+def _section_at(section: type[BaseModel], key: str, parts: Iterator[int | str]) -> type[BaseModel] | None:
+    """The class that a key holds. Where a name chooses it, that name is the next of `parts`."""
+    if key not in section.model_fields:
+        return None
+    if choice := _choice_at(section, key):
+        name = next(parts, None)
+        return None if name is None else choice.find(str(name), True)
+    return next(iter(_sections_in(section.model_fields[key].annotation)), None)
 
 
-def _keys(section: type[BaseModel], key: str) -> list[str]:
-    return sorted({name for model in _variants(section, key).values() for name in model.model_fields})
+def _choice_at(section: type[BaseModel], key: str) -> ByName | None:
+    return next((each for each in section.model_fields[key].metadata if isinstance(each, ByName)), None)
 
 
-def _follow(location: Sequence[int | str], root: type[BaseModel]) -> tuple[KeyPath, KeyPath, type[BaseModel]]:
-    """An error's keys without pydantic's tags, the same with the indices of lists, and the section of the last key."""
+def _choices(section: type[BaseModel], key: str) -> dict[str, type[BaseModel]]:
+    """The built-in classes that a key may hold, by the name that chooses each."""
+    if choice := _choice_at(section, key):
+        return {name: found for name in choice.names if (found := choice.find(name, False))}
+    return {inner.__name__: inner for inner in _sections_in(section.model_fields[key].annotation)}
+
+
+def _follow(
+    location: Sequence[int | str], root: type[BaseModel]
+) -> tuple[KeyPath, KeyPath, type[BaseModel], type[BaseModel] | None]:
+    """An error's keys, the same with the indices of lists, the section of the last key, and the one that it holds."""
     keys: KeyPath = ()
     indexed: KeyPath = ()
     section = root
-    inner: Any = root
+    inner: type[BaseModel] | None = root
     parts = iter(location)
     for part in parts:
         indexed += (str(part),)
-        if isinstance(part, str):
-            keys, section, variants = (*keys, part), inner, _variants(inner, part)
-            if keys == ("arms",) and (name := next(parts, None)) is not None:
-                return (*keys, str(name)), (*keys, str(name)), section
-            if not (inner := variants.get("") or variants.get(str(next(parts, None)))):
-                break
-            if keys == ("phases",) and (name := next(parts, None)) is not None:
+        if isinstance(part, str) and inner:
+            keys, section = (*keys, part), inner
+            inner = _section_at(section, part, parts)
+            # The user names the keys of these two.
+            if keys in (("arms",), ("phases",)) and (name := next(parts, None)) is not None:
                 keys = indexed = (*keys, str(name))
-    return keys, indexed, section
+            if inner is None:
+                break
+    return keys, indexed, section, inner
 
 
-def _nearest_key(key: str, section: type[BaseModel], root: type[BaseModel]) -> str:
-    kind: type[BaseModel] = ControlPipeline if root is ControlPipeline else TextPipeline
-    algorithms = _variants(kind, "algorithm")
-    owners = [name for name, rule in algorithms.items() if key in rule.model_fields]
-    if owners and section in algorithms.values():
-        return f"It is a key of {', '.join(owners)}, and not of {section.model_fields['name'].default}."
-    if section in (Phase, PhaseTasks) and key in (*TextPipeline.model_fields, *Tasks.model_fields):
-        return f"It holds for the whole pipeline. Here a phase may set {', '.join(section.model_fields)}."
-    if section is Comparison:
+def _nearest_key(key: str, section: Any, root: type[BaseModel]) -> str:
+    if not issubclass(root, Pipeline):
         return f"A pipeline's keys go under 'shared' or an arm. {suggest(key, section.model_fields)}"
-    homes = _homes(key, kind)
+    owners = [name for name, each in _choices(root, "algorithm").items() if key in each.model_fields]
+    if owners and issubclass(section, _sections_in(root.model_fields["algorithm"].annotation)[0]):
+        own = section.model_fields["name"].default if section.__module__.startswith("verigrad.") else section.__name__
+        return f"It is a key of {', '.join(owners)}, and not of {own}."
     if key == "extends":
         return "It belongs directly under a pipeline's name in pipelines.yaml."
-    if homes:
-        return f"Did you mean {' or '.join(map(repr, homes))}?"
-    if kind is ControlPipeline and _homes(key, TextPipeline):
-        return "It is for a language model, and this pipeline has an environment."
-    return suggest(key, [*section.model_fields, *(["extends"] if section is kind else [])])
+    homes = " or ".join(map(repr, homes_of(key, root)))
+    usual = suggest(key, [*section.model_fields, *(["extends"] if section is root else [])])
+    return root.home_of(key, section) or (f"Did you mean {homes}?" if homes else usual)
 
 
-def _homes(key: str, kind: type[BaseModel]) -> list[str]:
-    homes = [f"{name}.{key}" for name in kind.model_fields if key in _keys(kind, name)]
-    homes += [f"algorithm.robustness.{key}"] if key in Robustness.model_fields else []
-    return [*homes, key] if key in kind.model_fields else homes
+def homes_of(key: str, schema: type[BaseModel]) -> list[str]:
+    """The places in a pipeline that have a key of this name."""
+    homes = []
+    for name in schema.model_fields:
+        sections = _choices(schema, name).values()
+        if any(key in each.model_fields for each in sections):
+            homes.append(f"{name}.{key}")
+        attacks = [_section_at(each, "robustness", iter(())) for each in sections]
+        if any(each and key in each.model_fields for each in attacks):
+            homes.append(f"{name}.robustness.{key}")
+    return [*homes, key] if key in schema.model_fields else homes

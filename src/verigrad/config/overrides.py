@@ -3,22 +3,21 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from verigrad.config.algorithms import Dpo
 from verigrad.config.explain import explain, place_of
-from verigrad.config.kinds import class_for
 from verigrad.config.merging import merge
 from verigrad.config.schema import Pipeline
-from verigrad.config.values import Section
+from verigrad.config.values import STORED, Section
 from verigrad.config.yaml_document import KeyPath, parse_yaml
 from verigrad.util.errors import InputError, suggest
 
 logger = logging.getLogger(__name__)
 
 Origins = dict[KeyPath, str]
+_Config = TypeVar("_Config", bound=Pipeline)
 
 
 def as_overrides(given: Mapping[str, Any] | Sequence[str] | None) -> list[str]:
@@ -33,15 +32,17 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def with_overrides(config: Pipeline, place: str, overrides: Sequence[str]) -> Pipeline:
-    return validate(*apply_overrides(config.model_dump(mode="json"), {(): place}, overrides))
+def with_overrides(config: _Config, place: str, overrides: Sequence[str]) -> _Config:
+    """Change a run's settings in order to score it again."""
+    values, origins = apply_overrides(type(config), config.model_dump(mode="json"), {(): place}, overrides)
+    return validate(type(config), values, origins, STORED)
 
 
 def apply_overrides(
-    values: dict[str, Any], origins: Origins, overrides: Sequence[str]
+    schema: type[Pipeline], values: dict[str, Any], origins: Origins, overrides: Sequence[str]
 ) -> tuple[dict[str, Any], Origins]:
     for override in overrides:
-        path, nested = _parse(override)
+        path, nested = parse_override(override)
         if (
             path[0] == "phases"
             and len(path) > 2
@@ -52,7 +53,7 @@ def apply_overrides(
             raise InputError(f"--set {override}: there is no phase '{path[1]}'. {suggest(path[1], map(str, known))}")
         if path == ("rounds",) and _all_state_rounds(values.get("phases")):
             raise InputError(f"--set {override}: every phase states its own rounds. Set phases.NAME.rounds.")
-        values = merge(values, nested, through=path[:-1])
+        values = merge(values, nested, schema, through=path[:-1])
         place = f"--set {override}"
         outer = {path[:length]: place for length in range(1, len(path))}
         untouched = {keys: origin for keys, origin in origins.items() if keys[: len(path)] != path}
@@ -60,31 +61,24 @@ def apply_overrides(
     return values, origins
 
 
-def validate(values: dict[str, Any], origins: Origins) -> Pipeline:
-    kind = class_for(values)
+def validate(schema: type[_Config], values: dict[str, Any], origins: Origins, context: str | None = None) -> _Config:
+    # A section whose keys are all commented out reads as null.
+    stated = {key: value for key, value in values.items() if not (value is None and _is_section(schema, key))}
     try:
-        # A section whose keys are all commented out reads as null.
-        pipeline = kind.model_validate({k: v for k, v in values.items() if not (v is None and _is_section(kind, k))})
+        pipeline = schema.model_validate(stated, context=context)
     except ValidationError as error:
-        raise InputError(explain(error, origins, kind)) from error
-    for path, cause in pipeline.conflicts().items():
+        raise InputError(explain(error, origins, schema)) from error
+    if conflicts := pipeline.conflicts():
+        path, cause = next(iter(conflicts.items()))
         raise InputError(f"{place_of(path, origins)}: {'.'.join(path)}: {cause}.")
-    _check_dpo_beta(pipeline, values, origins)
+    for path, (cause, taken) in pipeline.overruled(values).items():
+        place = place_of(path, origins)
+        fault = f"{place}: {'.'.join(path)}: {cause}"
+        # In a file, the value may be left from another algorithm, when only the name was edited.
+        if place.startswith("--set"):
+            raise InputError(f"{fault}. Give another value.")
+        logger.warning("%s, so it takes %s.", fault, taken)
     return pipeline
-
-
-def _check_dpo_beta(pipeline: Pipeline, values: dict[str, Any], origins: Origins) -> None:
-    """In a file, a 0 may be left from another algorithm's KL penalty, when only the name was edited."""
-    sections: dict[KeyPath, tuple[Pipeline, dict[str, Any]]] = {(): (pipeline, values)}
-    for name in pipeline.phases:
-        sections["phases", name] = pipeline.in_phase(name), values["phases"][name] or {}
-    for at, (config, written) in sections.items():
-        if isinstance(config.algorithm, Dpo) and (written.get("algorithm") or {}).get("beta") == 0:
-            place = place_of(path := (*at, "algorithm", "beta"), origins)
-            fault = f"{place}: {'.'.join(path)}: DPO would learn nothing at 0"
-            if place.startswith("--set"):
-                raise InputError(f"{fault}. Give a number above it.")
-            logger.warning("%s, so it takes %g.", fault, config.algorithm.beta)
 
 
 def _all_state_rounds(phases: Any) -> bool:
@@ -96,7 +90,7 @@ def _is_section(kind: type[Pipeline], key: str) -> bool:
     return key in kind.model_fields and isinstance(kind.model_fields[key].default, Section | dict)
 
 
-def _parse(override: str) -> tuple[KeyPath, dict[str, Any]]:
+def parse_override(override: str) -> tuple[KeyPath, dict[str, Any]]:
     key, equals, text = override.partition("=")
     path = tuple(key.strip().split("."))
     if not equals or not all(path):

@@ -1,6 +1,6 @@
 """Read a named pipeline, or a comparison's arm: follow `extends`, apply `--set`, and validate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from verigrad.config.explain import explain, place_of
-from verigrad.config.kinds import is_control
 from verigrad.config.merging import merge
-from verigrad.config.overrides import Origins, apply_overrides, validate
+from verigrad.config.overrides import Origins, apply_overrides, parse_override, validate
 from verigrad.config.schema import Comparison, Pipeline
 from verigrad.config.values import check_name
 from verigrad.config.yaml_document import KeyPath, parse_yaml
+from verigrad.types import KindName
 from verigrad.util.errors import InputError, suggest
 from verigrad.util.text_file import read_text
 
@@ -25,8 +25,9 @@ _Layer = tuple[dict[str, Any], Origins]
 
 
 class PipelinesFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, settings_class: Callable[[Collection[str]], type[Pipeline]]) -> None:
+        """`settings_class` gives the class of a pipeline that has these top-level keys."""
+        self._path, self._settings_class = path, settings_class
         self._text = read_text(path, MAX_BYTES)
         data, self._line_of = parse_yaml(self._text, str(path))
         if not isinstance(data, dict):
@@ -59,11 +60,12 @@ class PipelinesFile:
     def resolve(self, name: str, overrides: Sequence[str] = ()) -> Pipeline:
         """`name` is a pipeline's, or COMPARISON/ARM."""
         values, origins = self._gather(name, overrides)
-        config = validate(values, origins)
+        schema = self._settings_class(values)
+        config = validate(schema, values, origins)
         is_set = origins.get(("rounds",), "").startswith("--set")
         if name not in self._pipelines and not config.phases and not is_set:
             # An arm's budget decides when it stops.
-            return validate(values | {"rounds": (config.max_samples or 0) // config.samples_a_draw}, origins)
+            return validate(schema, values | {"rounds": (config.max_samples or 0) // config.samples_a_draw}, origins)
         return config
 
     def comparison(self, name: str) -> Comparison:
@@ -77,8 +79,8 @@ class PipelinesFile:
         except ValidationError as error:
             raise InputError(explain(error, self._origins("comparisons", name), Comparison)) from error
 
-    def has_environment(self, name: str) -> bool:
-        return is_control(self._gather(name, ())[0])
+    def kind_of(self, name: str) -> KindName:
+        return self._settings_class(self._gather(name, ())[0]).kind
 
     def gather_all(self) -> dict[str, dict[str, Any]]:
         """The values of every pipeline and arm by name, not yet validated. One that cannot be read is left out."""
@@ -109,12 +111,15 @@ class PipelinesFile:
         is_arm = name not in self._pipelines and name.partition("/")[0] in self._comparisons and "/" in name
         values: dict[str, Any] = {}
         origins: Origins = {(): str(self._path)}
-        for own, places in self._layers_of_arm(name) if is_arm else self._layers(name, str(self._path)):
+        layers = self._layers_of_arm(name) if is_arm else self._layers(name, str(self._path))
+        keys = [key for own, _ in layers for key in own] + [parse_override(each)[0][0] for each in overrides]
+        schema = self._settings_class(keys)
+        for own, places in layers:
             # A variant of a scheduled pipeline should not start running at night too.
             values.pop("schedule", None)
-            values, origins = merge(values, own), origins | places
+            values, origins = merge(values, own, schema), origins | places
         values.pop("extends", None)
-        return apply_overrides(values, origins, overrides)
+        return apply_overrides(schema, values, origins, overrides)
 
     def _layers(self, name: str, asked_at: str) -> list[_Layer]:
         if name not in self._pipelines:

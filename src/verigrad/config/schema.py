@@ -21,7 +21,7 @@ from verigrad.config.values import (
     Text,
     check_name,
 )
-from verigrad.types import KindName
+from verigrad.types import KindName, Metric
 
 MAX_ARMS, MAX_SEEDS = 50, 100
 _Keys = dict[str, Any]
@@ -44,6 +44,9 @@ class Plateau(Section):
     window: Annotated[Integer, Field(ge=2, le=1000)] = 4
     threshold: Fraction = 0.03
     min_rounds: CountOrZero = 20
+
+    # Whether the score has no fixed scale, so that its range counts as a share of the largest.
+    is_relative: ClassVar[bool] = False
 
 
 class Validation(Section):
@@ -109,6 +112,25 @@ class Pipeline(Section):
     @abstractmethod
     def conflicts(self) -> dict[tuple[str, ...], str]:
         """Keys whose value is in range but does not go with another section's, each with the cause."""
+
+    @property
+    @abstractmethod
+    def metrics(self) -> dict[str, Metric]:
+        """The figures that its algorithms add, by column."""
+
+    @staticmethod
+    def inherited_by(name: object, settings: dict[str, Any]) -> dict[str, Any]:
+        """Those of an algorithm's settings that still hold when its name changes to this one."""
+        return settings
+
+    @classmethod
+    def home_of(cls, key: str, section: type[Section]) -> str | None:
+        """A sentence on where a key belongs that `section` does not have, if this kind has one to add."""
+        return None
+
+    def overruled(self, written: dict[str, Any]) -> dict[tuple[str, ...], tuple[str, Any]]:
+        """Keys whose written value was replaced, each with the cause and the value that it has."""
+        return {}
 
     def in_phase(self, name: str | None) -> Self:
         """The settings that hold while that phase runs. None is the one phase of a pipeline that names none."""

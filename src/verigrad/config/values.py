@@ -1,11 +1,16 @@
 """The kinds of value that a key may hold."""
 
 import difflib
+import functools
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationInfo
+from pydantic_core import PydanticCustomError, core_schema
+
+from verigrad.util.errors import InputError, suggest
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -45,6 +50,9 @@ def check_name(name: str) -> str:
     return name
 
 
+# The context in which a run's stored settings are validated, unless it is to train on: no file that they name is run.
+STORED = "stored"
+
 Integer = Annotated[int, BeforeValidator(_not_a_switch)]
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Count = Annotated[Integer, Field(ge=1, le=1_000_000)]
@@ -67,3 +75,40 @@ class Section(BaseModel):
 
 def name_alone(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
+
+
+@dataclass(frozen=True)
+class ByName:
+    """Marks a section whose `name` chooses its class, and so its other keys."""
+
+    default: str
+    names: Sequence[str]
+    # Takes a name, and whether a user's file may be run to find its class.
+    find: Callable[[str, bool], type[Section] | None]
+    advice: str = ""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
+        # Dumped as the class that it has, and not as the base class that the field declares.
+        as_it_is = core_schema.simple_ser_schema("any")
+        return core_schema.with_info_plain_validator_function(self._validate, serialization=as_it_is)
+
+    def _validate(self, value: Any, info: ValidationInfo) -> Section:
+        if isinstance(value, Section):
+            return value
+        name = str(value.get("name", self.default)) if isinstance(value, dict) else self.default
+        try:
+            section: Any = self.find(name, info.context != STORED)
+            if section is None:
+                raise InputError(f"'{name}' is unknown. {suggest(name, self.names)} {self.advice}".strip())
+        except InputError as error:
+            raise PydanticCustomError("bad_name", "{cause}", {"cause": str(error)}) from None
+        # Under its name, so that a fault's location says which class it was found in.
+        found: Section = _by_name(section).validate_python(
+            {name: {**value, "name": name} if isinstance(value, dict) else value}
+        )[name]
+        return found
+
+
+@functools.cache
+def _by_name(section: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(dict[str, section])

@@ -6,12 +6,11 @@ import torch
 from torch.distributions import Distribution
 
 from verigrad.algorithms.adversary import RobustKl, pgd, robust_kl, uniform_noise
-from verigrad.algorithms.attack_schedule import Strength
-from verigrad.algorithms.losses import ClippedLoss, kl_k3, policy_loss
-from verigrad.algorithms.ppo import value_loss
-from verigrad.algorithms.steps import Stats
+from verigrad.algorithms.losses import ClippedLoss, kl_k3, policy_loss, value_loss
+from verigrad.algorithms.robustness import Strength
 from verigrad.control.networks import ControlPolicy
 from verigrad.control.settings import Adversary, ControlPpo
+from verigrad.types import Stats
 
 
 class Steps(NamedTuple):
@@ -27,7 +26,7 @@ class Steps(NamedTuple):
 
 
 class Attack(NamedTuple):
-    rule: Adversary
+    settings: Adversary
     strength: Strength
     generator: torch.Generator
 
@@ -38,20 +37,20 @@ class Loss(NamedTuple):
     kl_method: str | None = None
 
 
-def minibatch_loss(policy: ControlPolicy, steps: Steps, rule: ControlPpo, attack: Attack | None = None) -> Loss:
+def minibatch_loss(policy: ControlPolicy, steps: Steps, settings: ControlPpo, attack: Attack | None = None) -> Loss:
     """The rows come shuffled, so the first ones are the ones to attack."""
     if not len(steps.states):
         return Loss(policy.value(steps.states).sum(), {})
     if len(advantages := steps.advantages) > 1:
         steps = steps._replace(advantages=(advantages - advantages.mean()) / (advantages.std() + 1e-8))
     if attack is None:
-        return _ppo_loss(policy, steps, steps.states, rule)
+        return _ppo_loss(policy, steps, steps.states, settings)
 
-    attacked = steps.take(slice(count := attack.rule.attacked_of(len(advantages))))
-    perturbed = attacked.states + find_shift(policy, attacked, rule, attack)
-    replaces = attack.rule.objective == "policy_loss"
+    attacked = steps.take(slice(count := attack.settings.attacked_of(len(advantages))))
+    perturbed = attacked.states + find_shift(policy, attacked, settings, attack)
+    replaces = attack.settings.objective == "policy_loss"
     total, stats, _ = _ppo_loss(
-        policy, steps, torch.cat([perturbed, steps.states[count:]]) if replaces else steps.states, rule
+        policy, steps, torch.cat([perturbed, steps.states[count:]]) if replaces else steps.states, settings
     )
     kl = kl_between(policy, attacked.states, perturbed)
     penalty = attack.strength.robust_kl_coef * kl.mean
@@ -70,36 +69,35 @@ def kl_between(policy: ControlPolicy, states: torch.Tensor, perturbed: torch.Ten
     return robust_kl(clean, policy.distribution(perturbed))
 
 
-def find_shift(policy: ControlPolicy, steps: Steps, rule: ControlPpo, attack: Attack) -> torch.Tensor:
+def find_shift(policy: ControlPolicy, steps: Steps, settings: ControlPpo, attack: Attack) -> torch.Tensor:
     with torch.no_grad():
         clean = policy.distribution(steps.states)
 
     def harm(shift: torch.Tensor) -> torch.Tensor:
         perturbed = policy.distribution(steps.states + shift)
-        if attack.rule.objective == "kl":
+        if attack.settings.objective == "kl":
             return robust_kl(clean, perturbed).per_row.sum()
-        return _clipped(perturbed, steps, rule)[1].per_token.sum()
+        return _clipped(perturbed, steps, settings)[1].per_token.sum()
 
     radius = attack.strength.epsilon
     start = uniform_noise(steps.states.shape, radius, attack.generator)
-    return pgd(harm, start, radius, attack.strength.pgd_steps, attack.rule.step_size * radius)
+    return pgd(harm, start, radius, attack.strength.pgd_steps, attack.settings.step_size * radius)
 
 
-def _clipped(distribution: Distribution, steps: Steps, rule: ControlPpo) -> tuple[torch.Tensor, ClippedLoss]:
+def _clipped(distribution: Distribution, steps: Steps, settings: ControlPpo) -> tuple[torch.Tensor, ClippedLoss]:
     logprobs = distribution.log_prob(steps.actions)
-    clips = {"eps_low": rule.eps_low, "eps_high": rule.eps_high}
-    return logprobs, policy_loss(logprobs, steps.old_logprobs, steps.advantages, **clips)  # type: ignore[arg-type]
+    return logprobs, policy_loss(logprobs - steps.old_logprobs, steps.advantages, settings.eps_low, settings.eps_high)
 
 
-def _ppo_loss(policy: ControlPolicy, steps: Steps, seen: torch.Tensor, rule: ControlPpo) -> Loss:
+def _ppo_loss(policy: ControlPolicy, steps: Steps, seen: torch.Tensor, settings: ControlPpo) -> Loss:
     """The actor is given `seen`, and the critic always the true states."""
     distribution = policy.distribution(seen)
-    logprobs, actors = _clipped(distribution, steps, rule)
-    critics = value_loss(policy.value(steps.states), steps.old_values, steps.targets, rule.value_clip)
-    with torch.set_grad_enabled(bool(rule.entropy_coef)):
+    logprobs, actors = _clipped(distribution, steps, settings)
+    critics = value_loss(policy.value(steps.states), steps.old_values, steps.targets, settings.value_clip)
+    with torch.set_grad_enabled(bool(settings.entropy_coef)):
         entropy = distribution.entropy().mean()
     critics_loss = critics.per_token.mean()
-    total = actors.per_token.mean() + rule.value_coef * critics_loss - rule.entropy_coef * entropy
+    total = actors.per_token.mean() + settings.value_coef * critics_loss - settings.entropy_coef * entropy
     return Loss(
         total,
         {

@@ -3,43 +3,41 @@
 import functools
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 import pyarrow as pa
-import torch
 
 from verigrad.control.lanes import Lane
+from verigrad.control.learner import ControlLearner
 from verigrad.control.networks import ControlPolicy
 from verigrad.control.settings import ControlPipeline
 from verigrad.control.simulation import Simulation
+from verigrad.loop.runtime import Stages
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.types import PhaseStart, Row, Weights
+from verigrad.types import PhaseStart, Row
 from verigrad.util.hashing import derive_seed
 
 logger = logging.getLogger(__name__)
 
 
 class ControlRuntime:
-    phase, device = PhaseStart(None, 0), torch.device("cpu")
+    phase = PhaseStart(None, 0)
 
-    def __init__(self, config: ControlPipeline, folder: RunFolder | None = None) -> None:
+    def __init__(self, config: ControlPipeline, stages: Stages, folder: RunFolder | None = None) -> None:
         """`folder` holds the rollouts that a resumed episode is played again from."""
-        self.pipeline = self.config = config
+        self.config, self.stages = config, stages
         self._folder, self._lanes, self._rounds_stepped = folder, list[Lane](), 0
-        self._simulations = [first := Simulation(config.environment)]
+        first = Simulation(config.environment)
+        self._simulations = [first]
         self.threshold = first.threshold
-        self.policy = ControlPolicy(
+        policy = ControlPolicy(
             first.observation_size,
             config.model.hidden,
             first.actions,
             derive_seed(config.seed, "networks"),
             normalises=config.environment.normalize_observations,
         )
-        self.trained, training = self.policy.parameters, config.training
-        betas, decay = (training.adam_beta1, training.adam_beta2), training.weight_decay
-        self.optimizer = torch.optim.AdamW(self.trained.values(), betas=betas, eps=1e-5, weight_decay=decay, fused=True)
-        self.policy_version = 0
+        self.learner = ControlLearner(policy, config)
 
     def lanes_for(self, round_number: int) -> list[Lane]:
         """As the round before left them. The caller steps them through this one."""
@@ -65,28 +63,15 @@ class ControlRuntime:
         self._simulations += [Simulation(self.config.environment) for _ in range(count - len(self._simulations))]
         return self._simulations[:count]
 
-    def other_state(self) -> dict[str, Weights]:
-        return {"statistics": dict(self.policy.model.named_buffers())}
-
-    def load_other_state(self, stored: dict[str, Weights]) -> None:
-        self.policy.model.load_state_dict(stored["statistics"], strict=False)
-
-    def read_weights(self, folder: Path) -> Weights:
-        return self.policy.read(folder)
-
-    def describe(self) -> Row:
-        return {"device": "cpu", "dtype": "float32"}
-
     def close(self) -> None:
         for simulation in (*self._simulations, *(lane.simulation for lane in self._lanes)):
             simulation.close()
 
-    # The loop calls these on any runtime. This one has no phases, slow imports, curriculum or average.
-    ema = None
+    # The loop calls these on any runtime. This one has no phases, no curriculum and no servers.
 
     def enter(self, phase: PhaseStart) -> None: ...
 
-    def warm_up(self) -> None: ...
+    def note_validation(self, round_number: int, answers: Sequence[Row]) -> list[str]:
+        return []
 
-    def follow_curriculum(self, round_number: int, answers: Sequence[Row]) -> dict[str, int]:
-        return {}
+    def sample_ahead(self, round_number: int) -> None: ...

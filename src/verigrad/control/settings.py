@@ -2,13 +2,17 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
+from verigrad.algorithms.losses import VALUE_LOSS
+from verigrad.algorithms.robustness import Robustness
+from verigrad.config.explain import homes_of
 from verigrad.config.function_options import FunctionEntry
-from verigrad.config.robustness import Robustness
 from verigrad.config.schedule import Schedule
 from verigrad.config.schema import Optimiser, Pipeline, Plateau, Validation
+from verigrad.config.text_settings import TextSettings
 from verigrad.config.values import (
+    ByName,
     Count,
     CountOrZero,
     Fraction,
@@ -19,7 +23,7 @@ from verigrad.config.values import (
     Positive,
     Section,
 )
-from verigrad.types import KindName
+from verigrad.types import KindName, Metric
 
 MAX_STEPS_A_ROUND = 2**22
 _Episodes = Annotated[Integer, Field(ge=1, le=10_000)]
@@ -43,7 +47,7 @@ class Stepping(Section):
 
 
 class ControlPpo(Section):
-    name: Literal["ppo"] = "ppo"
+    name: str = "ppo"
     eps_low: Fraction = 0.2
     eps_high: NotNegative = 0.2
     gamma: Fraction = 0.99
@@ -53,7 +57,7 @@ class ControlPpo(Section):
     entropy_coef: NotNegative = 0.01
 
     draws: ClassVar[int] = 1
-    is_given_answers: ClassVar[bool] = False
+    given: ClassVar[None] = None
 
 
 class Adversary(Robustness):
@@ -61,12 +65,11 @@ class Adversary(Robustness):
 
 
 class SaPpo(ControlPpo):
-    name: Literal["sa-ppo"] = "sa-ppo"  # type: ignore[assignment]
+    name: str = "sa-ppo"
     robustness: Adversary = Adversary()
 
 
-def _ppo_unless_named(value: Any) -> Any:
-    return {"name": "ppo", **value} if isinstance(value, dict) else value
+_ALGORITHMS = {"ppo": ControlPpo, "sa-ppo": SaPpo}
 
 
 class ControlTraining(Optimiser):
@@ -96,13 +99,15 @@ class ControlPlateau(Plateau):
     # Returns often rest for a long time before they rise again.
     enabled: bool = False
 
+    is_relative = True
+
 
 class ControlPipeline(Pipeline):
     rounds: Count = 50
     environment: Environment
     model: Network = Network()
     sampler: Stepping = Stepping()
-    algorithm: Annotated[ControlPpo | SaPpo, Field(discriminator="name"), BeforeValidator(_ppo_unless_named)] = (
+    algorithm: Annotated[ControlPpo, ByName("ppo", tuple(_ALGORITHMS), lambda name, _: _ALGORITHMS.get(name))] = (
         ControlPpo()
     )
     training: ControlTraining = ControlTraining()
@@ -132,11 +137,26 @@ class ControlPipeline(Pipeline):
 
     @property
     def robustness(self) -> Adversary | None:
-        return self.algorithm.robustness if isinstance(self.algorithm, SaPpo) else None
+        return getattr(self.algorithm, "robustness", None)
 
     @property
     def score(self) -> str:
         return "validation_worst_return" if self.robustness else "validation_return"
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        return {"value_loss": VALUE_LOSS, **Adversary.metrics}
+
+    @staticmethod
+    def inherited_by(name: object, settings: dict[str, Any]) -> dict[str, Any]:
+        leaves_attack = (settings.get("name"), name) == ("sa-ppo", "ppo")
+        return {key: value for key, value in settings.items() if not (leaves_attack and key == "robustness")}
+
+    @classmethod
+    def home_of(cls, key: str, section: type[Section]) -> str | None:
+        if not homes_of(key, cls) and (key in ("group_size", "beta") or homes_of(key, TextSettings)):
+            return "It is for a language model, and this pipeline has an environment."
+        return None
 
     def conflicts(self) -> dict[tuple[str, ...], str]:
         steps = self.samples_a_draw

@@ -1,5 +1,7 @@
 """The one place that chooses between the kinds of pipeline."""
 
+from collections.abc import Collection
+
 from verigrad.config.schema import Pipeline
 from verigrad.control.kind import ControlKind
 from verigrad.control.settings import ControlPipeline
@@ -7,6 +9,11 @@ from verigrad.loop.kind import Kind
 from verigrad.text.kind import TextKind
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
+
+
+def settings_class(keys: Collection[str]) -> type[Pipeline]:
+    """The class of a pipeline that has these top-level keys."""
+    return ControlPipeline if "environment" in keys else TextPipeline
 
 
 def kind_of(config: Pipeline) -> Kind:

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 from verigrad.experiments.continual.line import Event, History
 from verigrad.experiments.dvc_record import record_in_dvc, refuse_key_in_dvc_lock
 from verigrad.experiments.kinds import require_text
-from verigrad.experiments.plans import make_plan, read_plan, resume_plan, variant_folder
+from verigrad.experiments.plans import make_plan, resume_plan, variant_folder
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.inputs import placing
 from verigrad.loop.other_run import refuse_other_run
+from verigrad.loop.plan import Plan
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
@@ -20,7 +21,6 @@ from verigrad.util.errors import InputError
 if TYPE_CHECKING:
     from verigrad.experiments.continual.generation import Generation
     from verigrad.loop.job import Job, Watcher
-    from verigrad.loop.stages import Stages
 
 logger = logging.getLogger(__name__)
 
@@ -84,14 +84,13 @@ class Launch:
                 self.skip = self.history.events()[-1]
             yield
 
-    def job(self, stages: "Stages", watcher: "Watcher | None" = None) -> "Job":
+    def job(self, watcher: "Watcher | None" = None) -> "Job":
         from verigrad.loop.job import Job
-        from verigrad.text.checks.before_training import check_before_training
 
-        return Job(self.plan, self.folder, stages, watcher, check_before_training)
+        return Job(self.plan, self.folder, watcher=watcher)
 
     def report(self) -> None:
-        write_reports(self.workspace, self.folder)
+        write_reports(self.workspace, self.plan, self.folder)
 
     def record(self) -> bool:
         try:
@@ -106,13 +105,13 @@ class Launch:
         return record_in_dvc(self.workspace, self.folder.path)
 
 
-def write_reports(workspace: Workspace, folder: RunFolder) -> None:
-    from verigrad.loop.curves import read_curves
+def write_reports(workspace: Workspace, plan: Plan, folder: RunFolder) -> None:
+    from verigrad.loop.summary import read_curves
     from verigrad.report.for_dvc import write_metrics_and_plots
     from verigrad.report.page import write_report
 
-    view = read_plan(folder).kind.view
-    metrics = read_curves(folder)
+    view = plan.kind.view
+    metrics = read_curves(folder, plan.kind)
     write_report(folder, view, metrics)
     if workspace.is_experiment_folder(folder.path):
         write_metrics_and_plots(folder, view, metrics, workspace.experiment_reports)
@@ -120,9 +119,8 @@ def write_reports(workspace: Workspace, folder: RunFolder) -> None:
 
 def run_directly(launch: Launch) -> None:
     from verigrad.experiments.continual.promotion import compare_with_incumbent
-    from verigrad.loop.runtimes import plain_stages
 
-    with launch.locked(), closing(launch.job(plain_stages(launch.plan.config))) as job:
+    with launch.locked(), closing(launch.job()) as job:
         if launch.skip:
             return
         job.run()

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from verigrad.config.credentials import pin_options
-from verigrad.config.kinds import class_for
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
-from verigrad.experiments.kinds import kind_of
+from verigrad.config.values import STORED
+from verigrad.experiments.kinds import kind_of, settings_class
 from verigrad.experiments.migration import migrate
 from verigrad.loop.identity import differences, flatten, stated_keys, with_old_defaults
 from verigrad.loop.inputs import placing
@@ -40,10 +40,11 @@ def make_plan(name: str, config: Pipeline) -> Plan:
     return Plan(name, kind_of(pinned), parent, inputs, kind.planner.sources, stated_keys(pinned))
 
 
-def read_plan(folder: RunFolder) -> Plan:
+def read_plan(folder: RunFolder, *, trains: bool = False) -> Plan:
+    """Only for a plan that `trains` is the file of a user's algorithm run."""
     stored = read_json(folder.config)
     try:
-        config = stored_pipeline(stored["config"])
+        config = stored_pipeline(stored["config"], trains=trains)
         if "keys" not in stored:
             stored |= migrate(stored["config"], config.kind, folder)
             # That release stored the options themselves, and no hashes of them.
@@ -55,9 +56,9 @@ def read_plan(folder: RunFolder) -> Plan:
         raise InputError(f"{folder.config}: is not a configuration that verigrad wrote.") from error
 
 
-def stored_pipeline(values: dict[str, Any]) -> Pipeline:
+def stored_pipeline(values: dict[str, Any], *, trains: bool = False) -> Pipeline:
     """Validate the settings that a run wrote. A key that is newer than the run takes today's default."""
-    return class_for(values).model_validate(values)
+    return settings_class(values).model_validate(values, context=None if trains else STORED)
 
 
 def stored_plans(folder: RunFolder) -> Iterator[Plan]:

@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verigrad.experiments.kinds import require_text
-from verigrad.experiments.plans import read_plan
-from verigrad.loop.curves import read_curves
 from verigrad.loop.ledger import plateau_history
+from verigrad.loop.plan import Plan
 from verigrad.loop.resume import restore_state, train_again
-from verigrad.loop.runtimes import AnyRuntime, plain_stages, start_runtime
+from verigrad.loop.runtime import Runtime, Stages
 from verigrad.loop.stopping import phase_of
+from verigrad.loop.summary import read_curves
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import has_validated, key_of_rounds, read_metrics, read_whole_table
@@ -35,16 +35,15 @@ class Difference(NamedTuple):
 class Replay:
     """Writes nothing. Each public method is a stage, and gives the stored table and the new one."""
 
-    def __init__(self, folder: RunFolder, number: int) -> None:
-        self._folder, self._number, self._plan = folder, number, read_plan(folder)
-        self._stages = plain_stages(self._plan.config)
+    def __init__(self, folder: RunFolder, number: int, plan: Plan, stages: Stages) -> None:
+        self._folder, self._number, self._plan, self._stages = folder, number, plan, stages
         self._metrics = read_metrics(folder, number)
         self._phase = phase_of(self._plan.config, self._metrics)
 
     def generate(self) -> tuple[pa.Table, pa.Table]:
         for number, answers in group_by(read_whole_table(self._folder, "evaluation").to_pylist(), "round").items():
             if number < self._number:
-                self._runtime.follow_curriculum(number, answers)
+                self._runtime.note_validation(number, answers)
         tables = [self._stages.generate_tasks(self._runtime, self._number, draw) for draw in range(len(self._draws))]
         return self._stored("tasks"), pa.concat_tables(tables)
 
@@ -57,15 +56,14 @@ class Replay:
         return self._stored("verdicts"), verdicts
 
     def filter(self) -> tuple[pa.Table, pa.Table]:
-        if self._plan.config.kind == "control":
-            # Rewards are scaled by the statistics of the rounds before.
+        if self._plan.kind.filter_reads_weights:
             self._go_to(self._number - 1)
         batch = self._stages.filter_groups(self._runtime, *map(self._stored, ("tasks", "rollouts", "verdicts")))
         return self._stored("batch"), batch
 
     def train(self) -> tuple[pa.Table, pa.Table]:
         self._go_to(self._number - 1)
-        return self._stored_row("update"), train_again(self._runtime, self._stages, self._folder, self._metrics[-1])
+        return self._stored_row("update"), train_again(self._runtime, self._folder, self._metrics[-1])
 
     def ema(self) -> tuple[pa.Table, pa.Table]:
         require_text(self._plan.config, "--stage ema")
@@ -81,15 +79,15 @@ class Replay:
         return self._stored("evaluation"), self._stages.evaluate(self._runtime, self._number, tasks, "current", 0)
 
     def plateau(self) -> tuple[pa.Table, pa.Table]:
-        validated = {row["round"]: row for row in read_curves(self._folder) if has_validated(row)}
+        validated = {row["round"]: row for row in read_curves(self._folder, self._plan.kind) if has_validated(row)}
         history = plateau_history(validated, self._number, self._plan.config)
         return self._stored_row("plateau"), self._stages.check_plateau(self._runtime, history)
 
     @cached_property
-    def _runtime(self) -> AnyRuntime:
+    def _runtime(self) -> Runtime:
         # Task files and verifiers may have changed: to show what that does is what a replay is for.
         self._plan.refuse_changed_inputs(self._folder, files=False)
-        runtime = start_runtime(self._plan.config, self._folder, is_guest=True)
+        runtime = self._plan.kind.start(self._folder, self._stages, read_only=True)
         runtime.enter(self._phase)
         return runtime
 
@@ -101,14 +99,18 @@ class Replay:
 
     def _go_to(self, rounds: int) -> None:
         key = key_of_rounds(self._folder) or ""
-        restore_state(self._runtime, self._stages, self._folder, key, self._metrics[:rounds])
+        restore_state(self._plan.config, self._runtime, self._folder, key, self._metrics[:rounds])
         self._runtime.enter(self._phase)
 
     def _stored(self, name: str) -> pa.Table:
         return read_table(self._folder.round_table(name, self._number), name)
 
     def _stored_row(self, name: str) -> pa.Table:
-        return self._stored("metrics").select(list(columns_of(name, self._plan.config.kind)))
+        metrics, kind = self._stored("metrics"), self._plan.config.kind
+        own = [
+            column for column in metrics.column_names if name == "update" and column not in columns_of("metrics", kind)
+        ]
+        return metrics.select([*columns_of(name, kind), *own])
 
 
 def differences(stored: pa.Table, replayed: pa.Table) -> Iterator[Difference]:
@@ -123,5 +125,5 @@ def differences(stored: pa.Table, replayed: pa.Table) -> Iterator[Difference]:
         if row not in old or row not in new:
             yield Difference(row, "present", row in old, row in new)
         else:
-            changed = (column for column, value in old[row].items() if new[row][column] != value)
-            yield from (Difference(row, column, old[row][column], new[row][column]) for column in changed)
+            changed = (column for column, value in old[row].items() if new[row].get(column) != value)
+            yield from (Difference(row, column, old[row][column], new[row].get(column)) for column in changed)

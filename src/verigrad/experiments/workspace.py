@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from verigrad.config.pipelines_file import PipelinesFile
+from verigrad.experiments.kinds import settings_class
 from verigrad.util.errors import InputError
 from verigrad.util.paths import TEMPLATE, find_root, shown
 from verigrad.util.user_code.local_modules import LocalModules
@@ -26,7 +27,7 @@ class Workspace:
         self.experiment_reports = shown(self.root / "reports" / "experiment")
         self._experiments = self.root / "data" / "experiments"
         self._lines = self.root / "data" / "continual"
-        self.pipelines = PipelinesFile(shown(self.root / "pipelines.yaml"))
+        self.pipelines = PipelinesFile(shown(self.root / "pipelines.yaml"), settings_class)
 
     @classmethod
     def enter(cls) -> "Workspace":

@@ -1,8 +1,12 @@
 """Compare two runs' settings key by key, and let a pipeline keep the defaults that its run began with."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
+from pydantic import ValidationError
+
+from verigrad.algorithms.registry import StoredAlgorithm
 from verigrad.config.values import Section
 
 
@@ -36,8 +40,11 @@ def with_old_defaults(value: Any, old: Any, stated: Collection[str], prefix: str
     def merged(key: object, own: Any, earlier: Any) -> Any:
         return with_old_defaults(own, earlier, stated, f"{prefix}{key}.")
 
-    # By name, since a user's class is another object each time that its file is loaded.
-    if isinstance(value, Section) and type(value).__name__ == type(old).__name__:
+    if isinstance(old, StoredAlgorithm) and old.name == value.name:
+        # If its file has changed so far that this fails, it is another run anyway.
+        with suppress(ValidationError):
+            old = type(value).model_validate(old.model_dump())
+    if isinstance(value, Section) and type(value) is type(old):
         shared = type(value).model_fields.keys() & type(old).model_fields.keys()
         kept = value.model_copy(update={key: merged(key, getattr(value, key), getattr(old, key)) for key in shared})
         # `model_copy` counts every update as stated.

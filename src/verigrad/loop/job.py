@@ -7,7 +7,6 @@ from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
-from verigrad.envs.rewards.judge import Judge
 from verigrad.loop import summary
 from verigrad.loop.files_read import FilesRead, refuse_edited
 from verigrad.loop.ledger import Ledger
@@ -15,10 +14,9 @@ from verigrad.loop.other_run import refuse_missing_input, refuse_other_run
 from verigrad.loop.plan import Plan
 from verigrad.loop.progress import with_progress
 from verigrad.loop.rounds import run_rounds
-from verigrad.loop.runtimes import AnyRuntime, start_runtime
+from verigrad.loop.runtime import Runtime, Stages
 from verigrad.loop.scoring import Scoring
 from verigrad.loop.splits import write_splits
-from verigrad.loop.stages import Stages
 from verigrad.loop.stopping import stop_reason
 from verigrad.loop.summary import running
 from verigrad.model.adapters import remove_adapter, write_adapter
@@ -30,8 +28,6 @@ from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.side_inputs import changed_files, changed_side_input, files_read_for
 from verigrad.store.stored_rounds import read_rounds
-from verigrad.text.runtime import Runtime
-from verigrad.text.settings import TextPipeline
 from verigrad.types import Finding, Row
 from verigrad.util import ranks
 from verigrad.util.errors import RunError
@@ -41,8 +37,6 @@ logger = logging.getLogger(__name__)
 
 # Called after each round with the metrics so far, from a row for round 0.
 Watcher = Callable[[Sequence[Row]], None]
-# Tries a pipeline's tasks and verifiers before training, and raises if its scores would mean nothing.
-Checks = Callable[[TextPipeline, Judge], Sequence[Finding]]
 
 
 class Job:
@@ -52,16 +46,18 @@ class Job:
         self,
         plan: Plan,
         folder: RunFolder,
-        stages: Stages,
+        stages: Stages | None = None,
         watcher: Watcher | None = None,
-        checks: Checks | None = None,
+        *,
+        checks: bool = True,
     ) -> None:
-        self.plan, self.folder, self.stages, self._watcher = plan, folder, stages, watcher
-        self._checks = checks
+        self.plan, self.folder, self._watcher, self._checks = plan, folder, watcher, checks
+        self.stages = stages or plan.kind.stages
         self._adapters = plan.config.saved_policies
         self._files = FilesRead(name for pins in plan.inputs.values() for name in pins)
 
     def run(self) -> None:
+        """Take the steps that dvc.yaml lists, but for the report."""
         refuse_other_run(self.plan, self.folder, pin_stages(vars(self.stages).values()))
         discard_damaged(self.folder)
         self.plan.write(self.folder)
@@ -72,10 +68,9 @@ class Job:
         self.evaluate()
 
     @cached_property
-    def runtime(self) -> AnyRuntime:
+    def runtime(self) -> Runtime:
         refuse_missing_input(self.plan, self.folder)
-        logger.info("Loading %s.", self.plan.config.subject)
-        return start_runtime(self.plan.config, self.folder)
+        return self.plan.kind.start(self.folder, self.stages)
 
     def close(self) -> None:
         if "runtime" in vars(self):
@@ -83,7 +78,7 @@ class Job:
 
     @property
     def _scoring(self) -> Scoring:
-        return Scoring(self.plan, self.folder, self.stages, lambda: self.runtime)
+        return Scoring(self.plan, self.folder, lambda: self.runtime)
 
     def baseline(self) -> None:
         with self._noting_files(self.folder.baseline, self.folder.benchmarks["baseline"]):
@@ -117,13 +112,13 @@ class Job:
             logger.info("Training had already finished.")
             return
         with running(self.plan, self.folder), listening(self._files.note):
-            findings = self._check()
-            self._scoring.refuse_long_prompts()
-            runtime = self.runtime
-            ledger = Ledger(runtime, self.stages, self.folder, key, self._files)
+            kind = self.plan.kind
+            validation, holdout = (read_table(self.folder.split(name), "split") for name in ("validation", "holdout"))
+            findings = kind.check_before_training(self.runtime) if self._checks else []
+            kind.refuse_long_prompts(self.runtime, holdout)
+            ledger = Ledger(kind, self.runtime, self.folder, key, self._files)
             self.folder.training.unlink(missing_ok=True)
-            rounds = run_rounds(runtime, self.stages, ledger, read_table(self.folder.split("validation"), "split"))
-            for _ in with_progress(rounds, len(ledger.metrics), self.plan.config.total_rounds, self.plan.config.kind):
+            for _ in with_progress(run_rounds(kind, self.runtime, ledger, validation), len(ledger.metrics), kind):
                 summary.mark_running(self.plan, self.folder)
                 if self._watcher:
                     self._watcher([{"round": 0, **ledger.validation[0]}, *ledger.metrics])
@@ -133,17 +128,6 @@ class Job:
                     "Its rounds are kept: run it again."
                 )
             self._export(ledger, key, findings)
-
-    def _check(self) -> Sequence[Finding]:
-        """Before the model is loaded, which may take minutes."""
-        config = self.plan.config
-        if not (self._checks and isinstance(config, TextPipeline)):
-            return []
-        judge = Judge.of(config)
-        findings = self._checks(config, judge)
-        assert isinstance(self.runtime, Runtime)
-        self.runtime.judge = judge
-        return findings
 
     def _is_trained(self, key: str) -> bool:
         folder = self.folder
@@ -167,15 +151,15 @@ class Job:
             check_adapter(self.folder.adapters[name])
 
     def _export(self, ledger: Ledger, key: str, findings: Sequence[Finding]) -> None:
-        runtime, folder, last = self.runtime, self.folder, len(ledger.metrics)
+        learner, folder, last = self.runtime.learner, self.folder, len(ledger.metrics)
         lineages = {number: self.plan.lineage(folder, number) for number in {last, ledger.best_round}}
         for name, weights, number in [
-            ("final", runtime.policy.weights(), last),
+            ("final", learner.policy.weights(), last),
             ("best", ledger.best_weights, ledger.best_round),
-            ("ema", runtime.ema, last),
+            ("ema", learner.average, last),
         ]:
             if name in self._adapters and weights:
-                write_adapter(folder.adapters[name], runtime.policy, weights, {"policy": name, **lineages[number]})
+                write_adapter(folder.adapters[name], learner.policy, weights, {"policy": name, **lineages[number]})
             else:
                 remove_adapter(folder.adapters[name])
                 # DVC needs every output that it was promised to exist.
@@ -184,10 +168,10 @@ class Job:
             "key": key,
             "rounds": last,
             "planned_rounds": self.plan.config.total_rounds,
-            "stop_reason": stop_reason(runtime.pipeline, ledger.metrics),
+            "stop_reason": stop_reason(self.plan.kind, ledger.metrics),
             "best_round": ledger.best_round,
-            "trained_weights": sum(parameter.numel() for parameter in runtime.policy.parameters.values()),
-            **runtime.describe(),
+            "trained_weights": sum(parameter.numel() for parameter in learner.policy.parameters.values()),
+            **learner.describe(),
             "ranks": ranks.count(),
             "checks": list(map(asdict, findings)),
         }

@@ -1,38 +1,119 @@
-"""What the loop asks of a kind of pipeline. text/ and control/ each answer it."""
+"""What the loop asks of a kind of pipeline. text/ and control/ each answer it.
+
+A kind is made whenever a pipeline is read, so it imports the libraries that train only in the methods that need them.
+"""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from verigrad.config.schema import Pipeline
+from verigrad.loop.planner import Planner
+from verigrad.store.run_folder import RunFolder
+from verigrad.types import Finding, Row
 
 if TYPE_CHECKING:
-    from verigrad.loop.planner import Planner
-    from verigrad.loop.stages import Stages
+    import pyarrow as pa
+
+    from verigrad.loop.runtime import Runtime, Stages
     from verigrad.report.comparison_view import ComparisonView
     from verigrad.report.view import View
 
+_STOP_MESSAGES = {
+    "rounds": "All {rounds} rounds ran.",
+    "samples": "Stopped after round {rounds}: the budget of samples is spent.",
+    "plateau": "Stopped after round {rounds}: validation {score} has reached a plateau.",
+}
+
 
 class Kind(ABC):
+    """Bound to one pipeline. A method that takes a `runtime` is given one that `start` made."""
+
     config: Pipeline
+    # What the validation score measures.
+    measure: str
+    # Whether the filter stage depends on what earlier rounds have trained.
+    filter_reads_weights = False
 
     @property
     @abstractmethod
-    def planner(self) -> "Planner": ...
+    def planner(self) -> Planner[Any]: ...
 
     @property
     @abstractmethod
-    def view(self) -> "View": ...
+    def view(self) -> View[Any]: ...
 
     @property
     @abstractmethod
-    def comparison_view(self) -> "ComparisonView": ...
+    def comparison_view(self) -> ComparisonView: ...
 
     @abstractmethod
-    def rescore(self, policy: Path, split: str, overrides: Sequence[str]) -> dict[str, Any]:
+    def rescore(self, stages: Stages, policy: Path, split: str, overrides: Sequence[str]) -> dict[str, Any]:
         """Score a stored policy that was trained under these settings, as `verigrad evaluate` prints it."""
 
     @property
     @abstractmethod
-    def stages(self) -> "Stages": ...
+    def stages(self) -> Stages:
+        """The eight stages as plain functions."""
+
+    @abstractmethod
+    def draw_split(self, name: str) -> pa.Table:
+        """The solved examples, the validation tasks or the hold-out."""
+
+    def prompts_of(self, tasks: pa.Table) -> set[tuple[str, str | None]]:
+        """What must not be both trained on and held back: each question, with the conversation that it ends."""
+        return set()
+
+    @abstractmethod
+    def start(self, folder: RunFolder, stages: Stages, *, read_only: bool = False) -> Runtime: ...
+
+    @abstractmethod
+    def check(self, stages: Stages) -> Iterator[Finding]:
+        """The findings of `verigrad check`."""
+
+    def check_before_training(self, runtime: Any) -> list[Finding]:
+        """Raises if the run's scores would mean nothing."""
+        return []
+
+    def refuse_long_prompts(self, runtime: Any, holdout: pa.Table) -> None:  # noqa: B027 - a kind may have no prompts
+        """Raise if something that is to be scored does not fit. After training, the cure might cost its rounds."""
+
+    @abstractmethod
+    def round_metrics(self, phase: str | None, drawn: Mapping[str, pa.Table], batch: pa.Table) -> Row:
+        """The figures of a round's samples. `budget_used` is this round's part of it."""
+
+    @abstractmethod
+    def validation_figures(self, answers: Sequence[Row]) -> Row:
+        """A validation's columns of the metrics table."""
+
+    @abstractmethod
+    def progress_figures(self, metrics: Row) -> Iterator[str]:
+        """What the log says of a round."""
+
+    def warn_of_losses(self, metrics: Row) -> None:  # noqa: B027 - a kind may have nothing to warn of
+        """Log what a round sampled and could not use."""
+
+    def lack_of_signal(self, phase: str | None, earlier: Sequence[Row], own: Sequence[Row]) -> str | None:
+        """Why a phase should end early, from the metrics of the rounds before it and of its own."""
+        return None
+
+    def stop_message(self, reason: str, rounds: int) -> str:
+        return _STOP_MESSAGES[reason].format(rounds=rounds, score=self.measure)
+
+    @abstractmethod
+    def score_holdout(self, runtime: Any, round_number: int, tasks: pa.Table, policy_name: str) -> pa.Table: ...
+
+    @property
+    def scores_further(self) -> bool:
+        """Whether the first and the last policy answer more than the hold-out."""
+        return False
+
+    def further_answers(self, runtime: Any, round_number: int, holdout: pa.Table, policy_name: str) -> pa.Table:
+        raise NotImplementedError
+
+    @abstractmethod
+    def results(self, folder: RunFolder, baseline: Sequence[Row], policies: Mapping[str, list[Row]]) -> Row:
+        """The scores and the diagnosis for summary.json, from each policy's answers to the hold-out."""

@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from verigrad.config.schema import Pipeline
 from verigrad.loop.files_read import FilesRead, refuse_edited
-from verigrad.loop.resume import courses_of, restore_state, save_state
-from verigrad.loop.runtimes import AnyRuntime
-from verigrad.loop.splits import Prompt, prompts_of, refuse_leak
-from verigrad.loop.stages import Stages
-from verigrad.loop.validation import validation_figures
+from verigrad.loop.kind import Kind
+from verigrad.loop.resume import restore_state, save_state
+from verigrad.loop.runtime import Runtime
+from verigrad.loop.splits import refuse_leak
+from verigrad.store.checkpoint import histories_of
 from verigrad.store.edited_stages import pin_stages
 from verigrad.store.parquet import read_table, write_table
 from verigrad.store.round_backups import keep_round, make_room
@@ -30,12 +30,12 @@ logger = logging.getLogger(__name__)
 
 class Ledger:
     def __init__(
-        self, runtime: AnyRuntime, stages: Stages, folder: RunFolder, key: str, files: FilesRead | None = None
+        self, kind: Kind, runtime: Runtime, folder: RunFolder, key: str, files: FilesRead | None = None
     ) -> None:
         """Brings `runtime` to the end of the rounds that the folder holds under `key`."""
-        self._runtime, self._folder, self._key = runtime, folder, key
-        edited = pin_stages(vars(stages).values())
-        make_room(folder, key, runtime.pipeline.total_rounds, edited)
+        self._kind, self._runtime, self._folder, self._key = kind, runtime, folder, key
+        edited = pin_stages(vars(runtime.stages).values())
+        make_room(folder, key, kind.config.total_rounds, edited)
         earlier = side_inputs_of_rounds(folder)
         self._files = files or FilesRead([])
         self._side_inputs = SideInputs(earlier.files if earlier else {}, edited)
@@ -45,16 +45,16 @@ class Ledger:
         # Columns of the metrics, by round. Round 0 is the policy that the run starts from.
         self.validation: dict[int, Row] = {}
         for number, answers in group_by(stored["evaluation"], "round").items():
-            self.validation[number] = validation_figures(runtime.config.kind, answers)
-            runtime.follow_curriculum(number, answers)
-        self._held_back: set[Prompt] = set()
+            self.validation[number] = kind.validation_figures(answers)
+            runtime.note_validation(number, answers)
+        self._held_back: set[tuple[str, str | None]] = set()
         if self.metrics:
             self._take_up_splits(stored["evaluation"])
-        self.best_weights = restore_state(runtime, stages, folder, key, self.metrics, self.best_round)
-        self._course = courses_of(key, self.metrics)[-1]
+        self.best_weights = restore_state(kind.config, runtime, folder, key, self.metrics, self.best_round)
+        self._history = histories_of(folder, key, len(self.metrics))[-1]
         if self.metrics:
-            save_state(runtime, folder, len(self.metrics), self._course, self.best_weights)
-            logger.info("Resuming after round %d of %d.", len(self.metrics), runtime.pipeline.total_rounds)
+            save_state(runtime.learner, folder, len(self.metrics), self._history, self.best_weights)
+            logger.info("Resuming after round %d of %d.", len(self.metrics), kind.config.total_rounds)
             if self.metrics[-1]["horizon"] not in (None, runtime.config.rounds):
                 logger.warning(
                     "The schedules of those rounds ran towards round %d, so this run will differ from one "
@@ -69,8 +69,7 @@ class Ledger:
             logger.warning(
                 "The stored rounds were validated on other tasks, so their scores do not compare with later ones."
             )
-        if self._runtime.config.kind == "text":
-            self._held_back = prompts_of(validation) | prompts_of(holdout)
+        self._held_back = self._kind.prompts_of(validation) | self._kind.prompts_of(holdout)
 
     @property
     def best_round(self) -> int:
@@ -81,23 +80,23 @@ class Ledger:
     def store(self, name: str, number: int, table: pa.Table) -> pa.Table:
         write_table(self._folder.round_table(name, number), name, table, self._key)
         if name == "tasks" and self._held_back:
-            refuse_leak(self._held_back, table, self._folder)
+            refuse_leak(self._held_back, self._kind.prompts_of(table), self._folder)
         return table
 
     def store_validation(self, number: int, evaluation: pa.Table) -> None:
         answers = self.store("evaluation", number, evaluation).to_pylist()
-        self.validation[number] = validation_figures(self._runtime.config.kind, answers)
-        for source, level in self._runtime.follow_curriculum(number, answers).items():
-            logger.info("The curriculum raises %s to level %d.", source, level)
+        self.validation[number] = self._kind.validation_figures(answers)
+        for change in self._runtime.note_validation(number, answers):
+            logger.info("%s", change)
         if self.best_round == number:
-            self.best_weights = self._runtime.policy.weights()
+            self.best_weights = self._runtime.learner.policy.weights()
 
     def history(self, number: int) -> pa.Table:
         return plateau_history(self.validation, number, self._runtime.config)
 
     def finish_round(self, number: int, metrics: pa.Table, seconds: float) -> None:
         """A round is finished once its metrics are written. A checkpoint that then fails can be rebuilt."""
-        cost = {"round": number, "seconds": seconds, "peak_memory": peak_memory(self._runtime.device)}
+        cost = {"round": number, "seconds": seconds, "peak_memory": peak_memory(self._runtime.learner.device)}
         self._own_files = self._files.own_with_earlier(self._own_files)
         timings = make_table("timings", [cost])
         write_table(self._folder.round_table("timings", number), "timings", timings, self._key, self._own_files)
@@ -108,8 +107,8 @@ class Ledger:
         )
         self.metrics += metrics.to_pylist()
         keep_round(self._folder, number)
-        self._course = digest(self._course, self.metrics[-1])
-        save_state(self._runtime, self._folder, number, self._course, self.best_weights)
+        self._history = digest(self._history, self.metrics[-1])
+        save_state(self._runtime.learner, self._folder, number, self._history, self.best_weights)
 
 
 def plateau_history(validation: Mapping[int, Row], number: int, config: Pipeline) -> pa.Table:

@@ -50,7 +50,10 @@ def load_policy(config: TextSettings, *, dequantized: bool = False) -> Policy:
     return policy
 
 
-def load_whole_weights(model: Model) -> Weights:
+def untrained_weights(policy: Policy, model: Model) -> Weights:
+    """The weights with which the policy is `model.name` itself, whatever `lora.start` says."""
+    if policy.has_adapter:
+        return {name: value.new_zeros(value.shape) for name, value in policy.initial_weights.items()}
     base, _ = load_base(model.name, _commit_of(model), "float32", "cpu")
     return {name: value.detach() for name, value in base.named_parameters()}
 

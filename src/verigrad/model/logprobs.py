@@ -13,14 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 from verigrad.model.fast.prefix_tree import PrefixTree
 from verigrad.model.head import CHUNK_VALUES, Head, HeadKind, fused_logprobs, head_of
+from verigrad.types import Exchange
 
 # Past this, an answer or a pair of them shares little, and a tree's mask would grow with the square of its length.
 LONG_TOKENS = 4096
-
-
-class Exchange(NamedTuple):
-    prompt_ids: Sequence[int]
-    completion_ids: Sequence[int]
 
 
 class Scores(NamedTuple):

@@ -17,8 +17,8 @@ from peft import PeftModel
 from verigrad.model.decoding import PlainDecoder, TreeDecoder
 from verigrad.model.head import kind_of_head
 from verigrad.model.layers import PassSynchronizer
-from verigrad.model.logprobs import Exchange, Predictions, Scores, predict
-from verigrad.types import Weights
+from verigrad.model.logprobs import Predictions, Scores, predict
+from verigrad.types import Exchange, Weights
 
 
 def context_length_of(config: Any) -> int | None:

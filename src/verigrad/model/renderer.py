@@ -1,14 +1,104 @@
-"""Turn questions and answers into token ids, once, for the sampler, the trainer and evaluation alike."""
+"""Turn tasks and answers into token ids, and ids back into text, for sampling, training and evaluation alike."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from random import Random
 from typing import Any
 
 from jinja2 import TemplateError
 
-from verigrad.model.policy import Policy
+from verigrad.config.text_settings import TextSettings
+from verigrad.model.fast.prefix_tree import shared_length
+from verigrad.model.sampling.interface import Limits
+from verigrad.types import Completion, Task
 from verigrad.util.errors import InputError
+from verigrad.util.hashing import derive_seed
 
 _MARK = "verigrad"
+
+
+class PromptTooLongError(InputError):
+    pass
+
+
+class Renderer:
+    """Decides which ids a model gets for a task. It needs the tokenizer, and no weights."""
+
+    def __init__(
+        self,
+        config: TextSettings,
+        examples: Sequence[Task],
+        tokenizer: Any,
+        context_length: int | None,
+        end_token_ids: Collection[int] = (),
+    ) -> None:
+        self.prompt, self.examples, self.tokenizer = config.prompt, examples, tokenizer
+        self._end_token_ids = end_token_ids
+        self.limits = Limits(config.sampler.max_new_tokens, config.sampler.min_new_tokens, tuple(config.sampler.stop))
+        self.room_for_prompts = None if context_length is None else context_length - self.limits.max_new_tokens
+        # By task id, prompts to use in place of those that the tasks give.
+        self.fixed_prompts: Mapping[str, tuple[int, ...]] = {}
+
+    def prompt_ids(self, task: Task) -> tuple[int, ...]:
+        if self.fixed_prompts:
+            return self.fixed_prompts[task["id"]]
+        ids = self.encode(task, self.prompt.asked(task), self.solved_examples(task))
+        if self.room_for_prompts is not None and len(ids) > self.room_for_prompts:
+            longest = self.limits.max_new_tokens
+            raise PromptTooLongError(
+                f"{task['source']}, task {task['id']}: a prompt of {len(ids)} tokens and an answer of "
+                f"{longest} do not fit the model's {self.room_for_prompts + longest}. "
+                "Lower prompt.examples or sampler.max_new_tokens."
+            )
+        return ids
+
+    def solved_examples(self, task: Task) -> list[tuple[str, str]]:
+        """The question and the reply of each. A reply starts with its prefill, as the model's own will."""
+        prompt = self.prompt
+        own = [row for row in self.examples if row["source"] == task["source"]]
+        # Only a retention set has more.
+        if len(own) > prompt.examples:
+            own = Random(derive_seed("examples", task["question"])).sample(own, prompt.examples)
+        return [(prompt.asked(row), f"{around_question(row)[1]} {prompt.answered(row)}".strip()) for row in own]
+
+    def encode(self, task: Task, question: str, solved: Sequence[tuple[str, str]]) -> tuple[int, ...]:
+        """A prompt's ids, with `question` as the user's last message in the task's conversation."""
+        turns, prefill = around_question(task)
+        system, chat = self.prompt.system, self.prompt.chat
+        return tuple(encode_prompt(self.tokenizer, question, solved, system, chat=chat, turns=turns, prefill=prefill))
+
+    def question_start(self, prompt: Sequence[int]) -> int:
+        """Where a prompt leaves the system message and the solved examples, which no asker can change."""
+        return min(len(prompt) - 1, max(shared_length(prompt, beginning) for beginning in self._beginnings))
+
+    @cached_property
+    def _beginnings(self) -> list[tuple[int, ...]]:
+        blanks = [{"source": source, "question": ""} for source in {None, *(row["source"] for row in self.examples)}]
+        return [self.encode(task, self.prompt.asked(task), self.solved_examples(task)) for task in blanks]
+
+    def text_of(self, completion: Completion) -> str:
+        ids = completion.ids[:-1] if completion.stop_reason == "end_token" else completion.ids
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+
+    def completion_of(self, task: Task, answer: str) -> Completion:
+        """A given answer as if it had been sampled, cut to the length limit."""
+        _, prefill = around_question(task)
+        ends, limit = self._end_token_ids, self.limits.max_new_tokens
+        ids = encode_answer(self.tokenizer, ends, answer, chat=self.prompt.chat, after_prefill=bool(prefill))
+        return Completion(ids[:limit], [], "end_token" if len(ids) <= limit and ids[-1] in ends else "length")
+
+    def stops_early(self, answer: str) -> bool:
+        """Whether sampling would end this answer before its end."""
+        return any(text in answer.strip()[:-1] for text in self.limits.stop)
+
+
+def around_question(task: Mapping[str, Any]) -> tuple[list[dict[str, str]], str]:
+    """The turns before a task's question, and the prefill after it."""
+    messages = json.loads(task.get("messages") or "[]")
+    if messages and messages[-1]["role"] == "assistant":
+        return messages[:-2], messages[-1]["content"]
+    return messages[:-1], ""
 
 
 def encode_prompt(
@@ -50,15 +140,17 @@ def encode_prompt(
     return list(tokenizer("\n\n".join([system, *blocks] if system else blocks))["input_ids"])
 
 
-def encode_answer(policy: Policy, answer: str, *, chat: bool, after_prefill: bool = False) -> list[int]:
+def encode_answer(
+    tokenizer: Any, end_token_ids: Collection[int], answer: str, *, chat: bool, after_prefill: bool = False
+) -> list[int]:
     """The ids that the model would sample to give this answer after a prompt, through the token that ends it."""
-    tokenizer, ending = policy.tokenizer, []
-    if chat := chat and bool(tokenizer.chat_template):
+    chat, ending = chat and bool(tokenizer.chat_template), []
+    if chat:
         # A turn may end in another token than a text does.
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
         closing = tokenizer.apply_chat_template(turns, tokenize=False).rpartition(_MARK)[2]
         ending = tokenizer(closing, add_special_tokens=False)["input_ids"]
-    ends = [token for token in [*ending, tokenizer.eos_token_id] if token in policy.end_token_ids]
+    ends = [token for token in [*ending, tokenizer.eos_token_id] if token in end_token_ids]
     text = answer.strip() if chat and not after_prefill else f" {answer.strip()}".rstrip()
     # An answer is text, even where it spells a special token.
     return [*tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"], *ends[:1]]

@@ -19,8 +19,8 @@ from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from verigrad.experiments.continual.line import Event, history_rows
 from verigrad.experiments.continual.line_plot import draw_line
 from verigrad.experiments.launch import Launch
-from verigrad.loop.curves import read_curves
 from verigrad.loop.job import Watcher
+from verigrad.loop.summary import read_curves
 from verigrad.report import cards
 from verigrad.report.markdown import escape
 from verigrad.report.plots import draw_curves
@@ -81,7 +81,7 @@ class Artifacts:
         folder = launch.folder
         view = launch.plan.kind.view
         results = read_results(folder)
-        metrics = read_curves(folder)
+        metrics = read_curves(folder, launch.plan.kind)
         self._show(client, "progress", ProgressArtifact(progress=100, description=cards.progress_line(view, metrics)))
         self._show_curves(client, view, metrics)
         card = view.card(folder, results)

@@ -74,7 +74,7 @@ class ComparisonView(ABC):
         described = list(map(self._describe_run, runs))
         return {
             "method": config.method,
-            "is_given_answers": any(phase.algorithm.is_given_answers for phase in config.by_phase.values()),
+            "is_given_answers": any(phase.algorithm.given for phase in config.by_phase.values()),
             "mean": {name: mean_of(described, name) for name in self.figures},
             "runs": described,
             "config": config.model_dump(mode="json", exclude={"seed", "schedule", "promotion"}),

@@ -26,25 +26,6 @@ class Plot(NamedTuple):
         return f"### {title}\n\n{escape(self.caption)}\n\n![{title}]({self.data_url})"
 
 
-_OF_ALGORITHMS = (
-    Curve(
-        "Teacher coverage",
-        "Answers whose teacher had a solution or feedback to go by.",
-        {"teacher_coverage": ""},
-        is_share=True,
-    ),
-    Curve("Distillation loss", "How far the student is from its teacher.", {"distill_loss": ""}),
-    Curve("Value loss", "It falls as the critic learns to foresee the reward.", {"value_loss": ""}),
-    Curve(
-        "Pairs in order",
-        "Pairs whose chosen answer has gained on the rejected one.",
-        {"pair_accuracy": ""},
-        is_share=True,
-    ),
-    Curve("Supervised loss", "Nats per token of the given answers.", {"supervised_loss": ""}),
-    Curve("Attack radius", "How far the training attack may move each value.", {"sa_ppo/current_epsilon": ""}),
-    Curve("Robust KL", "How much the training attack changes the policy.", {"sa_ppo/kl_divergence": ""}),
-)
 COLOURS = ("#2563a8", "#c2570c", "#15703a")
 ImageFormat = Literal["svg", "png"]
 
@@ -53,7 +34,9 @@ def draw_curves(view: View[Any], metrics: Sequence[Row], form: ImageFormat = "sv
     """Draw the kind's main curve, and every other that some round has a value for."""
     known = {column for row in metrics for column, value in row.items() if value is not None}
     main, *others = view.curves()
-    others += _OF_ALGORITHMS
+    for column, metric in view.config.metrics.items():
+        if metric.title:
+            others.append(Curve(metric.title, metric.caption, {column: ""}, metric.is_share))
     curves = [main, *(curve for curve in others if known & curve.series.keys())]
     return [Plot(curve.title, curve.caption, _draw(curve, metrics, form)) for curve in curves]
 

@@ -1,5 +1,6 @@
 """A run's state after a round, as one safetensors file. Nothing is pickled."""
 
+import itertools
 import json
 import logging
 import zlib
@@ -13,6 +14,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from verigrad.store.files import FORMAT_VERSION, check_format_version, numbered_files, replacing
+from verigrad.store.parquet import read_as_stored
+from verigrad.store.run_folder import RunFolder
+from verigrad.util.hashing import digest
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +28,7 @@ KEPT = 2
 class Checkpoint:
     rounds: int
     # A hash of the settings and of every round so far, which ties the state to the stored tables.
-    course: str
+    history: str
     # Such as "policy", "best" and "exp_avg", each with one tensor for every parameter.
     tensors: dict[str, dict[str, torch.Tensor]]
     # What decides the rounding, besides the code and the processor.
@@ -36,7 +40,7 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     flat = {f"{part}/{name}": value for part, values in checkpoint.tensors.items() for name, value in values.items()}
     metadata = {
         "format_version": str(FORMAT_VERSION),
-        "course": checkpoint.course,
+        "course": checkpoint.history,
         "checksum": _checksum(flat),
         "setup": json.dumps(checkpoint.setup),
     }
@@ -47,17 +51,23 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
             path.unlink()
 
 
-def newest_checkpoint(folder: Path, courses: Sequence[str]) -> Checkpoint | None:
-    """The latest one that is whole and lies on the run's course. `courses[n]` is the hash after round n."""
+def histories_of(folder: RunFolder, key: str, rounds: int) -> list[str]:
+    """A hash for the start and for each round, of all that led to it. A column that is added later changes none."""
+    paths = (folder.round_table("metrics", number) for number in range(1, rounds + 1))
+    return list(itertools.accumulate((read_as_stored(path).to_pylist()[0] for path in paths), digest, initial=key))
+
+
+def newest_checkpoint(folder: Path, histories: Sequence[str]) -> Checkpoint | None:
+    """The latest one that is whole and belongs to these rounds. `histories[n]` is the hash after round n."""
     for number, path in reversed(numbered_files(folder).items()):
-        if number >= len(courses):
+        if number >= len(histories):
             continue
         try:
             checkpoint = _read(path, number)
         except (OSError, SafetensorError, ValueError) as error:
             logger.warning("%s: the checkpoint is damaged (%s), so it is not used.", path, error)
             continue
-        if checkpoint.course == courses[number]:
+        if checkpoint.history == histories[number]:
             return checkpoint
     return None
 

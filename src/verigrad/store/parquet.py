@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from verigrad.store.files import FORMAT_VERSION, check_format_version, replacing
 from verigrad.store.schemas import TableError, check_table
-from verigrad.store.tables import kind_metadata, kind_of
+from verigrad.store.tables import kind_metadata, kind_of, with_later_columns
 
 _VERSION, _KEY = b"verigrad.format_version", b"verigrad.key"
 _NOTE = b"verigrad.side_inputs"
@@ -27,6 +27,11 @@ def write_table(path: Path, name: str, table: pa.Table, key: str, note: dict[str
 
 
 def read_table(path: Path, name: str) -> pa.Table:
+    """With the columns that have been added since it was written."""
+    return check_table(name, with_later_columns(name, read_as_stored(path)), path)
+
+
+def read_as_stored(path: Path) -> pa.Table:
     try:
         table = pq.ParquetFile(path, page_checksum_verification=True).read()
     except FileNotFoundError as error:
@@ -36,7 +41,7 @@ def read_table(path: Path, name: str) -> pa.Table:
             f"{path}: is not a readable Parquet file: {str(error).strip().rstrip('.')}. {_RESTORE}"
         ) from error
     check_format_version((table.schema.metadata or {}).get(_VERSION, b"").decode(errors="replace") or None, path)
-    return check_table(name, table, path)
+    return table
 
 
 def key_of(table: pa.Table) -> str:

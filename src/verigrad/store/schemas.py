@@ -1,9 +1,6 @@
-"""The pandera schema of every table."""
+"""Check a table: Arrow compares its columns and types, and pandera its values."""
 
 import functools
-import hashlib
-import importlib.util
-import sys
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -11,27 +8,15 @@ import pandera.pyarrow as pandera
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from verigrad.store.tables import COLUMNS, arrow_schema, columns_of, kind_of
+from verigrad.store.tables import NULLABLE, OPEN_TABLES, columns_of, kind_of
 from verigrad.types import FAILURES, KindName, Status, StopReason
 from verigrad.util.errors import InputError
-
-if not importlib.util.find_spec("pyspark"):
-    # pandera would try to import this again for every column, which is a quarter of a check's time.
-    sys.modules.setdefault("pandera.engines.pyspark_engine", None)  # type: ignore[arg-type]
 
 
 class TableError(InputError):
     """A table is unreadable, or breaks its schema."""
 
 
-_NULLABLE = frozenset(COLUMNS["update"].keys() - {"updates"}) | frozenset(
-    "reward shaped_reward extracted ema_distance validation_accuracy validation_range mean_reward accuracy well_formed "
-    "reasoning_steps messages row sampler_logprobs entropy advantage teacher_prompt_ids pair phase teacher_coverage "
-    "pairs dropped_pairs given".split()
-)
-_NULLABLE_IN_CONTROL = (_NULLABLE - {"reward", "advantage"}) | frozenset(
-    "correct mean_length validation_return validation_worst_return eval/robustness".split()
-)
 _SHARES = ("signal_share", "accuracy", "well_formed", "cut_off", "validation_accuracy", "teacher_coverage")
 _COLUMN_CHECKS = {
     "stop_reason": pandera.Check.isin(get_args(StopReason)),
@@ -53,8 +38,6 @@ _UNIQUE_IN_CONTROL = _UNIQUE | {
     "evaluation": ["round", "policy", "task_id", "attack", "radius"],
 }
 
-_REMEMBERED = 10_000
-_passed: set[tuple[str, KindName, bytes]] = set()
 
 # A rule gives true for each row that keeps it.
 _Rule = Callable[[pa.Table], Any]
@@ -104,61 +87,50 @@ def _rules(columns: dict[str, pa.DataType]) -> dict[str, _Rule]:
 
 
 @functools.cache
-def schema_for(name: str, kind: KindName, *, values_only: bool = False) -> pandera.DataFrameSchema:
-    """`values_only` is for a table that `_has_its_form`, and leaves out the columns that have nothing more to check."""
-    columns, nullable = columns_of(name, kind), _nullable(kind)
-    unique = _UNIQUE_IN_CONTROL if kind == "control" else _UNIQUE
-    rules = _rules(columns)
-
-    def keeps_rules(data: pandera.PyArrowData) -> bool:
-        for description, rule in rules.items():
-            if (row := pc.index(rule(data.table), False).as_py()) >= 0:
-                raise ValueError(f"row {row}: {description}")
-        return True
-
-    return pandera.DataFrameSchema(
-        {
-            column: pandera.Column(held, _COLUMN_CHECKS.get(column), nullable=column in nullable)
-            for column, held in columns.items()
-            if not values_only or column in _COLUMN_CHECKS or column in unique.get(name, ())
-        },
-        checks=pandera.Check(keeps_rules),
-        unique=unique.get(name),
-        strict=not values_only,
-        name=name,
-    )
+def schema_for(name: str, kind: KindName) -> pandera.DataFrameSchema:
+    columns = columns_of(name, kind)
+    unique = (_UNIQUE_IN_CONTROL if kind == "control" else _UNIQUE).get(name)
+    checked = {
+        column: pandera.Column(held, _COLUMN_CHECKS.get(column), nullable=column in NULLABLE[kind])
+        for column, held in columns.items()
+        if column in _COLUMN_CHECKS or column in (unique or ())
+    }
+    return pandera.DataFrameSchema(checked, checks=pandera.Check(_keeps_rules), unique=unique, name=name)
 
 
-def _nullable(kind: KindName) -> frozenset[str]:
-    return _NULLABLE_IN_CONTROL if kind == "control" else _NULLABLE
+def _keeps_rules(data: pandera.PyArrowData) -> bool:
+    table = data.table
+    for description, rule in _rules(dict(zip(table.column_names, table.schema.types, strict=True))).items():
+        row = pc.index(rule(table), False).as_py()
+        if row >= 0:
+            raise ValueError(f"row {row}: {description}")
+    return True
 
 
-def _has_its_form(name: str, kind: KindName, table: pa.Table) -> bool:
-    """The right columns and types, and no null out of place. Arrow knows at once, and pandera takes long a column."""
-    required = (table[column] for column in table.column_names if column not in _nullable(kind))
-    return table.schema.equals(arrow_schema(name, kind)) and not any(column.null_count for column in required)
+def _fault_of_form(name: str, table: pa.Table) -> str | None:
+    kind = kind_of(table)
+    columns = columns_of(name, kind)
+    if missing := [column for column in columns if column not in table.column_names]:
+        return f"column '{missing[0]}' is missing"
+    for field, values in zip(table.schema, table.columns, strict=True):
+        wanted = columns.get(field.name, pa.float64() if name in OPEN_TABLES else None)
+        if wanted is None:
+            return f"column '{field.name}' is not one of its columns"
+        if field.type != wanted:
+            return f"column '{field.name}' should hold {wanted}, and not {field.type}"
+        if values.null_count and field.name in columns and field.name not in NULLABLE[kind]:
+            return f"column '{field.name}' has an empty cell"
+    return None
 
 
 def check_table(name: str, table: pa.Table, place: object) -> pa.Table:
-    """A check takes tens of milliseconds at any size, so one of the very same content is not made twice."""
-    if (content := (name, kind := kind_of(table), _fingerprint(table))) in _passed:
-        return table
+    if fault := _fault_of_form(name, table):
+        raise TableError(f"{place}: the {name} table fails its schema: {fault}")
     try:
-        schema_for(name, kind, values_only=_has_its_form(name, kind, table)).validate(table)
+        schema_for(name, kind_of(table)).validate(table)
     except (pandera.errors.SchemaError, pandera.errors.SchemaErrors) as error:
         cause = " ".join(str(error).split())[:400]
         if isinstance(column := getattr(error, "schema", None), pandera.Column):
             cause = f"column '{column.name}': {cause}"
         raise TableError(f"{place}: the {name} table fails its schema: {cause}") from error
-    if len(_passed) >= _REMEMBERED:
-        _passed.clear()
-    _passed.add(content)
     return table
-
-
-def _fingerprint(table: pa.Table) -> bytes:
-    """Of the columns' names, types and values, which are all that a schema looks at."""
-    total = hashlib.blake2b(table.schema.remove_metadata().serialize(), digest_size=16)
-    for batch in table.to_batches():
-        total.update(batch.serialize())
-    return total.digest()

@@ -28,7 +28,9 @@ def read_whole_table(folder: RunFolder, name: str) -> pa.Table:
     if name == "evaluation":
         paths = [path for number, path in numbered_files(folder.table_folder(name)).items() if number <= finished]
     tables = [read_table(path, name) for path in paths]
-    return pa.concat_tables([make_table(name, [], kind_of(tables[0]) if tables else "text"), *tables])
+    empty = make_table(name, [], kind_of(tables[0]) if tables else "text")
+    # An algorithm's own figures may be in some rounds only.
+    return pa.concat_tables([empty, *tables], promote_options="default")
 
 
 def has_validated(metrics: Row) -> bool:

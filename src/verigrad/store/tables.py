@@ -1,16 +1,19 @@
-"""The columns of every table. docs/run-folder.md says what each holds."""
+"""The columns of every table. docs/run-folder.md says what each holds, and docs/control.md those of a control run.
+
+A later release may add a column, if it is nullable: tables that lack it get it as they are read.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
 
-from verigrad.store.control_columns import CONTROL_COLUMNS, ROBUSTNESS
 from verigrad.types import KindName
 
 _KIND = b"verigrad.kind"
 _TEXT, _INT, _FLOAT, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
-_IDS = pa.list_(pa.int32())
+_SINGLE = pa.float32()
+_IDS, _VECTOR = pa.list_(pa.int32()), pa.list_(_SINGLE)
 _TASK = {
     "id": _TEXT,
     "question": _TEXT,
@@ -32,6 +35,19 @@ _TOKENS = {
     "policy_version": _INT,
 }
 _VERDICT = {"reward": _FLOAT, "correct": _BOOL, "status": _TEXT, "feedback": _TEXT, "extracted": _TEXT}
+_ROBUSTNESS = {
+    "sa_ppo/kl_method": _TEXT,
+    **{
+        f"sa_ppo/{name}": _FLOAT
+        for name in "current_epsilon robust_kl_coef pgd_steps adversarial_ratio kl_divergence robust_kl_penalty".split()
+    },
+}
+# The shipped algorithms' figures are in every run's table, so that the tables of any two runs can be joined.
+_OF_ALGORITHMS = dict.fromkeys(
+    "distill_loss teacher_gap value_loss value_clip_fraction explained_variance "
+    "margin pair_accuracy chosen_log_ratio supervised_loss".split(),
+    _FLOAT,
+)
 _UPDATE = {
     "updates": _INT,
     "loss": _FLOAT,
@@ -41,12 +57,8 @@ _UPDATE = {
     "learning_rate": _FLOAT,
     "horizon": _INT,
     **dict.fromkeys(("logprob_gap", "mean_logprob_gap", "truncated_share"), _FLOAT),
-    # SDPO's, PPO's, DPO's and supervised training's own.
-    **dict.fromkeys(("distill_loss", "teacher_gap"), _FLOAT),
-    **dict.fromkeys(("value_loss", "value_clip_fraction", "explained_variance"), _FLOAT),
-    **dict.fromkeys(("margin", "pair_accuracy", "chosen_log_ratio"), _FLOAT),
-    "supervised_loss": _FLOAT,
-    **ROBUSTNESS,
+    **_OF_ALGORITHMS,
+    **_ROBUSTNESS,
 }
 _EMA = {"ema_distance": _FLOAT}
 _PLATEAU = {"validation_range": _FLOAT, "plateau": _BOOL}
@@ -120,6 +132,74 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
 }
 
 
+# A group is one copy of the environment, and a sample one of its steps in the round.
+_STEP = {
+    "round": _INT,
+    "group": _INT,
+    "sample": _INT,
+    "observation": _VECTOR,
+    "action": _VECTOR,
+    "sampler_logprob": _SINGLE,
+    "value": _SINGLE,
+    "discounted_return": _FLOAT,
+}
+_RETURN = {"reward": _FLOAT, "length": _INT, "terminated": _BOOL, "correct": _BOOL}
+_CONTROL_UPDATE = {
+    "updates": _INT,
+    "horizon": _INT,
+    **dict.fromkeys(("loss", "kl", "clip_fraction", "entropy", "grad_norm", "learning_rate", "logprob_gap"), _FLOAT),
+    **dict.fromkeys(("value_loss", "value_clip_fraction", "explained_variance"), _FLOAT),
+    **_ROBUSTNESS,
+}
+
+CONTROL_COLUMNS: dict[str, dict[str, pa.DataType]] = {
+    "split": {"id": _TEXT, "seed": _INT},
+    "tasks": {"round": _INT, "group": _INT, "seed": _INT},
+    "rollouts": {
+        **_STEP,
+        "episode": _INT,
+        "length": _INT,
+        "reward": _FLOAT,
+        "episode_return": _FLOAT,
+        "terminated": _BOOL,
+        "truncated": _BOOL,
+        "next_value": _SINGLE,
+    },
+    "verdicts": {"round": _INT, "group": _INT, "episode": _INT, **_RETURN},
+    "batch": {**_STEP, "advantage": _SINGLE, "target": _SINGLE},
+    "update": _CONTROL_UPDATE,
+    "history": {"round": _INT, "validation_return": _FLOAT},
+    "metrics": {
+        **dict.fromkeys(("round", "samples", "budget_used", "episodes"), _INT),
+        **dict.fromkeys(("mean_reward", "accuracy", "mean_length"), _FLOAT),
+        **_CONTROL_UPDATE,
+        **dict.fromkeys(("validation_return", "validation_worst_return", "eval/robustness"), _FLOAT),
+        **dict.fromkeys(("validation_accuracy", "validation_range"), _FLOAT),
+        "plateau": _BOOL,
+    },
+    "evaluation": {"round": _INT, "policy": _TEXT, "task_id": _TEXT, "attack": _TEXT, "radius": _FLOAT, **_RETURN},
+}
+
+# These may also hold any figures of an algorithm's own, as floats.
+OPEN_TABLES = ("update", "metrics")
+# The names that a user's algorithm may not give to a metric.
+RESERVED_METRICS = (
+    COLUMNS["metrics"].keys()
+    - _OF_ALGORITHMS.keys()
+    - {"kl", "clip_fraction", "teacher_coverage", "pairs", "dropped_pairs"}
+)
+_NULLABLE = frozenset(_UPDATE.keys() - {"updates"}) | frozenset(
+    "reward shaped_reward extracted ema_distance validation_accuracy validation_range mean_reward accuracy well_formed "
+    "reasoning_steps messages row sampler_logprobs entropy advantage teacher_prompt_ids pair phase teacher_coverage "
+    "pairs dropped_pairs given".split()
+)
+NULLABLE: dict[KindName, frozenset[str]] = {
+    "text": _NULLABLE,
+    "control": (_NULLABLE - {"reward", "advantage"})
+    | frozenset("correct mean_length validation_return validation_worst_return eval/robustness".split()),
+}
+
+
 def columns_of(name: str, kind: KindName) -> dict[str, pa.DataType]:
     return (COLUMNS | CONTROL_COLUMNS if kind == "control" else COLUMNS)[name]
 
@@ -138,5 +218,18 @@ def kind_of(table: pa.Table) -> KindName:
 
 
 def make_table(name: str, rows: Iterable[Mapping[str, Any]], kind: KindName = "text") -> pa.Table:
-    """Keys that the table has no column for are left out."""
-    return pa.Table.from_pylist(list(rows), schema=arrow_schema(name, kind))
+    """An open table gains a column for each key that it lacks. Any other takes only its own columns from the rows."""
+    listed, schema = list(rows), arrow_schema(name, kind)
+    if name in OPEN_TABLES:
+        for key in sorted({key for row in listed for key in row} - {*schema.names}):
+            schema = schema.append(pa.field(key, _FLOAT))
+    return pa.Table.from_pylist(listed, schema=schema)
+
+
+def with_later_columns(name: str, table: pa.Table) -> pa.Table:
+    """A stored table with the nullable columns that it lacks, each empty and in its place."""
+    kind = kind_of(table)
+    for index, field in enumerate(arrow_schema(name, kind)):
+        if field.name not in table.column_names and field.name in NULLABLE[kind]:
+            table = table.add_column(min(index, table.num_columns), field, pa.nulls(len(table), field.type))
+    return table

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from verigrad.algorithms.rescoring import ask_for_logprobs
-from verigrad.model.logprobs import Exchange
+from verigrad.model.rescoring import ask_for_logprobs
 from verigrad.model.sampling.interface import Limits, Request
-from verigrad.text.runtime import Runtime
+from verigrad.store.tables import make_table
+from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
-from verigrad.text.training import step_gradients
-from verigrad.types import PhaseStart
+from verigrad.text.stages import TEXT_STAGES
+from verigrad.types import Exchange, PhaseStart
 from verigrad.util import ranks
 
 
@@ -16,16 +16,17 @@ def follow() -> Any:
     """Returns what the leader's work came to."""
     while True:
         match ranks.next_job():
-            case "load", [settings]:
-                runtime = Runtime(TextPipeline.model_validate(settings), examples=[])
+            case "load", [settings, examples]:
+                runtime = TextRuntime(TextPipeline.model_validate(settings), TEXT_STAGES, examples)
+                learner = runtime.learner
             case "sample", [requests, [longest, shortest, stop]]:
                 asked = [Request(tuple(prompt), *rest) for prompt, *rest in requests]
-                runtime.sampler.sample(asked, Limits(longest, shortest, tuple(stop)))
+                runtime.sampler.engine.sample(asked, Limits(longest, shortest, tuple(stop)))
             case "score", [rows, temperature]:
-                ask_for_logprobs(runtime.policy, [Exchange(*row) for row in rows], temperature, runtime.budget)
-            case "train", [phase, round_number, batch]:
+                ask_for_logprobs(learner.policy, [Exchange(*row) for row in rows], temperature, learner.budget)
+            case "train", [phase, horizon, round_number, batch]:
                 runtime.enter(PhaseStart(*phase))
-                for _ in step_gradients(runtime, round_number, batch):
-                    pass
+                learner.config = runtime.config.model_copy(update={"rounds": horizon})
+                TEXT_STAGES.train(runtime, round_number, make_table("batch", batch))
             case "stop", [outcome]:
                 return outcome

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from verigrad.config.algorithms import Dpo, Sft
+from verigrad.algorithms.algorithm import Algorithm
 from verigrad.config.tasks import SourceEntry
 from verigrad.envs.rewards.verifier_process import pin_verifier
 from verigrad.envs.sources.locate import Snapshot, locate, locate_in, pin_files
@@ -72,7 +72,8 @@ class TextPlanner(Planner[TextPipeline]):
         settings.get("reward", {}).pop("retry_seconds", None)
         if step == "holdout" and config.perturbations:
             settings["evaluation"]["epsilon"] = config.evaluation.epsilon
-        if step == "train" and any(map(_reads_given_answers, config.by_phase.values())):
+        answers = (phase.algorithm.given for phase in config.by_phase.values())
+        if step == "train" and any(given and given.path for given in answers):
             # Given answers to hold-out tasks are left out of training.
             settings["evaluation"]["size"] = config.evaluation.size
         return settings
@@ -101,7 +102,7 @@ class TextPlanner(Planner[TextPipeline]):
             with pinning("benchmarks", "sets"):
                 inputs["benchmarks"][entry.path or entry.name] = pin_files(benchmark_files(entry))
         for name, phase in config.by_phase.items():
-            inputs["algorithm"] |= _pin_given(phase, *(("phases", name) if name else ()))
+            inputs["algorithm"] |= _pin_algorithm(phase.algorithm, *(("phases", name) if name else ()))
         return inputs
 
     def _pin_source(self, section: str, source: SourceEntry, inputs: Inputs) -> None:
@@ -176,22 +177,20 @@ def _model_under(adapter: str) -> dict[str, Any]:
     return dict(settings["model"])
 
 
-def _reads_given_answers(config: TextPipeline) -> bool:
-    """Whether it trains on a file of pairs, or on another run's rollouts."""
-    algorithm = config.algorithm
-    return algorithm.is_given_answers and any(getattr(algorithm, key, None) for key in ("pairs", "run"))
+def _pin_algorithm(algorithm: Algorithm, *place: str) -> dict[str, str]:
+    """Hash a user's algorithm, and the answers that it is given. Pairs are read too, to find a fault early."""
+    pins, given = {}, algorithm.given
+    if names_function(algorithm.name):
+        with pinning(*place, "algorithm", "name"):
+            pins[str(file_of(algorithm.name))] = pin_code(algorithm.name)
+    if given and given.path:
+        from verigrad.envs.sources.given import pin_rollouts, read_pairs
 
-
-def _pin_given(config: TextPipeline, *place: str) -> dict[str, str]:
-    """Hash the answers that a phase is given. Pairs are read too, so that a fault is found before the model loads."""
-    algorithm = config.algorithm
-    if not _reads_given_answers(config):
-        return {}
-    from verigrad.envs.sources.given import pin_rollouts, read_pairs
-
-    if isinstance(algorithm, Dpo) and algorithm.pairs:
-        with pinning(*place, "algorithm", "pairs"):
-            read_pairs(algorithm.pairs)
-            return {algorithm.pairs: pin_files(locate(algorithm.pairs, None))}
-    with pinning(*place, "algorithm", "run"):
-        return {algorithm.run: pin_rollouts(algorithm.run)} if isinstance(algorithm, Sft) and algorithm.run else {}
+        if given.source == "pairs":
+            with pinning(*place, "algorithm", "pairs"):
+                read_pairs(given.path)
+                pins[given.path] = pin_files(locate(given.path, None))
+        else:
+            with pinning(*place, "algorithm", "run"):
+                pins[given.path] = pin_rollouts(given.path)
+    return pins

@@ -10,14 +10,14 @@ import pyarrow.compute as pc
 
 from verigrad.envs.rewards.judge import Judge
 from verigrad.envs.sources.benchmarks import BENCHMARKS, as_benchmarks_are_asked, benchmark_tasks
-from verigrad.loop.splits import draw_split
+from verigrad.loop.runtime import Stages
 from verigrad.store.schemas import check_table
 from verigrad.text.evaluation.perturbations import by_perturbation
 from verigrad.text.evaluation.scores import accuracy, score_split
 from verigrad.text.perturbed import evaluate_perturbed
-from verigrad.text.runtime import Runtime
+from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
-from verigrad.text.stages import TEXT_STAGES
+from verigrad.text.splits import draw_split
 from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.text.view import benchmark_remarks
 
@@ -25,31 +25,33 @@ logger = logging.getLogger(__name__)
 
 
 def score_policy(
-    config: TextPipeline, pipeline: str | None, split: str | None, adapter: TrainedAdapter | None = None
+    config: TextPipeline, stages: Stages, pipeline: str | None, split: str | None, adapter: TrainedAdapter | None = None
 ) -> dict[str, Any]:
     """Score the policy that the pipeline would start from: on a split, or with none, on the benchmarks."""
     about = {"model": config.model.name, "revision": config.model.revision, "adapter": config.lora.start}
-    scores = score_on_split(config, split, adapter) if split else _score_on_benchmarks(config)
+    scores = score_on_split(config, stages, split, adapter) if split else _score_on_benchmarks(config, stages)
     return {**about, "pipeline": pipeline, **scores}
 
 
-def score_on_split(config: TextPipeline, split: str, adapter: TrainedAdapter | None = None) -> dict[str, Any]:
+def score_on_split(
+    config: TextPipeline, stages: Stages, split: str, adapter: TrainedAdapter | None = None
+) -> dict[str, Any]:
     """Score a split's tasks. An adapter's run gives them, if it has them."""
     split_of = adapter.split if adapter and adapter.has_tasks_of(config) else partial(draw_split, config)
     tasks = split_of(split)
-    runtime = Runtime(config, split_of("examples").to_pylist())
+    runtime = TextRuntime(config, stages, split_of("examples").to_pylist())
     runtime.judge = Judge.of(config, tasks.to_pylist())
     scores = {"split": split, **_score(runtime, tasks, split)}
     if config.perturbations:
-        answers = evaluate_perturbed(runtime, tasks, lambda by, own: TEXT_STAGES.evaluate(by, 0, own, "scored", 0))
+        answers = evaluate_perturbed(runtime, 0, tasks, "scored")
         scores["perturbations"] = {name: accuracy(own) for name, own in by_perturbation(answers.to_pylist()).items()}
     return scores
 
 
-def _score_on_benchmarks(config: TextPipeline) -> dict[str, Any]:
+def _score_on_benchmarks(config: TextPipeline, stages: Stages) -> dict[str, Any]:
     tasks = benchmark_tasks(config)
     results = {}
-    runtime = Runtime(as_benchmarks_are_asked(config), examples=[])
+    runtime = TextRuntime(as_benchmarks_are_asked(config), stages)
     for name in (entry.name for entry in config.benchmarks.sets):
         scores = _score(runtime, tasks.filter(pc.field("source") == name), BENCHMARKS[name].title)
         results[name] = {**scores, "remarks": benchmark_remarks(BENCHMARKS[name].title, scores)}
@@ -58,10 +60,12 @@ def _score_on_benchmarks(config: TextPipeline) -> dict[str, Any]:
     return {"max_new_tokens": config.benchmarks.max_new_tokens, "benchmarks": results}
 
 
-def _score(runtime: Runtime, tasks: pa.Table, label: str) -> dict[str, Any]:
+def _score(runtime: TextRuntime, tasks: pa.Table, label: str) -> dict[str, Any]:
     config = runtime.config
+    # Starting these is no part of an answer's time.
+    _ = runtime.judge, runtime.sampler
     started = time.perf_counter()
     logger.info("Scoring %s on %d %s tasks.", config.lora.start or config.model.name, len(tasks), label)
-    answers = TEXT_STAGES.evaluate(runtime, 0, tasks, "scored", config.evaluation.k)
+    answers = runtime.stages.evaluate(runtime, 0, tasks, "scored", config.evaluation.k)
     seconds = (time.perf_counter() - started) / len(answers)
     return {**score_split(check_table("evaluation", answers, label).to_pylist()), "seconds_per_answer": seconds}

@@ -1,157 +1,128 @@
-"""What stays in memory from stage to stage."""
+"""What stays in memory from stage to stage: a task stream, a renderer, a sampler, a judge and a learner."""
 
 import copy
+import logging
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Self
 
-import torch
-
-from verigrad.algorithms.ppo import Critic
-from verigrad.algorithms.supervised import Supervisor
-from verigrad.config.algorithms import Ppo, Sft
+from verigrad.algorithms.learner import Learner
+from verigrad.algorithms.registry import blaming
+from verigrad.config.text_settings import TextSettings
 from verigrad.envs.rewards.judge import Judge
-from verigrad.model.adapters import read_adapter
-from verigrad.model.embedding_shift import typical_embeddings
-from verigrad.model.fast.compiled import compiler_version
-from verigrad.model.fast.prefix_tree import shared_length
-from verigrad.model.loading import load_policy, load_whole_weights
-from verigrad.model.sampling.interface import Sampler
+from verigrad.loop.runtime import Stages
+from verigrad.model.loading import load_policy
+from verigrad.model.renderer import Renderer
+from verigrad.model.sampling.interface import Request
 from verigrad.model.sampling.local import LocalSampler
 from verigrad.model.vllm.discovery import with_chosen_sampler
-from verigrad.model.vllm.remote import Pending, VllmSampler
+from verigrad.model.vllm.remote import VllmSampler
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.text.prompter import Prompter
+from verigrad.text.actor import Actor
 from verigrad.text.settings import TextPipeline
-from verigrad.types import Completion, PhaseStart, Row, Weights
+from verigrad.text.task_stream import TaskStream
+from verigrad.types import PhaseStart, Row, Task
 from verigrad.util import ranks
-from verigrad.util.memory import TokenBudget
+from verigrad.util.hashing import derive_seed
+
+logger = logging.getLogger(__name__)
 
 
 # Not a dataclass: Prefect would walk through one, model and all, on every task call.
-class Runtime(Prompter):
+class TextRuntime:
+    """Each part starts when it is first used, so a fault in a verifier can be found before the model loads."""
+
     def __init__(
-        self, config: TextPipeline, examples: Sequence[Row], folder: RunFolder | None = None, *, is_guest: bool = False
+        self,
+        pipeline: TextPipeline,
+        stages: Stages,
+        examples: Sequence[Task] = (),
+        folder: RunFolder | None = None,
+        *,
+        read_only: bool = False,
     ) -> None:
-        """`folder` is where a later phase finds the rollouts of earlier ones.
-
-        A guest only reads it, and leaves alone the adapters that its run may have on a server.
-        """
-        config = with_chosen_sampler(config)
-        # The other ranks are sent their weights.
-        ranks.announce("load", config.model_dump(mode="json", exclude={"lora": {"start"}, "schedule": True}))
-        self.policy = load_policy(config)
-        super().__init__(config, examples, self.policy.tokenizer, self.policy.context_length, folder)
-        self.sampler: Sampler = (
-            VllmSampler(self.policy, config, folder.work if folder and not is_guest else None)
-            if config.sampler.name == "vllm"
-            else LocalSampler(self.policy, config.sampler.batch_tokens)
-        )
-        # The next round's answers, if they are being sampled already, and the version that they are sampled from.
-        self.ahead: tuple[Pending, int] | None = None
-        # The number of optimiser steps so far.
-        self.policy_version = 0
-        self._begin(self.phase)
-
-    def enter(self, phase: PhaseStart) -> None:
-        """A phase starts from the weights as they are, with everything else anew, as a run of its own would."""
-        if phase != self.phase:
-            self._begin(phase)
-            vars(self).pop("source", None)
-
-    def _begin(self, phase: PhaseStart) -> None:
-        self.phase, self.config = phase, self.pipeline.in_phase(phase.name)
-        self.reference = self.policy.weights() if phase.rounds_before else self.policy.initial_weights
-        self.ema: Weights | None = self.policy.weights() if self.config.keeps_average else None
-        self.critic = Critic(self.policy) if isinstance(self.config.algorithm, Ppo) else None
-        self.trained = self.policy.parameters | dict(self.critic.named_parameters("critic") if self.critic else ())
-        training, can_retry = self.config.training, not self.policy.is_sharded
-        self.budget = TokenBudget(training.micro_batch_tokens, "training.micro_batch_tokens", can_retry=can_retry)
-        self.optimizer = torch.optim.AdamW(
-            self.trained.values(), betas=(training.adam_beta1, training.adam_beta2), weight_decay=training.weight_decay
-        )
-        self.given = None
-
-    @property
-    def device(self) -> torch.device:
-        return self.policy.model.device
-
-    def other_state(self) -> dict[str, Weights]:
-        """What a checkpoint needs besides the trained weights and the optimiser."""
-        return {"ema": self.ema or {}, "reference": self.reference if self.phase.rounds_before else {}}
-
-    def load_other_state(self, stored: dict[str, Weights]) -> None:
-        ema, reference = (
-            {name: value.to(self.device) for name, value in stored.get(part, {}).items()}
-            for part in ("ema", "reference")
-        )
-        self.ema, self.reference = ema or None, reference or self.reference
-
-    def read_weights(self, folder: Path) -> Weights:
-        return read_adapter(folder, self.policy)
-
-    def untrained_weights(self) -> Weights:
-        """Those with which the policy is `model.name` itself, whatever `lora.start` says."""
-        if self.policy.has_adapter:
-            return {name: torch.zeros_like(value) for name, value in self.policy.initial_weights.items()}
-        return load_whole_weights(self.pipeline.model)
-
-    def describe(self) -> Row:
-        dtype = str(self.policy.model.dtype).removeprefix("torch.")
-        compiler = compiler_version() if self.policy.compiled else None
-        return {"fast_path": self.policy.fast, "compiler": compiler, "device": self.device.type, "dtype": dtype}
-
-    def close(self) -> None:
-        """Stop any server that the sampler has started."""
-        self.sampler.close()
-
-    def warm_up(self) -> None:
-        """Importing TRL takes seconds, which are no part of a round's time."""
-        if isinstance(self.config.algorithm, Sft):
-            _ = self.supervisor
+        """One that is `read_only` leaves alone the adapters that the folder's run may have on a server."""
+        self.pipeline, self.stages = with_chosen_sampler(pipeline), stages
+        self.phase = PhaseStart(next(iter(pipeline.by_phase)), 0)
+        self.config = self.pipeline.in_phase(self.phase.name)
+        # Whether the stages are answering held-back tasks, and not those of a round.
+        self.is_scoring = False
+        self._examples, self._folder, self._read_only = examples, folder, read_only
+        self.tasks = TaskStream(self.pipeline, examples, folder)
 
     @cached_property
-    def supervisor(self) -> Supervisor:
-        return Supervisor(self.policy)
+    def learner(self) -> Learner:
+        logger.info("Loading %s.", self.pipeline.subject)
+        # The other ranks are sent their weights.
+        settings = self.pipeline.model_dump(mode="json", exclude={"lora": {"start"}, "schedule": True})
+        ranks.announce("load", settings, self._examples)
+        return Learner(load_policy(self.pipeline), self.config, self.phase)
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        return self._renderer_for(self.pipeline, self._examples)
+
+    @cached_property
+    def sampler(self) -> Actor:
+        policy, config = self.learner.policy, self.config
+        if config.sampler.name == "vllm":
+            work = self._folder.work if self._folder and not self._read_only else None
+            return Actor(VllmSampler(policy, self.pipeline, work), self._for_training)
+        return Actor(LocalSampler(policy, config.sampler.batch_tokens), self._for_training)
 
     @cached_property
     def judge(self) -> Judge:
-        path = self.folder and self.folder.split("validation")
+        path = self._folder and self._folder.split("validation")
         return Judge.of(self.pipeline, read_table(path, "split").to_pylist() if path and path.exists() else ())
 
-    def asking(self, config: Any, examples: Sequence[Row] = ()) -> "Runtime":
+    def _renderer_for(self, config: TextSettings, examples: Sequence[Task]) -> Renderer:
+        policy = self.learner.policy
+        return Renderer(config, examples, policy.tokenizer, policy.context_length, policy.end_token_ids)
+
+    def _for_training(self, task: Row, prompt: tuple[int, ...]) -> Request:
+        config, sampler = self.config, self.config.sampler
+        seed = derive_seed(config.training_seed, "rollout", task["round"], task["group"])
+        return Request(prompt, config.algorithm.group_size, seed, sampler.temperature, sampler.top_k, sampler.top_p)
+
+    def replacing(self, **parts: object) -> Self:
+        """A runtime with the same policy, and some other parts."""
+        shared = {
+            name: getattr(self, name) for name in ("judge", "learner", "renderer", "sampler") if name not in parts
+        }
+        other = copy.copy(self)
+        vars(other).update(shared | parts)
+        return other
+
+    def asking(self, config: TextSettings, examples: Sequence[Task] = ()) -> Self:
         """The same policy, with another pipeline's prompts, limits and verifiers."""
-        other = copy.copy(self)
-        other.config, other.examples, other.judge = config, examples, Judge.of(config)
-        return other
+        return self.replacing(judge=Judge.of(config), renderer=self._renderer_for(config, examples))
 
-    def prompting(self, prompts: Mapping[str, tuple[int, ...]], sampler: Sampler) -> "Runtime":
-        other = copy.copy(self)
-        other.prompts, other.sampler, other.judge = prompts, sampler, self.judge
-        return other
+    def prompting(self, prompts: Mapping[str, tuple[int, ...]]) -> Self:
+        """The same policy, given these prompts for the tasks that have these ids."""
+        renderer = copy.copy(self.renderer)
+        renderer.fixed_prompts = prompts
+        return self.replacing(renderer=renderer)
 
-    @cached_property
-    def embedding_size(self) -> tuple[float, int]:
-        """The root mean square of an embedding's values, which is the unit of an attack's radius, and their number."""
-        embeddings = typical_embeddings(self.policy)
-        return embeddings.square().mean().sqrt().item(), embeddings.shape[1]
+    # The rest is what the loop asks of any runtime.
 
-    def question_start(self, prompt: Sequence[int]) -> int:
-        """Where a prompt leaves the system message and the solved examples, which no asker can change."""
-        return min(len(prompt) - 1, max(shared_length(prompt, beginning) for beginning in self._beginnings))
+    def enter(self, phase: PhaseStart) -> None:
+        if phase != self.phase:
+            self.phase, self.config = phase, self.pipeline.in_phase(phase.name)
+            self.tasks.enter(phase)
+            self.learner.begin(self.config, phase)
+        # Making the algorithm's state may take seconds, which are no part of a round's time.
+        with blaming(self.config.algorithm):
+            _ = self.learner.optimizer
 
-    @cached_property
-    def _beginnings(self) -> list[tuple[int, ...]]:
-        blanks = [{"source": source, "question": ""} for source in {None, *(row["source"] for row in self.examples)}]
-        return [self.encode(task, self.config.prompt.asked(task), self.solved_examples(task)) for task in blanks]
+    def note_validation(self, round_number: int, answers: Sequence[Row]) -> list[str]:
+        raised = self.tasks.follow_curriculum(round_number, answers)
+        return [f"The curriculum raises {source} to level {level}." for source, level in raised.items()]
 
-    def follow_curriculum(self, round_number: int, answers: Sequence[Row]) -> dict[str, int]:
-        """A validation that was made only because a run ended there is left out, so extending it changes nothing."""
-        is_regular = round_number % self.config.evaluation.every == 0
-        return self.ladder.observe(answers) if self.ladder and is_regular else {}
+    def sample_ahead(self, round_number: int) -> None:
+        if self.config.sampler.overlap and not self.config.algorithm.given:
+            self.sampler.begin(self.tasks.draw(round_number, 0, self.renderer), self.renderer, self.learner.version)
 
-    def text_of(self, completion: Completion) -> str:
-        ids = completion.ids[:-1] if completion.stop_reason == "end_token" else completion.ids
-        return str(self.policy.tokenizer.decode(ids, skip_special_tokens=True))
+    def close(self) -> None:
+        if "sampler" in vars(self):
+            self.sampler.engine.close()

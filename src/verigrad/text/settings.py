@@ -6,28 +6,29 @@ from typing import Annotated, Any, ClassVar, Self, get_args
 
 from pydantic import AfterValidator, model_validator
 
-from verigrad.config.algorithms import Algorithm, Grpo, PolicyGradient, Sdpo, Sft
+from verigrad.algorithms.grpo import Grpo
+from verigrad.algorithms.registry import AnyAlgorithm, inherited_by
+from verigrad.algorithms.robustness import Robustness
 from verigrad.config.merging import merge
-from verigrad.config.robustness import Robustness
-from verigrad.config.tasks import PhaseTasks
+from verigrad.config.tasks import PhaseTasks, Tasks
 from verigrad.config.text_settings import MAX_TASKS_PER_FAMILY, Perturbation, TextSettings, Training
 from verigrad.config.values import (
     Count,
     Section,
     check_name,
 )
-from verigrad.types import KindName
+from verigrad.types import KindName, Metric
 
 
 class Phase(Section):
     rounds: Count = 20
     tasks: PhaseTasks = PhaseTasks()
-    algorithm: Algorithm = Grpo()
+    algorithm: AnyAlgorithm = Grpo()
     training: Training = Training()
 
 
 class TextPipeline(TextSettings):
-    algorithm: Algorithm = Grpo()
+    algorithm: AnyAlgorithm = Grpo()
     phases: dict[Annotated[str, AfterValidator(check_name)], Phase] = {}
 
     kind: ClassVar[KindName] = "text"
@@ -40,7 +41,9 @@ class TextPipeline(TextSettings):
         if not isinstance(values, dict) or not isinstance(phases := values.get("phases"), dict):
             return values
         shared = {key: values[key] for key in ("rounds", "algorithm", "training") if key in values}
-        whole = {name: merge(shared, own or {}) if isinstance(own or {}, dict) else own for name, own in phases.items()}
+        whole = {
+            name: merge(shared, own or {}, cls) if isinstance(own or {}, dict) else own for name, own in phases.items()
+        }
         return values | {"phases": whole}
 
     def in_phase(self, name: str | None) -> Self:
@@ -57,7 +60,7 @@ class TextPipeline(TextSettings):
 
     @property
     def robustness(self) -> Robustness | None:
-        return getattr(self.algorithm, "robustness", None)
+        return self.algorithm.attack
 
     @property
     def perturbations(self) -> list[str]:
@@ -69,18 +72,33 @@ class TextPipeline(TextSettings):
     @property
     def method(self) -> str:
         """Such as "SFT, then GRPO"."""
-        return ", then ".join(phase.algorithm.name.upper() for phase in self.by_phase.values())
+        return ", then ".join(phase.algorithm.title for phase in self.by_phase.values())
 
     @property
-    def keeps_average(self) -> bool:
-        rule = self.algorithm
-        return self.ema.enabled or (isinstance(rule, Sdpo) and rule.teacher == "ema" and rule.weight > 0)
+    def metrics(self) -> dict[str, Metric]:
+        return {name: each for phase in self.by_phase.values() for name, each in phase.algorithm.all_metrics().items()}
 
     @property
-    def overlong_cache(self) -> int:
-        """A fifth of the limit unless stated, as in DAPO's published settings."""
-        stated = self.algorithm.overlong_cache if isinstance(self.algorithm, PolicyGradient) else None
-        return max(1, self.sampler.max_new_tokens // 5) if stated is None else stated
+    def needs_own_rollouts(self) -> bool:
+        """Whether it trains on the accepted answers of the phases before it."""
+        return self.algorithm.given == ("rollouts", None)
+
+    inherited_by = staticmethod(inherited_by)
+
+    @classmethod
+    def home_of(cls, key: str, section: type[Section]) -> str | None:
+        if section in (Phase, PhaseTasks) and key in (*cls.model_fields, *Tasks.model_fields):
+            return f"It holds for the whole pipeline. Here a phase may set {', '.join(section.model_fields)}."
+        return None
+
+    def overruled(self, written: dict[str, Any]) -> dict[tuple[str, ...], tuple[str, Any]]:
+        places: dict[tuple[str, ...], tuple[Any, Any]] = {(): (self, written)}
+        places |= {("phases", name): (phase, written["phases"][name] or {}) for name, phase in self.phases.items()}
+        return {
+            (*place, "algorithm", key): (cause, getattr(section.algorithm, key))
+            for place, (section, values) in places.items()
+            for key, cause in section.algorithm.overruled(values.get("algorithm") or {}).items()
+        }
 
     def conflicts(self) -> dict[tuple[str, ...], str]:
         """Keys whose value is in range, but does not go with another section's."""
@@ -108,10 +126,10 @@ class TextPipeline(TextSettings):
             if name:
                 own |= self.phases[name].tasks.conflicts(self.tasks, curriculum=self.curriculum.enabled)
             chooses = (phase.tasks.entries, phase.tasks.levels) != (entries, self.tasks.levels)
-            if isinstance(phase.algorithm, Sft) and phase.algorithm.data == "rollouts" and chooses:
+            if phase.algorithm.given and phase.algorithm.given.source == "rollouts" and chooses:
                 own["tasks",] = "a phase on accepted rollouts takes them all, so it cannot choose among the tasks"
             found |= {(*(("phases", name) if name else ()), *path): cause for path, cause in own.items()}
-            has_sampled |= not phase.algorithm.is_given_answers
+            has_sampled |= not phase.algorithm.given
         return found
 
     @property
@@ -147,15 +165,11 @@ class TextPipeline(TextSettings):
         return {}
 
     def _algorithm_conflicts(self, has_sampled: bool) -> dict[tuple[str, ...], str]:
-        rule, draw = self.algorithm, self.samples_a_draw
-        if self.overlong_cache > self.sampler.max_new_tokens:
-            return {
-                ("algorithm", "overlong_cache"): f"it is over sampler.max_new_tokens ({self.sampler.max_new_tokens})"
-            }
-        if isinstance(rule, Sft) and rule.data == "rollouts" and not (rule.run or has_sampled):
+        draw = self.samples_a_draw
+        if own := self.algorithm.conflicts(self):
+            return {("algorithm", *key.split(".")): cause for key, cause in own.items()}
+        if self.needs_own_rollouts and not has_sampled:
             return {("algorithm", "data"): "it needs algorithm.run, or an earlier phase that samples"}
-        if isinstance(rule, Sdpo) and rule.reprompt.in_examples and not self.prompt.examples:
-            return {("algorithm", "reprompt", "in_examples"): "it needs prompt.examples"}
         if self.max_samples is not None and self.max_samples < draw:
             return {("training", "prompts_per_round"): f"a round takes {draw:,} samples, which is over max_samples"}
         prompts = max(1, self.training.prompts_per_round // self.training.minibatches)

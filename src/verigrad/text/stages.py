@@ -1,13 +1,163 @@
-"""The eight stages of a language model's round."""
+"""The stages of a language model's round, in the order that they run."""
 
-from verigrad.loop.plateau import check_plateau
-from verigrad.loop.stages import Stages
-from verigrad.text.ema import update_ema
-from verigrad.text.evaluate import evaluate
-from verigrad.text.filtering import filter_groups
-from verigrad.text.generation import generate_tasks
-from verigrad.text.rollout import roll_out
-from verigrad.text.training import train
-from verigrad.text.verification import verify
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+
+import pyarrow as pa
+
+from verigrad.algorithms.registry import blaming
+from verigrad.loop.runtime import Stages
+from verigrad.loop.stages import check_plateau, update_ema
+from verigrad.model.sampling.interface import Request
+from verigrad.problems.verifiers.verdict import Answer, right, wrong
+from verigrad.store.schemas import check_table
+from verigrad.store.tables import make_table
+from verigrad.text.actor import Actor, Decoding
+from verigrad.text.runtime import TextRuntime
+from verigrad.types import Episode, Row, Task, Verdict, by_group
+from verigrad.util import ranks
+from verigrad.util.errors import InputError
+from verigrad.util.hashing import derive_seed
+from verigrad.util.rows import group_by
+
+logger = logging.getLogger(__name__)
+
+
+def generate_tasks(runtime: TextRuntime, round_number: int, draw: int) -> pa.Table:
+    """Stage 1: draw a task for each group."""
+    return make_table("tasks", runtime.tasks.draw(round_number, draw, runtime.renderer))
+
+
+def roll_out(runtime: TextRuntime, tasks: pa.Table) -> pa.Table:
+    """Stage 2: sample a group of answers to each task, or take those that it came with."""
+    rows, renderer, version = tasks.to_pylist(), runtime.renderer, runtime.learner.version
+    prompts = list(map(renderer.prompt_ids, rows))
+    if runtime.config.algorithm.given and not runtime.is_scoring:
+        groups = [[renderer.completion_of(task, answer) for answer in task["given"]] for task in rows]
+        if early := [answer for task in rows for answer in task["given"] if renderer.stops_early(answer)]:
+            logger.warning("sampler.stop would end %d given answers too soon, such as %r.", len(early), early[0][:80])
+    else:
+        groups, version = runtime.sampler.sample(rows, prompts, renderer, version)
+    episodes = (
+        Episode(
+            prompt,
+            completion.ids,
+            round=task["round"],
+            group=task["group"],
+            sample=sample,
+            task_id=task["id"],
+            sampler_logprobs=completion.logprobs or None,
+            stop_reason=completion.stop_reason,
+            policy_version=version,
+            completion=renderer.text_of(completion),
+        )
+        for task, prompt, group in zip(rows, prompts, groups, strict=True)
+        for sample, completion in enumerate(group)
+    )
+    return make_table("rollouts", map(vars, episodes))
+
+
+def verify(runtime: TextRuntime, tasks: pa.Table, rollouts: pa.Table) -> pa.Table:
+    """Stage 3: give every answer a reward and feedback."""
+    given = None if runtime.is_scoring else runtime.config.algorithm.given
+    task_of = {task["group"]: task for task in tasks.to_pylist()}
+    rows = []
+    for number, group in group_by(
+        rollouts.drop_columns(["prompt_ids", "sampler_logprobs"]).to_pylist(), "group"
+    ).items():
+        if given and given.source != "references":
+            # These were judged where they were made. The second of a pair is its rejected side.
+            verdicts = [
+                wrong("Given as rejected.", row["completion"])
+                if given.source == "pairs" and row["sample"]
+                else right("Given as right.", row["completion"])
+                for row in group
+            ]
+        else:
+            verdicts = runtime.judge(
+                task_of[number], [Answer(row["completion"], row["completion_ids"]) for row in group]
+            )
+        rows += [row | asdict(verdict) for row, verdict in zip(group, verdicts, strict=True)]
+    return make_table("verdicts", rows)
+
+
+def filter_groups(runtime: TextRuntime, tasks: pa.Table, rollouts: pa.Table, verdicts: pa.Table) -> pa.Table:
+    """Stage 4: the algorithm makes a batch of the round's draws so far. The loop refills one that is short."""
+    algorithm, groups = runtime.config.algorithm, judged_groups(tasks, rollouts, verdicts)
+    with blaming(algorithm):
+        return make_table("batch", map(vars, algorithm.make_batch(groups, runtime.config, runtime.renderer)))
+
+
+def train(runtime: TextRuntime, round_number: int, batch: pa.Table) -> pa.Table:
+    """Stage 5: update the policy. The result is one row of means over the round's steps."""
+    learner, rows = runtime.learner, batch.to_pylist()
+    ranks.announce("train", runtime.phase, learner.config.rounds, round_number, rows)
+    with blaming(learner.algorithm):
+        return make_table("update", [learner.train(round_number, [Episode(**row) for row in rows], runtime.renderer)])
+
+
+def evaluate(runtime: TextRuntime, round_number: int, tasks: pa.Table, policy_name: str, samples: int) -> pa.Table:
+    """Stage 7: one greedy answer to each held-back task, and `samples` drawn ones.
+
+    Prompts, decoding and seeds depend on the task alone, so any two policies are compared like for like.
+    """
+    # Each task has a group for its greedy answer, and then one for its samples.
+    config, groups_a_task = runtime.config, 2 if samples else 1
+
+    def decoding(task: Row, prompt: tuple[int, ...]) -> Request:
+        seed = derive_seed(config.evaluation_seed, "evaluation", task["id"])
+        if task["group"] % groups_a_task == 0:
+            return Request(prompt, 1, seed, temperature=0)
+        return Request(prompt, samples, seed, temperature=config.evaluation.temperature)
+
+    asked = [task for task in tasks.to_pylist() for _ in range(groups_a_task)]
+    rows = (
+        {
+            **task,
+            **vars(episode),
+            **asdict(episode.judged),
+            "policy": policy_name,
+            "greedy": episode.group % groups_a_task == 0,
+        }
+        for task, group in zip(asked, play(runtime, round_number, asked, decoding), strict=True)
+        for episode in group
+    )
+    return make_table("evaluation", rows)
+
+
+def play(runtime: TextRuntime, round_number: int, tasks: Sequence[Task], decoding: Decoding) -> list[list[Episode]]:
+    """Answer and judge tasks that are not trained on, with the run's own stages 2 and 3."""
+    # The judge is started first, so that a fault in a verifier costs no sampling.
+    scoring = runtime.replacing(judge=runtime.judge, sampler=Actor(runtime.sampler.engine, decoding), is_scoring=True)
+    table = make_table("tasks", (task | {"round": round_number, "group": group} for group, task in enumerate(tasks)))
+    rollouts = runtime.stages.roll_out(scoring, table)
+    verdicts = runtime.stages.verify(scoring, table, rollouts)
+    if runtime.stages.roll_out is not roll_out or runtime.stages.verify is not verify:
+        check_table("rollouts", rollouts, "scoring")
+        check_table("verdicts", verdicts, "scoring")
+    groups = judged_groups(table, rollouts, verdicts)
+    if [group[0].group for group in groups] != list(range(len(tasks))):
+        raise InputError(
+            "The roll_out stage left out tasks that were being scored, which would bias the score. "
+            "In tasks/stages.py, leave none out while `is_scoring(runtime)`."
+        )
+    return groups
+
+
+def judged_groups(tasks: pa.Table, rollouts: pa.Table, verdicts: pa.Table) -> list[list[Episode]]:
+    """Join the first three stages' tables into episodes, by group."""
+    task_of = {task["group"]: task for task in tasks.to_pylist()}
+    verdict_of = {
+        (row["group"], row["sample"]): Verdict(*(row[field.name] for field in fields(Verdict)))
+        for row in verdicts.to_pylist()
+    }
+    episodes = []
+    for row in rollouts.to_pylist():
+        if (row["group"], row["sample"]) not in verdict_of:
+            raise InputError(f"The verify stage gave no verdict for sample {row['sample']} of group {row['group']}.")
+        episodes.append(Episode(**row, task=task_of.get(row["group"]), verdict=verdict_of[row["group"], row["sample"]]))
+    return sorted(by_group(episodes).values(), key=lambda group: group[0].group)
+
 
 TEXT_STAGES = Stages(generate_tasks, roll_out, verify, filter_groups, train, update_ema, evaluate, check_plateau)

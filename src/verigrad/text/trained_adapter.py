@@ -8,12 +8,12 @@ from typing import Any
 import pyarrow as pa
 
 from verigrad.config.overrides import with_overrides
-from verigrad.loop.splits import draw_split
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
 from verigrad.text.planner import pin_policy
 from verigrad.text.settings import TextPipeline
+from verigrad.text.splits import draw_split
 from verigrad.util.errors import InputError
 
 
@@ -38,7 +38,6 @@ class TrainedAdapter:
     def pinned(self, overrides: Sequence[str] | None = None) -> TextPipeline:
         """Its settings with the exact model. A model folder whose files have changed since training is refused."""
         config = self.config if overrides is None else with_overrides(self.config, str(self.path / LINEAGE), overrides)
-        assert isinstance(config, TextPipeline)
         try:
             return pin_policy(config)[0]
         except InputError as error:

@@ -43,8 +43,12 @@ def stop_behind(error: BaseException) -> BaseException | None:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    return by_lower_case[difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.0)[0]]
+    def likeness(choice: str) -> tuple[float, float, str]:
+        matcher = difflib.SequenceMatcher(None, choice.lower(), word.lower())
+        # The second favours the same letters in another order.
+        return matcher.ratio(), matcher.quick_ratio(), choice
+
+    return max(choices, key=likeness)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from verigrad.config.kinds import is_control
 from verigrad.envs.formats.any_file import read_rows
 from verigrad.envs.formats.limits import Allowance
 from verigrad.envs.sources.chat import Messages, as_messages
@@ -116,7 +115,7 @@ def accepted_rollouts(folder: RunFolder, rounds: int) -> list[Task]:
 
 def pin_rollouts(run: str) -> str:
     folder = RunFolder.existing(Path(run))
-    if is_control(read_json(folder.config)["config"]):
+    if "environment" in read_json(folder.config)["config"]:
         raise InputError(f"{run}: is a run in an environment, so it has no answers to train on.")
     accepted = accepted_rollouts(folder, folder.finished_rounds())
     if not accepted:

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from verigrad.experiments.comparison.arms import Arms
-from verigrad.loop.curves import read_curves
+from verigrad.loop.summary import read_curves
 from verigrad.report.comparison_plots import ComparisonPlot
 from verigrad.report.comparison_view import ComparisonView, FinishedRun
 from verigrad.report.markdown import escape
@@ -28,7 +28,7 @@ def gather(arms: Arms) -> Results:
     """Everything that the reports show. It is stored as full_results.json."""
     by_arm: dict[str, list[FinishedRun]] = {arm: [] for arm in arms.declared.arms}
     for run in arms.runs:
-        by_arm[run.arm].append(FinishedRun(run.plan.config, run.folder, read_curves(run.folder)))
+        by_arm[run.arm].append(FinishedRun(run.plan.config, run.folder, read_curves(run.folder, run.plan.kind)))
     found = view_of(arms).gather(arms.name, by_arm)
     first, *others = (run["code"]["packages"] for arm in found["arms"].values() for run in arm["runs"])
     return {

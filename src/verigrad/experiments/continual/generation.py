@@ -20,7 +20,6 @@ from verigrad.experiments.kinds import require_text
 from verigrad.experiments.plans import keep_defaults, make_plan, resume_plan, stored_plans, with_defaults_of
 from verigrad.loop.other_run import OtherRunError, refuse_other_run
 from verigrad.loop.plan import Plan
-from verigrad.loop.splits import draw_split
 from verigrad.model.pinning import pin_adapter
 from verigrad.problems.task_source import TaskSource
 from verigrad.report.wording import name_of
@@ -29,6 +28,7 @@ from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
 from verigrad.store.schemas import TableError
 from verigrad.text.settings import TextPipeline
+from verigrad.text.splits import draw_split
 from verigrad.types import Task
 from verigrad.util.errors import DivergedError, InputError, RewardDownError, RunError
 from verigrad.util.hashing import derive_seed, digest

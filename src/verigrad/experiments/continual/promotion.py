@@ -10,13 +10,14 @@ from verigrad.experiments.continual.gate import against_records, decide, next_ho
 from verigrad.experiments.continual.generation import Generation
 from verigrad.experiments.continual.promotion_tasks import PromotionTasks
 from verigrad.loop.job import Job
-from verigrad.loop.scoring import answer_retention_sets
+from verigrad.model.loading import untrained_weights
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import read_table, write_table
 from verigrad.store.tables import make_table
 from verigrad.text.evaluation.gain import Tally, paired_gain, tally
 from verigrad.text.evaluation.retention import retention_answers
-from verigrad.text.runtime import Runtime
+from verigrad.text.results import answer_retention_sets
+from verigrad.text.runtime import TextRuntime
 from verigrad.types import Row, Weights
 from verigrad.util.rows import group_by
 
@@ -106,8 +107,8 @@ class _Policies:
     """The greedy answers of a line's policies, by generation. What the run has scored already is not asked again."""
 
     def __init__(self, job: Job, generation: Generation) -> None:
-        assert isinstance(job.runtime, Runtime)
-        self._runtime, self._stages, self._generation = job.runtime, job.stages, generation
+        assert isinstance(job.runtime, TextRuntime)
+        self._runtime, self._generation = job.runtime, generation
         folder, own = job.folder, (generation.start, generation.number)
         self.rounds: int = read_json(folder.training)["rounds"]
         self._holdout_tasks = read_table(folder.split("holdout"), "split")
@@ -118,9 +119,11 @@ class _Policies:
         }
 
     def answers(self, number: int, tasks: pa.Table) -> list[Row]:
-        with self._runtime.policy.using(self._weights(number)):
+        with self._runtime.learner.policy.using(self._weights(number)):
             is_candidate = number == self._generation.number
-            table = self._stages.evaluate(self._runtime, self.rounds * is_candidate, tasks, self._role(number), 0)
+            table = self._runtime.stages.evaluate(
+                self._runtime, self.rounds * is_candidate, tasks, self._role(number), 0
+            )
         return list(table.to_pylist())
 
     def on_holdout(self, number: int) -> list[Row]:
@@ -130,8 +133,8 @@ class _Policies:
 
     def on_retention_sets(self, number: int) -> list[Row]:
         if number not in self._retention:
-            with self._runtime.policy.using(self._weights(number)):
-                self._retention[number] = answer_retention_sets(self._runtime, self._stages, self._role(number), 0)
+            with self._runtime.learner.policy.using(self._weights(number)):
+                self._retention[number] = answer_retention_sets(self._runtime, self._role(number), 0)
         return self._retention[number]
 
     def _role(self, number: int) -> str:
@@ -139,9 +142,10 @@ class _Policies:
 
     def _weights(self, number: int) -> Weights:
         if number == self._generation.start:
-            return self._runtime.policy.initial_weights
+            return self._runtime.learner.policy.initial_weights
         adapter = self._generation.adapter_of(number)
-        return self._runtime.read_weights(adapter) if adapter else self._runtime.untrained_weights()
+        learner = self._runtime.learner
+        return learner.read_weights(adapter) if adapter else untrained_weights(learner.policy, learner.config.model)
 
 
 def _stored(path: Path) -> list[Row]:

@@ -11,18 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from verigrad.config.algorithms import Dpo
 from verigrad.envs.sources.locate import Snapshot, locate, read_keys
 from verigrad.envs.sources.mix import files_of
 from verigrad.envs.sources.row_reader import for_table
 from verigrad.envs.sources.task_file import LEFT_OUT, TaskFile, key_of_task
-from verigrad.loop.splits import draw_split
 from verigrad.store.files import read_json, replacing, write_json
 from verigrad.store.parquet import read_table, write_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import read_whole_table
 from verigrad.store.tables import make_table
 from verigrad.text.settings import TextPipeline
+from verigrad.text.splits import draw_split
 from verigrad.types import Task
 from verigrad.util.errors import InputError
 from verigrad.util.hashing import digest
@@ -50,10 +49,12 @@ def reading(snapshot: Snapshot, config: TextPipeline) -> TextPipeline:
     copies = {name: str(snapshot.files(name, None)[0].path) for name in _pair_files(config)}
 
     def with_copy(section: Any) -> Any:
-        algorithm = section.algorithm
-        if not (isinstance(algorithm, Dpo) and algorithm.pairs in copies):
+        given = section.algorithm.given
+        if not (given and given.path in copies):
             return section
-        return section.model_copy(update={"algorithm": algorithm.model_copy(update={"pairs": copies[algorithm.pairs]})})
+        return section.model_copy(
+            update={"algorithm": section.algorithm.model_copy(update={"pairs": copies[given.path]})}
+        )
 
     changes = {
         "tasks": config.tasks.model_copy(update={"snapshot": str(snapshot.path)}),
@@ -87,8 +88,8 @@ def take_snapshot(
 
 
 def _pair_files(config: TextPipeline) -> list[str]:
-    algorithms = (phase.algorithm for phase in config.by_phase.values())
-    return [each.pairs for each in algorithms if isinstance(each, Dpo) and each.pairs and Path(each.pairs).is_file()]
+    answers = (phase.algorithm.given for phase in config.by_phase.values())
+    return [given.path for given in answers if given and given.path and Path(given.path).is_file()]
 
 
 def _copy_files(snapshot: Snapshot, config: TextPipeline, earlier: Snapshot | None) -> None:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from verigrad.algorithms.rescoring import ask_for_logprobs
-from verigrad.model.logprobs import Exchange
 from verigrad.model.policy import Policy
+from verigrad.model.rescoring import ask_for_logprobs
 from verigrad.model.sampling.interface import Request
-from verigrad.types import Completion
+from verigrad.types import Completion, Exchange
 from verigrad.util.errors import RunError
 from verigrad.util.memory import TokenBudget
 

@@ -1,22 +1,20 @@
 """Sample as the first rounds would, and see whether this model's answers can teach it anything."""
 
 import itertools
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from verigrad.text.checks.budget import within
 from verigrad.text.evaluation.diagnosis import LITTLE_SIGNAL, MANY_CUT_OFF, MANY_UNSCORED, MASTERED, lost_to_the_limit
 from verigrad.text.evaluation.scores import is_well_formed
-from verigrad.text.filtering import have_signal
-from verigrad.text.given_tasks import stops_early, uses_references
-from verigrad.text.runtime import Runtime
-from verigrad.text.stages import TEXT_STAGES
-from verigrad.types import FAILURES, Finding, Row
-from verigrad.util.rows import group_by
+from verigrad.text.runtime import TextRuntime
+from verigrad.text.stages import judged_groups
+from verigrad.types import FAILURES, Episode, Finding, Row
 
 _SECONDS = 20
 _MOST_GROUPS = 64
@@ -25,48 +23,58 @@ TOKENS_A_CALL = 2048
 # The share of given answers that may be unfit to train on.
 _MANY_UNFIT = 0.05
 
+Item = TypeVar("Item")
+
 
 class Probe(NamedTuple):
-    # The rollouts of each call to the sampler, with their verdicts.
-    calls: list[list[Row]]
-    # By id.
-    tasks: dict[str, Row]
+    # The groups that each call to the sampler gave, with their verdicts.
+    calls: list[list[list[Episode]]]
     sampling_seconds: float
     verifying_seconds: float
 
     @property
-    def rows(self) -> list[Row]:
-        return [row for call in self.calls for row in call]
+    def groups(self) -> list[list[Episode]]:
+        return list(itertools.chain(*self.calls))
 
     @property
-    def groups(self) -> list[list[Row]]:
-        return [group for call in self.calls for group in group_by(call, "group").values()]
+    def rows(self) -> list[Row]:
+        return [vars(episode) | asdict(episode.judged) for group in self.groups for episode in group]
 
 
-def probe(runtime: Runtime) -> Probe:
-    config, stages = runtime.config, TEXT_STAGES
+def probe(runtime: TextRuntime) -> Probe:
+    """Run the first three stages on a few tasks at a time, for as long as a check may take."""
+    config, stages = runtime.config, runtime.stages
     size = max(1, TOKENS_A_CALL // (config.algorithm.group_size * config.sampler.max_new_tokens))
 
-    drawn: dict[str, Row] = {}
-
-    def pieces() -> Iterator[pa.Table]:
-        for number in range(1, 1 + -(-_MOST_GROUPS // config.training.prompts_per_round)):
+    def few_tasks() -> Iterator[pa.Table]:
+        for number in range(1, 1 + math.ceil(_MOST_GROUPS / config.training.prompts_per_round)):
             tasks = stages.generate_tasks(runtime, number, 0)
-            drawn.update((task["id"], task) for task in tasks.to_pylist())
             yield from (tasks.slice(start, size) for start in range(0, len(tasks), size))
 
+    # The clock starts once the model has loaded.
+    _ = runtime.sampler
     calls, sampling, verifying = [], 0.0, 0.0
-    for tasks in within(_SECONDS, itertools.islice(pieces(), _MOST_GROUPS)):
+    for tasks in within(_SECONDS, itertools.islice(few_tasks(), _MOST_GROUPS)):
         started = time.perf_counter()
         rollouts = stages.roll_out(runtime, tasks)
         sampled = time.perf_counter()
         verdicts = stages.verify(runtime, tasks, rollouts)
-        sampling, verifying = sampling + sampled - started, verifying + time.perf_counter() - sampled
-        calls.append([row | verdict for row, verdict in zip(rollouts.to_pylist(), verdicts.to_pylist(), strict=True)])
-    return Probe(calls, drawn, sampling, verifying)
+        sampling += sampled - started
+        verifying += time.perf_counter() - sampled
+        calls.append(judged_groups(tasks, rollouts, verdicts))
+    return Probe(calls, sampling, verifying)
 
 
-def check_answers(runtime: Runtime, found: Probe) -> Iterator[Finding]:
+def within(seconds: float, items: Iterable[Item]) -> Iterator[Item]:
+    """The first item, and as many more as the time allows, so that a check is short on any machine."""
+    deadline = time.monotonic() + seconds
+    for item in items:
+        yield item
+        if time.monotonic() > deadline:
+            return
+
+
+def check_answers(runtime: TextRuntime, found: Probe) -> Iterator[Finding]:
     rows = found.rows
     failed = [row for row in rows if row["status"] in FAILURES]
     if len(failed) > MANY_UNSCORED * len(rows):
@@ -75,14 +83,14 @@ def check_answers(runtime: Runtime, found: Probe) -> Iterator[Finding]:
         is_slow = sum(row["status"] == "timeout" for row in failed) > MANY_UNSCORED * len(rows)
         headline = "The verifier fails on this model's answers."
         yield Finding("verifier_errors", headline, evidence, advice, alarm=is_slow or len(failed) == len(rows))
-    if runtime.config.algorithm.is_given_answers:
+    if runtime.config.algorithm.given:
         yield from _given_answers(runtime, rows)
         return
     if len(failed) < len(rows):
-        yield _signal(have_signal(runtime.config, found.groups), rows)
+        yield _signal(runtime.config.algorithm.has_signal(found.groups), rows)
 
     cut = [row for row in rows if row["stop_reason"] == "length"]
-    evidence = f"{len(cut)} of {len(rows)} hit the limit of {runtime.limits.max_new_tokens} tokens."
+    evidence = f"{len(cut)} of {len(rows)} hit the limit of {runtime.config.sampler.max_new_tokens} tokens."
     if lost_to_the_limit(rows) >= MANY_CUT_OFF:
         advice = "Raise sampler.max_new_tokens, or end answers sooner with sampler.stop or prompt.examples."
         yield Finding("cut_off", "Answers are cut off.", f"{evidence} One ends {cut[0]['completion'][-80:]!r}", advice)
@@ -90,20 +98,20 @@ def check_answers(runtime: Runtime, found: Probe) -> Iterator[Finding]:
         yield Finding("cut_off", "Few answers are lost by being cut off.", evidence, alarm=False)
 
 
-def _given_answers(runtime: Runtime, rows: list[Row]) -> Iterator[Finding]:
+def _given_answers(runtime: TextRuntime, rows: list[Row]) -> Iterator[Finding]:
     cut = sum(row["stop_reason"] == "length" for row in rows)
-    evidence = f"{cut} of {len(rows)} are longer than the limit of {runtime.limits.max_new_tokens} tokens."
+    evidence = f"{cut} of {len(rows)} are longer than the limit of {runtime.config.sampler.max_new_tokens} tokens."
     if cut >= MANY_CUT_OFF * len(rows):
         yield Finding("cut_off", "The given answers are cut off.", evidence, "Raise sampler.max_new_tokens.")
     else:
         yield Finding("cut_off", "The given answers fit.", evidence, alarm=False)
-    early = [row for row in rows if stops_early(row["completion"], runtime.limits.stop)]
+    early = [row for row in rows if runtime.renderer.stops_early(row["completion"])]
     if len(early) > _MANY_UNFIT * len(rows):
         evidence = f"It would end {len(early)} of {len(rows)} too soon, such as {early[0]['completion'][:80]!r}."
         advice = "Change sampler.stop. An empty list turns it off."
         yield Finding("stopped", "The model could never finish the given answers, for sampler.stop.", evidence, advice)
     failing = [row for row in rows if not row["correct"] and row["stop_reason"] != "length"]
-    if uses_references(runtime) and len(failing) > _MANY_UNFIT * len(rows):
+    if runtime.config.algorithm.given == ("references", None) and len(failing) > _MANY_UNFIT * len(rows):
         evidence = (
             f"It fails {len(failing)} of {len(rows)}. {failing[0]['completion'][:80]!r} gets: {failing[0]['feedback']}"
         )

@@ -4,27 +4,25 @@ import itertools
 import os
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from statistics import fmean
 
 import torch
 
-from verigrad.config.algorithms import Dapo, Dpo, Grpo
-from verigrad.config.robustness import Robustness
-from verigrad.loop.splits import draw_split
+from verigrad.algorithms.robustness import Robustness
 from verigrad.model.fast.prefix_tree import shared_length
 from verigrad.store.tables import make_table
 from verigrad.text.checks.answers import TOKENS_A_CALL, Probe
-from verigrad.text.filtering import have_signal
-from verigrad.text.runtime import Runtime
-from verigrad.text.stages import TEXT_STAGES
-from verigrad.types import Finding, Row
+from verigrad.text.runtime import TextRuntime
+from verigrad.text.splits import draw_split
+from verigrad.types import Episode, Finding, Row
 from verigrad.util.memory import peak_memory
 
 _NEARLY_FULL = 0.85
 _A_DAY = 86400
 
 
-def check_cost(runtime: Runtime, found: Probe) -> Iterator[Finding]:
+def check_cost(runtime: TextRuntime, found: Probe) -> Iterator[Finding]:
     """Trains on a little, so the runtime is of no use after."""
     seconds, in_sampling = _Estimate(runtime, found), _memory(runtime)[0] + unfilled_cache(runtime)
     config, a_round = runtime.pipeline, seconds.a_round()
@@ -51,7 +49,7 @@ def check_cost(runtime: Runtime, found: Probe) -> Iterator[Finding]:
     yield Finding(
         "memory",
         f"The run will need about {peak / 2**30:.1f} GiB.",
-        f"That is for a full batch of answers or a training step, and the {runtime.device.type.upper()} has "
+        f"That is for a full batch of answers or a training step, and the {runtime.learner.device.type.upper()} has "
         f"{room / 2**30:.0f} GiB. Prefect adds about 0.3 GiB.",
         "Lower training.micro_batch_tokens and sampler.batch_tokens, or use a smaller model." if is_tight else "",
         alarm=is_tight,
@@ -59,78 +57,82 @@ def check_cost(runtime: Runtime, found: Probe) -> Iterator[Finding]:
 
 
 class _Estimate:
-    def __init__(self, runtime: Runtime, found: Probe) -> None:
+    def __init__(self, runtime: TextRuntime, found: Probe) -> None:
         self._runtime, self._groups = runtime, found.groups
         rows = found.rows
-        self._sampling_a_token = found.sampling_seconds / sum(map(self._tokens_of, found.calls))
+        self._sampling_a_token = found.sampling_seconds / sum(
+            self._tokens_of(itertools.chain(*call)) for call in found.calls
+        )
         self._verifying_an_answer = found.verifying_seconds / len(rows)
         self._answer_length = fmean(len(row["completion_ids"]) for row in rows)
 
     def a_round(self) -> float:
         config, training = self._runtime.config, self._runtime.config.training
-        tasks = TEXT_STAGES.generate_tasks(self._runtime, 1, 0).to_pylist()
-        answers = fmean(self._tokens_of(group) - len(group[0]["prompt_ids"]) for group in self._groups)
-        tokens = self._tokens(map(self._runtime.prompt_ids, tasks)) + len(tasks) * answers
+        tasks = self._runtime.stages.generate_tasks(self._runtime, 1, 0).to_pylist()
+        answers = fmean(self._tokens_of(group) - len(group[0].prompt_ids) for group in self._groups)
+        tokens = self._tokens(map(self._runtime.renderer.prompt_ids, tasks)) + len(tasks) * answers
         drawing = tokens * self._sampling_a_token + len(tasks) * config.algorithm.group_size * self._verifying_an_answer
-        signal = max(fmean(have_signal(config, self._groups)), 1 / 10)
-        rule, draws = config.algorithm, min(1 / signal, config.algorithm.draws)
-        # Without other terms, a group that has no signal is not computed.
-        is_sparse = isinstance(rule, Dpo) or (isinstance(rule, Grpo | Dapo) and not (rule.beta or rule.entropy_coef))
-        trained = draws * signal if is_sparse else 1
+        signal = max(fmean(config.algorithm.has_signal(self._groups)), 1 / 10)
+        draws = min(1 / signal, config.algorithm.draws)
+        # Some algorithms do not compute a group that has no signal.
+        without_signal = replace(self._groups[0][0], advantage=0.0, teacher_prompt_ids=[0])
+        trained = 1 if config.algorithm.select([without_signal]) else draws * signal
         return draws * drawing + training.epochs * trained * tokens * self._training_a_token()
 
     def scoring(self, split: str, samples: int) -> float:
         tasks = draw_split(self._runtime.pipeline, split).to_pylist()
         answers = len(tasks) * (1 + samples)
-        tokens = self._tokens(map(self._runtime.prompt_ids, tasks)) + answers * self._answer_length
+        tokens = self._tokens(map(self._runtime.renderer.prompt_ids, tasks)) + answers * self._answer_length
         return tokens * self._sampling_a_token + answers * self._verifying_an_answer
 
     def _training_a_token(self) -> float:
         """On as many rows as fill one micro-batch, which also brings memory to its peak."""
         runtime = self._runtime
-        rows: list[Row] = []
-        for row in sorted(itertools.chain(*self._groups), key=lambda row: row["prompt_ids"]):
-            if len(rows) > 1 and self._tokens_of([*rows, row]) > runtime.config.training.micro_batch_tokens:
+        rows: list[Episode] = []
+        for episode in sorted(itertools.chain(*self._groups), key=lambda each: list(each.prompt_ids)):
+            if len(rows) > 1 and self._tokens_of([*rows, episode]) > runtime.config.training.micro_batch_tokens:
                 break
-            rows.append(row)
+            rows.append(episode)
         # Whatever their verdicts, every algorithm gets what it needs to compute all of them.
         batch = [
-            row
-            | {"group": 0, "sample": index, "in_loss": True, "shaped_reward": index % 2, "advantage": (-1) ** index}
-            | {"pair": index // 2 if index // 2 < len(rows) // 2 else None, "teacher_prompt_ids": row["prompt_ids"]}
-            for index, row in enumerate(rows)
+            vars(episode)
+            | {"group": 0, "sample": index, "shaped_reward": index % 2, "advantage": (-1) ** index}
+            | {"pair": index // 2 if index // 2 < len(rows) // 2 else None, "teacher_prompt_ids": episode.prompt_ids}
+            for index, episode in enumerate(rows)
         ]
-        runtime.warm_up()
+        # These rows are one group, so they are attacked all together or not at all.
         seconds = self._time_training(batch, None)
-        if rule := runtime.config.robustness:
-            # These rows are one group, so they are attacked all together or not at all.
-            attacked = self._time_training(batch, rule.model_copy(update={"adversarial_ratio": 1}))
-            seconds += rule.adversarial_ratio * (attacked - seconds)
+        if attack := runtime.config.robustness:
+            attacked = self._time_training(batch, attack.model_copy(update={"adversarial_ratio": 1}))
+            seconds += attack.adversarial_ratio * (attacked - seconds)
         return seconds / self._tokens_of(rows) / runtime.config.training.epochs
 
     def _time_training(self, batch: list[Row], robustness: Robustness | None) -> float:
-        runtime, config, started = self._runtime, self._runtime.config, time.perf_counter()
-        if config.robustness:
-            rule = config.algorithm.model_copy(update={"robustness": robustness})
-            runtime.config = config.model_copy(update={"algorithm": rule})
-        TEXT_STAGES.train(runtime, runtime.phase.rounds_before + 1, make_table("batch", batch))
-        runtime.config = config
+        runtime = self._runtime
+        if runtime.config.robustness:
+            runtime.learner.algorithm = runtime.config.algorithm.model_copy(update={"robustness": robustness})
+        started = time.perf_counter()
+        runtime.stages.train(runtime, runtime.phase.rounds_before + 1, make_table("batch", batch))
         return time.perf_counter() - started
 
-    def _tokens_of(self, rollouts: Iterable[Row]) -> int:
-        return self._tokens((*row["prompt_ids"], *row["completion_ids"]) for row in rollouts)
+    def _tokens_of(self, episodes: Iterable[Episode]) -> int:
+        return self._tokens((*each.prompt_ids, *each.completion_ids) for each in episodes)
 
     def _tokens(self, sequences: Iterable[tuple[int, ...]]) -> int:
         """The fast path computes a shared beginning once."""
         ordered = sorted(sequences)
-        shared = sum(itertools.starmap(shared_length, itertools.pairwise(ordered))) if self._runtime.policy.fast else 0
+        shared = (
+            sum(itertools.starmap(shared_length, itertools.pairwise(ordered)))
+            if self._runtime.learner.policy.fast
+            else 0
+        )
         return sum(map(len, ordered)) - shared
 
 
-def unfilled_cache(runtime: Runtime) -> int:
+def unfilled_cache(runtime: TextRuntime) -> int:
     """Bytes of keys and values that a full batch of the local sampler holds, beyond those of the probe's calls."""
-    sampler, model = runtime.config.sampler, runtime.policy.model
-    if sampler.name != "local" or runtime.config.algorithm.is_given_answers:
+    sampler, model = runtime.config.sampler, runtime.learner.policy.model
+    if sampler.name != "local" or runtime.config.algorithm.given:
         return 0
     shape = model.config.get_text_config()
     heads = getattr(shape, "num_attention_heads", 0)
@@ -139,9 +141,9 @@ def unfilled_cache(runtime: Runtime) -> int:
     return int(max(0, sampler.batch_tokens - TOKENS_A_CALL) * a_token * model.dtype.itemsize)
 
 
-def _memory(runtime: Runtime) -> tuple[int, int]:
+def _memory(runtime: TextRuntime) -> tuple[int, int]:
     """The peak so far, and what the device has, in bytes."""
-    if (device := runtime.policy.model.device).type == "cuda":
+    if (device := runtime.learner.policy.model.device).type == "cuda":
         return peak_memory(device), torch.cuda.get_device_properties(device).total_memory
     return peak_memory(device), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 

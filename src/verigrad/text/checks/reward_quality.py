@@ -14,7 +14,7 @@ from verigrad.envs.rewards.rubric import Rubric
 from verigrad.envs.rewards.scorers import FunctionScorer
 from verigrad.envs.sources.mix import task_source
 from verigrad.problems import FAMILIES
-from verigrad.text.checks.budget import within
+from verigrad.text.checks.answers import within
 from verigrad.text.settings import TextPipeline
 from verigrad.types import FAILURES, Finding, Task, Verdict
 

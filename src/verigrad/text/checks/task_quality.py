@@ -7,8 +7,8 @@ from verigrad.envs.sources.benchmarks import benchmark_tasks, count_trained_on
 from verigrad.envs.sources.coverage import coverage_findings
 from verigrad.envs.sources.mix import files_of
 from verigrad.envs.sources.unused_columns import left_out_note
-from verigrad.loop.splits import draw_split
 from verigrad.text.settings import TextPipeline
+from verigrad.text.splits import draw_split
 from verigrad.types import Finding
 
 _FEW_HOLDOUT_TASKS = 50

@@ -40,6 +40,8 @@ class Evidence:
     # Answers to the retention sets.
     retention_before: Sequence[Row] = ()
     retention_after: Sequence[Row] = ()
+    # Whether the loss is near zero by its nature, in every phase that samples.
+    advantages_cancel: bool = False
 
     @property
     def late(self) -> Sequence[Row]:
@@ -230,10 +232,8 @@ def _gradient(run: Evidence, gain: Row | None) -> Iterator[Finding]:
             "" if clear_direction(gain) > 0 else "`verigrad check` measures whether the reprompt helps this model.",
             alarm=False,
         )
-    # SDPO, PPO and DPO have losses of other kinds.
-    if any(row.get(own) is not None for row in run.metrics for own in ("teacher_coverage", "value_loss", "pairs")):
-        return
-    if signal := _mean(run.metrics, "signal_share"):
+    signal = _mean(run.metrics, "signal_share")
+    if signal and run.advantages_cancel:
         yield Finding(
             "gradient",
             "The rewards gave a real gradient.",

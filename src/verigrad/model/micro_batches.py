@@ -1,0 +1,80 @@
+"""Cut an optimiser step into micro-batches that fit in memory, and share them among ranks."""
+
+import itertools
+from collections.abc import Sequence
+
+from verigrad.model.fast.prefix_tree import shared_length
+from verigrad.model.logprobs import LONG_TOKENS
+from verigrad.model.policy import Policy
+from verigrad.types import Exchange
+from verigrad.util import ranks
+
+# A row is an exchange, or several that must stay in one micro-batch, as the sides of a pair must.
+Rows = Sequence[Exchange | Sequence[Exchange]]
+
+# On a CPU, micro-batches several times this size train only about a sixth faster, and their activations grow in step.
+_ENOUGH_FOR_A_CPU = 192
+# Past that, a prompt still joins a micro-batch that has computed this share of its tokens.
+_WORTH_SHARING = 0.1
+
+
+def micro_batches_for(policy: Policy, rows: Rows, budget: int) -> list[list[int]]:
+    """The row numbers of each micro-batch, cut to suit the policy's path and device."""
+    enough = _ENOUGH_FOR_A_CPU if policy.model.device.type == "cpu" else None
+    return micro_batches(rows, budget, shared_prefixes=policy.fast, enough=enough)
+
+
+def own_micro_batches(policy: Policy, rows: Rows, budget: int) -> list[list[int]]:
+    """The micro-batches of this rank. A prompt's rows go to one rank, whatever the budget."""
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for number, row in enumerate(rows):
+        groups.setdefault(tuple(_sides(row)[0].prompt_ids), []).append(number)
+    costs = [
+        len(prompt) + sum(len(side.completion_ids) for number in group for side in _sides(rows[number]))
+        for prompt, group in groups.items()
+    ]
+    members = list(groups.values())
+    own = sorted(number for group in ranks.share(costs) for number in members[group])
+    parts = micro_batches_for(policy, [rows[number] for number in own], budget)
+    return [[own[index] for index in part] for part in parts]
+
+
+def _sides(row: Exchange | Sequence[Exchange]) -> Sequence[Exchange]:
+    return [row] if isinstance(row, Exchange) else row
+
+
+def micro_batches(rows: Rows, budget: int, *, shared_prefixes: bool, enough: int | None = None) -> list[list[int]]:
+    """Row numbers, in micro-batches of at most `budget` computed tokens, or of one row if that is longer.
+
+    A prompt's rows are split only if they exceed the budget by themselves.
+    Where prefixes are shared, a long prompt's answers still have half of the budget, since each one computes the
+    prompt again. That stops where a tree's mask would be too large. One grows past `enough` only to save work.
+    """
+    sides = list(map(_sides, rows))
+    prompts = [tuple(row[0].prompt_ids) for row in sides]
+    sequences = [[(*prompt, *completion[:-1]) for prompt, completion in row] for row in sides]
+
+    def cost(part: Sequence[int]) -> int:
+        ordered = sorted(sequence for row in part for sequence in sequences[row])
+        if not shared_prefixes:
+            return len(ordered) * max(map(len, ordered))
+        # In sorted order, a sequence shares most with the one before it.
+        return sum(map(len, ordered)) - sum(itertools.starmap(shared_length, itertools.pairwise(ordered)))
+
+    def takes(part: list[int], unit: list[int], limit: int) -> bool:
+        if (together := cost(part + unit)) > limit:
+            return False
+        is_small = enough is None or together <= enough
+        return is_small or together - cost(part) <= (1 - _WORTH_SHARING) * cost(unit)
+
+    order = sorted(range(len(rows)), key=lambda row: (prompts[row], sequences[row]))
+    parts: list[list[int]] = []
+    for prompt, members in itertools.groupby(order, key=prompts.__getitem__):
+        group = list(members)
+        limit = max(budget, min(len(prompt) + budget // 2, LONG_TOKENS)) if shared_prefixes else budget
+        for unit in [group] if cost(group) <= limit else [[row] for row in group]:
+            if parts and takes(parts[-1], unit, limit):
+                parts[-1] += unit
+            else:
+                parts.append(unit)
+    return parts

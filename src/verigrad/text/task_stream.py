@@ -1,0 +1,161 @@
+"""The tasks that a run trains on: drawn from its sources, or read together with the answers to train on."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from random import Random
+
+from verigrad.algorithms.algorithm import GivenAnswers
+from verigrad.envs.sources.given import accepted_rollouts, read_pairs
+from verigrad.envs.sources.locate import Snapshot, read_keys
+from verigrad.envs.sources.mix import files_of, task_source
+from verigrad.envs.sources.retention_sets import retention_sets
+from verigrad.envs.sources.row_reader import content_key
+from verigrad.envs.sources.task_file import with_rehearsal
+from verigrad.model.renderer import PromptTooLongError, Renderer
+from verigrad.problems.task_source import CurriculumState, TaskSource
+from verigrad.store.parquet import read_table
+from verigrad.store.run_folder import RunFolder
+from verigrad.text.settings import TextPipeline
+from verigrad.types import PhaseStart, Row, Split, Task
+from verigrad.util.errors import InputError
+from verigrad.util.hashing import derive_seed
+
+logger = logging.getLogger(__name__)
+
+_MOST_SKIPPED = 100
+
+
+class TaskStream:
+    def __init__(self, pipeline: TextPipeline, examples: Sequence[Task], folder: RunFolder | None = None) -> None:
+        """`folder` is where a later phase finds the rollouts of earlier ones."""
+        self._pipeline, self._examples, self._folder = pipeline, examples, folder
+        settings, self.curriculum = pipeline.curriculum, None
+        if settings.enabled:
+            self.curriculum = CurriculumState(pipeline.tasks.levels, settings.mastery, settings.easier_share)
+        self.enter(PhaseStart(next(iter(pipeline.by_phase)), 0))
+
+    def enter(self, phase: PhaseStart) -> None:
+        self._phase, self._config = phase, self._pipeline.in_phase(phase.name)
+        vars(self).pop("source", None)
+        vars(self).pop("_answered", None)
+
+    def draw(self, round_number: int, draw: int, renderer: Renderer) -> list[Row]:
+        """One task for each group. `draw` counts from zero within the round, and rises with each refill."""
+        config, given = self._config, self._config.algorithm.given
+        count = config.training.prompts_per_round
+        if given and given.source != "references":
+            stream = self._answered_from((round_number - self._phase.rounds_before - 1) * count)
+        else:
+            stream = self.source.stream(
+                "train",
+                derive_seed(config.training_seed, draw),
+                # The position sets the source and level, so small rounds take turns at them.
+                start=(round_number - 1 + draw) * count,
+                exclude=[example["id"] for example in self._examples],
+                level=self.curriculum.level if self.curriculum else None,
+            )
+            stream = map(self._with_reference, stream) if given else stream
+        tasks = itertools.islice(_fitting(stream, renderer), count)
+        return [{"round": round_number, "group": group, **task} for group, task in enumerate(tasks, draw * count)]
+
+    def follow_curriculum(self, round_number: int, answers: Sequence[Row]) -> dict[str, int]:
+        """Return the sources whose level this validation raises, with their new levels."""
+        # One that was made only because a run ended there is left out, so that extending the run changes nothing.
+        is_regular = round_number % self._config.evaluation.every == 0
+        return self.curriculum.observe(answers) if self.curriculum and is_regular else {}
+
+    @cached_property
+    def source(self) -> TaskSource:
+        """The phase's part of the pipeline's sources, whose splits are settled over all of them."""
+        tasks = self._config.tasks
+        by_name = {source.name: source for source in task_source(self._pipeline).sources}
+        if tasks.snapshot:
+            new = read_keys(Snapshot(tasks.snapshot).new)
+            for name, file in files_of(self._pipeline).items():
+                by_name[name] = with_rehearsal(file, new, tasks.rehearsal, self._examples)
+        weights = [each.weight for each in tasks.entries]
+        return TaskSource([by_name[each.label] for each in tasks.entries], tasks.levels, weights)
+
+    def _with_reference(self, task: Task) -> Task:
+        if not task["answer"]:
+            raise InputError(f"{task['source']}, task {task['id']}: has no answer, which supervised training needs.")
+        return task | {"given": [self._config.prompt.answered(task)]}
+
+    def _answered_from(self, start: int) -> Iterator[Task]:
+        """From position `start`, again and again, in a new order each time."""
+        first, skipped = divmod(start, len(self._answered))
+        for epoch in itertools.count(first):
+            rng = Random(derive_seed(self._config.training_seed, "given", epoch))
+            yield from rng.sample(self._answered, len(self._answered))[skipped:]
+            skipped = 0
+
+    @cached_property
+    def _answered(self) -> list[Task]:
+        """The tasks that come with answers. Another file or run knows nothing of this run's splits."""
+        assert self._config.algorithm.given
+        name, tasks = self._read(self._config.algorithm.given)
+        held_back = self._held_back_keys()
+        kept = [task for task in tasks if content_key(task["question"]) not in held_back]
+        if len(kept) < len(tasks):
+            logger.warning(
+                "%s: %d of its questions are this run's validation, hold-out or retention tasks, and are left out.",
+                name,
+                len(tasks) - len(kept),
+            )
+        if not kept:
+            learner = f"the phase {self._phase.name}" if self._phase.name else "this run"
+            raise InputError(f"{name}: has no accepted answer or pair on the tasks that {learner} may train on.")
+        return kept
+
+    def _read(self, given: GivenAnswers) -> tuple[str, list[Task]]:
+        if given.source == "pairs" and given.path:
+            # The source decides which solved examples go before a prompt.
+            labels = [entry.label for entry in self._config.tasks.entries]
+            usual = labels[0] if len(labels) == 1 else given.path
+            pairs = read_pairs(given.path)
+            return given.path, [
+                task | {"source": task["category"] if task["category"] in labels else usual} for task in pairs
+            ]
+        folder = RunFolder.existing(Path(given.path)) if given.path else self._folder
+        assert folder
+        tasks = accepted_rollouts(folder, folder.finished_rounds() if given.path else self._phase.rounds_before)
+        most = self._config.algorithm.group_size
+        return str(folder.path), [task | {"given": task["given"][:most]} for task in tasks]
+
+    def _held_back_keys(self) -> set[bytes]:
+        config = self._pipeline
+        tasks = [
+            *self._split("validation", config.evaluation.validation_size),
+            *self._split("holdout", config.evaluation.size),
+        ]
+        keys = {content_key(task["question"]) for task in tasks}
+        # A promotion test draws on the rest of a file's held-back rows.
+        for file in files_of(config).values():
+            keys |= {key.to_bytes(8) for key in file.question_keys[file.splits > 0].tolist()}
+        if config.retention.sources:
+            keys |= set(map(content_key, retention_sets(config).tasks["question"].to_pylist()))
+        return keys
+
+    def _split(self, split: Split, size: int) -> Sequence[Task]:
+        """The run's own, if it has a folder: after an upgrade, they may not be those that would be drawn now."""
+        if self._folder and self._folder.split(split).exists():
+            return list(read_table(self._folder.split(split), "split").to_pylist())
+        return task_source(self._pipeline).take(split, self._pipeline.evaluation_seed, size)
+
+
+def _fitting(tasks: Iterator[Task], renderer: Renderer) -> Iterator[Task]:
+    """Skip the tasks that are too long: one long row in a large file should not end a run that is hours in."""
+    skipped = 0
+    for task in tasks:
+        try:
+            renderer.prompt_ids(task)
+        except PromptTooLongError:
+            skipped += 1
+            if skipped > _MOST_SKIPPED:
+                raise
+            logger.warning("%s, task %s: is too long for the model, and is skipped.", task["source"], task["id"])
+        else:
+            yield task
