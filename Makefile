@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 INSTALLED := .venv/.installed
 VLLM := .venv-vllm/.installed
-# The GPU targets install nothing. They need only torch, transformers, peft and pyarrow.
+# The GPU targets install nothing. docs/gpus.md lists the few packages that they need.
 BARE_PYTHON := PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
 .PHONY: install vllm run test test-slow test-vllm test-gpu lint bench bench-gpu

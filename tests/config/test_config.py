@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import ROOT, assert_refused
 
+from verigrad.algorithms.registry import BUILT_IN
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.envs.sources.benchmarks import as_benchmarks_are_asked
 from verigrad.experiments.kinds import settings_class
@@ -34,7 +35,11 @@ def keys_of(values, outer=""):
 
 
 KEYS = sorted(
-    {key for name in ("quickstart", "sdpo", "ppo", "dpo", "sft") for key in keys_of(SHIPPED.resolve(name).model_dump())}
+    {
+        key
+        for name in BUILT_IN
+        for key in keys_of(SHIPPED.resolve("quickstart", [f"algorithm.name={name}"]).model_dump())
+    }
 )
 
 
@@ -298,7 +303,7 @@ def test_the_docs_list_every_key():
     assert set(re.findall(r"^\| `([\w.]+)` \|", "".join(tables), re.MULTILINE)) == set(KEYS)
 
 
-@pytest.mark.parametrize("name", ["grpo", "dapo", "sdpo", "ppo", "dpo", "sft"])
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_the_name_alone_changes_the_algorithm(resolve, name):
     edited = (ROOT / "pipelines.yaml").read_text().replace("name: grpo", f"name: {name}")
     assert resolve(edited, name="quickstart").algorithm.name == name

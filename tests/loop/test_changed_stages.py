@@ -1,5 +1,6 @@
 """A resume never mixes a stage of tasks/ with its edited self, or two versions of a generator's data."""
 
+import json
 import shutil
 from dataclasses import replace
 from importlib import import_module
@@ -7,10 +8,14 @@ from pathlib import Path
 
 import pytest
 from store_runs import STORED
-from tiny import ROOT
+from tiny import ROOT, tiny_settings, write_pipelines
 
 from verigrad.experiments.workspace import Workspace
+from verigrad.flows import is_scoring
 from verigrad.store.edited_stages import pin_modules
+from verigrad.store.parquet import read_table
+from verigrad.store.stored_rounds import read_whole_table
+from verigrad.store.tables import make_table
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.util.errors import InputError
 
@@ -83,3 +88,36 @@ def test_a_resume_after_a_generators_data_changed_is_refused(run, tmp_path, monk
     Path("wording.txt").write_text("What is {} + 1?")
     with pytest.raises(InputError, match=r"trained with another wording\.txt"):
         run(rounds=2, **settings)
+
+
+def test_an_edited_stage_applies_to_training_validation_and_the_holdout(run):
+    scoring = set()
+
+    def verify(runtime, tasks, rollouts):
+        scoring.add(is_scoring(runtime))
+        rows = TEXT_STAGES.verify(runtime, tasks, rollouts).to_pylist()
+        return make_table("verdicts", [row | {"feedback": "Edited."} for row in rows])
+
+    folder = run(stages=replace(TEXT_STAGES, verify=verify), rounds=1, **SMALL).folder
+    tables = [read_whole_table(folder, name) for name in ("verdicts", "evaluation")]
+    tables += [read_table(path, "evaluation") for path in (folder.baseline, folder.trained)]
+    assert [set(table["feedback"].to_pylist()) for table in tables] == [{"Edited."}] * 4
+    assert scoring == {True, False}
+
+
+def test_a_stage_that_leaves_out_a_scored_task_is_refused(run):
+    stages = replace(TEXT_STAGES, roll_out=lambda runtime, tasks: TEXT_STAGES.roll_out(runtime, tasks[1:]))
+    with pytest.raises(InputError, match="left out tasks that were being scored"):
+        run(stages=stages, **SMALL)
+
+
+def test_check_and_evaluate_use_a_workspaces_edited_stage(cli, model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_pipelines(tmp_path, tiny=tiny_settings(model_folder, **SMALL))
+    for name in ("flows", "tasks"):
+        shutil.copytree(ROOT / name, name)
+    assert json.loads(cli("evaluate", model_folder).stdout)["accuracy"] == 0
+    all_right = "verdicts.set_column(5, 'correct', pa.array([True] * len(verdicts)))"
+    edit(tmp_path / "tasks" / "stages.py", "return verdicts", f"return {all_right}")
+    assert json.loads(cli("evaluate", model_folder).stdout)["accuracy"] == 1
+    assert "100% of answers are right" in cli("check", "tiny").stdout

@@ -29,12 +29,16 @@ ALGORITHMS = {
 }
 # With one group, the second rank has none.
 CASES = [*itertools.product(["ddp", "fsdp"], ALGORITHMS, [5, 1]), ("ddp", "robust", 5), ("ddp", "robust", 1)]
+CASES += [("fsdp", "rloo", 5), ("fsdp", "own", 5)]
+OWN = {"name": f"{Path(__file__).with_name('stateful_algorithm.py')}:Stateful"}
 ROBUST = {"name": "grpo", "robustness": {"epsilon": 0.3, "robust_kl_coef": 5, "adversarial_ratio": 1, "pgd_steps": 1}}
+OTHERS = {"robust": ROBUST, "rloo": {"beta": 0.1}, "own": OWN}
 RESUMED = {
     "ema": {"enabled": True},
     "phases": {
         "first": {"rounds": 2, "algorithm": {"name": "ppo"}},
         "second": {"rounds": 2, "algorithm": {"name": "sdpo"}},
+        "third": {"rounds": 2, "algorithm": OWN},
     },
 }
 
@@ -42,7 +46,7 @@ RESUMED = {
 def runtime_for(model_folder, parallel, algorithm, groups):
     changes = {
         "model": {"parallel": parallel, "activation_checkpointing": algorithm == "dapo"},
-        "algorithm": {"name": algorithm, "group_size": 8, **ALGORITHMS.get(algorithm, ROBUST)},
+        "algorithm": {"name": algorithm, "group_size": 8, **(ALGORITHMS | OTHERS)[algorithm]},
         "sampler": {"max_new_tokens": 40 if algorithm == "sft" else 6},
         "training": {"prompts_per_round": groups, "minibatches": 1, "micro_batch_tokens": 100},
     }
@@ -72,7 +76,7 @@ def lead(model_folder, out):
         save_file(gradient_of(runtime, batch) | others, out / f"{name}.safetensors")
     for parallel in ("ddp", "fsdp"):
         settings = {"model": {"parallel": parallel}, **RESUMED}
-        for done in (1, 3):
+        for done in (1, 3, 5):
             with pytest.raises(Killed):
                 run(make_job(model_folder, out / f"{parallel}-resumed", counting_rollouts([], done), **settings))
         for name in ("resumed", "unbroken"):

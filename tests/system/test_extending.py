@@ -15,45 +15,35 @@ LISTINGS = [
     ("problems/__init__.py", "import agreement,", "import sums, agreement,"),
     ("problems/__init__.py", "(syllogism.FAMILY,", "(sums.FAMILY, syllogism.FAMILY,"),
     ("problems/verifiers/__init__.py", "BUILT_IN = {", 'BUILT_IN = {"brevity": "brevity",'),
-    (
-        "config/algorithms.py",
-        "_Any = ",
-        'class Reinforce(GroupRelative):\n    name: Literal["reinforce"] = "reinforce"\n_Any = Reinforce | ',
-    ),
-    (
-        "stages/gradients.py",
-        "    if isinstance(rule, Ppo):\n",
-        '    if rule.name == "reinforce":\n'
-        "        from verigrad.algorithms.reinforce import accumulate_reinforce_gradient as accumulate\n"
-        "        return lambda rows, size: accumulate(policy, experiences(rows), objective, size), gaps\n"
-        "    if isinstance(rule, Ppo):\n",
-    ),
 ]
 
 
 @pytest.mark.slow
 def test_a_family_a_verifier_and_an_algorithm_are_a_file_each(model_folder, tmp_path):
     library = shutil.copytree(ROOT / "src" / "verigrad", tmp_path / "src" / "verigrad")
+    (workspace := tmp_path / "workspace").mkdir()
     files = re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)
     assert len(files) == 3
     for name, code in files:
-        (tmp_path / name).write_text(code)
+        (tmp_path / name if "/" in name else workspace / name).write_text(code)
     for name, old, new in LISTINGS:
         text = (library / name).read_text()
         assert text.count(old) == 1
         (library / name).write_text(text.replace(old, new))
 
-    (workspace := tmp_path / "workspace").mkdir()
     settings = {
         "rounds": 1,
         "tasks": {"families": ["sums"]},
         "reward": {"verifiers": ["auto", {"name": "brevity", "options": {"letters": 4}}]},
         "training": {"minibatches": 1},
     }
-    names = ("reinforce", "grpo")
+    names = {
+        "own": {"name": "penalised.py:Penalised"},
+        "grpo": {"beta": 0, "divide_by_std": False, "aggregation": "token_mean"},
+    }
     write_pipelines(
         workspace,
-        **{name: tiny_settings(model_folder, **settings, algorithm={"name": name, "beta": 0}) for name in names},
+        **{name: tiny_settings(model_folder, **settings, algorithm=names[name]) for name in names},
     )
     norms = []
     for name in names:
@@ -62,6 +52,6 @@ def test_a_family_a_verifier_and_an_algorithm_are_a_file_each(model_folder, tmp_
         assert result.returncode == 0, result.stderr
         assert list(json.loads((workspace / name / "summary.json").read_text())["final"]["by_family"]) == ["sums"]
         norms.append(pq.read_table(RunFolder(workspace / name).round_table("metrics", 1))["grad_norm"][0].as_py())
-    # Before any update, GRPO's ratio is one and its gradient is REINFORCE's.
+    # Before any update, GRPO's ratio is one and nothing has drifted, so the two gradients are the same.
     assert norms[0] == pytest.approx(norms[1], rel=1e-4)
     assert norms[0] > 0

@@ -43,7 +43,7 @@ def test_two_ranks_give_one_ranks_samples_and_gradient(
 
     expected = gradient_of(alone, batch) | {"logprobs": logprobs_asked_of(alone, batch)}
     assert relative_gap(shared.pop("gradient"), expected.pop("gradient")) < 1e-5
-    whole = sum(each.numel() for each in alone.policy.model.parameters())
+    whole = sum(each.numel() for each in alone.learner.policy.model.parameters())
     assert (shared.pop("held") < whole) == (parallel == "fsdp")
     torch.testing.assert_close(shared, expected, atol=1e-4, rtol=0)
 

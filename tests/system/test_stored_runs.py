@@ -6,6 +6,7 @@ import shutil
 from importlib import import_module
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from later_defaults import changed_defaults
 from peft import AutoPeftModelForCausalLM
@@ -21,6 +22,7 @@ from verigrad.experiments.plans import read_plan, replace_plan, resolve_plan
 from verigrad.experiments.workspace import Workspace
 from verigrad.problems.family import task_id
 from verigrad.problems.task_source import split_of
+from verigrad.store import tables
 from verigrad.store.parquet import key_of, read_table
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
 from verigrad.util.errors import InputError
@@ -124,3 +126,17 @@ def test_stored_flows_and_tasks_import(workspace):
 @pytest.mark.slow
 def test_stored_flows_and_tasks_extend_a_run():
     assert verigrad.run("text", {"rounds": 3}, out="runs/text").summary["rounds"] == 3
+
+
+@each_kind
+def test_a_column_that_is_added_later_leaves_a_stored_run_and_its_checkpoint_usable(kind, caplog, monkeypatch):
+    for columns in (tables.COLUMNS, tables.CONTROL_COLUMNS):
+        for name in ("metrics", "verdicts"):
+            monkeypatch.setitem(columns, name, {"later": pa.float64(), **columns[name]})
+    monkeypatch.setitem(tables.NULLABLE, kind, tables.NULLABLE[kind] | {"later"})
+    monkeypatch.setattr("verigrad.api.show_log", lambda: None)
+    with caplog.at_level(logging.INFO, "verigrad"):
+        run = verigrad.run(kind, {"rounds": 3}, out=Path("runs", kind), prefect=False)
+    assert "Resuming after round 2 of 3" in caplog.text
+    assert "Rebuilding" not in caplog.text
+    assert run.table("metrics")["later"].to_pylist() == [None] * 3

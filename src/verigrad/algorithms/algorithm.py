@@ -11,7 +11,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from verigrad.algorithms.robustness import Robustness
 from verigrad.config.values import Integer, Section
@@ -59,6 +59,14 @@ class Algorithm(Section):
     uses_old_logprobs: ClassVar[bool] = True
     # Settings that share their name with another algorithm's and not their meaning, so neither inherits them.
     not_inherited: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_kl_penalty(cls, values: Any) -> Any:
+        """A class without the penalty takes `beta: 0`, so that a pipeline can change to it by the name alone."""
+        if "beta" not in cls.model_fields and isinstance(values, dict) and values.get("beta") == 0:
+            return {key: value for key, value in values.items() if key != "beta"}
+        return values
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"{name} would be lost on resume. Keep what changes in the state from make_state")

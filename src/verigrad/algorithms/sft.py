@@ -33,14 +33,6 @@ class Sft(Algorithm):
     metrics = {"supervised_loss": Metric("Supervised loss", "Nats per token of the given answers.")}
     uses_old_logprobs = False
 
-    @model_validator(mode="before")
-    @classmethod
-    def _has_no_kl_penalty(cls, values: Any) -> Any:
-        """So that a pipeline which has turned the penalty off can change to this by the name alone."""
-        if isinstance(values, dict) and values.get("beta") == 0:
-            return {key: value for key, value in values.items() if key != "beta"}
-        return values
-
     @model_validator(mode="after")
     def _a_run_is_for_its_rollouts(self) -> Self:
         if self.run and self.data != "rollouts":
