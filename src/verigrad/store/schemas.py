@@ -1,7 +1,7 @@
 """Check a table: Arrow compares its columns and types, and pandera its values."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
 import pandera.pyarrow as pandera
@@ -18,13 +18,18 @@ class TableError(InputError):
 
 
 _SHARES = ("signal_share", "accuracy", "well_formed", "cut_off", "validation_accuracy", "teacher_coverage")
-_COLUMN_CHECKS = {
-    "stop_reason": pandera.Check.isin(get_args(StopReason)),
-    "status": pandera.Check.isin(get_args(Status)),
-    "difficulty": pandera.Check.ge(1),
-    "question": pandera.Check.str_length(min_value=1),
-    **{name: pandera.Check.ge(0) for name in ("round", "group", "sample", "policy_version")},
-    **{name: pandera.Check.in_range(0, 1) for name in _SHARES},
+# By column: what its values must be, and the test of that.
+_VALUES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "stop_reason": ("a reason to stop", lambda cells: pc.is_in(cells, pa.array(get_args(StopReason)))),
+    "status": ("a status", lambda cells: pc.is_in(cells, pa.array(get_args(Status)))),
+    "difficulty": ("at least 1", lambda cells: pc.greater_equal(cells, 1)),
+    "question": ("some text", lambda cells: pc.not_equal(cells, "")),
+    **dict.fromkeys(
+        ("round", "group", "sample", "policy_version"), ("at least 0", lambda cells: pc.greater_equal(cells, 0))
+    ),
+    **dict.fromkeys(
+        _SHARES, ("from 0 to 1", lambda cells: pc.and_(pc.greater_equal(cells, 0), pc.less_equal(cells, 1)))
+    ),
 }
 _UNIQUE = {
     "split": ["id"],
@@ -39,72 +44,61 @@ _UNIQUE_IN_CONTROL = _UNIQUE | {
 }
 
 
-# A rule gives true for each row that keeps it.
-_Rule = Callable[[pa.Table], Any]
+def _each_entry(table: pa.Table, column: str, holds: Callable[[Any], Any]) -> pa.Array:
+    """For each row, whether its list has entries and all of them hold."""
+    lists = table[column].combine_chunks()
+    broken = pc.list_parent_indices(lists).filter(pc.invert(pc.fill_null(holds(pc.list_flatten(lists)), False)))
+    whole = pc.invert(pc.is_in(pa.array(range(len(lists)), pa.int64()), broken))
+    return pc.and_(whole, pc.greater(pc.list_value_length(lists), 0))
 
 
-def _each_entry(column: str, holds: Callable[[Any], Any]) -> _Rule:
-    """pandera does not look inside lists."""
-
-    def rule(table: pa.Table) -> Any:
-        lists = table[column].combine_chunks()
-        broken = pc.list_parent_indices(lists).filter(pc.invert(pc.fill_null(holds(pc.list_flatten(lists)), False)))
-        whole = pc.invert(pc.is_in(pa.array(range(len(lists)), pa.int64()), broken))
-        return pc.and_(whole, pc.fill_null(pc.greater(pc.list_value_length(lists), 0), True))
-
-    return rule
-
-
-def _finite(column: str) -> _Rule:
-    return lambda table: pc.fill_null(pc.is_finite(table[column]), True)
-
-
-def _rules(columns: dict[str, pa.DataType]) -> dict[str, _Rule]:
-    rules = {f"{name} must be finite": _finite(name) for name, kind in columns.items() if pa.types.is_floating(kind)}
-    for name in columns.keys() & {"observation", "action"}:
-        rules[f"{name} must hold one or more finite numbers"] = _each_entry(name, pc.is_finite)
-    if "completion_ids" in columns:
-        for name in (name for name in columns if name.endswith("_ids")):
-            rules[f"{name} must hold one or more token ids"] = _each_entry(name, lambda ids: pc.greater_equal(ids, 0))
-        rules["sampler_logprobs must be finite and at most 0"] = _each_entry(
-            "sampler_logprobs", lambda values: pc.and_(pc.is_finite(values), pc.less_equal(values, 0))
+def _rules(table: pa.Table) -> Iterator[tuple[str, Any]]:
+    """Each rule that applies to these columns, with false for each row that breaks it."""
+    for field, cells in zip(table.schema, table.columns, strict=True):
+        name = field.name
+        if pa.types.is_floating(field.type):
+            yield f"{name} must be finite", pc.is_finite(cells)
+        if name in _VALUES:
+            yield f"{name} must be {_VALUES[name][0]}", _VALUES[name][1](cells)
+        if name in ("observation", "action"):
+            yield f"{name} must hold one or more finite numbers", _each_entry(table, name, pc.is_finite)
+        if name in ("prompt_ids", "completion_ids", "teacher_prompt_ids"):
+            yield (
+                f"{name} must hold one or more token ids",
+                _each_entry(table, name, lambda ids: pc.greater_equal(ids, 0)),
+            )
+    if "sampler_logprobs" in table.column_names:
+        valid = _each_entry(table, "sampler_logprobs", lambda each: pc.and_(pc.is_finite(each), pc.less_equal(each, 0)))
+        yield "sampler_logprobs must be finite and at most 0", valid
+        lengths = (pc.list_value_length(table[name]) for name in ("sampler_logprobs", "completion_ids"))
+        yield "sampler_logprobs must have one entry for each of completion_ids", pc.equal(*lengths)
+    if "pair" in table.column_names:
+        yield (
+            "a row with a pair must have an advantage",
+            pc.or_(pc.is_null(table["pair"]), pc.is_valid(table["advantage"])),
         )
-        rules["sampler_logprobs must have one entry for each of completion_ids"] = lambda table: pc.equal(
-            pc.list_value_length(table["sampler_logprobs"]), pc.list_value_length(table["completion_ids"])
+    if "status" in table.column_names:
+        failed = pc.is_in(table["status"], pa.array(FAILURES))
+        yield "reward may be null only when status is error or timeout", pc.or_(pc.is_valid(table["reward"]), failed)
+        yield (
+            "an answer whose status is error or timeout must not be correct",
+            pc.invert(pc.and_(table["correct"], failed)),
         )
-    if "pair" in columns:
-        rules["a row with a pair must have an advantage"] = lambda table: pc.or_(
-            pc.is_null(table["pair"]), pc.is_valid(table["advantage"])
-        )
-    if "status" in columns:
-        rules["reward may be null only when status is error or timeout"] = lambda table: pc.or_(
-            pc.is_valid(table["reward"]), pc.is_in(table["status"], pa.array(FAILURES))
-        )
-        rules["an answer whose status is error or timeout must not be correct"] = lambda table: pc.invert(
-            pc.and_(table["correct"], pc.is_in(table["status"], pa.array(FAILURES)))
-        )
-    return rules
+
+
+def _keeps_rules(data: pandera.PyArrowData) -> bool:
+    for description, kept in _rules(data.table):
+        row = pc.index(kept, False).as_py()
+        if row >= 0:
+            raise ValueError(f"row {row}: {description}")
+    return True
 
 
 @functools.cache
 def schema_for(name: str, kind: KindName) -> pandera.DataFrameSchema:
-    columns = columns_of(name, kind)
+    """Its checks are of the whole table, since pandera does not look inside lists, and is slow a column."""
     unique = (_UNIQUE_IN_CONTROL if kind == "control" else _UNIQUE).get(name)
-    checked = {
-        column: pandera.Column(held, _COLUMN_CHECKS.get(column), nullable=column in NULLABLE[kind])
-        for column, held in columns.items()
-        if column in _COLUMN_CHECKS or column in (unique or ())
-    }
-    return pandera.DataFrameSchema(checked, checks=pandera.Check(_keeps_rules), unique=unique, name=name)
-
-
-def _keeps_rules(data: pandera.PyArrowData) -> bool:
-    table = data.table
-    for description, rule in _rules(dict(zip(table.column_names, table.schema.types, strict=True))).items():
-        row = pc.index(rule(table), False).as_py()
-        if row >= 0:
-            raise ValueError(f"row {row}: {description}")
-    return True
+    return pandera.DataFrameSchema(checks=pandera.Check(_keeps_rules), unique=unique, name=name)
 
 
 def _fault_of_form(name: str, table: pa.Table) -> str | None:
@@ -130,7 +124,5 @@ def check_table(name: str, table: pa.Table, place: object) -> pa.Table:
         schema_for(name, kind_of(table)).validate(table)
     except (pandera.errors.SchemaError, pandera.errors.SchemaErrors) as error:
         cause = " ".join(str(error).split())[:400]
-        if isinstance(column := getattr(error, "schema", None), pandera.Column):
-            cause = f"column '{column.name}': {cause}"
         raise TableError(f"{place}: the {name} table fails its schema: {cause}") from error
     return table

@@ -93,7 +93,7 @@ class TextKind(Kind):
         refuse_long_prompts(runtime, holdout)
 
     def round_metrics(self, phase: str | None, drawn: Mapping[str, pa.Table], batch: pa.Table) -> Row:
-        from verigrad.text.round_metrics import sampling_metrics
+        from verigrad.text.stages import sampling_metrics
 
         return sampling_metrics(self.config.in_phase(phase), **drawn, batch=batch)
 

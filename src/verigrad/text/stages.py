@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from verigrad.algorithms.registry import blaming
 from verigrad.loop.runtime import Stages
@@ -14,12 +15,14 @@ from verigrad.problems.verifiers.verdict import Answer, right, wrong
 from verigrad.store.schemas import check_table
 from verigrad.store.tables import make_table
 from verigrad.text.actor import Actor, Decoding
+from verigrad.text.evaluation.scores import is_well_formed
 from verigrad.text.runtime import TextRuntime
-from verigrad.types import Episode, Row, Task, Verdict, by_group
+from verigrad.text.settings import TextPipeline
+from verigrad.types import FAILURES, Episode, Row, Task, Verdict, by_group
 from verigrad.util import ranks
 from verigrad.util.errors import InputError
 from verigrad.util.hashing import derive_seed
-from verigrad.util.rows import group_by
+from verigrad.util.rows import group_by, mean_or_none
 
 logger = logging.getLogger(__name__)
 
@@ -158,6 +161,41 @@ def judged_groups(tasks: pa.Table, rollouts: pa.Table, verdicts: pa.Table) -> li
             raise InputError(f"The verify stage gave no verdict for sample {row['sample']} of group {row['group']}.")
         episodes.append(Episode(**row, task=task_of.get(row["group"]), verdict=verdict_of[row["group"], row["sample"]]))
     return sorted(by_group(episodes).values(), key=lambda group: group[0].group)
+
+
+def sampling_metrics(
+    config: TextPipeline, tasks: pa.Table, rollouts: pa.Table, verdicts: pa.Table, batch: pa.Table
+) -> Row:
+    """What a round's samples looked like, over all of its draws."""
+    algorithm, judged = config.algorithm, verdicts.to_pylist()
+    groups, kept = judged_groups(tasks, rollouts, verdicts), [Episode(**row) for row in batch.to_pylist()]
+    with blaming(algorithm):
+        own = algorithm.describe_batch(groups, kept)
+    # The reward of an answer that was given says nothing of the model.
+    sampled = [] if algorithm.given else judged
+    accepted = (each.judged.correct and each.stop_reason != "length" for group in groups for each in group)
+    tokens = len(pc.list_flatten(rollouts["completion_ids"]))
+    logprob = pc.mean(pc.list_flatten(rollouts["sampler_logprobs"])).as_py()
+    return {
+        **own,
+        "groups": len(groups),
+        "groups_in_batch": len(batch["group"].unique()),
+        "samples": len(rollouts),
+        "budget_used": len(groups) * algorithm.group_size,
+        "completion_tokens": tokens,
+        "accepted": 0 if algorithm.given else sum(accepted),
+        "masked_samples": sum(not episode.in_loss for episode in kept),
+        "verifier_errors": sum(row["status"] in FAILURES for row in judged),
+        "verifier_timeouts": sum(row["status"] == "timeout" for row in judged),
+        "mean_reward": mean_or_none(row["reward"] for row in sampled if row["reward"] is not None),
+        "accuracy": mean_or_none(row["correct"] for row in sampled),
+        "well_formed": mean_or_none(map(is_well_formed, sampled)),
+        "cut_off": rollouts["stop_reason"].to_pylist().count("length") / len(rollouts),
+        # The sampled tokens' mean surprise estimates entropy, and any sampler can give it.
+        "entropy": None if logprob is None else -logprob,
+        "mean_length": tokens / len(rollouts),
+        "mean_level": pc.mean(tasks["difficulty"]).as_py(),
+    }
 
 
 TEXT_STAGES = Stages(generate_tasks, roll_out, verify, filter_groups, train, update_ema, evaluate, check_plateau)
