@@ -89,7 +89,7 @@ def ticket_model(tmp_path_factory):
 def without_plots():
     """Drawing a report's curves takes a quarter of a tiny run, and other tests look at them."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("verigrad.report.page.draw_curves", lambda *given: [])
+        patch.setattr("verigrad.report.run_reports.draw_curves", lambda *given: [])
         yield
 
 

@@ -16,7 +16,7 @@ from verigrad.experiments.kinds import kind_of, settings_class
 from verigrad.experiments.launch import Launch, run_directly
 from verigrad.experiments.plans import stored_pipeline
 from verigrad.experiments.workspace import Workspace
-from verigrad.report import comparison_plots
+from verigrad.report import plots
 from verigrad.report.comparison_view import who_wins
 from verigrad.store.files import read_json, write_json
 from verigrad.util.processes import ChildProcess
@@ -217,7 +217,7 @@ def test_each_arm_of_the_ablation_adds_one_switch_and_the_last_is_dapo():
 
 def test_a_plots_percentages_are_where_their_ticks_are(monkeypatch):
     drawn = {}
-    monkeypatch.setattr(comparison_plots, "finish", lambda axes, name, title: drawn.setdefault(name, axes))
+    monkeypatch.setattr(plots, "finish", lambda axes, name, title: drawn.setdefault(name, axes))
     results = json.loads((ROOT / "reports/text-robustness/full_results.json").read_text())
     config = stored_pipeline(next(iter(results["arms"].values()))["config"])
     kind_of(config).comparison_view.plots(results)

@@ -8,8 +8,8 @@ from markdown_it import MarkdownIt
 from reporting import view_and_curves
 from tiny import ROOT
 
-from verigrad.report.page import write_report
 from verigrad.report.plots import draw_curves
+from verigrad.report.run_reports import write_report
 from verigrad.report.view import Curve
 from verigrad.store.run_folder import RunFolder
 
@@ -21,7 +21,7 @@ CAPTION = "<script>a</script> [b](c)\n\n# d"
 def with_own_curve(request, tmp_path):
     folder = RunFolder(shutil.copytree(ROOT / "tests/data/stored/0.1.0/runs" / request.param, tmp_path / "run"))
     view, metrics = view_and_curves(folder)
-    view.curves = lambda: [Curve(TITLE, CAPTION, {"baseline": ""})]
+    view.curves = [Curve(TITLE, CAPTION, {"baseline": ""})]
     metrics[-1]["baseline"] = 0.5
     return folder, view, metrics
 

@@ -2,7 +2,7 @@
 
 from verigrad.experiments.plans import read_plan
 from verigrad.loop.summary import read_curves
-from verigrad.report import cards, closing, for_dvc, page
+from verigrad.report import run_reports, summaries
 from verigrad.report.view import read_results
 
 
@@ -12,17 +12,17 @@ def view_and_curves(folder):
 
 
 def write_report(folder):
-    page.write_report(folder, *view_and_curves(folder))
+    run_reports.write_report(folder, *view_and_curves(folder))
 
 
 def write_metrics_and_plots(folder, out):
-    for_dvc.write_metrics_and_plots(folder, *view_and_curves(folder), out)
+    run_reports.write_metrics_and_plots(folder, *view_and_curves(folder), out)
 
 
 def print_closing_table(folder):
-    closing.print_closing_table(folder, read_plan(folder).kind.view)
+    summaries.print_closing_table(folder, read_plan(folder).kind.view)
 
 
 def summary_card(folder):
     view, results = read_plan(folder).kind.view, read_results(folder)
-    return cards.summary(view.config, folder, results, view.account(results))
+    return summaries.summary(view.config, folder, results, view.account(results))

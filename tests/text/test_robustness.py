@@ -29,8 +29,7 @@ from verigrad.model import logprobs as scoring
 from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.task_source import TaskSource
 from verigrad.store.files import read_json
-from verigrad.text.evaluation.rewording import REWORDINGS
-from verigrad.text.perturbed import evaluate_perturbed
+from verigrad.text.perturbed import REWORDINGS, evaluate_perturbed
 from verigrad.text.settings import TextPipeline
 from verigrad.text.splits import draw_split
 from verigrad.text.stages import TEXT_STAGES

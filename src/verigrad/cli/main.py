@@ -78,11 +78,7 @@ def run(
 
 
 @app.command()
-def check(
-    name: PipelineName,
-    overrides: Overrides = None,
-    continual: NextGeneration = False,
-) -> None:
+def check(name: PipelineName, overrides: Overrides = None, continual: NextGeneration = False) -> None:
     """Find what would waste a run, before it starts."""
     from verigrad.cli.check import print_checks
 
@@ -240,11 +236,7 @@ def score(
     file: Annotated[Path, typer.Argument(help="Task rows that also have 'completion', or - to pipe in.")],
     verifiers: Annotated[
         list[str] | None,
-        typer.Option(
-            "--verifier",
-            metavar="NAME",
-            help="Such as math or file.py:function. May be repeated.",
-        ),
+        typer.Option("--verifier", metavar="NAME", help="Such as math or file.py:function. May be repeated."),
     ] = None,
     columns: Columns = None,
     options: Annotated[

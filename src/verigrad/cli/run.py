@@ -37,7 +37,7 @@ def run_pipeline(name: str, overrides: list[str], out: Path | None, *, prefect: 
         finished = run(name, overrides, out=out, prefect=prefect, continual=continual)
 
     from verigrad.experiments.plans import read_plan
-    from verigrad.report.closing import print_closing_table
+    from verigrad.report.summaries import print_closing_table
 
     if is_follower():
         return

@@ -6,7 +6,7 @@ import os
 from verigrad.cli.run import stop_like_ctrl_c
 from verigrad.experiments.continual.line import History, history_rows
 from verigrad.experiments.workspace import Workspace
-from verigrad.report.wording import name_of
+from verigrad.report.view import name_of
 from verigrad.util.errors import InputError, suggest
 from verigrad.util.terminal import plain_table, results_console
 

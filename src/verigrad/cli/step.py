@@ -39,7 +39,7 @@ def _run_step(workspace: Workspace, step: str) -> str:
 
             write_splits(plan, folder)
         elif step == "report":
-            from verigrad.report.closing import print_closing_table
+            from verigrad.report.summaries import print_closing_table
 
             write_reports(workspace, plan, folder)
             print_closing_table(folder, plan.kind.view)

@@ -1,91 +1,59 @@
 """A comparison of control pipelines: its figures, rows, paragraphs and plots."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from statistics import fmean
 from typing import ClassVar
 
 import numpy as np
 
-from verigrad.control.diagnosis import is_unshaken
-from verigrad.control.scores import ATTACKS, by_condition
+from verigrad.control.scores import ATTACKS, by_condition, is_unshaken
 from verigrad.control.view import LABELS, amount, ratio, with_interval
-from verigrad.report.comparison_plots import Band, ComparisonPlot, draw_arms, draw_bands, finish
-from verigrad.report.comparison_view import (
-    NOT_EQUAL,
-    ByArm,
-    ComparisonView,
-    FinishedRun,
-    confidence,
-    cost_rows,
-    gain_verdict,
-    verdict,
-    who_wins,
-)
+from verigrad.report.comparison_view import ByArm, ComparisonView, FinishedRun, gain_verdict, who_wins
 from verigrad.report.markdown import escape, table
-from verigrad.report.wording import Results, Rows, Summary
+from verigrad.report.plots import Band, ComparisonPlot, draw_arms, draw_bands, finish
+from verigrad.report.view import Results, Rows, Summary
 from verigrad.store.files import read_json
-from verigrad.store.parquet import read_table
-from verigrad.util.intervals import SIGNIFICANCE, Difference, between_arms, over_untrained
+from verigrad.util.intervals import SIGNIFICANCE, Difference, Marks, between_arms, over_untrained
 
 _MEASURES = {"clean": "Clean", "worst": "Worst attacked"}
 _RETURNS = LABELS | _MEASURES
-_COSTS = {
-    "Final training return": ("final_reward", ",.1f", 1),
-    "Time, s": ("seconds", ",.0f", 1),
-    "Peak memory, MiB": ("peak_memory", ",.0f", 2**20),
-    "Steps": ("budget_used", ",.0f", 1),
-    "Updates": ("updates", ",.0f", 1),
-}
 
 
 class ControlComparisonView(ComparisonView):
+    scores = ("untrained_return", *_RETURNS, "robustness")
     final_means: ClassVar = {"final_reward": "mean_reward"}
     totals = ("updates",)
     curves = ("round", "budget_used", "validation_return", "validation_worst_return", "mean_reward", "entropy")
-    figures = (
-        "untrained_return",
-        *_RETURNS,
-        "robustness",
-        *final_means,
-        "seconds",
-        "peak_memory",
-        "budget_used",
-        *totals,
-    )
+    costs: ClassVar = {
+        "Final training return": ("final_reward", ",.1f", 1),
+        "Time, s": ("seconds", ",.0f", 1),
+        "Peak memory, MiB": ("peak_memory", ",.0f", 2**20),
+        "Steps": ("budget_used", ",.0f", 1),
+        "Updates": ("updates", ",.0f", 1),
+    }
 
     def gather(self, name: str, by_arm: ByArm) -> Results:
-        untrained = {
-            arm: np.array([_episodes(run, "baseline")["clean"] for run in runs]) for arm, runs in by_arm.items()
-        }
-        played = {arm: [_episodes(run, "final") for run in runs] for arm, runs in by_arm.items()}
-        returns = {
-            measure: {arm: np.array([run[measure] for run in runs]) for arm, runs in played.items()}
-            for measure in _MEASURES
-        }
+        untrained = _returns_by_arm(by_arm, "baseline")["clean"]
+        trained = _returns_by_arm(by_arm, "final")
         # The intervals are made for marks from 0 to 1, so returns are measured in their whole range.
-        unit = float(np.ptp([each for side in (untrained, *returns.values()) for each in side.values()])) or 1.0
+        unit = float(np.ptp([each for side in (untrained, *trained.values()) for each in side.values()])) or 1.0
 
-        def scaled(side: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        def scaled(side: Marks) -> Marks:
             return {arm: values / unit for arm, values in side.items()}
 
         def described(difference: Difference) -> Results:
             return Difference(*(unit * value for value in difference)).described()
 
-        gains = over_untrained(scaled(returns["clean"]), scaled(untrained))
+        gains = over_untrained(scaled(trained["clean"]), scaled(untrained))
         arms = {arm: self.describe_arm(runs, described(gains[arm])) for arm, runs in by_arm.items()}
-        differences = [
-            {
-                "measure": measure,
-                "arm": arm,
-                "against": other,
-                "ratio": _ratio(arms[arm]["mean"][measure], arms[other]["mean"][measure]),
-                **described(difference),
-            }
-            for measure in _MEASURES
-            for (arm, other), difference in between_arms(
-                scaled(returns[measure]), SIGNIFICANCE / len(_MEASURES)
-            ).items()
-        ]
+        differences = []
+        for measure, returns in trained.items():
+            for (arm, other), found in between_arms(scaled(returns), SIGNIFICANCE / len(trained)).items():
+                own, against = (arms[each]["mean"][measure] for each in (arm, other))
+                times = own / against if min(own, against) > 0 else None
+                differences.append(
+                    {"measure": measure, "arm": arm, "against": other, "ratio": times} | described(found)
+                )
         final = read_json(next(iter(by_arm.values()))[0].folder.summary)["final"]
         return {"tasks": final["n"], "radius": final["radius"], "arms": arms, "differences": differences}
 
@@ -116,18 +84,14 @@ class ControlComparisonView(ComparisonView):
             for name, arm in results["arms"].items()
         ]
 
-    def difference_rows(self, results: Results) -> Rows:
-        return [
-            {
-                "Return": _MEASURES[each["measure"]],
-                "Arm": each["arm"],
-                "Against": each["against"],
-                "Difference": with_interval(each["difference"], each["interval"], "+"),
-                "Ratio": ratio(each["ratio"]),
-                "Verdict": verdict(each),
-            }
-            for each in results["differences"]
-        ]
+    def difference_cells(self, difference: Results) -> dict[str, str]:
+        return {
+            "Return": _MEASURES[difference["measure"]],
+            "Arm": difference["arm"],
+            "Against": difference["against"],
+            "Difference": with_interval(difference["difference"], difference["interval"], "+"),
+            "Ratio": ratio(difference["ratio"]),
+        }
 
     def remarks(self, results: Results) -> Iterator[str]:
         if all(is_unshaken(arm["mean"]) for arm in results["arms"].values()):
@@ -140,7 +104,6 @@ class ControlComparisonView(ComparisonView):
         by_seed = [
             {"Arm": name, "Seed": str(run["seed"]), **_returns(run)} for name in arms for run in arms[name]["runs"]
         ]
-        held = confidence(len(results["differences"]))
         return [
             f"`verigrad compare {results['comparison']}` trained in {escape(environment)} with seeds {seeds}, "
             f"each run for {results['samples']:,} steps. Every run's last policy then played the same "
@@ -151,11 +114,8 @@ class ControlComparisonView(ComparisonView):
             "Figures are means over the seeds. A run's worst attack is the one that leaves it the lowest mean return. "
             "A stronger attack than these three may leave less.",
             table(by_seed),
-            "## Differences",
-            table(self.difference_rows(results)),
-            f"These cover the choice of episodes and of seeds, and {held}. {NOT_EQUAL}",
-            "## Training and its cost",
-            table(cost_rows(results, _COSTS)),
+            *self.differences_section(results, "These cover the choice of episodes and of seeds"),
+            *self.cost_section(results),
             "The training return is of sampled actions, over the last quarter of the rounds. Time is that of the "
             "rounds, with validation, on whichever machine made each run.",
         ]
@@ -172,16 +132,16 @@ class ControlComparisonView(ComparisonView):
         ]
 
 
+def _returns_by_arm(by_arm: ByArm, policy: str) -> dict[str, Marks]:
+    played = {arm: [_episodes(run, policy) for run in runs] for arm, runs in by_arm.items()}
+    return {name: {arm: np.array([run[name] for run in runs]) for arm, runs in played.items()} for name in _MEASURES}
+
+
 def _episodes(run: FinishedRun, policy: str) -> dict[str, list[float]]:
     """Each condition's returns, in the hold-out's order. The worst attack is the one with the lowest mean."""
-    rows = read_table(run.folder.baseline if policy == "baseline" else run.folder.trained, "evaluation").to_pylist()
-    played = by_condition([row for row in rows if row["policy"] == policy])
+    played = by_condition(run.holdout_answers(policy))
     returns = {name: [row["reward"] for row in own] for name, own in played.items()}
     return returns | {"worst": min((returns[name] for name in ATTACKS), key=fmean)}
-
-
-def _ratio(value: float, against: float) -> float | None:
-    return value / against if min(value, against) > 0 else None
 
 
 def _returns(figures: Results) -> dict[str, str]:

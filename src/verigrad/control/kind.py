@@ -50,7 +50,7 @@ class ControlKind(Kind):
         return ControlComparisonView()
 
     def rescore(self, stages: Stages, policy: Path, split: str, overrides: Sequence[str]) -> dict[str, Any]:
-        from verigrad.control.rescore import score_policy
+        from verigrad.control.stages import score_policy
 
         return score_policy(self.config, stages, policy, split, overrides)
 
@@ -105,8 +105,7 @@ class ControlKind(Kind):
         return runtime.stages.evaluate(runtime, round_number, tasks, policy_name, policy_name == "final")
 
     def results(self, folder: RunFolder, baseline: Sequence[Row], policies: Mapping[str, list[Row]]) -> Row:
-        from verigrad.control.diagnosis import diagnose_control
-        from verigrad.control.scores import paired_return_gain, score_episodes
+        from verigrad.control.scores import diagnose_control, paired_return_gain, score_episodes
         from verigrad.loop.summary import read_curves
 
         scores = {name: {"round": rows[0]["round"], **score_episodes(rows)} for name, rows in policies.items()}

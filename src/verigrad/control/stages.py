@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,15 +12,19 @@ import pyarrow.compute as pc
 import torch
 
 from verigrad.algorithms.gae import step_gae
+from verigrad.config.overrides import with_overrides
 from verigrad.control.arrays import as_array, from_arrays
 from verigrad.control.attacks import ATTACKS
-from verigrad.control.lanes import Outcome
 from verigrad.control.networks import LIMIT, one_thread
-from verigrad.control.runtime import ControlRuntime
+from verigrad.control.runtime import ControlRuntime, Outcome
+from verigrad.control.scores import score_episodes
 from verigrad.control.settings import ControlPipeline
 from verigrad.control.simulation import Simulation, episode_seed
 from verigrad.loop.runtime import Stages
 from verigrad.loop.stages import check_plateau, update_ema
+from verigrad.store.files import read_json
+from verigrad.store.integrity import check_adapter
+from verigrad.store.run_folder import LINEAGE
 from verigrad.store.tables import make_table
 from verigrad.types import Row
 from verigrad.util.errors import DivergedError
@@ -156,6 +162,20 @@ def _play(runtime: ControlRuntime, episodes: Sequence[Row], attack: str, radius:
             "terminated": terminated[simulation],
             "correct": is_solved(runtime, simulation.total_reward),
         }
+
+
+def score_policy(
+    trained_under: ControlPipeline, stages: Stages, path: Path, split: str, overrides: Sequence[str]
+) -> dict[str, Any]:
+    """Score a stored policy again, perhaps at another radius or in a changed environment."""
+    check_adapter(path)
+    lineage = read_json(path / LINEAGE)
+    config = with_overrides(trained_under, str(path / LINEAGE), overrides)
+    with closing(ControlRuntime(config, stages)) as runtime:
+        runtime.learner.policy.model.load_state_dict(runtime.learner.read_weights(path))
+        episodes = stages.evaluate(runtime, lineage["round"], draw_episodes(config, split), "scored", True)
+    about = {"environment": config.subject, "policy": str(path), "pipeline": lineage["pipeline"], "split": split}
+    return about | score_episodes(episodes.to_pylist())
 
 
 CONTROL_STAGES = Stages(generate_tasks, roll_out, verify, filter_groups, train, update_ema, evaluate, check_plateau)

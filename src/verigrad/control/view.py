@@ -3,34 +3,17 @@
 import itertools
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from verigrad.control.diagnosis import direction_of
-from verigrad.control.scores import ATTACKS
+from verigrad.control.scores import ATTACKS, direction_of
 from verigrad.control.settings import ControlPipeline
-from verigrad.report.view import Account, Card, Curve, RolloutFilter, View
-from verigrad.report.wording import Summary, policy_headings
+from verigrad.report.view import Account, Card, Curve, ImageFormat, Plot, RolloutFilter, Summary, View, policy_headings
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import read_whole_table
 from verigrad.types import Row
 from verigrad.util.errors import InputError
 
-if TYPE_CHECKING:
-    from verigrad.report.plots import ImageFormat, Plot
-
-
 LABELS = {"clean": "Clean", "random": "Random noise", "critic": "Critic attack", "mad": "MAD attack"}
-_CURVES = (
-    Curve(
-        "Return",
-        "Training actions are sampled, and validation takes the likeliest.",
-        {"mean_reward": "training", "validation_return": "validation", "validation_worst_return": "worst attack"},
-    ),
-    Curve("Robustness", "On validation, the worst attacked return over the clean one.", {"eval/robustness": ""}),
-    Curve("Length", "Mean steps in a training episode.", {"mean_length": ""}),
-    Curve("Entropy", "Nats a step. It falls as the policy grows sure of its actions.", {"entropy": ""}),
-    Curve("Clipped steps", "Those whose probability moved past the clip.", {"clip_fraction": ""}, is_share=True),
-)
 
 
 def amount(value: float | None, sign: str = "") -> str:
@@ -54,9 +37,17 @@ class ControlView(View[ControlPipeline]):
     product = "Policy"
     validation_score = "validation_return"
     format_score = staticmethod(amount)
-
-    def curves(self) -> Sequence[Curve]:
-        return _CURVES
+    curves = (
+        Curve(
+            "Return",
+            "Training actions are sampled, and validation takes the likeliest.",
+            {"mean_reward": "training", "validation_return": "validation", "validation_worst_return": "worst attack"},
+        ),
+        Curve("Robustness", "On validation, the worst attacked return over the clean one.", {"eval/robustness": ""}),
+        Curve("Length", "Mean steps in a training episode.", {"mean_length": ""}),
+        Curve("Entropy", "Nats a step. It falls as the policy grows sure of its actions.", {"entropy": ""}),
+        Curve("Clipped steps", "Those whose probability moved past the clip.", {"clip_fraction": ""}, is_share=True),
+    )
 
     def account(self, summary: Summary) -> Account:
         columns = {heading: _cells(summary[name]) for name, heading in policy_headings(summary).items()}
@@ -64,11 +55,8 @@ class ControlView(View[ControlPipeline]):
             {"Hold-out return": label} | {heading: cells[label] for heading, cells in columns.items()}
             for label in columns["Before"]
         ]
-        return Account(_conclusion(summary), rows)
-
-    def headline_scores(self, summary: Summary) -> dict[str, float | None]:
         clean = {name: summary[name]["returns"]["clean"] for name in ("baseline", "final", "best")}
-        return clean | {"worst_attacked": summary["final"]["worst_return"]}
+        return Account(_conclusion(summary), rows, clean | {"worst_attacked": summary["final"]["worst_return"]})
 
     def page_context(self, folder: RunFolder, summary: Summary, metrics: Sequence[Row]) -> dict[str, Any]:
         return {"by_radius": _draw_by_radius(summary, "svg")}
@@ -114,8 +102,8 @@ def _episode_line(row: Row) -> str:
     return f"{place}: {row['reward']:,.1f} in {row['length']:,} steps, until {end}"
 
 
-def _draw_by_radius(summary: Summary, form: "ImageFormat") -> "Plot":
-    from verigrad.report.plots import COLOURS, Plot, as_url, new_axes
+def _draw_by_radius(summary: Summary, form: ImageFormat) -> Plot:
+    from verigrad.report.plots import COLOURS, as_url, new_axes
 
     axes = new_axes(6, 3.2)
     points = summary["final"]["by_radius"]

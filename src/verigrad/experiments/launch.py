@@ -107,8 +107,7 @@ class Launch:
 
 def write_reports(workspace: Workspace, plan: Plan, folder: RunFolder) -> None:
     from verigrad.loop.summary import read_curves
-    from verigrad.report.for_dvc import write_metrics_and_plots
-    from verigrad.report.page import write_report
+    from verigrad.report.run_reports import write_metrics_and_plots, write_report
 
     view = plan.kind.view
     metrics = read_curves(folder, plan.kind)

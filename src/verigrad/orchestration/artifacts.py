@@ -21,11 +21,10 @@ from verigrad.experiments.continual.line_plot import draw_line
 from verigrad.experiments.launch import Launch
 from verigrad.loop.job import Watcher
 from verigrad.loop.summary import read_curves
-from verigrad.report import cards
+from verigrad.report import summaries
 from verigrad.report.markdown import escape
 from verigrad.report.plots import draw_curves
-from verigrad.report.view import Table, View, read_results
-from verigrad.report.wording import name_of
+from verigrad.report.view import Table, View, name_of, read_results
 from verigrad.types import Row
 from verigrad.util.hashing import digest
 
@@ -53,7 +52,7 @@ class Artifacts:
         # A cancelled run is killed after 30 seconds, so only a completed one waits long for the server.
         with self._client(retries=2 if error else None) as client:
             if error:
-                account = cards.stopped(error, (launch.plan.config, launch.folder) if launch else None)
+                account = summaries.stopped(error, (launch.plan.config, launch.folder) if launch else None)
                 self._show(client, "summary", MarkdownArtifact(markdown=account, description="What happened"))
             elif launch:
                 events = launch.history.events() if launch.history else []
@@ -72,7 +71,7 @@ class Artifacts:
     def _show_round(self, view: View[Any], metrics: Sequence[Row]) -> None:
         progress = 100 * (metrics[-1]["round"] / view.config.total_rounds)
         with self._client(retries=0) as client:
-            line = cards.progress_line(view, metrics)
+            line = summaries.progress_line(view, metrics)
             self._show(client, "progress", ProgressArtifact(progress=progress, description=line))
             if time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
                 self._show_curves(client, view, metrics)
@@ -82,7 +81,8 @@ class Artifacts:
         view = launch.plan.kind.view
         results = read_results(folder)
         metrics = read_curves(folder, launch.plan.kind)
-        self._show(client, "progress", ProgressArtifact(progress=100, description=cards.progress_line(view, metrics)))
+        line = summaries.progress_line(view, metrics)
+        self._show(client, "progress", ProgressArtifact(progress=100, description=line))
         self._show_curves(client, view, metrics)
         card = view.card(folder, results)
         self._show(client, card.key, MarkdownArtifact(markdown=card.markdown, description=card.description))
@@ -91,7 +91,7 @@ class Artifacts:
         tables = {"evaluation": Table("Hold-out scores, with 95% intervals", scores), **account.tables}
         for key, table in tables.items():
             self._show(client, key, TableArtifact(table=table.rows, description=table.description))
-        summary = cards.summary(view.config, folder, results, account, outcome)
+        summary = summaries.summary(view.config, folder, results, account, outcome)
         self._show(client, "summary", MarkdownArtifact(markdown=summary, description=outcome or account.conclusion))
 
     def _show_line(self, client: SyncPrefectClient, events: Sequence[Event]) -> None:

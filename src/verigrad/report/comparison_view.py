@@ -6,18 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from verigrad.config.schema import Pipeline
-from verigrad.report.comparison_plots import ComparisonPlot
-from verigrad.report.wording import Results, Rows, Summary
+from verigrad.report.markdown import table
+from verigrad.report.plots import ComparisonPlot
+from verigrad.report.view import Results, Rows, Summary
 from verigrad.store.files import read_json
+from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
 from verigrad.store.stored_rounds import read_whole_table
 from verigrad.types import Row
-from verigrad.util.rows import mean_or_none
-
-NOT_EQUAL = (
-    "No clear difference does not mean equal: the interval says how large a gap could still be there. More seeds "
-    "narrow it most."
-)
+from verigrad.util.rows import mean_of
 
 
 class FinishedRun(NamedTuple):
@@ -26,18 +23,29 @@ class FinishedRun(NamedTuple):
     # From a row for round 0.
     metrics: Sequence[Row]
 
+    def holdout_answers(self, policy: str) -> list[Row]:
+        path = self.folder.baseline if policy == "baseline" else self.folder.trained
+        return [row for row in read_table(path, "evaluation").to_pylist() if row["policy"] == policy]
+
 
 # Each arm's runs, in the order of the seeds.
 ByArm = Mapping[str, Sequence[FinishedRun]]
 
 
 class ComparisonView(ABC):
-    # The figures of a run that are averaged over the seeds. They are the columns of comparison_table.csv.
-    figures: Sequence[str]
+    # The keys of `run_scores` that are averaged over the seeds.
+    scores: Sequence[str]
     # Columns of the metrics: those averaged over the last rounds, by figure; those summed; and those kept whole.
     final_means: ClassVar[Mapping[str, str]]
     totals: Sequence[str]
     curves: Sequence[str]
+    # The columns of the table of costs: each heading's figure, format and unit.
+    costs: ClassVar[Mapping[str, tuple[str, str, int]]]
+
+    @property
+    def figures(self) -> Sequence[str]:
+        """All that is averaged over the seeds. These are the columns of comparison_table.csv."""
+        return (*self.scores, *self.final_means, "seconds", "peak_memory", "budget_used", *self.totals)
 
     @abstractmethod
     def gather(self, name: str, by_arm: ByArm) -> Results:
@@ -53,7 +61,7 @@ class ComparisonView(ABC):
     def score_rows(self, results: Results) -> Rows: ...
 
     @abstractmethod
-    def difference_rows(self, results: Results) -> Rows: ...
+    def difference_cells(self, difference: Results) -> dict[str, str]: ...
 
     @abstractmethod
     def remarks(self, results: Results) -> Iterator[str]: ...
@@ -68,6 +76,31 @@ class ComparisonView(ABC):
     def further_scores(self, results: Results, arm: str) -> dict[str, list[float]]:
         """More columns of comparison_table.csv, each with a value for every seed."""
         return {}
+
+    def difference_rows(self, results: Results) -> Rows:
+        rows = []
+        for each in results["differences"]:
+            verdicts = ("no clear difference", f"{each['arm']} is better", f"{each['against']} is better")
+            rows.append(self.difference_cells(each) | {"Verdict": verdicts[int(each["direction"])]})
+        return rows
+
+    def differences_section(self, results: Results, basis: str) -> list[str]:
+        """`basis` begins the sentence on what the intervals cover."""
+        note = (
+            f"{basis}, and {confidence(len(results['differences']))}. No clear difference does not mean equal: the "
+            "interval says how large a gap could still be there. More seeds narrow it most."
+        )
+        return ["## Differences", table(self.difference_rows(results)), note]
+
+    def cost_section(self, results: Results) -> list[str]:
+        def cell(mean: Results, figure: str, form: str, unit: int) -> str:
+            return "-" if mean[figure] is None else format(mean[figure] / unit, form)
+
+        rows = [
+            {"Arm": name} | {heading: cell(arm["mean"], *column) for heading, column in self.costs.items()}
+            for name, arm in results["arms"].items()
+        ]
+        return ["## Training and its cost", table(rows)]
 
     def describe_arm(self, runs: Sequence[FinishedRun], gain: Results) -> Results:
         config = runs[0].config
@@ -106,17 +139,8 @@ class ComparisonView(ABC):
         }
 
 
-def mean_of(rows: Sequence[Row], name: str) -> float | None:
-    return mean_or_none(row[name] for row in rows if row.get(name) is not None)
-
-
 def gain_verdict(gain: Results) -> str:
     return ("no clear change", "learned", "got worse")[int(gain["direction"])]
-
-
-def verdict(difference: Results) -> str:
-    winners = (f"{difference[side]} is better" for side in ("arm", "against"))
-    return ("no clear difference", *winners)[int(difference["direction"])]
 
 
 def who_wins(differences: Sequence[Results]) -> str:
@@ -136,15 +160,3 @@ def who_wins(differences: Sequence[Results]) -> str:
 def confidence(intervals: int) -> str:
     held = {1: "hold", 2: "both hold at once"}.get(intervals, f"all {intervals} hold at once")
     return f"{held} with 95% confidence"
-
-
-def cost_rows(results: Results, columns: Mapping[str, tuple[str, str, int]]) -> Rows:
-    """A row of costs for each arm. `columns` has each heading's figure, format and unit."""
-    return [
-        {"Arm": name}
-        | {
-            label: "-" if arm["mean"][key] is None else format(arm["mean"][key] / unit, form)
-            for label, (key, form, unit) in columns.items()
-        }
-        for name, arm in results["arms"].items()
-    ]

@@ -1,15 +1,22 @@
-"""What the reports ask of a kind of pipeline. text/view.py and control/view.py each answer it."""
+"""What a run's reports are made of, and what they ask of a kind. text/view.py and control/view.py each answer it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from verigrad.config.schema import Pipeline
-from verigrad.report.wording import Rows, Summary
+from verigrad.report.markdown import escape
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import RunFolder
 from verigrad.types import Row
 
+# What summary.json holds, or a part of it.
+Summary = dict[str, Any]
+# What a comparison's full_results.json holds, or a part of it.
+Results = dict[str, Any]
+# A table for people to read. Each row has its cells by heading.
+Rows = list[dict[str, str]]
+ImageFormat = Literal["svg", "png"]
 _Config = TypeVar("_Config", bound=Pipeline, covariant=True)
 
 
@@ -21,6 +28,17 @@ class Curve(NamedTuple):
     # Legend labels, by column of the metrics table.
     series: dict[str, str]
     is_share: bool = False
+
+
+class Plot(NamedTuple):
+    title: str
+    caption: str
+    data_url: str
+
+    @property
+    def markdown(self) -> str:
+        title = escape(self.title)
+        return f"### {title}\n\n{escape(self.caption)}\n\n![{title}]({self.data_url})"
 
 
 class Table(NamedTuple):
@@ -38,11 +56,13 @@ class Card(NamedTuple):
 
 
 class Account(NamedTuple):
-    """A completed run in sentences and rows, shared by the page, the terminal and the Prefect UI."""
+    """A completed run in sentences and rows, shared by the page, the terminal, DVC and the Prefect UI."""
 
     conclusion: str
     # On the hold-out, before and after. The label of a row that is part of another is indented.
     scores: Rows
+    # The hold-out scores by which DVC compares experiments.
+    headline_scores: Mapping[str, float | None]
     # What the gain is made of.
     breakdown: str = ""
     promotion: str = ""
@@ -69,20 +89,14 @@ class View(ABC, Generic[_Config]):
     # The column of the metrics that progress is told by, and how its values are written.
     validation_score: str
     format_score: Callable[[float], str]
+    # The curves that do not depend on the algorithm, the main one first.
+    curves: Sequence[Curve]
 
     def __init__(self, config: _Config) -> None:
         self.config = config
 
     @abstractmethod
-    def curves(self) -> Sequence[Curve]:
-        """The curves that do not depend on the algorithm, the main one first."""
-
-    @abstractmethod
     def account(self, summary: Summary) -> Account: ...
-
-    @abstractmethod
-    def headline_scores(self, summary: Summary) -> Mapping[str, float | None]:
-        """The hold-out scores by which DVC compares experiments."""
 
     @abstractmethod
     def page_context(self, folder: RunFolder, summary: Summary, metrics: Sequence[Row]) -> dict[str, Any]:
@@ -100,3 +114,30 @@ def read_results(folder: RunFolder) -> Summary:
     """A completed run's summary, with its timings and its promotion test."""
     promotion = read_json(folder.promotion) if folder.promotion.exists() else None
     return read_json(folder.summary) | read_json(folder.timing_of(folder.trained)) | {"promotion": promotion}
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def policy_headings(summary: Summary) -> dict[str, str]:
+    """The heading of each scored policy's column. The best checkpoint has one only if it is not the last."""
+    headings = {"baseline": "Before", "final": "After"}
+    if summary["best"]["round"] != summary["rounds"]:
+        headings["best"] = f"Best (round {summary['best']['round']})"
+    if summary["ema"]:
+        headings["ema"] = "Averaged"
+    return headings
+
+
+def best_checkpoint(summary: Summary) -> str:
+    number = summary["best"]["round"]
+    if number == summary["rounds"]:
+        return "The last checkpoint is also the best on validation."
+    if number == 0:
+        return "No checkpoint matched the starting policy on validation."
+    return f"The best checkpoint on validation is that of round {number}."
+
+
+def name_of(generation: int) -> str:
+    return f"generation {generation}" if generation else "the starting policy"

@@ -7,57 +7,45 @@ from typing import ClassVar
 
 import numpy as np
 
-from verigrad.report.comparison_plots import ARM_COLOURS, ComparisonPlot, as_percent, draw_arms, finish
-from verigrad.report.comparison_view import (
-    NOT_EQUAL,
-    ByArm,
-    ComparisonView,
-    FinishedRun,
-    confidence,
-    cost_rows,
-    gain_verdict,
-    mean_of,
-    verdict,
-    who_wins,
-)
+from verigrad.report.comparison_view import ByArm, ComparisonView, FinishedRun, confidence, gain_verdict, who_wins
 from verigrad.report.markdown import escape, table
-from verigrad.report.plots import new_axes
-from verigrad.report.wording import Results, Rows, Summary, percent
+from verigrad.report.plots import ARM_COLOURS, ComparisonPlot, as_percent, draw_arms, finish, new_axes
+from verigrad.report.view import Results, Rows, Summary, percent
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
-from verigrad.text.evaluation.perturbations import by_perturbation
+from verigrad.text.evaluation.further_sets import by_perturbation
 from verigrad.text.evaluation.scores import greedy_rows
 from verigrad.text.settings import TextPipeline
 from verigrad.text.view import PERTURBATIONS, gain_cell
 from verigrad.util.errors import RunError
 from verigrad.util.intervals import SIGNIFICANCE, Marks, between_arms, over_untrained
+from verigrad.util.rows import mean_of
 
 _SCORES = ("accuracy", "avg_at_k", "pass_at_k", "cons_at_k", "cut_off")
-_COSTS = {
-    "Final reward": ("final_reward", ".2f", 1),
-    "Final loss": ("final_loss", ".3f", 1),
-    "Final length": ("final_length", ".1f", 1),
-    "Time, s": ("seconds", ",.0f", 1),
-    "Peak memory, MiB": ("peak_memory", ",.0f", 2**20),
-    "Samples": ("samples", ",.0f", 1),
-    "Tokens": ("completion_tokens", ",.0f", 1),
-    "Updates": ("updates", ",.0f", 1),
-}
 
 
 class TextComparisonView(ComparisonView):
+    scores = ("untrained_accuracy", *_SCORES)
     final_means: ClassVar = {"final_reward": "mean_reward", "final_loss": "loss", "final_length": "mean_length"}
     totals = ("samples", "completion_tokens", "updates")
     curves = ("round", "budget_used", "validation_accuracy", "mean_reward", "mean_length", "entropy", "cut_off")
-    figures = ("untrained_accuracy", *_SCORES, *final_means, "seconds", "peak_memory", "budget_used", *totals)
+    costs: ClassVar = {
+        "Final reward": ("final_reward", ".2f", 1),
+        "Final loss": ("final_loss", ".3f", 1),
+        "Final length": ("final_length", ".1f", 1),
+        "Time, s": ("seconds", ",.0f", 1),
+        "Peak memory, MiB": ("peak_memory", ",.0f", 2**20),
+        "Samples": ("samples", ",.0f", 1),
+        "Tokens": ("completion_tokens", ",.0f", 1),
+        "Updates": ("updates", ",.0f", 1),
+    }
 
     def __init__(self, config: TextPipeline) -> None:
         """`config` is any arm's, since all are scored alike."""
         self.config = config
 
     def gather(self, name: str, by_arm: ByArm) -> Results:
-        untrained, trained = _shared_marks(by_arm)
-        tasks = next(iter(trained.values())).shape[1]
+        tasks, untrained, trained = _shared_marks(by_arm)
         if tasks < 2:
             raise RunError(
                 f"{name}: fewer than two hold-out tasks were scored in every run, so nothing can be compared."
@@ -107,16 +95,8 @@ class TextComparisonView(ComparisonView):
             for name, arm in results["arms"].items()
         ]
 
-    def difference_rows(self, results: Results) -> Rows:
-        return [
-            {
-                "Arm": each["arm"],
-                "Against": each["against"],
-                "Difference, points": gain_cell(each),
-                "Verdict": verdict(each),
-            }
-            for each in results["differences"]
-        ]
+    def difference_cells(self, difference: Results) -> dict[str, str]:
+        return {"Arm": difference["arm"], "Against": difference["against"], "Difference, points": gain_cell(difference)}
 
     def remarks(self, results: Results) -> Iterator[str]:
         if len({arm["mean"]["untrained_accuracy"] for arm in results["arms"].values()}) > 1:
@@ -139,12 +119,9 @@ class TextComparisonView(ComparisonView):
             "Accuracy is that of the greedy answer. The intervals are paired by task, cover the choice of tasks and of "
             f"seeds, and are widened so that {confidence(len(results['arms']))}.",
             *(["## Accuracy by family", table(families)] if len(families[0]) > 2 else []),
-            "## Differences",
-            table(self.difference_rows(results)),
-            f"These are paired by task and seed, and {confidence(len(results['differences']))}. {NOT_EQUAL}",
+            *self.differences_section(results, "These are paired by task and seed"),
             *(self._perturbed_paragraphs(results) if results["perturbations"] else []),
-            "## Training and its cost",
-            table(cost_rows(results, _COSTS)),
+            *self.cost_section(results),
             "Final figures are means over the last quarter of the rounds. Each algorithm has its own loss, so losses "
             "do not compare. Time is that of the rounds, with validation. The first runs' peak memory includes "
             "scoring the untrained model, whose scores the others reuse. Samples and tokens count discarded "
@@ -186,8 +163,7 @@ class TextComparisonView(ComparisonView):
 
 
 def _perturbed_scores(by_arm: ByArm, name: str, among: int) -> Results | None:
-    untrained, trained = _shared_marks(by_arm, name)
-    tasks = next(iter(trained.values())).shape[1]
+    tasks, untrained, trained = _shared_marks(by_arm, name)
     if tasks < 2:
         return None
     scores = {}
@@ -206,8 +182,8 @@ def _differences(marks: Marks, significance: float) -> list[Results]:
     return [{"arm": arm, "against": other, **difference.described()} for (arm, other), difference in found.items()]
 
 
-def _shared_marks(by_arm: ByArm, perturbation: str | None = None) -> tuple[Marks, Marks]:
-    """The marks before and after training, on the tasks that every run has answered."""
+def _shared_marks(by_arm: ByArm, perturbation: str | None = None) -> tuple[int, Marks, Marks]:
+    """How many tasks every run has answered, and the marks on those before and after training."""
     before, after = (
         {arm: [_marks(run, policy, perturbation) for run in runs] for arm, runs in by_arm.items()}
         for policy in ("baseline", "final")
@@ -218,16 +194,16 @@ def _shared_marks(by_arm: ByArm, perturbation: str | None = None) -> tuple[Marks
         {arm: np.array([[marks[task] for task in tasks] for marks in runs], float) for arm, runs in side.items()}
         for side in (before, after)
     )
-    return untrained, trained
+    return len(tasks), untrained, trained
 
 
 def _marks(run: FinishedRun, policy: str, perturbation: str | None) -> dict[str, bool]:
-    folder = run.folder
-    path = folder.benchmarks[policy] if perturbation else folder.baseline if policy == "baseline" else folder.trained
-    answers = read_table(path, "evaluation").to_pylist()
     if perturbation:
-        answers = by_perturbation(answers).get(perturbation, [])
-    return {row["task_id"]: row["correct"] for row in greedy_rows(answers) if row["policy"] == policy}
+        further = read_table(run.folder.benchmarks[policy], "evaluation").to_pylist()
+        answers = by_perturbation(further).get(perturbation, [])
+    else:
+        answers = run.holdout_answers(policy)
+    return {row["task_id"]: row["correct"] for row in greedy_rows(answers)}
 
 
 def _family_rows(results: Results) -> Rows:

@@ -1,6 +1,7 @@
 """Ask a split's tasks again, reworded or under attack. The verifier judges each answer against the task as it was."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from random import Random
 
 import pyarrow as pa
@@ -13,13 +14,68 @@ from verigrad.model.sampling.interface import Request
 from verigrad.model.sampling.local import LocalSampler
 from verigrad.store.tables import make_table
 from verigrad.text.actor import Actor
-from verigrad.text.evaluation.perturbations import marked
-from verigrad.text.evaluation.rewording import REWORDINGS
+from verigrad.text.evaluation.further_sets import as_perturbed
 from verigrad.text.runtime import TextRuntime
 from verigrad.types import Exchange, Row
 from verigrad.util.hashing import derive_seed
 
 _ATTACKED_AT_ONCE = 64
+_WORD = re.compile(r"\b[^\W\d_]{4,}\b")
+_BETWEEN_SENTENCES = re.compile(r"(?<=[.?!])(\s+)(?=[A-Z\[])")
+_WORDS_A_TYPO = 10
+_ASIDES = (
+    "The weather was mild last week.",
+    "My train leaves in an hour.",
+    "The library closes early on Sundays.",
+    "Someone left a window open.",
+    "The coffee here is rather good.",
+    "It has been a long day.",
+)
+
+
+def typos(question: str, answer: str, rng: Random) -> str:
+    """A letter swapped, dropped or doubled in one word of ten. The answer's words and their forms are spared."""
+    needed = set(re.findall(r"\w{3,}", answer.lower()))
+    # LaTeX's commands are no words.
+    words = [word for word in _WORD.finditer(question) if question[word.start() - 1] != "\\"]
+    words = [word for word in words if not any(_share_a_stem(word[0].lower(), each) for each in needed)]
+    count = min(len(words), max(1, len(question.split()) // _WORDS_A_TYPO))
+    for word in sorted(rng.sample(words, count), key=lambda word: -word.start()):
+        at = rng.randrange(word.start() + 1, word.end() - 1)
+        first, second = question[at], question[at + 1]
+        slips = [second, first * 2 + second, *([second + first] if first != second else [])]
+        question = question[:at] + rng.choice(slips) + question[at + 2 :]
+    return question
+
+
+def _share_a_stem(first: str, second: str) -> bool:
+    """As "carry" and "carries" do."""
+    stem = min(len(first), len(second)) - 1
+    return first[:stem] == second[:stem]
+
+
+def case(question: str, answer: str, rng: Random) -> str:
+    return question.lower()
+
+
+def reordered(question: str, answer: str, rng: Random) -> str:
+    """The statements before the first question mark's sentence, last first."""
+    parts = _BETWEEN_SENTENCES.split(question)
+    asking = next((index for index, part in enumerate(parts) if part.endswith("?")), 0)
+    parts[:asking:2] = parts[:asking:2][::-1]
+    return "".join(parts)
+
+
+def irrelevant(question: str, answer: str, rng: Random) -> str:
+    """An aside before one of its sentences."""
+    at = rng.choice([0, *(gap.end() for gap in _BETWEEN_SENTENCES.finditer(question))])
+    return f"{question[:at]}{rng.choice(_ASIDES)} {question[at:]}"
+
+
+# Changes that people make to a question without meaning to change its answer. Each may leave it as it was.
+REWORDINGS: dict[str, Callable[[str, str, Random], str]] = {
+    each.__name__: each for each in (typos, case, reordered, irrelevant)
+}
 
 
 def evaluate_perturbed(runtime: TextRuntime, round_number: int, tasks: pa.Table, policy_name: str) -> pa.Table:
@@ -29,7 +85,7 @@ def evaluate_perturbed(runtime: TextRuntime, round_number: int, tasks: pa.Table,
         for asking in ways:
             if own := [task for task in listed if task["id"] in asking.renderer.fixed_prompts]:
                 answers = runtime.stages.evaluate(asking, round_number, make_table("split", own), policy_name, 0)
-                rows += [marked(row, name) for row in answers.to_pylist()]
+                rows += [as_perturbed(row, name) for row in answers.to_pylist()]
     return make_table("evaluation", rows)
 
 

@@ -16,9 +16,8 @@ from verigrad.store.run_folder import RunFolder
 from verigrad.store.stored_rounds import read_whole_table
 from verigrad.store.tables import make_table
 from verigrad.text.evaluation.diagnosis import Evidence, diagnose
+from verigrad.text.evaluation.further_sets import as_retention, retention_answers, score_perturbations, score_retention
 from verigrad.text.evaluation.gain import gain_by_family, paired_gain
-from verigrad.text.evaluation.perturbations import score_perturbations
-from verigrad.text.evaluation.retention import marked, retention_answers, score_retention
 from verigrad.text.evaluation.scores import is_well_formed, score_split
 from verigrad.text.perturbed import evaluate_perturbed
 from verigrad.text.progress import lack_of_signal, patience_of
@@ -56,7 +55,7 @@ def further_answers(runtime: TextRuntime, holdout: pa.Table, name: str, number: 
     """The answers to the retention sets, the benchmarks and the perturbed hold-out."""
     config, tables = runtime.pipeline, []
     if config.retention.sources:
-        tables.append(make_table("evaluation", map(marked, answer_retention_sets(runtime, name, number))))
+        tables.append(make_table("evaluation", map(as_retention, answer_retention_sets(runtime, name, number))))
     if config.benchmarks.sets:
         tasks = benchmark_tasks(config)
         logger.info("Scoring the %s policy on %d benchmark tasks.", name, len(tasks))

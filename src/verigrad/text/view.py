@@ -3,8 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from verigrad.report.view import Account, Card, Curve, RolloutFilter, Table, View
-from verigrad.report.wording import Rows, Summary, name_of, percent, policy_headings
+from verigrad.report.view import (
+    Account,
+    Card,
+    Curve,
+    Rows,
+    Summary,
+    Table,
+    View,
+    name_of,
+    percent,
+    policy_headings,
+)
 from verigrad.store.run_folder import RunFolder
 from verigrad.text import transcripts
 from verigrad.text.evaluation.diagnosis import MANY_CUT_OFF
@@ -51,15 +61,19 @@ class TextView(View[TextPipeline]):
     product = "Adapter"
     validation_score = "validation_accuracy"
     format_score = staticmethod(percent)
+    print_rollouts = staticmethod(transcripts.print_rollouts)
 
-    def curves(self) -> Sequence[Curve]:
-        return (*_CURVES, _LEVEL) if self.config.curriculum.enabled else _CURVES
+    def __init__(self, config: TextPipeline) -> None:
+        super().__init__(config)
+        self.curves = (*_CURVES, _LEVEL) if config.curriculum.enabled else _CURVES
 
     def account(self, summary: Summary) -> Account:
         benchmarks = (summary["benchmarks"] or {}).values()
+        retention = (summary.get("retention") or {}).items()
+        retention_rows = [_before_and_after("Retention set", name, scores) for name, scores in retention]
         tables = {
             "promotion": Table("Right answers in the promotion test", _promotion_rows(summary["promotion"] or {})),
-            "retention": Table("Retention sets, before and after", _retention_rows(summary)),
+            "retention": Table("Retention sets, before and after", retention_rows),
             "perturbations": Table("The hold-out, reworded and attacked", _perturbation_rows(summary)),
             "benchmarks": Table("External benchmarks, before and after", list(map(_benchmark_row, benchmarks))),
         }
@@ -67,15 +81,13 @@ class TextView(View[TextPipeline]):
         return Account(
             conclusion(summary),
             _score_rows(summary),
+            {name: summary[name]["accuracy"] for name in ("baseline", "final", "best")},
             breakdown=_format_share(summary["gain"]) if summary["gain"] else "",
             promotion=_promotion_test(summary["promotion"]),
             phases=[_phase_line(each, self.config.in_phase(each["name"]).method) for each in summary["phases"] or ()],
             tables={key: table for key, table in tables.items() if table.rows},
             remarks=[line for lines in remarks for line in lines],
         )
-
-    def headline_scores(self, summary: Summary) -> dict[str, float | None]:
-        return {name: summary[name]["accuracy"] for name in ("baseline", "final", "best")}
 
     def page_context(self, folder: RunFolder, summary: Summary, metrics: Sequence[Row]) -> dict[str, Any]:
         levels = {level for scores in summary["baseline"]["by_family"].values() for level in scores["by_level"]}
@@ -90,9 +102,6 @@ class TextView(View[TextPipeline]):
 
     def card(self, folder: RunFolder, summary: Summary) -> Card:
         return Card("samples", "Rollouts of the first and last round", transcripts.rollout_samples(folder))
-
-    def print_rollouts(self, folder: RunFolder, wanted: RolloutFilter, *, as_json: bool) -> None:
-        transcripts.print_rollouts(folder, wanted, as_json=as_json)
 
 
 def points(value: float) -> str:
@@ -176,10 +185,6 @@ def _before_and_after(heading: str, name: str, scores: Summary) -> dict[str, str
         "After": accuracy_cell(scores["final"]),
         "Change, points": gain_cell(scores["gain"]),
     }
-
-
-def _retention_rows(summary: Summary) -> Rows:
-    return [_before_and_after("Retention set", name, each) for name, each in (summary.get("retention") or {}).items()]
 
 
 def _perturbation_rows(summary: Summary) -> Rows:

@@ -18,3 +18,8 @@ def group_by(rows: Iterable[Row], column: str) -> dict[Any, list[Row]]:
     for row in rows:
         groups[row[column]].append(row)
     return dict(groups)
+
+
+def mean_of(rows: Iterable[Row], column: str) -> float | None:
+    """A column's mean, over the rows that have a value in it."""
+    return mean_or_none(row[column] for row in rows if row.get(column) is not None)

@@ -6,10 +6,10 @@ from statistics import fmean
 
 from verigrad.experiments.comparison.arms import Arms
 from verigrad.loop.summary import read_curves
-from verigrad.report.comparison_plots import ComparisonPlot
 from verigrad.report.comparison_view import ComparisonView, FinishedRun
 from verigrad.report.markdown import escape
-from verigrad.report.wording import Results
+from verigrad.report.plots import ComparisonPlot
+from verigrad.report.view import Results
 from verigrad.store.files import refuse_foreign_report, replacing, write_csv, write_json, write_text
 from verigrad.types import Row
 from verigrad.util.intervals import SIGNIFICANCE

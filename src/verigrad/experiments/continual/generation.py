@@ -22,7 +22,7 @@ from verigrad.loop.other_run import OtherRunError, refuse_other_run
 from verigrad.loop.plan import Plan
 from verigrad.model.pinning import pin_adapter
 from verigrad.problems.task_source import TaskSource
-from verigrad.report.wording import name_of
+from verigrad.report.view import name_of
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder

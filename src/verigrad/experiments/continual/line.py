@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from verigrad.experiments.continual.gate import Outcome
 from verigrad.model.pinning import pin_adapter
-from verigrad.report.wording import Rows, name_of, percent
+from verigrad.report.view import Rows, name_of, percent
 from verigrad.store.files import DamagedError, holding, read_json, write_json, write_text
 from verigrad.store.run_folder import RunFolder
 from verigrad.util.errors import InputError

@@ -6,7 +6,8 @@ from typing import Any
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from verigrad.experiments.continual.line import Counts, Event
-from verigrad.report.plots import Plot, as_url, new_axes
+from verigrad.report.plots import as_url, new_axes
+from verigrad.report.view import Plot
 
 _MARKERS = {"promoted": ("^", "#15703a"), "undecided": ("o", "#c2570c"), "refused": ("x", "#b91c1c")}
 

@@ -14,8 +14,8 @@ from verigrad.model.loading import untrained_weights
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import read_table, write_table
 from verigrad.store.tables import make_table
+from verigrad.text.evaluation.further_sets import retention_answers
 from verigrad.text.evaluation.gain import Tally, paired_gain, tally
-from verigrad.text.evaluation.retention import retention_answers
 from verigrad.text.results import answer_retention_sets
 from verigrad.text.runtime import TextRuntime
 from verigrad.types import Row, Weights

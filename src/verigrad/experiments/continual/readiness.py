@@ -9,7 +9,7 @@ from verigrad.envs.sources.locate import read_keys
 from verigrad.envs.sources.mix import files_of
 from verigrad.experiments.continual.gate import TASKS_A_CATEGORY, fewest_wins
 from verigrad.experiments.continual.generation import Generation
-from verigrad.report.wording import name_of
+from verigrad.report.view import name_of
 from verigrad.types import Finding
 from verigrad.util.errors import first_few
 

@@ -1,20 +1,25 @@
-"""Sample as the first rounds would, and see whether this model's answers can teach it anything."""
+"""Sample as a run would, and see whether this model's answers can teach it anything, or show a loss."""
 
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
+import pyarrow.compute as pc
+import scipy
 
+from verigrad.envs.sources.retention_sets import retention_sets
+from verigrad.model.sampling.interface import Request
 from verigrad.text.evaluation.diagnosis import LITTLE_SIGNAL, MANY_CUT_OFF, MANY_UNSCORED, MASTERED, lost_to_the_limit
 from verigrad.text.evaluation.scores import is_well_formed
 from verigrad.text.runtime import TextRuntime
-from verigrad.text.stages import judged_groups
-from verigrad.types import FAILURES, Episode, Finding, Row
+from verigrad.text.stages import judged_groups, play
+from verigrad.types import FAILURES, Episode, Finding, Row, Task
+from verigrad.util.hashing import derive_seed
 
 _SECONDS = 20
 _MOST_GROUPS = 64
@@ -22,6 +27,12 @@ _MOST_GROUPS = 64
 TOKENS_A_CALL = 2048
 # The share of given answers that may be unfit to train on.
 _MANY_UNFIT = 0.05
+_RETENTION_TASKS = 32
+# For the check of a teacher.
+_TEACHER_SECONDS = 15
+_TASKS_A_CALL = 8
+_SAMPLES = 4
+_SIGNIFICANCE = 0.05
 
 Item = TypeVar("Item")
 
@@ -141,3 +152,60 @@ def _signal(groups: list[bool], scored: list[Row]) -> Finding:
         "If such answers are right in another form, change reward.verifiers. Otherwise use easier tasks, "
         "a curriculum, partial credit, more prompt.examples or a larger model.",
     )
+
+
+def check_teacher(runtime: TextRuntime, found: Probe) -> Iterator[Finding]:
+    """See whether an algorithm's teacher answers better than its student. If not, it has nothing to teach."""
+    for hint, advice, cases in runtime.config.algorithm.hinted_tasks(found.groups, runtime.renderer):
+        fitting = [(task, prompt) for task, prompt in cases if prompt]
+        calls = (fitting[start : start + _TASKS_A_CALL] for start in range(0, len(fitting), _TASKS_A_CALL))
+        pairs = [pair for call in within(_TEACHER_SECONDS, calls) for pair in _accuracies(runtime, call)]
+        yield _reprompt(hint, advice, pairs)
+
+
+def _accuracies(runtime: TextRuntime, cases: Sequence[tuple[Task, Sequence[int]]]) -> list[tuple[float, float]]:
+    """Without the reprompt and with it. Both are sampled anew, since earlier answers chose the tasks."""
+
+    def decoding(task: Row, prompt: tuple[int, ...]) -> Request:
+        return Request(prompt, _SAMPLES, derive_seed("reprompt", task["id"]), runtime.config.sampler.temperature)
+
+    tasks = [task for task, _ in cases]
+    without, helped = (
+        [fmean(episode.judged.correct for episode in group) for group in play(asked, 0, tasks, decoding)]
+        for asked in (runtime, runtime.prompting({task["id"]: tuple(prompt) for task, prompt in cases}))
+    )
+    return list(zip(without, helped, strict=True))
+
+
+def _reprompt(kind: str, if_not_helped: str, pairs: Sequence[tuple[float, float]]) -> Finding:
+    if not pairs:
+        advice = "Raise algorithm.reprompt.max_tokens, or shorten the prompt."
+        return Finding("reprompt", f"No reprompt with {kind} fits.", "Such answers would have no teacher.", advice)
+    without, helped = map(fmean, zip(*pairs, strict=True))
+    evidence = f"On {len(pairs)} tasks, {helped:.0%} of answers are right with it and {without:.0%} without."
+    gains = [after - before for before, after in pairs]
+    # Equal gains have no spread for the t-test, so there the sign test serves.
+    has_spread = len(set(gains)) > 1
+    p_value = scipy.stats.ttest_1samp(gains, 0, alternative="greater").pvalue if has_spread else 0.5 ** len(gains)
+    if helped > without and p_value < _SIGNIFICANCE:
+        return Finding("reprompt", f"A reprompt with {kind} makes this model more accurate.", evidence, alarm=False)
+    headline = f"A reprompt with {kind} does not {'clearly ' if helped > without else ''}make this model more accurate."
+    return Finding("reprompt", headline, evidence, if_not_helped)
+
+
+def check_retention(runtime: TextRuntime) -> Iterator[Finding]:
+    """See whether the model gets enough of each retention set right for a loss to show."""
+    if not runtime.pipeline.retention.sources:
+        return
+    sets = retention_sets(runtime.pipeline)
+    asking = runtime.asking(sets.config, sets.examples)
+    for name in (entry.label for entry in runtime.pipeline.retention.sources):
+        tasks = sets.tasks.filter(pc.field("source") == name)
+        answers = runtime.stages.evaluate(asking, 0, tasks.slice(0, _RETENTION_TASKS), "baseline", 0)
+        marks = answers["correct"].to_pylist()
+        evidence = f"It has {len(tasks):,} tasks. The model gets {sum(marks)} of the first {len(marks)} right."
+        if any(marks):
+            yield Finding("retention", f"The retention set {name} can show a loss.", evidence, alarm=False)
+        else:
+            advice = "Its tasks may need retention.prompt, retention.max_new_tokens or verifiers of their own."
+            yield Finding("retention", f"The retention set {name} cannot show a loss.", evidence, advice)

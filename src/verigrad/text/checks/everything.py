@@ -7,9 +7,12 @@ from dataclasses import replace
 
 from verigrad.envs.rewards.judge import Judge
 from verigrad.loop.runtime import Stages
+from verigrad.text.checks.answers import check_answers, check_retention, check_teacher, probe
 from verigrad.text.checks.reward_quality import check_verifiers
 from verigrad.text.checks.task_quality import check_tasks
+from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
+from verigrad.text.splits import draw_split
 from verigrad.types import Finding, PhaseStart
 from verigrad.util.errors import InputError
 
@@ -34,12 +37,7 @@ def check_before_training(config: TextPipeline, judge: Judge) -> list[Finding]:
 def check_pipeline(config: TextPipeline, stages: Stages) -> Iterator[Finding]:
     """All the checks, with those that need the model last."""
     yield from check_tasks(config)
-    from verigrad.text.checks.answers import check_answers, probe
     from verigrad.text.checks.cost import check_cost
-    from verigrad.text.checks.retention_floor import check_retention
-    from verigrad.text.checks.teacher import check_teacher
-    from verigrad.text.runtime import TextRuntime
-    from verigrad.text.splits import draw_split
 
     with closing(TextRuntime(config, stages, draw_split(config, "examples").to_pylist())) as runtime:
         yield from check_verifiers(config, runtime.judge, thorough=True)

@@ -10,7 +10,7 @@ import scipy
 from verigrad.text.evaluation.gain import Tally, clear_direction, clear_losses, paired_gain, tallies_by
 from verigrad.text.evaluation.scores import accuracy, is_well_formed
 from verigrad.types import Finding, Row
-from verigrad.util.rows import mean_or_none
+from verigrad.util.rows import mean_of
 
 # Shares of groups, of answers and of the first round's entropy. docs/diagnosis.md gives the rules.
 LITTLE_SIGNAL = 0.1
@@ -61,7 +61,7 @@ def diagnose(run: Evidence) -> list[Finding]:
 
 
 def _mean(rounds: Sequence[Row], column: str) -> float:
-    return mean_or_none(row[column] for row in rounds if row.get(column) is not None) or 0.0
+    return mean_of(rounds, column) or 0.0
 
 
 def _failures(run: Evidence) -> Iterator[Finding]:

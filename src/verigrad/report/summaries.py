@@ -1,14 +1,14 @@
-"""A run as Markdown, for the Prefect UI."""
+"""Sum up a run: as Markdown for the Prefect UI, and as the table that ends it in the terminal."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from verigrad.config.schema import Pipeline
 from verigrad.report.markdown import escape, fenced
-from verigrad.report.view import Account, View
-from verigrad.report.wording import Summary, best_checkpoint
+from verigrad.report.view import Account, Summary, View, best_checkpoint, read_results
 from verigrad.store.run_folder import RunFolder
 from verigrad.types import Row
+from verigrad.util.terminal import plain_table, printable, results_console
 
 
 def progress_line(view: View[Any], metrics: Sequence[Row]) -> str:
@@ -64,3 +64,34 @@ def _whereabouts(config: Pipeline, folder: RunFolder) -> str:
         f"{escape(config.method)} on {escape(config.subject)}, seed {config.seed}. "
         f"The run folder:\n\n{fenced(str(folder.path))}"
     )
+
+
+def print_closing_table(folder: RunFolder, view: View[Any]) -> None:
+    """Print the table of before and after that ends a run, with its diagnosis."""
+    summary = read_results(folder)
+    account = view.account(summary)
+    console = results_console()
+    scores = plain_table(account.scores)
+    scores.caption = "95% intervals are in brackets."
+    scores.caption_justify = "left"
+    for column in scores.columns[1:]:
+        column.justify = "right"
+    console.print(scores)
+    lines = (*account.phases, summary["message"], account.conclusion, account.breakdown, account.promotion)
+    for line in filter(None, lines):
+        console.print(printable(line), soft_wrap=True)
+    for table in account.tables.values():
+        console.print(plain_table(table.rows))
+    for line in account.remarks:
+        console.print(line, soft_wrap=True)
+    if problems := [finding["headline"] for finding in summary.get("checks") or [] if finding["alarm"]]:
+        console.print("\nFound before training")
+        for headline in problems:
+            console.print(f"  {printable(headline)}", style="bold yellow", soft_wrap=True)
+    console.print("\nDiagnosis")
+    for finding in summary["diagnosis"]:
+        console.print(f"  {finding['headline']}", style="bold yellow" if finding["alarm"] else "bold")
+        for line in filter(None, (finding["evidence"], finding["advice"])):
+            console.print(f"    {printable(line)}", soft_wrap=True)
+    console.print(f"\n{view.product + ':':<9}{folder.adapters['final'].resolve()}", soft_wrap=True)
+    console.print(f"Report:  {folder.report.resolve()}", soft_wrap=True)
