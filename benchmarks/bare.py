@@ -22,7 +22,7 @@ def stand_in(name: str, **members: object) -> None:
 
 
 def main() -> None:
-    stand_in("verigrad.store.schemas", check_table=lambda name, table, place: table, TableError=ValueError)
+    stand_in("verigrad.store.schemas", check_table=lambda name, table, place: table)
     stand_in("verigrad.experiments.dvc_record", record_in_dvc=lambda workspace, folder: False)
     stand_in(
         "verigrad.store.parquet",

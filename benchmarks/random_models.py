@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from verigrad.algorithms.learner import Learner
+from verigrad.config.text_settings import Lora
 from verigrad.model.build import make_policy
 from verigrad.model.policy import Policy
 from verigrad.text.settings import TextPipeline
@@ -31,8 +32,8 @@ def random_policy(size: str, device: str, dtype: str, **options: Any) -> Policy:
     with torch.device(device):
         config = transformers.AutoConfig.for_model("qwen2", **settings)
         base = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
-    defaults: dict[str, Any] = {"rank": 8, "alpha": 16, "targets": None, "seed": 0, "fast": True}
-    policy = make_policy(base, SimpleNamespace(eos_token_id=None), **defaults | options)
+    defaults: dict[str, Any] = {"seed": 0, "fast": True}
+    policy = make_policy(base, SimpleNamespace(eos_token_id=None), Lora(rank=8, alpha=16), **defaults | options)
     policy.load_weights({name: value + 0.003 * torch.randn_like(value) for name, value in policy.weights().items()})
     return policy
 

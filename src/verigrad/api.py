@@ -4,7 +4,9 @@ import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import pyarrow as pa
 
 from verigrad.config.credentials import withhold
 from verigrad.config.overrides import as_overrides
@@ -14,44 +16,31 @@ from verigrad.experiments.torchrun import led_by_first_rank
 from verigrad.experiments.workspace import Workspace
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
+from verigrad.store.stored_rounds import read_whole_table
 from verigrad.util.errors import InputError, suggest
 from verigrad.util.paths import find_root
 from verigrad.util.telemetry import turn_off_telemetry
 from verigrad.util.terminal import show_log
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
 
 class Run:
-    """A run folder. Each property reads what is there now."""
+    """A run folder. `summary` and `table` read what is there now."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = RunFolder.existing(Path(folder).expanduser().resolve())
+        self.folder = self._folder.path
+        self.adapter = self._folder.adapters["final"]
+        self.report = self._folder.report
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
 
     @property
-    def folder(self) -> Path:
-        return self._folder.path
-
-    @property
-    def adapter(self) -> Path:
-        return self._folder.adapters["final"]
-
-    @property
-    def report(self) -> Path:
-        return self._folder.report
-
-    @property
     def summary(self) -> dict[str, Any]:
         return read_json(self._folder.summary)
 
-    def table(self, name: str) -> "pa.Table":
+    def table(self, name: str) -> pa.Table:
         """One of the round tables, over all finished rounds."""
-        from verigrad.store.stored_rounds import read_whole_table
-
         if name not in (names := (*ROUND_TABLES, "timings")):
             raise InputError(f"There is no table '{name}'. {suggest(name, names)}")
         return read_whole_table(self._folder, name)
@@ -61,11 +50,11 @@ class SkippedRun(Run):
     """A continual run that had nothing to do. Its folder is its line's, and its adapter is the incumbent's."""
 
     def __init__(self, history: History) -> None:
-        self._folder, self._history, self._event = RunFolder(history.path), history, history.events()[-1]
-
-    @property
-    def adapter(self) -> Path:
-        return self._history.promoted
+        self._folder = RunFolder(history.path)
+        self._event = history.events()[-1]
+        self.folder = history.path
+        self.adapter = history.promoted
+        self.report = self._folder.report
 
     @property
     def summary(self) -> dict[str, Any]:

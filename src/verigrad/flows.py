@@ -1,7 +1,7 @@
 """All that a workspace's flows/ and tasks/ import. Users keep their copies of those, so this is public."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,9 @@ from verigrad.config.overrides import as_overrides
 from verigrad.experiments.comparison.arms import Arms
 from verigrad.experiments.comparison.report_files import as_markdown, gather, view_of, write_comparison
 from verigrad.experiments.comparison.scheduling import run_arms, start_subprocess
-from verigrad.experiments.continual.promotion import compare_with_incumbent
 from verigrad.experiments.kinds import kind_of
 from verigrad.experiments.launch import Launch
 from verigrad.experiments.workspace import Workspace
-from verigrad.loop.job import Job
 from verigrad.loop.runtime import Stages
 from verigrad.orchestration.artifacts import Artifacts, key_prefix
 from verigrad.orchestration.deployments import WorkerRun
@@ -31,45 +29,27 @@ from verigrad.orchestration.parameters import check_parameters
 from verigrad.orchestration.workspace_stages import with_stages
 from verigrad.report.markdown import escape
 from verigrad.store.files import read_json
-from verigrad.util.errors import InputError
 from verigrad.util.redaction import redact
 from verigrad.util.terminal import show_log
 
 __all__ = ["Comparison", "Training", "is_scoring", "plain_stages", "run_name", "training"]
 
 
-class Training:
+class Training(Launch):
     """A run whose folder is locked. `training` makes it.
 
-    Each step does nothing in a continual run that is skipped, so a flow need not ask.
+    Its steps are `train`, `try_for_promotion`, `write_report` and `record_in_dvc`. Each does nothing in a continual
+    run that is skipped, so a flow need not ask.
     """
 
-    def __init__(self, launch: Launch, job: Job) -> None:
-        self._launch, self._job = launch, job
-
     def train(self, stages: Mapping[str, Callable[..., pa.Table]]) -> None:
-        self._job.stages = with_stages(self._job.stages, stages)
-        if not self._launch.skip:
-            self._job.run()
-
-    def try_for_promotion(self) -> bool:
-        if self._launch.skip:
-            return False
-        if self._launch.generation is None:
-            raise InputError(f"{self._launch.plan.name}: is not a continual run, so it has nothing to promote.")
-        return compare_with_incumbent(self._job, self._launch.generation)
-
-    def write_report(self) -> None:
-        if not self._launch.skip:
-            self._launch.report()
-
-    def record_in_dvc(self) -> bool:
-        return not self._launch.skip and self._launch.record()
+        self.job.stages = with_stages(self.job.stages, stages)
+        if not self.skip:
+            self.job.run()
 
     def result(self) -> dict[str, Any]:
-        folder, skip = self._launch.folder, self._launch.skip
-        summary = skip.as_summary() if skip else read_json(folder.summary)
-        return {"folder": str(folder.path.resolve()), **summary}
+        summary = self.skip.as_summary() if self.skip else read_json(self.folder.summary)
+        return {"folder": str(self.folder.path.resolve()), **summary}
 
 
 @contextmanager
@@ -86,9 +66,10 @@ def training(
         workspace, deployed = Workspace.enter(), bool(deployment.id)
         if deployed:
             check_parameters(workspace, pipeline, settings, folder)
-        launch = Launch(workspace, pipeline, settings, folder, continual=continual, deployed=deployed)
-        with launch.locked(), closing(launch.job(artifacts.watch(launch))) as job:
-            yield Training(launch, job)
+        run = Training(workspace, pipeline, settings, folder, continual=continual, deployed=deployed)
+        with run.locked():
+            run.job.watcher = artifacts.watch(run)
+            yield run
 
 
 def plain_stages(runtime: Any) -> Stages:

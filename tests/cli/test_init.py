@@ -89,4 +89,4 @@ def test_an_installed_copy_writes_a_workspace_that_runs(tmp_path, model_folder, 
     result = call(verigrad, "run", "quickstart", *(f"--set={change}" for change in changes), cwd=root)
     assert "Recorded in DVC." in result.stderr
     assert json.loads((root / "data/runs/quickstart/summary.json").read_text())["status"] == "completed"
-    assert (packages / "verigrad/experiments/exporting/model_card.md.jinja").is_file()
+    assert (packages / "verigrad/experiments/model_card.md.jinja").is_file()

@@ -16,8 +16,8 @@ from verigrad.control.runtime import ControlRuntime
 from verigrad.control.simulation import episode_seed
 from verigrad.control.stages import CONTROL_STAGES, draw_episodes
 from verigrad.control.stages import CONTROL_STAGES as STAGES
-from verigrad.store.files import read_json
-from verigrad.store.schemas import TableError, check_table
+from verigrad.store.files import TableError, read_json
+from verigrad.store.schemas import check_table
 from verigrad.store.tables import make_table
 from verigrad.util.errors import InputError
 

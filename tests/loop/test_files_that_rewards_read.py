@@ -17,11 +17,10 @@ from tiny import counting_rollouts, files_of
 from verigrad.config.reward import VerifierEntry
 from verigrad.envs.rewards.protocol import Calling
 from verigrad.envs.rewards.verifier_process import VerifierProcess
-from verigrad.loop.files_read import FilesRead, refuse_edited
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
-from verigrad.store.side_inputs import changed_inputs, side_inputs_of_rounds
+from verigrad.store.side_inputs import FilesRead, changed_inputs, refuse_edited, side_inputs_of_rounds
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.util.errors import InputError, RunError
 from verigrad.util.user_code.file_use import listening

@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 from tiny import adapter_bytes, counting_rollouts, has_an_e, make_job, make_model
 
 from verigrad.problems.verifiers.verdict import right, wrong
+from verigrad.store.files import TableError
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
-from verigrad.store.schemas import TableError
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.util.errors import InputError
 

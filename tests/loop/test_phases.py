@@ -9,7 +9,7 @@ import torch
 import transformers
 from tiny import LEARNING, Killed, counting_rollouts, files_of, make_job
 
-from verigrad.experiments.exporting.merged_model import export_merged
+from verigrad.experiments.export import export_merged
 from verigrad.experiments.stage_replay import Replay, differences
 from verigrad.experiments.trained_policy import find_adapter
 from verigrad.problems.verifiers.verdict import wrong

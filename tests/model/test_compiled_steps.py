@@ -20,6 +20,7 @@ from tiny import (
     with_uneven_norms_and_biases,
 )
 
+from verigrad.config.text_settings import Lora
 from verigrad.model.build import make_policy
 from verigrad.model.embedding_shift import ShiftedPrompts
 from verigrad.model.fast import compiled
@@ -112,7 +113,9 @@ def test_scores_and_gates_far_past_the_limits_of_the_exponential(tokenizer):
 def test_stand_in_weights_are_used_and_then_left(tokenizer, adapter):
     targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
     policy, plain = (
-        make_policy(wide_model(), tokenizer, rank=300, alpha=90, targets=targets, seed=0, fast=fast, adapter=adapter)
+        make_policy(
+            wide_model(), tokenizer, Lora(enabled=adapter, rank=300, alpha=90, targets=targets), seed=0, fast=fast
+        )
         for fast in (True, False)
     )
     others = {name: values + 0.02 * torch.randn_like(values) for name, values in policy.weights().items()}

@@ -20,6 +20,7 @@ from tiny import (
 )
 from transformers import DynamicCache
 
+from verigrad.config.text_settings import Lora
 from verigrad.model.build import make_policy
 from verigrad.model.decoding import growing_cache
 from verigrad.model.fast import linear
@@ -50,8 +51,7 @@ def test_the_gradient_is_that_of_a_model_with_no_shortcut(tokenizer, monkeypatch
 
 def test_without_an_adapter_every_weight_gets_the_plain_gradient(tokenizer):
     fast, plain = (
-        make_policy(make_model(**WIDE), tokenizer, rank=1, alpha=1, targets=None, seed=0, fast=wanted, adapter=False)
-        for wanted in (True, False)
+        make_policy(make_model(**WIDE), tokenizer, Lora(enabled=False), seed=0, fast=wanted) for wanted in (True, False)
     )
     step = make_step(plain)
     assert relative_gap(gradient(fast, step, GRPO)[0], gradient(plain, step, GRPO, fast=False)[0]) < 1e-5

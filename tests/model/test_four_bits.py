@@ -10,7 +10,7 @@ from samples import REQUESTS, assert_trainer_agrees, sample
 from tiny import Killed, counting_rollouts, files_of, make_model, policy_for, relative_gap, tiny_settings
 from transformers import AutoModelForCausalLM
 
-from verigrad.experiments.exporting.merged_model import export_merged
+from verigrad.experiments.export import export_merged
 from verigrad.experiments.trained_policy import find_adapter
 from verigrad.model.build import load_base, load_dequantized
 from verigrad.text.settings import TextPipeline

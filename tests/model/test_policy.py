@@ -8,6 +8,7 @@ from gradients import GRPO, gradient
 from tiny import BOS, EOS, make_model, policy_for
 
 from verigrad.algorithms.learner import ema_update
+from verigrad.config.text_settings import Lora
 from verigrad.model.build import load_base, make_policy
 from verigrad.model.logprobs import completion_mask
 from verigrad.model.pinning import pin_model
@@ -76,7 +77,7 @@ def test_other_weights_stand_in_and_leave_again(tokenizer):
 
 def test_an_unknown_lora_target_names_the_nearest_layer(tokenizer):
     with pytest.raises(InputError, match=r"no linear layer named 'q_prj'\. Did you mean 'q_proj'"):
-        make_policy(make_model(), tokenizer, rank=2, alpha=2, targets=["q_prj"], seed=0, fast=True)
+        make_policy(make_model(), tokenizer, Lora(targets=["q_prj"]), seed=0, fast=True)
 
 
 def test_pickled_weights_are_refused(tokenizer, tmp_path):
@@ -114,9 +115,7 @@ def test_heavy_libraries_are_imported_only_where_they_are_used(modules, unwanted
 
 @pytest.mark.parametrize("adapter", [True, False])
 def test_saved_weights_are_as_readable_as_any_other_file(tokenizer, tmp_path, adapter):
-    make_policy(make_model(), tokenizer, rank=4, alpha=8, targets=None, seed=0, fast=False, adapter=adapter).save(
-        tmp_path
-    )
+    make_policy(make_model(), tokenizer, Lora(enabled=adapter), seed=0, fast=False).save(tmp_path)
     (tmp_path / "other").touch()
     assert {path.stat().st_mode for path in tmp_path.iterdir()} == {(tmp_path / "other").stat().st_mode}
 

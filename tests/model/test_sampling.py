@@ -8,6 +8,7 @@ import torch
 from samples import PROMPTS, REQUESTS, assert_trainer_agrees, ids_of, sample
 from tiny import EOS, fix_next_token_probabilities, make_model, policy_for
 
+from verigrad.config.text_settings import Lora
 from verigrad.model.sampling.interface import Limits, Request
 from verigrad.util.errors import DivergedError
 
@@ -128,7 +129,7 @@ def test_a_model_that_cannot_take_the_fast_path_falls_back_and_says_so(tokenizer
     targets = ["in_proj"] if kind == "mamba" else None
     with caplog.at_level(logging.WARNING, "verigrad"):
         model = make_model(kind)
-        policy = make_policy(model, tokenizer, rank=2, alpha=2, targets=targets, seed=0, fast=True)
+        policy = make_policy(model, tokenizer, Lora(rank=2, alpha=2, targets=targets), seed=0, fast=True)
     assert not policy.fast
     assert "takes the plain path" in caplog.text
     requests = [Request(tuple(range(3, 40)), 3, 0), REQUESTS[0]]

@@ -4,9 +4,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from verigrad.store.files import read_json, write_json
+from verigrad.store.files import TableError, read_json, write_json
 from verigrad.store.parquet import read_table, write_table
-from verigrad.store.schemas import TableError, check_table
+from verigrad.store.schemas import check_table
 from verigrad.store.tables import NULLABLE, make_table
 from verigrad.util.errors import InputError
 

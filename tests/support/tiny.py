@@ -10,6 +10,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from verigrad.config.text_settings import Lora
 from verigrad.experiments.plans import make_plan
 from verigrad.loop.job import Job
 from verigrad.model.build import make_policy
@@ -77,7 +78,7 @@ def fix_next_token_probabilities(model, probabilities):
 
 def policy_for(model, tokenizer, *, fast=True, trained=True):
     """With `trained`, the adapter is not zero, so that both of its halves get a gradient."""
-    policy = make_policy(model, tokenizer, rank=4, alpha=8, targets=None, seed=0, fast=fast)
+    policy = make_policy(model, tokenizer, Lora(rank=4, alpha=8), seed=0, fast=fast)
     if trained:
         generator = torch.Generator().manual_seed(1)
         weights = policy.weights()

@@ -14,7 +14,7 @@ from verigrad.experiments.continual.line import History
 from verigrad.experiments.continual.snapshotting import examples_of_line
 from verigrad.experiments.kinds import require_text
 from verigrad.experiments.workspace import Workspace
-from verigrad.loop.inputs import placing
+from verigrad.loop.planner import placing
 from verigrad.problems.family import LEVELS
 from verigrad.problems.task_source import TaskSource
 from verigrad.problems.verifiers.cells import plain_name

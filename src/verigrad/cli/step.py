@@ -11,11 +11,11 @@ from verigrad.experiments.plans import read_plan, replace_plan, resolve_plan
 from verigrad.experiments.torchrun import led_by_first_rank
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan
-from verigrad.store.edited_stages import pin_modules
+from verigrad.loop.splits import write_splits
 from verigrad.store.files import read_json
 from verigrad.store.integrity import discard_damaged
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.side_inputs import changed_inputs
+from verigrad.store.side_inputs import changed_inputs, pin_modules
 from verigrad.util.errors import InputError
 
 
@@ -35,8 +35,6 @@ def _run_step(workspace: Workspace, step: str) -> str:
             replace_plan(plan, folder)
             _refuse_changed(watch_inputs(workspace, folder), folder)
         elif step == "tasks":
-            from verigrad.loop.splits import write_splits
-
             write_splits(plan, folder)
         elif step == "report":
             from verigrad.report.summaries import print_closing_table

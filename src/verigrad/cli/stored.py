@@ -76,7 +76,7 @@ def export_model(run: Path, out: Path, which: str | None) -> None:
     if adapter.run and adapter.run.promotion.exists() and not read_json(adapter.run.promotion)["passed"]:
         logger.warning("This generation was not promoted. Its line's `promoted` is the adapter that was.")
 
-    from verigrad.experiments.exporting.merged_model import export_merged
+    from verigrad.experiments.export import export_merged
 
     export_merged(adapter, out)
     print(out)

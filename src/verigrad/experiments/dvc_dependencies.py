@@ -8,6 +8,7 @@ import subprocess
 from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
@@ -15,7 +16,7 @@ from verigrad.config.function_options import OPTION_PIN
 from verigrad.experiments.workspace import Workspace
 from verigrad.store.files import read_json, write_text
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.side_inputs import files_read_for, side_inputs_of_rounds
+from verigrad.store.side_inputs import files_read_by_result, side_inputs_of_rounds
 from verigrad.util.errors import InputError
 from verigrad.util.user_code import code_files
 from verigrad.util.user_code.own_files import OwnFiles
@@ -32,16 +33,16 @@ def watch_inputs(workspace: Workspace, folder: RunFolder) -> set[str]:
     """List the run's inputs in dvc.yaml, and return those that cannot be listed, which the caller has to check."""
     if not workspace.graph.exists():
         return set()
-    _add_dependencies(workspace, "plan", _planned_inputs(workspace, folder))
+    plan = read_json(folder.config)
+    _add_dependencies(workspace, "plan", _planned_inputs(workspace, plan))
     # These are no part of the plan, so each stage that runs the user's code has to depend on them itself.
-    files = files_read_for(folder, folder.baseline) | files_read_for(folder, folder.trained)
+    files = {name for pins in files_read_by_result(folder) for name in pins}
     if stored := side_inputs_of_rounds(folder):
-        files |= stored.files
         _add_dependencies(workspace, "train", stored.stages)
     local = _local_files(workspace, files)
     for stage in ("tasks", "baseline", "train", "evaluate"):
-        _add_dependencies(workspace, stage, _by_folder(files.keys() - local, folder.path))
-    has_variables = any(name.startswith(OPTION_PIN) for name in read_json(folder.config)["inputs"]["reward"])
+        _add_dependencies(workspace, stage, _by_folder(files - local, folder.path))
+    has_variables = any(name.startswith(OPTION_PIN) for name in plan["inputs"]["reward"])
     _always_plan(workspace, is_needed=bool(local) or has_variables)
     return local
 
@@ -78,9 +79,8 @@ def _always_plan(workspace: Workspace, *, is_needed: bool) -> None:
         write_text(workspace.graph, "".join(lines))
 
 
-def _planned_inputs(workspace: Workspace, folder: RunFolder) -> set[str]:
+def _planned_inputs(workspace: Workspace, plan: dict[str, Any]) -> set[str]:
     """The local files and folders that the plan names, with the modules that its code imports."""
-    plan = read_json(folder.config)
     names = [name for pins in plan["inputs"].values() for name in pins]
     names += [plan["config"]["model"].get("name"), plan["config"].get("lora", {}).get("start")]
     paths = [workspace.root / name for name in names if name and (workspace.root / name).exists()]

@@ -4,13 +4,13 @@ import logging
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from verigrad.config.pipelines_file import MAX_BYTES
 from verigrad.config.yaml_document import parse_yaml
+from verigrad.experiments.dvc_dependencies import watch_inputs
 from verigrad.experiments.workspace import Workspace
-from verigrad.store.edited_stages import pin_modules
 from verigrad.store.run_folder import RunFolder, refuse_foreign_dvc_file
+from verigrad.store.side_inputs import changed_side_input, pin_modules, side_inputs_of_rounds
 from verigrad.util.errors import InputError
 from verigrad.util.redaction import hide
 from verigrad.util.text_file import read_text
@@ -28,18 +28,8 @@ def record_in_dvc(workspace: Workspace, folder: Path) -> bool:
     if not (workspace.root / ".dvc").is_dir():
         logger.info("Not recorded in DVC: the workspace is not a DVC project. `dvc init` makes it one.")
         return False
-    # DVC would store the file's new values beside results that were made with the old ones.
-    if workspace.is_experiment_folder(folder) and workspace.pipelines.was_edited():
-        logger.warning("Not recorded in DVC: pipelines.yaml changed during the run. `dvc repro` brings it up to date.")
-        return False
-    if workspace.is_experiment_folder(folder) and (changed := _changed_side_input(workspace, RunFolder(folder))):
-        logger.warning("Not recorded in DVC: the run was not made with %s as it is now.", changed)
-        return False
-    if foreign := RunFolder(folder).foreign_files():
-        logger.warning(
-            "Not recorded in DVC: %s is not a file of this run. Move it out, and run the command again.",
-            folder / foreign[0],
-        )
+    if obstacle := _obstacle(workspace, RunFolder(folder)):
+        logger.warning("Not recorded in DVC: %s", obstacle)
         return False
 
     import dvc.repo  # noqa: F401 - sets the level that is changed below
@@ -60,20 +50,24 @@ def record_in_dvc(workspace: Workspace, folder: Path) -> bool:
     return True
 
 
-def _changed_side_input(workspace: Workspace, folder: RunFolder) -> str | None:
-    from verigrad.store.side_inputs import changed_side_input, side_inputs_of_rounds
-
-    stored = side_inputs_of_rounds(folder)
-    modules = [name.removesuffix(".py").replace("/", ".") for name in stored.stages] if stored else []
-    return changed_side_input(folder, pin_modules(workspace.flows_root(), ["tasks.stages", *modules]))
+def _obstacle(workspace: Workspace, folder: RunFolder) -> str | None:
+    """Why DVC would store the run beside files that it was not made with, if it would."""
+    if workspace.is_experiment_folder(folder.path):
+        if workspace.pipelines.was_edited():
+            return "pipelines.yaml changed during the run. `dvc repro` brings it up to date."
+        stored = side_inputs_of_rounds(folder)
+        modules = [name.removesuffix(".py").replace("/", ".") for name in stored.stages] if stored else []
+        if changed := changed_side_input(folder, pin_modules(workspace.flows_root(), ["tasks.stages", *modules])):
+            return f"the run was not made with {changed} as it is now."
+    if foreign := folder.foreign_files():
+        return f"{folder.path / foreign[0]} is not a file of this run. Move it out, and run the command again."
+    return None
 
 
 def _record(workspace: Workspace, folder: Path) -> None:
     """Commit or add the folder. Without relinking, DVC only reads its files, so a kill here cannot harm them."""
     from dvc.lock import LockError
     from dvc.repo import Repo
-
-    from verigrad.experiments.dvc_dependencies import watch_inputs
 
     if workspace.is_experiment_folder(folder):
         watch_inputs(workspace, RunFolder(folder))
@@ -100,14 +94,11 @@ def refuse_key_in_dvc_lock(workspace: Workspace) -> None:
     """Raise if dvc.yaml has pipelines.yaml among a stage's `params`, as in release 0.1.0, and that holds a key."""
     if not workspace.graph.exists():
         return
-    pipelines, graph = (_read_yaml(workspace.root / name) for name in ("pipelines.yaml", "dvc.yaml"))
+    pipelines = parse_yaml(read_text(workspace.root / "pipelines.yaml", MAX_BYTES), "pipelines.yaml").data
+    graph = parse_yaml(read_text(workspace.graph, MAX_BYTES), "dvc.yaml").data
     with suppress(KeyError, TypeError):
         if {"pipelines.yaml": None} in graph["stages"]["plan"]["params"] and hide(pipelines) != pipelines:
             raise InputError(
                 "dvc.yaml: would copy a key from pipelines.yaml into dvc.lock. Give the key as {env: NAME}, or "
                 "move pipelines.yaml from the plan stage's `params` to its `deps`."
             )
-
-
-def _read_yaml(path: Path) -> Any:
-    return parse_yaml(read_text(path, MAX_BYTES), path.name).data

@@ -1,4 +1,4 @@
-"""A run from its name to its record in DVC. The flow takes the same steps as `run_directly`."""
+"""A run from its name to its record in DVC. A workspace's flow takes the same steps as `run_directly`."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -11,21 +11,25 @@ from verigrad.experiments.dvc_record import record_in_dvc, refuse_key_in_dvc_loc
 from verigrad.experiments.kinds import require_text
 from verigrad.experiments.plans import make_plan, resume_plan, variant_folder
 from verigrad.experiments.workspace import Workspace
-from verigrad.loop.inputs import placing
 from verigrad.loop.other_run import refuse_other_run
 from verigrad.loop.plan import Plan
+from verigrad.loop.planner import placing
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
 
 if TYPE_CHECKING:
     from verigrad.experiments.continual.generation import Generation
-    from verigrad.loop.job import Job, Watcher
+    from verigrad.loop.job import Job
 
 logger = logging.getLogger(__name__)
 
 
 class Launch:
+    """Its steps are taken while it is `locked`. Each does nothing in a continual run that is skipped."""
+
+    job: "Job"
+
     def __init__(
         self,
         workspace: Workspace,
@@ -65,34 +69,44 @@ class Launch:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder's lock. For a continual run, `plan` and `folder` become those of its next generation."""
-        if self.history is None:
-            with self.folder.locked():
+        """Hold the folder's lock, and make the `job`."""
+        with self._next_generation(self.history) if self.history else self.folder.locked():
+            from verigrad.loop.job import Job
+
+            with closing(Job(self.plan, self.folder)) as self.job:
                 yield
-            return
+
+    @contextmanager
+    def _next_generation(self, history: History) -> Iterator[None]:
+        """Lock the generation that is due. `plan` and `folder` become its own."""
         from verigrad.experiments.continual.generation import next_generation
 
         config = require_text(self._unpinned, self.plan.name)
-        with next_generation(self.history, config, self.plan) as self.generation:
+        with next_generation(history, config, self.plan) as self.generation:
             # Those that were abandoned, or that ended while DVC was busy.
-            for earlier in self.history.earlier_runs():
+            for earlier in history.earlier_runs():
                 if (self.workspace.root / ".dvc").is_dir() and not earlier.path.with_suffix(".dvc").exists():
                     record_in_dvc(self.workspace, earlier.path)
             if self.generation:
                 self.plan, self.folder = self.generation.plan, self.generation.folder
             else:
-                self.skip = self.history.events()[-1]
+                self.skip = history.events()[-1]
             yield
 
-    def job(self, watcher: "Watcher | None" = None) -> "Job":
-        from verigrad.loop.job import Job
+    def try_for_promotion(self) -> bool:
+        from verigrad.experiments.continual.promotion import compare_with_incumbent
 
-        return Job(self.plan, self.folder, watcher=watcher)
+        if not self.history:
+            raise InputError(f"{self.plan.name}: is not a continual run, so it has nothing to promote.")
+        return self.generation is not None and compare_with_incumbent(self.job, self.generation)
 
-    def report(self) -> None:
-        write_reports(self.workspace, self.plan, self.folder)
+    def write_report(self) -> None:
+        if not self.skip:
+            write_reports(self.workspace, self.plan, self.folder)
 
-    def record(self) -> bool:
+    def record_in_dvc(self) -> bool:
+        if self.skip:
+            return False
         try:
             # A generation holds the data that it read.
             if not self.generation:
@@ -117,13 +131,11 @@ def write_reports(workspace: Workspace, plan: Plan, folder: RunFolder) -> None:
 
 
 def run_directly(launch: Launch) -> None:
-    from verigrad.experiments.continual.promotion import compare_with_incumbent
-
-    with launch.locked(), closing(launch.job()) as job:
+    with launch.locked():
         if launch.skip:
             return
-        job.run()
+        launch.job.run()
         if launch.generation:
-            compare_with_incumbent(job, launch.generation)
-        launch.report()
-        launch.record()
+            launch.try_for_promotion()
+        launch.write_report()
+        launch.record_in_dvc()

@@ -15,9 +15,9 @@ from verigrad.config.values import STORED
 from verigrad.experiments.kinds import kind_of, settings_class
 from verigrad.experiments.migration import migrate
 from verigrad.loop.identity import differences, flatten, stated_keys, with_old_defaults
-from verigrad.loop.inputs import placing
 from verigrad.loop.other_run import keys_of_rounds, other_settings
 from verigrad.loop.plan import Plan, pin_inputs, remembered
+from verigrad.loop.planner import placing
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import RunFolder
 from verigrad.util.errors import InputError

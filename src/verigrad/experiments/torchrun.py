@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from datetime import timedelta
 
+from verigrad.util.errors import InputError
 from verigrad.util.processes import end_with
 
 # Followers wait for as long as the leader verifies, or waits for vLLM.
@@ -40,8 +41,6 @@ def _join() -> None:
     import torch
     import torch.distributed as dist
 
-    from verigrad.util.errors import InputError
-
     environment, local = os.environ, int(os.environ.get("LOCAL_RANK", "0"))
     if gpus := torch.cuda.device_count():
         if local >= gpus:
@@ -57,5 +56,5 @@ def _join() -> None:
     dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=_PATIENCE)
     _rank = dist.get_rank()
     # vLLM and TRL would each take these as a call to join too.
-    for name in [name for name in environment if name.startswith(_VARIABLES) or name.startswith("ACCELERATE_")]:
+    for name in [name for name in environment if name.startswith((*_VARIABLES, "ACCELERATE_"))]:
         del environment[name]

@@ -45,8 +45,8 @@ def with_old_defaults(value: Any, old: Any, stated: Collection[str], prefix: str
         with suppress(ValidationError):
             old = type(value).model_validate(old.model_dump())
     if isinstance(value, Section) and type(value) is type(old):
-        shared = type(value).model_fields.keys() & type(old).model_fields.keys()
-        kept = value.model_copy(update={key: merged(key, getattr(value, key), getattr(old, key)) for key in shared})
+        fields = type(value).model_fields
+        kept = value.model_copy(update={key: merged(key, getattr(value, key), getattr(old, key)) for key in fields})
         # `model_copy` counts every update as stated.
         kept.model_fields_set.intersection_update(value.model_fields_set)
         return kept

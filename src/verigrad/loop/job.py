@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 
 from verigrad.loop import summary
-from verigrad.loop.files_read import FilesRead, refuse_edited
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.other_run import refuse_missing_input, refuse_other_run
 from verigrad.loop.plan import Plan
@@ -21,12 +20,18 @@ from verigrad.loop.stopping import stop_reason
 from verigrad.loop.summary import running
 from verigrad.model.adapters import remove_adapter, write_adapter
 from verigrad.model.pinning import weights_file
-from verigrad.store.edited_stages import pin_stages
 from verigrad.store.files import DamagedError, read_json, write_json
 from verigrad.store.integrity import cause_of, check_adapter, discard_damaged
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.side_inputs import changed_files, changed_side_input, files_read_for
+from verigrad.store.side_inputs import (
+    FilesRead,
+    changed_files,
+    changed_side_input,
+    files_read_for,
+    pin_stages,
+    refuse_edited,
+)
 from verigrad.store.stored_rounds import read_rounds
 from verigrad.types import Finding, Row
 from verigrad.util import ranks
@@ -42,16 +47,9 @@ Watcher = Callable[[Sequence[Row]], None]
 class Job:
     """The caller holds the folder's lock."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        folder: RunFolder,
-        stages: Stages | None = None,
-        watcher: Watcher | None = None,
-        *,
-        checks: bool = True,
-    ) -> None:
-        self.plan, self.folder, self._watcher, self._checks = plan, folder, watcher, checks
+    def __init__(self, plan: Plan, folder: RunFolder, stages: Stages | None = None, *, checks: bool = True) -> None:
+        self.plan, self.folder, self._checks = plan, folder, checks
+        self.watcher: Watcher | None = None
         self.stages = stages or plan.kind.stages
         self._adapters = plan.config.saved_policies
         self._files = FilesRead(name for pins in plan.inputs.values() for name in pins)
@@ -120,8 +118,8 @@ class Job:
             self.folder.training.unlink(missing_ok=True)
             for _ in with_progress(run_rounds(kind, self.runtime, ledger, validation), len(ledger.metrics), kind):
                 summary.mark_running(self.plan, self.folder)
-                if self._watcher:
-                    self._watcher([{"round": 0, **ledger.validation[0]}, *ledger.metrics])
+                if self.watcher:
+                    self.watcher([{"round": 0, **ledger.validation[0]}, *ledger.metrics])
             if read_json(self.folder.plan("train")) != self.plan.concern("train"):
                 raise RunError(
                     f"{self.folder.path}: DVC, or something else, replaced files here during the run. "

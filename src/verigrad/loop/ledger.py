@@ -6,18 +6,23 @@ from collections.abc import Mapping, Sequence
 import pyarrow as pa
 
 from verigrad.config.schema import Pipeline
-from verigrad.loop.files_read import FilesRead, refuse_edited
 from verigrad.loop.kind import Kind
 from verigrad.loop.resume import restore_state, save_state
 from verigrad.loop.runtime import Runtime
 from verigrad.loop.splits import refuse_leak
 from verigrad.store.checkpoint import histories_of
-from verigrad.store.edited_stages import pin_stages
 from verigrad.store.parquet import read_table, write_table
 from verigrad.store.round_backups import keep_round, make_room
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.schemas import check_table
-from verigrad.store.side_inputs import SideInputs, own_files_of_rounds, side_inputs_of_rounds
+from verigrad.store.side_inputs import (
+    FilesRead,
+    SideInputs,
+    own_files_of_rounds,
+    pin_stages,
+    refuse_edited,
+    side_inputs_of_rounds,
+)
 from verigrad.store.stored_rounds import read_rounds
 from verigrad.store.tables import columns_of, make_table
 from verigrad.types import Row

@@ -9,9 +9,12 @@ from verigrad.loop.identity import differences
 from verigrad.loop.plan import Plan
 from verigrad.store.files import DamagedError, read_json
 from verigrad.store.run_folder import RunFolder, adapter_files, refuse_foreign_dvc_file
+from verigrad.store.side_inputs import changed_side_input, missing_files, side_inputs_of_rounds
+from verigrad.store.stored_rounds import key_of_rounds
 from verigrad.util.errors import InputError
 
 _ADVICE = "Choose another folder with --out, or delete this one."
+_PUT_BACK = "Put that back, choose another folder with --out, or delete this one."
 
 
 class OtherRunError(InputError):
@@ -32,11 +35,11 @@ def refuse_other_run(plan: Plan, folder: RunFolder, stages: Mapping[str, str] | 
     if key is None and any(map(adapter_files, folder.adapters.values())):
         raise OtherRunError(f"{folder.path}: holds an adapter, but not the rounds that it came from. {_ADVICE}")
     if key not in (None, plan.key("train")):
-        raise other_settings(folder, _changes(plan, folder))
-    if changed := _changed_side_input(folder, stages):
+        wanted = {name: value for name, value in plan.identity("train").items() if name != "rounds"}
+        raise other_settings(folder, differences(_readable(folder.plan("train")) or wanted, wanted))
+    if changed := changed_side_input(folder, stages):
         raise OtherRunError(
-            f"{folder.path}: its rounds were trained with another {changed} than this run would use. "
-            "Put that back, choose another folder with --out, or delete this one."
+            f"{folder.path}: its rounds were trained with another {changed} than this run would use. {_PUT_BACK}"
         )
     finished = max(folder.finished_rounds(), _readable(folder.training).get("rounds", 0))
     now = plan.config.total_rounds
@@ -48,21 +51,14 @@ def refuse_other_run(plan: Plan, folder: RunFolder, stages: Mapping[str, str] | 
 
 def refuse_missing_input(plan: Plan, folder: RunFolder) -> None:
     """Raise if a file that was read for the stored rounds is gone, since more rounds might be rewarded otherwise."""
-    if not folder.finished_rounds() or key_of_training(folder) != plan.key("train"):
-        return
-    from verigrad.store.side_inputs import missing_files, side_inputs_of_rounds
-
-    stored = side_inputs_of_rounds(folder)
+    stored = side_inputs_of_rounds(folder) if key_of_training(folder) == plan.key("train") else None
     if stored and (missing := missing_files(stored.files)):
-        raise OtherRunError(
-            f"{folder.path}: its rounds were trained with {missing[0]}, which is missing. "
-            "Put that back, choose another folder with --out, or delete this one."
-        )
+        raise OtherRunError(f"{folder.path}: its rounds were trained with {missing[0]}, which is missing. {_PUT_BACK}")
 
 
 def key_of_training(folder: RunFolder) -> str | None:
     """The key under which training can go on from what the folder holds."""
-    return None if _changed_side_input(folder, None) else _stored_key(folder)
+    return None if changed_side_input(folder) else _stored_key(folder)
 
 
 def keys_of_rounds(folder: RunFolder) -> list[str]:
@@ -76,23 +72,10 @@ def keys_of_rounds(folder: RunFolder) -> list[str]:
     return [key for key in dict.fromkeys(keys) if key]
 
 
-def _changed_side_input(folder: RunFolder, stages: Mapping[str, str] | None) -> str | None:
-    if not folder.finished_rounds():
-        return None
-    from verigrad.store.side_inputs import changed_side_input
-
-    return changed_side_input(folder, stages)
-
-
 def _stored_key(folder: RunFolder) -> str | None:
     """Read the key from the results themselves, since `dvc repro` may have written a new plan beside old ones."""
-    if training := _readable(folder.training):
-        return str(training["key"])
-    if not folder.finished_rounds():
-        return None
-    from verigrad.store.stored_rounds import key_of_rounds
-
-    return key_of_rounds(folder)
+    training = _readable(folder.training)
+    return str(training["key"]) if training else key_of_rounds(folder)
 
 
 def _readable(path: Path) -> dict[str, Any]:
@@ -100,10 +83,3 @@ def _readable(path: Path) -> dict[str, Any]:
     with suppress(DamagedError):
         return read_json(path)
     return {}
-
-
-def _changes(plan: Plan, folder: RunFolder) -> str:
-    wanted = plan.identity("train")
-    return differences(
-        _readable(folder.plan("train")) or wanted, {key: wanted[key] for key in wanted if key != "rounds"}
-    )

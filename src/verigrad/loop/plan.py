@@ -7,7 +7,7 @@ from typing import Any
 from verigrad.config.credentials import keys_in, pin_options
 from verigrad.config.function_options import without_key_variables
 from verigrad.config.schema import Pipeline
-from verigrad.loop.code_version import describe_code
+from verigrad.loop.code_version import describe_code, task_code_version
 from verigrad.loop.identity import differences, flatten
 from verigrad.loop.kind import Kind
 from verigrad.loop.planner import Inputs
@@ -58,11 +58,12 @@ class Plan:
 
     def settings(self, step: str) -> dict[str, Any]:
         """The settings that a step depends on, with the values that follow from them."""
-        return self.kind.planner.settings(step) | self._derived(step)
+        return self.kind.planner.settings(step)
 
     def concern(self, step: str) -> dict[str, Any]:
         """All that a step depends on. DVC runs the step again when this changes."""
-        code = self.code if step == "holdout" else {"task_code": self.kind.planner.task_code}
+        task_code = task_code_version() if self.kind.planner.uses_task_code else None
+        code = self.code if step == "holdout" else {"task_code": task_code}
         return code | self._pinned(step) | _without_rounding(self.settings(step))
 
     def identity(self, step: str) -> dict[str, Any]:
@@ -98,10 +99,6 @@ class Plan:
     def variant(self) -> str:
         """A short hash that tells apart the folders of runs that have one name."""
         return digest(self.identity("train"), self.identity("holdout"))[:8]
-
-    def _derived(self, step: str) -> dict[str, Any]:
-        seed = {} if step == "train" else {"seed": self.config.evaluation_seed}
-        return seed | self.kind.planner.derived(step)
 
     def _pinned(self, step: str) -> dict[str, Any]:
         pinned: dict[str, Any] = {"inputs": self._files(step), "sources": self.sources}

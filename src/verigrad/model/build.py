@@ -1,7 +1,6 @@
 """Load a base model, put it on the fast path if a probe allows, and give it an adapter unless all is trained."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from transformers.pytorch_utils import Conv1D
 
+from verigrad.config.text_settings import Lora
 from verigrad.model import quantization
 from verigrad.model.decoding import TreeDecoder
 from verigrad.model.fast.compiled import CompileError, is_compilable
@@ -73,14 +73,11 @@ def load_dequantized(name: str, revision: str | None, dtype: str) -> tuple[Any, 
 def make_policy(
     base: Any,
     tokenizer: Any,
+    lora: Lora,
     *,
-    rank: int,
-    alpha: int,
-    targets: Sequence[str] | None,
     seed: int,
     fast: bool,
     revision: str | None = None,
-    adapter: bool = True,
     checkpointing: bool = False,
     shard_on: str | None = None,
 ) -> Policy:
@@ -97,7 +94,7 @@ def make_policy(
         use_lean_norms(base)
     if checkpointing:
         checkpoint_activations(base)
-    model = _with_adapter(base, rank, alpha, targets, seed, revision) if adapter else base.requires_grad_()
+    model = _with_adapter(base, lora, seed, revision) if lora.enabled else base.requires_grad_()
     if fast:
         use_lean_adapters(model)
     compiled = fast and not shard_on and is_compilable(model)
@@ -110,22 +107,19 @@ def make_policy(
     )
 
 
-def _with_adapter(
-    base: Any, rank: int, alpha: int, targets: Sequence[str] | None, seed: int, revision: str | None
-) -> Any:
+def _with_adapter(base: Any, lora: Lora, seed: int, revision: str | None) -> Any:
     layers = {
         name.rpartition(".")[2]: module
         for name, module in base.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D) and module is not base.get_output_embeddings()
     }
-    if targets is None:
-        targets = _ATTENTION_PROJECTIONS if set(_ATTENTION_PROJECTIONS) <= set(layers) else list(layers)
+    targets = lora.targets or (_ATTENTION_PROJECTIONS if set(_ATTENTION_PROJECTIONS) <= set(layers) else list(layers))
     for target in targets:
         if target not in layers:
             raise InputError(f"lora.targets: the model has no linear layer named '{target}'. {suggest(target, layers)}")
     config = LoraConfig(
-        r=rank,
-        lora_alpha=alpha,
+        r=lora.rank,
+        lora_alpha=lora.alpha,
         target_modules=list(targets),
         fan_in_fan_out=isinstance(layers[targets[0]], Conv1D),
         task_type="CAUSAL_LM",

@@ -33,13 +33,10 @@ def load_policy(config: TextSettings, *, dequantized: bool = False) -> Policy:
         base = load_base(model.name, commit, dtype, "cpu" if is_sharded else device, nf4=bool(model.quantization))
     policy = make_policy(
         *base,
-        rank=lora.rank,
-        alpha=lora.alpha,
-        targets=lora.targets,
+        lora,
         seed=derive_seed(config.seed, "adapter"),
         fast=model.fast_path,
         revision=commit,
-        adapter=lora.enabled,
         checkpointing=model.activation_checkpointing,
         shard_on=device if is_sharded else None,
     )

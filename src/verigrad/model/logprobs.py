@@ -91,13 +91,11 @@ class Predictions:
         if len(self.tokens if by_token else self.features) <= self.chunk_size:
             return run(torch.arange(len(self.tokens), device=self.tokens.device))
         order = self.predictors.argsort(stable=True)
-        *earlier, last = order.split(self.chunk_size if by_token else self._tokens_in_each_chunk())
+        sizes = self.chunk_size if by_token else (self.predictors // self.chunk_size).bincount().tolist()
+        *earlier, last = order.split(sizes)
         # The backward pass computes each chunk again, but for the last, which it starts with.
         parts = [checkpoint(run, members, use_reentrant=False, preserve_rng_state=False) for members in earlier]
         return [torch.cat(values).index_select(0, order.argsort()) for values in zip(*parts, run(last), strict=True)]
-
-    def _tokens_in_each_chunk(self) -> list[int]:
-        return (self.predictors // self.chunk_size).bincount().tolist()
 
     def at_tokens(self, values: torch.Tensor) -> torch.Tensor:
         """Spread [N] values, one for each distribution, over the [B, T] tokens."""

@@ -48,20 +48,14 @@ class Policy:
         self.model = model.eval()
         self.tokenizer = tokenizer
         self.fast, self.compiled = fast, compiled
+        self.has_adapter = isinstance(model, PeftModel)
+        self.is_sharded = synchronizer is not None
         self._synchronizer = synchronizer
         self.head_kind = kind_of_head(self.model)
         self.parameters: dict[str, torch.nn.Parameter] = {
             name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
         }
         self.initial_weights = self.weights()
-
-    @property
-    def has_adapter(self) -> bool:
-        return isinstance(self.model, PeftModel)
-
-    @property
-    def is_sharded(self) -> bool:
-        return self._synchronizer is not None
 
     def wait_for_other_ranks(self) -> None:
         """Wait until no rank has a pass left. Call it after a share of work, and before any other exchange."""

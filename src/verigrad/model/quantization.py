@@ -3,8 +3,7 @@
 import importlib.util
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -30,13 +29,11 @@ def import_bitsandbytes() -> bool:
     return "bitsandbytes" in sys.modules
 
 
-@contextmanager
-def hidden_from_peft() -> Iterator[None]:
+def hidden_from_peft() -> AbstractContextManager[object]:
     """Keep PEFT from importing bitsandbytes, which costs a second and 45 MiB, unless a model in 4 bits has."""
-    with ExitStack() as stack:
-        for check in () if "bitsandbytes" in sys.modules else ("is_bnb_available", "is_bnb_4bit_available"):
-            stack.enter_context(patch(f"peft.tuners.lora.model.{check}", lambda: False))
-        yield
+    if "bitsandbytes" in sys.modules:
+        return nullcontext()
+    return patch.multiple("peft.tuners.lora.model", is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False)
 
 
 def loading_options(dtype: str, device: str) -> dict[str, Any]:

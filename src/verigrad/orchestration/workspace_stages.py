@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.kind import Kind
-from verigrad.store.edited_stages import pin_modules
+from verigrad.store.side_inputs import pin_modules
 from verigrad.util.errors import InputError, suggest
 
 if TYPE_CHECKING:

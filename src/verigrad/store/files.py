@@ -1,7 +1,6 @@
 """Write files whole or not at all, each with its format version."""
 
 import csv
-import io
 import json
 import os
 import re
@@ -34,6 +33,10 @@ REBUILD = "Run its pipeline again to rebuild it, or restore it with `dvc checkou
 
 class DamagedError(InputError):
     """A stored file is missing, or is no longer as verigrad wrote it."""
+
+
+class TableError(InputError):
+    """A table is unreadable, or breaks its schema."""
 
 
 @contextmanager
@@ -105,18 +108,15 @@ def _write_error(path: Path, error: Exception) -> RunError:
 @contextmanager
 def holding(lock_path: Path, busy: str, wait: float = 0) -> Iterator[None]:
     """Hold a lock, or raise `busy`. The system releases it when its process ends, however that happens."""
-    lock = FileLock(lock_path, timeout=wait)
     try:
         lock_path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        held = FileLock(lock_path).acquire(timeout=wait)
     except Timeout as error:
         raise InputError(busy) from error
     except OSError as error:
         raise InputError(f"{lock_path.parents[1]}: cannot be used as a run folder: {error.strerror}.") from error
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def numbered_files(folder: Path) -> dict[int, Path]:
@@ -131,11 +131,10 @@ def write_text(path: Path, text: str) -> None:
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
     """Write these columns of the rows. A cell that a row lacks is left empty."""
-    text = io.StringIO()
-    writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    write_text(path, text.getvalue())
+    with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
 
 
 def check_format_version(found: object, path: Path) -> None:

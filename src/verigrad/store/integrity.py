@@ -1,11 +1,12 @@
 """Notice a stored result that is no longer as it was written."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from verigrad.store.files import REBUILD, DamagedError, files_in, read_json
+from verigrad.store.files import REBUILD, DamagedError, TableError, files_in, read_json
+from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
 from verigrad.util.errors import InputError
 from verigrad.util.hashing import hash_file
@@ -46,7 +47,7 @@ def is_whole(folder: RunFolder) -> bool:
                 check_adapter(adapter)
     except DamagedError:
         return False
-    return all(path.exists() for path in _readers(folder)) and not any(_damaged(folder))
+    return all(path.exists() for path in _results(folder)) and not any(_damaged(folder))
 
 
 def cause_of(error: InputError) -> str:
@@ -54,22 +55,16 @@ def cause_of(error: InputError) -> str:
     return str(error).removesuffix(f" {REBUILD}").partition(" Restore it")[0]
 
 
-def _damaged(folder: RunFolder) -> Iterator[tuple[Path, InputError]]:
-    from verigrad.store.schemas import TableError
+def _results(folder: RunFolder) -> list[Path]:
+    scores = [folder.baseline, folder.trained]
+    records = [folder.config, folder.training, folder.summary, *map(folder.timing_of, scores)]
+    return [*records, *scores, *folder.benchmarks.values()]
 
-    for path, read in _readers(folder).items():
+
+def _damaged(folder: RunFolder) -> Iterator[tuple[Path, InputError]]:
+    for path in filter(Path.exists, _results(folder)):
+        read = read_json if path.suffix == ".json" else partial(read_table, name="evaluation")
         try:
-            if path.exists():
-                read(path)
+            read(path)
         except (DamagedError, TableError) as error:
             yield path, error
-
-
-def _readers(folder: RunFolder) -> dict[Path, Callable[[Path], object]]:
-    from verigrad.store.parquet import read_table
-
-    scores = (folder.baseline, folder.trained)
-    readers: dict[Path, Callable[[Path], object]] = dict.fromkeys(
-        (folder.config, folder.training, folder.summary, *map(folder.timing_of, scores)), read_json
-    )
-    return readers | dict.fromkeys((*scores, *folder.benchmarks.values()), partial(read_table, name="evaluation"))

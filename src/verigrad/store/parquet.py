@@ -7,8 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from verigrad.store.files import FORMAT_VERSION, check_format_version, replacing
-from verigrad.store.schemas import TableError, check_table
+from verigrad.store.files import FORMAT_VERSION, TableError, check_format_version, replacing
 from verigrad.store.tables import kind_metadata, kind_of, with_later_columns
 
 _VERSION, _KEY = b"verigrad.format_version", b"verigrad.key"
@@ -18,7 +17,7 @@ _RESTORE = "Restore it, with `dvc checkout --force` if the run was recorded, or 
 
 def write_table(path: Path, name: str, table: pa.Table, key: str, note: dict[str, Any] | None = None) -> None:
     """`key` says which configuration the table was made under, and `note` what else it depends on."""
-    check_table(name, table, path)
+    _checked(name, table, path)
     metadata = {_VERSION: str(FORMAT_VERSION), _KEY: key, **kind_metadata(kind_of(table))}
     if note:
         metadata[_NOTE] = json.dumps(note)
@@ -28,7 +27,14 @@ def write_table(path: Path, name: str, table: pa.Table, key: str, note: dict[str
 
 def read_table(path: Path, name: str) -> pa.Table:
     """With the columns that have been added since it was written."""
-    return check_table(name, with_later_columns(name, read_as_stored(path)), path)
+    return _checked(name, with_later_columns(name, read_as_stored(path)), path)
+
+
+def _checked(name: str, table: pa.Table, path: Path) -> pa.Table:
+    # pandera is slow to import, and a pipeline is planned, or refused, before any table is read.
+    from verigrad.store.schemas import check_table
+
+    return check_table(name, table, path)
 
 
 def read_as_stored(path: Path) -> pa.Table:

@@ -8,14 +8,9 @@ import pandera.pyarrow as pandera
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from verigrad.store.files import TableError
 from verigrad.store.tables import NULLABLE, OPEN_TABLES, columns_of, kind_of
 from verigrad.types import FAILURES, KindName, Status, StopReason
-from verigrad.util.errors import InputError
-
-
-class TableError(InputError):
-    """A table is unreadable, or breaks its schema."""
-
 
 _SHARES = ("signal_share", "accuracy", "well_formed", "cut_off", "validation_accuracy", "teacher_coverage")
 # By column: what its values must be, and the test of that.

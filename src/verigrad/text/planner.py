@@ -2,19 +2,18 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from verigrad.algorithms.algorithm import Algorithm
 from verigrad.config.tasks import SourceEntry
 from verigrad.envs.rewards.verifier_process import pin_verifier
 from verigrad.envs.sources.locate import Snapshot, locate, locate_in, pin_files
-from verigrad.loop.code_version import task_code_version
-from verigrad.loop.inputs import UnpinnedError, pinning
-from verigrad.loop.planner import Inputs, Planner
+from verigrad.loop.planner import Inputs, Planner, UnpinnedError, pinning
 from verigrad.model.pinning import pin_adapter, pin_model
 from verigrad.model.vllm.discovery import require_vllm, with_chosen_sampler
 from verigrad.store.files import read_json
 from verigrad.store.integrity import check_adapter
+from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
@@ -45,20 +44,16 @@ _NOT_FOR_TRAINING = {
     "schedule": True,
     "promotion": True,
 }
-# As arguments of `model_dump`.
-_SETTINGS: dict[str, dict[str, Any]] = {
-    "tasks": {"include": _FOR_TASKS},
-    "holdout": {"include": _FOR_HOLDOUT},
-    "train": {"exclude": _NOT_FOR_TRAINING},
-}
 
 
 class TextPlanner(Planner[TextPipeline]):
     packages = ("verigrad", "torch", "transformers", "peft", "pyarrow")
-
-    @property
-    def task_code(self) -> str:
-        return task_code_version()
+    sections: ClassVar = {
+        "tasks": {"include": _FOR_TASKS},
+        "holdout": {"include": _FOR_HOLDOUT},
+        "train": {"exclude": _NOT_FOR_TRAINING},
+    }
+    uses_task_code = True
 
     @property
     def sources(self) -> list[str]:
@@ -67,24 +62,20 @@ class TextPlanner(Planner[TextPipeline]):
 
     def settings(self, step: str) -> dict[str, Any]:
         config = self.config
-        settings = config.model_dump(mode="json", **_SETTINGS[step])
+        settings = super().settings(step)
         settings.get("sampler", {}).pop("vllm", None)
         settings.get("reward", {}).pop("retry_seconds", None)
         if step == "holdout" and config.perturbations:
             settings["evaluation"]["epsilon"] = config.evaluation.epsilon
+            settings["perturbations"] = config.perturbations
+        if step == "tasks" and config.prompt.columns:
+            # They are read as parts of a file's tasks.
+            settings["columns"] = list(config.prompt.columns)
         answers = (phase.algorithm.given for phase in config.by_phase.values())
         if step == "train" and any(given and given.path for given in answers):
             # Given answers to hold-out tasks are left out of training.
             settings["evaluation"]["size"] = config.evaluation.size
         return settings
-
-    def derived(self, step: str) -> dict[str, Any]:
-        if step == "tasks" and self.config.prompt.columns:
-            # They are read as parts of a file's tasks.
-            return {"columns": list(self.config.prompt.columns)}
-        if step == "holdout" and self.config.perturbations:
-            return {"perturbations": self.config.perturbations}
-        return {}
 
     def pin_files(self) -> Inputs:
         config = self.config
@@ -133,8 +124,6 @@ class TextPlanner(Planner[TextPipeline]):
         return None if config.model.revision == self.config.model.revision else config.model.name
 
     def lineage(self, folder: RunFolder, rounds: int, parent: str | None) -> dict[str, Any]:
-        from verigrad.store.parquet import read_table
-
         data: dict[str, Any] = {"tasks_drawn": 0, "tasks": None}
         for number in range(1, rounds + 1):
             tasks = read_table(folder.round_table("tasks", number), "tasks").to_pylist()

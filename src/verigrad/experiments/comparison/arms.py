@@ -119,13 +119,11 @@ class Arms:
         if config.evaluation.size < 2:
             refuse(("evaluation", "size"), "evaluation.size: an interval needs two tasks or more")
         if config.evaluation.seed is None:
-            refuse(
-                ("evaluation", "seed"), "evaluation.seed: every seed must answer the same tasks, so it needs a number"
-            )
-        for phase in config.by_phase.values():
-            # How many rounds the budget buys is not known beforehand.
-            if phase.algorithm.draws > 1 and config.phases:
-                refuse(("phases",), f"dynamic sampling in {run.arm} could spend the samples of its later phases")
+            cause = "every seed must answer the same tasks, so it needs a number"
+            refuse(("evaluation", "seed"), f"evaluation.seed: {cause}")
+        # How many rounds the budget buys is not known beforehand.
+        if config.phases and any(phase.algorithm.draws > 1 for phase in config.by_phase.values()):
+            refuse(("phases",), f"dynamic sampling in {run.arm} could spend the samples of its later phases")
         if isinstance(config, TextPipeline) and config.tasks.seed is not None:
             refuse(("tasks", "seed"), "tasks.seed would give every seed the same training tasks and samples")
         planned = sum(each.rounds * each.samples_a_draw for each in config.by_phase.values())
@@ -168,12 +166,9 @@ class Arms:
 
 def _scored_on(config: Pipeline) -> dict[tuple[str, ...], Any]:
     sections = config.model_dump(include=_ALIKE if isinstance(config, TextPipeline) else _ALIKE_IN_CONTROL)
-    alike: dict[tuple[str, ...], Any] = {
-        (section, key): value for section, values in sections.items() for key, value in values.items()
-    }
-    if not isinstance(config, TextPipeline):
-        return alike
-    return alike | {("evaluation", "perturbations"): config.perturbations}
+    if isinstance(config, TextPipeline):
+        sections["evaluation"]["perturbations"] = config.perturbations
+    return {(section, key): value for section, values in sections.items() for key, value in values.items()}
 
 
 def _judge_alike(first: TextPipeline, second: TextPipeline) -> bool:

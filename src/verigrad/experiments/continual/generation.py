@@ -23,10 +23,9 @@ from verigrad.loop.plan import Plan
 from verigrad.model.pinning import pin_adapter
 from verigrad.problems.task_source import TaskSource
 from verigrad.report.view import name_of
-from verigrad.store.files import read_json, write_json
+from verigrad.store.files import TableError, read_json, write_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
-from verigrad.store.schemas import TableError
 from verigrad.text.settings import TextPipeline
 from verigrad.text.splits import draw_split
 from verigrad.types import Task

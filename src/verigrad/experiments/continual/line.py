@@ -105,9 +105,6 @@ class History:
     def tested(self) -> list[Event]:
         return [event for event in self.events() if event.outcome in get_args(Outcome)]
 
-    def losses_against(self, incumbent: int) -> list[str]:
-        return [name for event in self.tested() if event.parent == incumbent for name in event.losses]
-
     def record_holders(self, incumbent: int) -> dict[str, int]:
         """Those whose adapters are still there."""
         holders = self._promotion_of(incumbent).record_holders if incumbent else {}

@@ -38,7 +38,8 @@ def compare_with_incumbent(job: Job, generation: Generation) -> bool:
     test, significance = tally(old_sample, new_sample), generation.config.promotion.significance
     changes, records, holders = _by_group(policies, generation, old, new, evidence)
     guarded = {"the test tasks": test, **changes, **_by_age(old, new, evidence), **against_records(changes, records)}
-    decision = decide(test, guarded, significance, generation.history.losses_against(generation.parent))
+    earlier = [event for event in generation.history.tested() if event.parent == generation.parent]
+    decision = decide(test, guarded, significance, [name for event in earlier for name in event.losses])
 
     starting, incumbent, candidate = map(policies.on_holdout, (0, generation.parent, generation.number))
     result = {
@@ -92,13 +93,12 @@ def _by_age(old: Sequence[Row], new: Sequence[Row], evidence: PromotionTasks) ->
     """Each category's older tasks alone, since new rows with wrong answers could outvote them."""
     categories, groups = group_by(new, "category"), {}
     for category, rows in categories.items():
+        suffix = f" of {category}" if len(categories) > 1 else ""
         size = len(rows)
         for adjective, age in (("earlier", 1), ("first", 2)):
             older = [row for row in rows if evidence.ages[row["task_id"]] >= age]
             if 0 < len(older) < size:
-                groups[f"the {adjective} tasks" + (f" of {category}" if len(categories) > 1 else "")] = tally(
-                    old, older
-                )
+                groups[f"the {adjective} tasks{suffix}"] = tally(old, older)
                 size = len(older)
     return groups
 
@@ -119,12 +119,9 @@ class _Policies:
         }
 
     def answers(self, number: int, tasks: pa.Table) -> list[Row]:
+        rounds = self.rounds if number == self._generation.number else 0
         with self._runtime.learner.policy.using(self._weights(number)):
-            is_candidate = number == self._generation.number
-            table = self._runtime.stages.evaluate(
-                self._runtime, self.rounds * is_candidate, tasks, self._role(number), 0
-            )
-        return list(table.to_pylist())
+            return list(self._runtime.stages.evaluate(self._runtime, rounds, tasks, self._role(number), 0).to_pylist())
 
     def on_holdout(self, number: int) -> list[Row]:
         if number not in self._holdout:

@@ -1,1 +1,0 @@
-"""An adapter merged into its model, with a card that is safe to publish."""
