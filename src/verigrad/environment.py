@@ -7,9 +7,9 @@ from typing import Any, get_args
 import gymnasium
 from gymnasium.spaces import Text
 
-from verigrad.problems import FAMILIES
+from verigrad.problems import FAMILIES, LOGIC_FAMILIES
 from verigrad.problems.family import LEVELS
-from verigrad.problems.step_by_step import LOGIC_FAMILIES, step_by_step
+from verigrad.problems.inference import step_by_step
 from verigrad.problems.task_source import TaskSource
 from verigrad.types import Split, Task
 from verigrad.util.errors import InputError, suggest

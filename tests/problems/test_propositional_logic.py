@@ -7,8 +7,9 @@ from random import Random
 import pytest
 
 from verigrad.problems.family import LEVELS
-from verigrad.problems.propositional import entails, generate, parse, verify
+from verigrad.problems.propositional import FAMILY, entails, generate, parse
 
+verify = FAMILY.verify
 MEANINGS = {
     "{} is STATE": lambda a: a,
     "{} is not STATE": lambda a: not a,

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from verigrad.problems import FAMILIES
+from verigrad.problems import FAMILIES, LOGIC_FAMILIES
 from verigrad.problems.family import LEVELS
-from verigrad.problems.step_by_step import LOGIC_FAMILIES, step_by_step
+from verigrad.problems.inference import step_by_step
 from verigrad.problems.task_source import TaskSource
 
 CHAIN = {

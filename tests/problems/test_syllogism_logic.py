@@ -8,8 +8,9 @@ from random import Random
 import pytest
 
 from verigrad.problems.family import LEVELS
-from verigrad.problems.syllogism import Statement, entails, generate, verify
+from verigrad.problems.syllogism import FAMILY, Statement, entails, generate
 
+verify = FAMILY.verify
 TRUE_OF = {
     "all": lambda a, b: a <= b,
     "no": lambda a, b: not a & b,

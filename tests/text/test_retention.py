@@ -11,8 +11,7 @@ from runs import read
 from tiny import assert_refused, write_pipelines
 
 import verigrad
-from verigrad.envs.sources.mix import task_source
-from verigrad.envs.sources.retention_sets import retention_sets
+from verigrad.envs.sources.mix import retention_sets, task_source
 from verigrad.model.renderer import Renderer
 from verigrad.text.settings import TextPipeline
 

@@ -76,7 +76,7 @@ def generated_tasks(
 _LONGEST_ANSWER = 1000
 _DECORATION = re.compile('[*_`"\u201c\u201d\ufeff]')
 _LEAD_IN = re.compile(
-    r"(?:[\s>]|- |(?:final answer|answer|conclusion|question)\s*:"
+    r"^(?:[\s>]|- |(?:final answer|answer|conclusion|question)\s*:"
     r"|(?:therefore|thus|hence|so|the answer is|it follows that|we can conclude that)\b[,:]?)*"
 )
 _NUMBERING = re.compile(r"(?<!\S)(?:step )?\d+[.):](?=\s)", re.IGNORECASE)
@@ -88,8 +88,7 @@ def first_sentence(completion: str) -> str:
     """The first sentence in lower case, without a lead-in such as "Therefore," or its closing mark."""
     completion = completion.strip()
     text = _DECORATION.sub("", completion[:_LONGEST_ANSWER]).lower().replace("\u2019", "'")
-    lead_in = _LEAD_IN.match(text)
-    text = text[lead_in.end() :] if lead_in else text
+    text = _LEAD_IN.sub("", text, count=1)
     sentence, *rest = _END.split(text, maxsplit=1)
     # The part that was not read could take back the part that was.
     if not rest and len(completion) > _LONGEST_ANSWER:

@@ -1,16 +1,18 @@
-"""What the two logic families share: the question's frame, and when a conclusion counts."""
+"""What the two logic families share: the question's frame, when a conclusion counts, and answers in steps."""
 
 import functools
 import itertools
 import re
-from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from random import Random
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
-from verigrad.problems.family import first_sentence
-from verigrad.problems.verifiers.verdict import right, wrong
+from verigrad.problems.family import Family, Problem, first_sentence, sentences
+from verigrad.problems.verifiers.verdict import malformed, right, wrong
 from verigrad.types import Verdict
 
-Claim = TypeVar("Claim")
+Claim = TypeVar("Claim", contravariant=True)
 
 MAX_TERMS = 10
 _ASK = "What follows?"
@@ -26,12 +28,6 @@ class Step(NamedTuple):
     kind: Literal["conclusion", "partial", "trivial", "invalid"] = "invalid"
     # The terms, or the person.
     about: frozenset[str] = frozenset()
-
-
-def steps_needed(question: str) -> int:
-    """How many steps lead to the conclusion, if each takes in one more premise."""
-    premises, needs_all = read_question(question, str)
-    return len(premises) - 1 if needs_all else 1
 
 
 def write_question(premises: Sequence[object], *, needs_all: bool) -> str:
@@ -57,25 +53,29 @@ def read_conclusion(completion: str) -> str:
     return _AFTERTHOUGHT.split(first_sentence(completion), maxsplit=1)[0].removesuffix(",")
 
 
+class Checker(Protocol[Claim]):
+    def entails(self, premises: Sequence[Claim], conclusion: Claim) -> bool: ...
+
+    def counter_example(self, premises: Sequence[Claim], conclusion: Claim) -> str: ...
+
+
 def judge_conclusion(
+    checker: Checker[Claim],
     premises: Sequence[Claim],
     conclusion: Claim,
-    *,
     needs_all: bool,
-    entails: Callable[[Sequence[Claim], Claim], bool],
-    counter_example: Callable[[Sequence[Claim], Claim], str],
     extracted: str,
     about: Sequence[str],
 ) -> Step:
     """Pass a conclusion if it follows from the premises and could not be had from too few of them."""
-    if not entails(premises, conclusion):
-        reason = f"'{conclusion}' does not follow. Counter-example: {counter_example(premises, conclusion)}"
+    if not checker.entails(premises, conclusion):
+        reason = f"'{conclusion}' does not follow. Counter-example: {checker.counter_example(premises, conclusion)}"
         return Step(wrong(reason, extracted))
     too_few = len(premises) - 1 if needs_all else 1
-    if not any(entails(fewer, conclusion) for fewer in itertools.combinations(premises, too_few)):
+    if not any(checker.entails(fewer, conclusion) for fewer in itertools.combinations(premises, too_few)):
         return Step(right(f"'{conclusion}' holds in every case where the premises do.", extracted), "conclusion")
     for premise in premises:
-        if entails([premise], conclusion):
+        if checker.entails([premise], conclusion):
             reason = f"'{conclusion}' says no more than '{premise}'. Combine the premises."
             return Step(wrong(reason, extracted), "trivial")
     reason = f"'{conclusion}' follows from only some of the premises. Use all of them."
@@ -88,3 +88,56 @@ def membership_masks(count: int) -> tuple[int, ...]:
     if count > MAX_TERMS:
         raise ValueError(f"a question may have at most {MAX_TERMS} terms, not {count}")
     return tuple(sum(1 << kind for kind in range(2**count) if kind >> index & 1) for index in range(count))
+
+
+class LogicFamily(Family):
+    """A family whose conclusions may be reached in steps. `judge` takes a question and one sentence."""
+
+    def __init__(
+        self, name: str, generate: Callable[[Random, int], Problem], judge: Callable[[str, str], Step]
+    ) -> None:
+        super().__init__(name, generate, lambda task, completion: judge(task["question"], completion).verdict)
+        self.judge = judge
+
+
+def step_by_step(family: Family, partial_credit: float) -> Family:
+    """The same questions, with worked answers. A family that has no steps stays as it is."""
+    if not isinstance(family, LogicFamily):
+        return family
+
+    def generate(rng: Random, level: int) -> Problem:
+        question, answer, steps = family.generate(rng, level)
+        return Problem(question, " ".join([*steps, answer]))
+
+    return Family(family.name, generate, functools.partial(_verify_steps, family, partial_credit))
+
+
+def _verify_steps(family: LogicFamily, partial_credit: float, task: Mapping[str, Any], completion: str) -> Verdict:
+    """Read up to the first conclusion that passes or the first invalid step, so that guessing gains nothing."""
+    settled: set[frozenset[str]] = set()
+    faults: list[str] = []
+    last = None
+    for number, sentence in enumerate(sentences(completion), start=1):
+        last = family.judge(task["question"], sentence)
+        if last.kind == "conclusion":
+            return last.verdict
+        if last.kind != "partial":
+            faults.append(f"Step {number}: {last.verdict.feedback}")
+        elif last.about in settled:
+            faults.append(f"Step {number}: it is about what an earlier step has settled.")
+        else:
+            settled.add(last.about)
+        if last.kind == "invalid":
+            break
+    if last is None:
+        return malformed("The answer is empty. Give one sentence for each step, and end with the conclusion.")
+
+    premises, needs_all = read_question(task["question"], str)
+    # Each step takes in one more premise.
+    needed = len(premises) - 1 if needs_all else 1
+    earned = min(len(settled), needed - 1)
+    fault = faults[0] if faults else "The answer stops short of a conclusion that needs all the premises."
+    if last.kind == "invalid" and len(faults) > 1:
+        fault += f" Reading ended at s{faults[-1][1:]}"
+    progress = f" {earned} of the {needed} steps needed are done." if needed > 1 else ""
+    return replace(last.verdict, reward=partial_credit * earned / needed - 1, feedback=fault + progress)

@@ -9,7 +9,6 @@ phrase = "[" phrase "]" | "the" noun ["who" modal verb]
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from random import Random
 from typing import Any, NamedTuple
 
@@ -39,8 +38,7 @@ class Phrase(NamedTuple):
     marked: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Clause:
+class Clause(NamedTuple):
     subject: Phrase
     modal: str
     verb: str

@@ -9,22 +9,14 @@ direction; 4, a chain of two rules; 5, a chain of three, shuffled.
 import functools
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from verigrad.problems import words
-from verigrad.problems.family import Family, Problem
-from verigrad.problems.inference import (
-    Step,
-    judge_conclusion,
-    membership_masks,
-    read_conclusion,
-    read_question,
-    write_question,
-)
+from verigrad.problems import inference, words
+from verigrad.problems.family import Problem
+from verigrad.problems.inference import Step
 from verigrad.problems.verifiers.verdict import malformed, wrong
-from verigrad.types import Verdict
 
 _IS, _IS_NOT = "{a} is {state}", "{a} is not {state}"
 _SO_IS, _THEN_NOT = "If {a} is {state}, so is {b}", "If {a} is {state}, {b} is not"
@@ -81,7 +73,7 @@ def parse(sentence: str) -> Sentence | None:
 @functools.cache
 def _false_rows(template: str, columns: tuple[int, ...], width: int) -> int:
     """The rows in which a sentence is false, given its people's columns in a table of `width` facts."""
-    true_in = membership_masks(width)
+    true_in = inference.membership_masks(width)
     rows = 0
     for values in _FALSE_WHEN[template]:
         matching = (1 << 2**width) - 1
@@ -149,16 +141,12 @@ def generate(rng: Random, level: int) -> Problem:
     if level == 5:
         rng.shuffle(premises)
     *steps, answer = (f"{_fact(people[index], state, values[index])}." for index in range(1, length + 1))
-    return Problem(write_question(premises, needs_all=level >= 4), answer, tuple(steps))
-
-
-def verify(task: Mapping[str, Any], completion: str) -> Verdict:
-    return judge_sentence(task["question"], completion).verdict
+    return Problem(inference.write_question(premises, needs_all=level >= 4), answer, tuple(steps))
 
 
 def judge_sentence(question: str, completion: str) -> Step:
-    premises, needs_all = read_question(question, parse)
-    said = read_conclusion(completion)
+    premises, needs_all = inference.read_question(question, parse)
+    said = inference.read_conclusion(completion)
     for paraphrase, plain in _PARAPHRASES:
         said = said.replace(paraphrase, plain)
     conclusion = parse(said)
@@ -170,15 +158,7 @@ def judge_sentence(question: str, completion: str) -> Step:
         reason = f"The premises do not say whether {conclusion.people[0]} is {conclusion.state}."
         return Step(wrong(reason, str(conclusion)))
     table = TruthTable([*premises, conclusion])
-    return judge_conclusion(
-        premises,
-        conclusion,
-        needs_all=needs_all,
-        entails=table.entails,
-        counter_example=table.counter_example,
-        extracted=str(conclusion),
-        about=conclusion.people,
-    )
+    return inference.judge_conclusion(table, premises, conclusion, needs_all, str(conclusion), conclusion.people)
 
 
-FAMILY = Family("propositional", generate, verify)
+FAMILY = inference.LogicFamily("propositional", generate, judge_sentence)

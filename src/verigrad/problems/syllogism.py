@@ -7,24 +7,17 @@ Levels: 1, the four perfect forms in reading order; 2, the same in either order;
 import functools
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from random import Random
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
-from verigrad.problems import words
-from verigrad.problems.family import Family, Problem
-from verigrad.problems.inference import (
-    Step,
-    judge_conclusion,
-    membership_masks,
-    read_conclusion,
-    read_question,
-    write_question,
-)
+from verigrad.problems import inference, words
+from verigrad.problems.family import Problem
+from verigrad.problems.inference import Step
 from verigrad.problems.verifiers.verdict import malformed, wrong
 from verigrad.problems.words import plural
-from verigrad.types import Verdict
 
+# The strongest first.
 Mood = Literal["all", "no", "some", "some not"]
 
 _OPPOSITE: dict[Mood, Mood] = {"all": "some not", "no": "some", "some": "no", "some not": "all"}
@@ -55,7 +48,7 @@ class ModelChecker:
     """
 
     def __init__(self, terms: Sequence[str]) -> None:
-        self._members = dict(zip(terms, membership_masks(len(terms)), strict=True))
+        self._members = dict(zip(terms, inference.membership_masks(len(terms)), strict=True))
 
     def _witnesses(self, premises: Sequence[Statement], conclusion: Statement) -> list[int]:
         """For each individual that must exist if the conclusion is false, the kinds that it could be."""
@@ -73,23 +66,23 @@ class ModelChecker:
     def entails(self, premises: Sequence[Statement], conclusion: Statement) -> bool:
         return not all(self._witnesses(premises, conclusion))
 
-    def counter_model(self, premises: Sequence[Statement], conclusion: Statement) -> list[list[str]]:
-        """Individuals, each as the terms that it belongs to, that make the premises true and the conclusion false."""
+    def counter_example(self, premises: Sequence[Statement], conclusion: Statement) -> str:
+        """Describe individuals that make the premises true and the conclusion false."""
         chosen = 0
         individuals = []
         for kinds in self._witnesses(premises, conclusion):
             if not kinds & chosen:
                 first = kinds & -kinds
                 chosen |= first
-                individuals.append([term for term, members in self._members.items() if members & first])
-        return individuals
+                terms = [term for term, members in self._members.items() if members & first]
+                individuals.append(f"one who is only among the {' and the '.join(terms)}")
+        return f"a world with just {'; '.join(individuals)}. The premises are true there, and your conclusion is false."
 
 
 def entails(premises: Sequence[Statement], conclusion: Statement) -> bool:
     return ModelChecker(terms_of([*premises, conclusion])).entails(premises, conclusion)
 
 
-_STRONGEST_FIRST: tuple[Mood, ...] = ("all", "no", "some", "some not")
 _GROUPS = [plural(noun) for noun in words.PEOPLE]
 _STATEMENT = re.compile(
     r"(not all|not every|all|every|each|none|no|some|at least one) (?:of )?(?:the )?(\S++(?: \S++)*?)"
@@ -136,7 +129,7 @@ def _as_in(terms: Sequence[str], word: str) -> str:
 
 
 def _statements_about(first: str, second: str) -> list[Statement]:
-    return [Statement(mood, *pair) for mood in _STRONGEST_FIRST for pair in ((first, second), (second, first))]
+    return [Statement(mood, *pair) for mood in get_args(Mood) for pair in ((first, second), (second, first))]
 
 
 @functools.cache
@@ -182,24 +175,14 @@ def generate(rng: Random, level: int) -> Problem:
         premises.append(rng.choice(_statements_about(groups[3], groups[4])))
     if level >= 2:
         rng.shuffle(premises)
-    return Problem(write_question(premises, needs_all=level == 5), f"{conclusion}.", steps)
-
-
-def _counter_example(checker: ModelChecker, premises: Sequence[Statement], conclusion: Statement) -> str:
-    model = checker.counter_model(premises, conclusion)
-    individuals = [f"one who is only among the {' and the '.join(terms)}" for terms in model]
-    return f"a world with just {'; '.join(individuals)}. The premises are true there, and your conclusion is false."
-
-
-def verify(task: Mapping[str, Any], completion: str) -> Verdict:
-    return judge_sentence(task["question"], completion).verdict
+    return Problem(inference.write_question(premises, needs_all=level == 5), f"{conclusion}.", steps)
 
 
 def judge_sentence(question: str, completion: str) -> Step:
-    premises, needs_all = read_question(question, parse)
+    premises, needs_all = inference.read_question(question, parse)
     premises, terms = _in_one_number(premises)
 
-    said = parse(read_conclusion(completion))
+    said = parse(inference.read_conclusion(completion))
     named = [_as_in(terms, term) for term in said[1:]] if said else []
     if said is None or set(named).isdisjoint(terms) or any(" " in term and term not in terms for term in named):
         forms = "'All X are Y', 'No X are Y', 'Some X are Y' or 'Some X are not Y'"
@@ -210,16 +193,7 @@ def judge_sentence(question: str, completion: str) -> Step:
     conclusion = Statement(said.mood, *named)
     # "No" and "some" statements mean the same with their terms swapped.
     extracted = str(Statement(said.mood, *sorted(named)) if said.mood in ("no", "some") else conclusion)
-    checker = ModelChecker(terms)
-    return judge_conclusion(
-        premises,
-        conclusion,
-        needs_all=needs_all,
-        entails=checker.entails,
-        counter_example=functools.partial(_counter_example, checker),
-        extracted=extracted,
-        about=named,
-    )
+    return inference.judge_conclusion(ModelChecker(terms), premises, conclusion, needs_all, extracted, named)
 
 
-FAMILY = Family("syllogism", generate, verify)
+FAMILY = inference.LogicFamily("syllogism", generate, judge_sentence)

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from verigrad.envs.sources.benchmarks import BENCHMARKS, as_benchmarks_are_asked, benchmark_tasks, count_trained_on
-from verigrad.envs.sources.retention_sets import retention_sets
+from verigrad.envs.sources.mix import retention_sets
 from verigrad.loop.kind import Kind
 from verigrad.loop.stopping import ends_phase
 from verigrad.store.parquet import read_table

@@ -10,8 +10,7 @@ from random import Random
 from verigrad.algorithms.algorithm import GivenAnswers
 from verigrad.envs.sources.given import accepted_rollouts, read_pairs
 from verigrad.envs.sources.locate import Snapshot, read_keys
-from verigrad.envs.sources.mix import files_of, task_source
-from verigrad.envs.sources.retention_sets import retention_sets
+from verigrad.envs.sources.mix import files_of, retention_sets, task_source
 from verigrad.envs.sources.row_reader import content_key
 from verigrad.envs.sources.task_file import with_rehearsal
 from verigrad.model.renderer import PromptTooLongError, Renderer

@@ -18,8 +18,8 @@ from verigrad.envs.rewards.protocol import AS_WRITTEN, Calling, Score
 from verigrad.envs.rewards.retrying import RetryingVerifier
 from verigrad.envs.rewards.trl_arguments import answer_columns
 from verigrad.envs.rewards.verifier_process import VerifierProcess
-from verigrad.problems import FAMILIES, VERIFIERS
-from verigrad.problems.step_by_step import LOGIC_FAMILIES, step_by_step
+from verigrad.problems import FAMILIES, LOGIC_FAMILIES, VERIFIERS
+from verigrad.problems.inference import step_by_step
 from verigrad.problems.verifiers.auto import Auto
 from verigrad.problems.verifiers.cells import plain_name, row_of, with_columns
 from verigrad.problems.verifiers.verdict import Answer, Verifier

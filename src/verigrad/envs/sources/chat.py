@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from verigrad.problems.verifiers.cells import RowError, as_text, from_cell
+from verigrad.problems.verifiers.cells import RowError, as_text, from_cell, plain_name
 
 Messages = list[dict[str, str]]
 
@@ -28,15 +28,10 @@ def as_messages(value: Any) -> Messages | None:
 def _message(turn: dict[str, Any]) -> dict[str, str]:
     role = as_text(turn.get("role", turn.get("from"))).lower()
     content = turn.get("content", turn.get("value", turn.get("text")))
-    return {"role": _ROLES.get(role, role), "content": _text_of(content)}
-
-
-def _text_of(content: Any) -> str:
-    if not isinstance(content, list):
-        return as_text(content)
-    if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    if not all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
         raise RowError("a message holds something other than text.")
-    return "\n".join(as_text(part.get("text")) for part in content)
+    return {"role": _ROLES.get(role, role), "content": "\n".join(as_text(part.get("text")) for part in parts)}
 
 
 def earlier_turns(history: Any) -> Messages:
@@ -52,16 +47,16 @@ def earlier_turns(history: Any) -> Messages:
     return [{"role": role, "content": as_text(text)} for pair in pairs for role, text in zip(roles, pair, strict=True)]
 
 
-def is_prefill(reply: str, answer: str, *, in_prompt: bool) -> bool:
+def is_prefill(reply: str, answer: str, *, column: str) -> bool:
     """Whether a conversation's closing reply is a start for the model to continue, and not a solution.
 
-    `in_prompt` says that the column is named as a prompt, and not as a whole conversation.
+    It more likely is if its `column` is named as a prompt, and not as a whole conversation.
     """
     if _UNFINISHED.search(reply):
         return True
     if not answer or reply == answer:
         return False
-    if in_prompt:
+    if not plain_name(column).startswith(("message", "conversation")):
         before, found, after = reply.casefold().rpartition(answer.casefold())
         ends_in_answer = found and not before[-1:].isalnum() and not re.search(r"\w", _CLOSING_TAG.sub("", after))
         return not ends_in_answer

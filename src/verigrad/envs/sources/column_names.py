@@ -62,6 +62,7 @@ PASSAGES = frozenset(
 )
 # These count only as whole names.
 OTHER_PASSAGES = frozenset("body table support text task_prefix".split())
+KNOWN_NAMES = {name for ranks in USUAL_NAMES.values() for name in " ".join(ranks).split()} | PASSAGES | OTHER_PASSAGES
 # A column's stem, and then its letter or number: `A`, `option_b`, `ending0`.
 NUMBERED = re.compile(r"(.*?)_?([a-z]|\d{1,2})")
 # A stem of options ends in one of these.

@@ -1,23 +1,14 @@
 """Find which column of a row holds which part of a task."""
 
+import itertools
 import re
 import string
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from verigrad.envs.sources.column_names import (
-    ASIDES,
-    NAME_WORDS,
-    NUMBERED,
-    OPTION_STEMS,
-    OTHER_PASSAGES,
-    PASSAGES,
-    PICKS,
-    REPLIES,
-    USUAL_NAMES,
-    WRONG_OPTIONS,
-)
+from verigrad.envs.sources import column_names
+from verigrad.envs.sources.column_names import ASIDES, OTHER_PASSAGES, PASSAGES
 from verigrad.problems.verifiers.cells import RowError, as_passage, as_text, follow, listed, plain_name, structure_in
 from verigrad.util.errors import suggest
 
@@ -27,18 +18,13 @@ _REPLY_LABEL = re.compile(r"[ #*]*(?:A|Answer|Response|Output|Assistant|Solution
 _PLACE = re.compile(r"-1|\d{1,2}|[A-J]")
 # Arguments open with a value, and have no run of bare words.
 _SENTENCE = re.compile(r"""(?!['"\[({])[^'"]*[^\W\d]+ [^\W\d]+ [^\W\d]+|[^\W\d]+'s """)
-_KNOWN_NAMES = (
-    frozenset(name for ranks in USUAL_NAMES.values() for rank in ranks for name in rank.split())
-    | PASSAGES
-    | OTHER_PASSAGES
-)
 
 
 def header_score(mapping: Mapping[str, str], cells: Sequence[str]) -> int:
     """How many of the cells name a part of a task."""
     given = [name for text in mapping.values() for name in (*_SLOT.findall(text), text, text.partition(".")[0])]
     names = {plain_name(cell) for cell in cells if len(cell) < 200}
-    return len(names & (_KNOWN_NAMES | set(map(plain_name, given))))
+    return len(names & (column_names.KNOWN_NAMES | set(map(plain_name, given))))
 
 
 def how_to_map(part: str, column: str) -> str:
@@ -77,15 +63,14 @@ class ColumnLayout:
         self._stood_in: set[str] = set()
 
         self._follow_mapping(mapping)
-        for part in USUAL_NAMES:
+        for part in column_names.USUAL_NAMES:
             if not self.has(part):
                 self._find_usual(part)
-        for part in NAME_WORDS:
+        for part in column_names.NAME_WORDS:
             if not self.has(part):
                 self._find_by_words(part)
         self._find_picked_answers(row, mapping)
         self._find_options(row)
-        self._find_wrong_options()
         self._find_context(row, mapping, shown)
         self._find_feedback(mapping)
         self._direct = [(part, path[0]) for part, path in self._paths.items() if len(path) == 1]
@@ -181,7 +166,7 @@ class ColumnLayout:
 
     def _find_usual(self, part: str) -> None:
         free = self._free()
-        ranks = [[free[name] for name in rank.split() if name in free] for rank in USUAL_NAMES[part]]
+        ranks = [[free[name] for name in rank.split() if name in free] for rank in column_names.USUAL_NAMES[part]]
         ranks = [rank for rank in ranks if rank]
         if not ranks:
             return
@@ -194,7 +179,7 @@ class ColumnLayout:
                 self._paths[part] = [first, "ground_truth"]
 
     def _find_by_words(self, part: str) -> None:
-        main, others = (set(words.split()) for words in NAME_WORDS[part])
+        main, others = (set(words.split()) for words in column_names.NAME_WORDS[part])
         found = []
         for name, column in self._free().items():
             # A first letter may only say the value's type, as in `sQuestion`.
@@ -214,7 +199,7 @@ class ColumnLayout:
         if any(role.startswith("answer") and plain_name(given) == "answers" for role, given in mapping.items()):
             return
         if self.column_of("answer") == answers:
-            picks = [column for name, column in self._free().items() if PICKS.fullmatch(name)]
+            picks = [column for name, column in self._free().items() if column_names.PICKS.fullmatch(name)]
         else:
             picks = [self.column_of("answer")]
         for column in picks:
@@ -226,15 +211,18 @@ class ColumnLayout:
                 return
 
     def _find_options(self, row: Mapping[str, Any]) -> None:
-        """Find options that have a column each."""
+        """Find options that have a column each, or else wrong answers that stand beside the right one."""
         if self.has("choices"):
             return
         for stem, columns in column_series(self._free()).items():
             *qualifiers, noun = stem.split("_")
             is_other = not {*ASIDES, "wrong", "incorrect", "correct"}.isdisjoint(set(qualifiers) - {"answer"})
-            if noun in OPTION_STEMS and not is_other and (stem or self._are_chosen_among(columns, row)):
+            if noun in column_names.OPTION_STEMS and not is_other and (stem or self._are_chosen_among(columns, row)):
                 self._lists["choices"] = [[column] for column in columns]
                 return
+        wrong = [[column] for name, column in self._free().items() if column_names.WRONG_OPTIONS.fullmatch(name)]
+        if wrong and self.has("answer"):
+            self._lists["wrong_options"] = wrong
 
     def _are_chosen_among(self, columns: Sequence[str], row: Mapping[str, Any]) -> bool:
         """Whether columns that are named only A, B and so on hold options, and not the terms of a sum."""
@@ -247,12 +235,6 @@ class ColumnLayout:
             return False
         places = [str(place) for place in range(-1, len(texts) + 1)]
         return answer in (*texts, *places) or (not answer and len(texts) > 2)
-
-    def _find_wrong_options(self) -> None:
-        """Find wrong answers that stand beside the right one."""
-        wrong = [[column] for name, column in self._free().items() if WRONG_OPTIONS.fullmatch(name)]
-        if wrong and self.has("answer") and not self.has("choices"):
-            self._lists["wrong_options"] = wrong
 
     def _find_context(self, row: Mapping[str, Any], mapping: Mapping[str, str], shown: Sequence[str]) -> None:
         """Find the columns that go with the question. A mapping that joins columns is whole, and gets none unasked."""
@@ -279,7 +261,7 @@ class ColumnLayout:
             return
         free = self._free()
         self._may_be_feedback = True
-        self._reply = next((free[name] for name in REPLIES if name in free), None)
+        self._reply = next((free[name] for name in column_names.REPLIES if name in free), None)
 
     def _settle(self, part: str, value: Any, rival: str, other: Any, answer: Any) -> Any:
         """Of two columns that could hold a part, the value that holds all of the other, unless it adds the answer."""
@@ -326,16 +308,12 @@ def column_series(columns: Mapping[str, str]) -> dict[str, list[str]]:
     """By their stem, the columns that count from A, 0 or 1 without a gap. `columns` are by their plain names."""
     by_stem: dict[str, dict[str, str]] = defaultdict(dict)
     for name, column in columns.items():
-        if match := NUMBERED.fullmatch(name):
+        if match := column_names.NUMBERED.fullmatch(name):
             by_stem[match[1]][match[2]] = column
     series: dict[str, list[str]] = {}
     for stem, marked in by_stem.items():
         for marks in (string.ascii_lowercase, map(str, range(26)), map(str, range(1, 27))):
-            run = []
-            for mark in marks:
-                if mark not in marked:
-                    break
-                run.append(marked[mark])
+            run = [marked[mark] for mark in itertools.takewhile(marked.__contains__, marks)]
             if len(run) > 1:
                 series.setdefault(stem, run)
     return series

@@ -80,8 +80,6 @@ _FEW_WORDS, _SMALL_SHARE = 3, 0.15
 
 def near_duplicates(held_back: Sequence[str], trained_on: Sequence[str]) -> dict[int, int]:
     """For each held-back question that differs from a trained one only in numbers and a few words, that one's place."""
-    if not trained_on:
-        return {}
     places = defaultdict(list)
     sizes = np.zeros(len(trained_on), np.int64)
     for place, question in enumerate(trained_on):

@@ -3,7 +3,7 @@
 import functools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -106,10 +106,19 @@ def _whole_prompt(prompt: Any, in_sides: Messages) -> Messages:
 def accepted_rollouts(folder: RunFolder, rounds: int) -> list[Task]:
     """Each task that was answered right in the first `rounds`, with its distinct right answers in `given`."""
     found: dict[str, Task] = {}
-    for task, answer in _accepted(folder, rounds):
-        given = found.setdefault(task["id"], task | {"given": []})["given"]
-        if answer not in given:
-            given.append(answer)
+    for number in range(1, rounds + 1):
+        tasks, rollouts, verdicts = (
+            read_table(folder.round_table(name, number), name).to_pylist() for name in ("tasks", "rollouts", "verdicts")
+        )
+        sampled = {task.pop("group"): task for task in tasks if task.pop("round") and task["given"] is None}
+        right = {(row["group"], row["sample"]) for row in verdicts if row["correct"]}
+        for row in rollouts:
+            # One that was cut off would teach the model to stop in the middle.
+            if row["group"] in sampled and (row["group"], row["sample"]) in right and row["stop_reason"] != "length":
+                task = sampled[row["group"]]
+                given = found.setdefault(task["id"], task | {"given": []})["given"]
+                if row["completion"].strip() not in given:
+                    given.append(row["completion"].strip())
     return list(found.values())
 
 
@@ -121,16 +130,3 @@ def pin_rollouts(run: str) -> str:
     if not accepted:
         raise InputError(f"{run}: has no finished round with a sampled answer that was right.")
     return digest(accepted)
-
-
-def _accepted(folder: RunFolder, rounds: int) -> Iterator[tuple[Task, str]]:
-    for number in range(1, rounds + 1):
-        tasks, rollouts, verdicts = (
-            read_table(folder.round_table(name, number), name).to_pylist() for name in ("tasks", "rollouts", "verdicts")
-        )
-        sampled = {task.pop("group"): task for task in tasks if task.pop("round") and task["given"] is None}
-        right = {(row["group"], row["sample"]) for row in verdicts if row["correct"]}
-        for row in rollouts:
-            # One that was cut off would teach the model to stop in the middle.
-            if row["group"] in sampled and (row["group"], row["sample"]) in right and row["stop_reason"] != "length":
-                yield sampled[row["group"]], row["completion"].strip()

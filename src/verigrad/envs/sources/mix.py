@@ -1,4 +1,4 @@
-"""Combine a pipeline's families, generators and task files into one source of tasks."""
+"""Combine a pipeline's families, generators and task files into one source of tasks, and into its retention sets."""
 
 import functools
 import inspect
@@ -6,9 +6,10 @@ import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from verigrad.config.reward import VerifierEntry
 from verigrad.config.tasks import SourceEntry
@@ -21,17 +22,23 @@ from verigrad.envs.sources.task_rows import NoRowsError, TaskRows
 from verigrad.envs.sources.unused_columns import columns_for_rewards, left_out_note, refuse_lost_columns
 from verigrad.problems import FAMILIES
 from verigrad.problems.family import generated_tasks
-from verigrad.problems.step_by_step import step_by_step
-from verigrad.problems.task_source import Slot, Source, TaskSource
+from verigrad.problems.inference import step_by_step
+from verigrad.problems.task_source import EXAMPLES_SEED, Slot, Source, TaskSource
 from verigrad.problems.verifiers import NEED_AN_ANSWER
 from verigrad.problems.verifiers.cells import RowError, plain_name
+from verigrad.store.tables import make_table
 from verigrad.types import Split, Task
 from verigrad.util.errors import InputError
 from verigrad.util.user_code import describe_failure, load_function
 
 logger = logging.getLogger(__name__)
 
+
 _SURVEYED = 40
+# A small file gives up at most one row in this many as solved examples.
+_ROWS_AN_EXAMPLE = 4
+# Each task shows its own few of a pool this many times as large. One fixed choice can hide a loss that others show.
+_POOL = 4
 
 
 def task_source(config: TextSettings) -> TaskSource:
@@ -225,3 +232,59 @@ class Generator:
         except RowError as error:
             raise InputError(f"{self.name}: {error}") from error
         return key, for_table(task | {"id": key, "difficulty": level if self._has_levels else task["difficulty"]})
+
+
+class RetentionSets(NamedTuple):
+    """Tasks that are scored and never trained on."""
+
+    # A pipeline whose sources are the sets.
+    config: TextSettings
+    examples: list[Task]
+    tasks: pa.Table
+
+
+def retention_sets(config: TextSettings) -> RetentionSets:
+    asking = _as_asked(config)
+    own_files = list(files_of(config).values())
+    examples: list[Task] = []
+    tasks: list[Task] = []
+    for source in task_source(asking).sources:
+        is_file = isinstance(source, TaskFile)
+        shown, scored = _draw(source if is_file else WithoutRowsOf(own_files, source), asking)
+        examples += shown
+        # Two sets may have a question in common.
+        tasks += [task | {"id": f"{source.name}/{task['id']}"} for task in scored]
+    return RetentionSets(asking, examples, make_table("split", tasks))
+
+
+def _draw(source: Source, config: TextSettings) -> tuple[list[Task], list[Task]]:
+    """One set's pool of solved examples, and its tasks. All of a file's rows serve."""
+    alone = TaskSource([source], config.tasks.levels)
+    wanted = _POOL * config.prompt.examples
+    size = config.retention.size
+    if not isinstance(source, TaskFile):
+        shown = alone.take("train", EXAMPLES_SEED, wanted)
+        return shown, alone.take("validation", config.evaluation_seed, size)
+    rows = source.sizes()["train"]
+    drawn = alone.take("train", EXAMPLES_SEED, min(wanted, rows // _ROWS_AN_EXAMPLE))
+    shown = [task for task in drawn if task["answer"]]
+    left_out = [task["id"] for task in shown]
+    return shown, alone.take("train", config.evaluation_seed, min(size, rows - len(shown)), exclude=left_out)
+
+
+def _as_asked(config: TextSettings) -> TextSettings:
+    """The pipeline's own prompt, limits and reward, but for what `retention` states. A family judges its own tasks."""
+    retention = config.retention
+    own_verifier = {"verifiers": [VerifierEntry(name="auto")]}
+    entries = [
+        entry.model_copy(update=own_verifier) if entry.name in FAMILIES and not entry.verifiers else entry
+        for entry in retention.sources
+    ]
+    limits = retention.model_dump(include={"max_new_tokens", "stop"}, exclude_none=True)
+    changes = {
+        "tasks": config.tasks.model_copy(update={"families": None, "sources": entries}),
+        "prompt": config.retention_prompt,
+        "sampler": config.sampler.model_copy(update={**limits, "min_new_tokens": 0}),
+        "phases": {},
+    }
+    return config.model_copy(update=changes)

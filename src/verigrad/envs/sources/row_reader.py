@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from verigrad.envs.formats.arrow_rows import ClassLabel
@@ -17,9 +18,6 @@ from verigrad.problems.verifiers.stated import final_box
 from verigrad.types import Task
 
 MAX_LEVEL = 1000
-HIDDEN = "the answer is hidden, so the row is left out."
-REJECTED = "its label says that the reply is a bad one, so the row has no answer and is left out."
-NO_SUCH_OPTION = "the answer names none of the options, and is kept as it is."
 
 _LEVEL_OF = {
     "": 1,
@@ -42,6 +40,12 @@ _BESIDE_THE_QUESTION = frozenset(
 )
 
 
+class Remark(StrEnum):
+    HIDDEN = "the answer is hidden, so the row is left out."
+    REJECTED = "its label says that the reply is a bad one, so the row has no answer and is left out."
+    NO_SUCH_OPTION = "the answer names none of the options, and is kept as it is."
+
+
 class ParsedRow(NamedTuple):
     """The parts of a task that can make its row faulty."""
 
@@ -52,7 +56,7 @@ class ParsedRow(NamedTuple):
     # Any working that stood beside the answer.
     working: str | None = None
     also_accepted: Sequence[str] = ()
-    remark: str | None = None
+    remark: Remark | None = None
     # Why the answer could be either of two options, for all that the rows so far have shown.
     doubt: str | None = None
 
@@ -140,7 +144,7 @@ class RowReader:
         is_good = parts.get("is_good") if reply or "reply" in parts else None
         if is_good is not None:
             cell = parts.get("reply", reply) if is_good else None
-        elif reply and is_prefill(reply, split_answer(cell)[0], in_prompt=_is_prompt(layout)):
+        elif reply and is_prefill(reply, split_answer(cell)[0], column=layout.column_of("question")):
             prefill = reply
         elif cell is None:
             cell = reply
@@ -149,7 +153,7 @@ class RowReader:
         if found.doubt and may_guess:
             self._key.guess(found.doubt)
         if is_good is False:
-            found = found._replace(remark=REJECTED)
+            found = found._replace(remark=Remark.REJECTED)
         if turns is not None or prefill or "system" in parts or "history" in parts:
             found = found._replace(messages=_conversation(turns, found.question, prefill, parts))
         return found
@@ -163,7 +167,8 @@ class RowReader:
         if options is None and "wrong_options" in parts:
             options = shuffled_options(question, split_answer(cell)[0], parts["wrong_options"])
         if options is None:
-            return _free_answer(question, cell, self.lists_alternatives or _is_plural(column))
+            is_plural = plain_name(column).endswith(("answers", "targets", "ideal"))
+            return _free_answer(question, cell, self.lists_alternatives or is_plural)
 
         question = options.added_to(question)
         answer, working = split_answer(cell)
@@ -171,7 +176,7 @@ class RowReader:
             first, *others = map(options.letter, options.marked)
             return ParsedRow(question, None, first, working, others)
         if answer == "-1" and answer not in options.texts:
-            return ParsedRow(question, None, "", remark=HIDDEN)
+            return ParsedRow(question, None, "", remark=Remark.HIDDEN)
         if not answer:
             return ParsedRow(question, None, "")
         place = _place_of_class(cell, options) if isinstance(cell, ClassLabel) else None
@@ -183,7 +188,7 @@ class RowReader:
         for named in _named_options(cell, answer, options):
             place, own_doubt = self._key.find(named, options, column)
             if place is None:
-                return ParsedRow(question, None, answer, working, remark=NO_SUCH_OPTION)
+                return ParsedRow(question, None, answer, working, remark=Remark.NO_SUCH_OPTION)
             letters.append(options.letter(place))
             doubt = doubt or own_doubt
         return ParsedRow(question, None, ", ".join(sorted(letters)), working, doubt=doubt)
@@ -220,15 +225,11 @@ def _free_answer(question: str, cell: Any, lists_alternatives: bool) -> ParsedRo
         if len(cell.names) <= _MOST_CLASSES_LISTED:
             question += f"\nAnswer with one of: {', '.join(cell.names)}."
         name = _class_name(cell)
-        return ParsedRow(question, None, name, remark=None if name else HIDDEN)
+        return ParsedRow(question, None, name, remark=None if name else Remark.HIDDEN)
     accepted = _right_answers(structure_in(cell), lists_alternatives)
     if accepted is not None:
         return ParsedRow(question, None, accepted[0] if accepted else "", also_accepted=accepted[1:])
     return ParsedRow(question, None, *split_answer(cell))
-
-
-def _is_plural(column: str) -> bool:
-    return plain_name(column).endswith(("answers", "targets", "ideal"))
 
 
 def _right_answers(value: Any, lists_alternatives: bool) -> list[str] | None:
@@ -250,10 +251,6 @@ def _right_answers(value: Any, lists_alternatives: bool) -> list[str] | None:
 
 def _class_name(label: ClassLabel) -> str:
     return label.names[label] if 0 <= label < len(label.names) else ""
-
-
-def _is_prompt(layout: ColumnLayout) -> bool:
-    return not plain_name(layout.column_of("question")).startswith(("message", "conversation"))
 
 
 def _asked(value: Any) -> tuple[str, Messages | None, str | None]:
@@ -314,15 +311,10 @@ def for_table(task: Task) -> Task:
     return task | as_json
 
 
-def _reply_text(value: Any) -> str:
-    """A reply's text, also where it is written as messages."""
-    messages = as_messages(value) if isinstance(value, list) else None
-    return messages[-1]["content"] if messages else as_text(value)
-
-
 def split_answer(value: Any) -> tuple[str, str | None]:
     """The final answer, and the working before it, where one cell holds both."""
-    text = as_text(value) if isinstance(value, str) else _reply_text(value)
+    messages = as_messages(value) if isinstance(value, list) else None
+    text = messages[-1]["content"] if messages else as_text(value)
     if "\n" in text:
         working, _, last = text.rpartition("\n")
         if match := _LAST_LINE.fullmatch(last):

@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from random import Random
 
 import numpy as np
@@ -50,9 +50,8 @@ class TaskFile:
     def task(self, index: int) -> Task:
         task = self.rows[index]
         own = task["id"] and self._keeps_id[index]
-        return task | {
-            "id": self._id_prefix + task["id"] if own else digest(whole_prompt(task["question"], task["messages"]))
-        }
+        identity = self._id_prefix + task["id"] if own else digest(whole_prompt(task["question"], task["messages"]))
+        return task | {"id": identity}
 
     def rows_of(self, task: Task) -> np.ndarray:
         """The rows that have the question of a task from a table."""
@@ -87,34 +86,26 @@ def key_of_task(task: Task) -> int:
 
 
 def shuffled(rows: np.ndarray, keys: np.ndarray, seed: int, epoch: int) -> np.ndarray:
-    return rows[np.argsort(_scrambled(keys[rows], derive_seed(seed, epoch)), kind="stable")]
-
-
-def _by_content(keys: np.ndarray, shares: Shares) -> np.ndarray:
-    """Split rows by key, as points from 0 to 1. The hold-out takes the first stretch, and validation the next."""
-    # The last three bits lead, so that shares of an eighth agree with `split_of`.
-    points = (keys % 8 + (keys >> np.uint64(32)) / 2**32) / 8
-    holdout, validation = shares
-    return (points < holdout).astype(np.int8) + (points < holdout + validation)
+    """Order rows by their keys, mixed with a seed by SplitMix64's last step. Added rows do not reorder the others."""
+    mixed = keys[rows] ^ np.uint64(derive_seed(seed, epoch))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return rows[np.argsort(mixed ^ (mixed >> np.uint64(31)), kind="stable")]
 
 
 def _initial_splits(keys: np.ndarray, stated: np.ndarray, shares: Shares) -> np.ndarray:
     """Keep the splits that the file states, and take those that it lacks from its other rows by content."""
-    by_content = _by_content(keys, shares)
+    # Each key is a point from 0 to 1. Its last three bits lead, so that shares of an eighth agree with `split_of`.
+    points = (keys % 8 + (keys >> np.uint64(32)) / 2**32) / 8
+    # The hold-out takes the first stretch, and validation the next.
+    holdout, validation = shares
+    by_content = (points < holdout).astype(np.int8) + (points < holdout + validation)
     stated_splits = np.unique(stated)
     # A file with one split has nothing to keep apart.
     if len(stated_splits) == 1:
         return by_content
     by_content[np.isin(by_content, stated_splits)] = 0
     return np.where(np.isin(stated, (UNSTATED, 0)), by_content, stated)
-
-
-def _scrambled(keys: np.ndarray, seed: int) -> np.ndarray:
-    """Mix keys with a seed, by SplitMix64's last step. Added rows do not reorder the others."""
-    mixed = keys ^ np.uint64(seed)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return mixed ^ (mixed >> np.uint64(31))
 
 
 def leave_out_repeats(files: Sequence[TaskFile]) -> None:
@@ -170,8 +161,8 @@ class _Rehearsal:
         self._file = file
         self._new = new
         self._new_share = 1 - share
-        self._old = _ByCategory(file, old)
-        self._all = _ByCategory(file, np.concatenate([old, new]))
+        self._draw_old = _by_category(file, old)
+        self._draw_any = _by_category(file, np.concatenate([old, new]))
 
     def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
         assert split == "train"
@@ -181,24 +172,20 @@ class _Rehearsal:
         for turn in itertools.count(first):
             rng = Random(derive_seed(seed, "rehearsal", self.name, turn))
             if self._new_before(turn) >= _PASSES * len(self._new):
-                index = self._all.draw(rng)
+                index = self._draw_any(rng)
             elif self._new_before(turn + 1) > self._new_before(turn):
                 index = next(new)
             else:
-                index = self._old.draw(rng)
+                index = self._draw_old(rng)
             yield for_table(self._file.task(index))
 
     def _new_before(self, turn: int) -> int:
         return math.ceil(turn * self._new_share)
 
 
-class _ByCategory:
-    """Draws rows. A category's chance goes by the square root of its size, so that none floods the draws."""
-
-    def __init__(self, file: TaskFile, rows: np.ndarray) -> None:
-        self._rows = rows[np.argsort(file.keys[rows], kind="stable")]
-        categories = np.asarray(file.rows.categories)[self._rows]
-        self._bounds = np.cumsum(np.bincount(categories)[categories] ** -0.5)
-
-    def draw(self, rng: Random) -> int:
-        return int(self._rows[np.searchsorted(self._bounds, rng.random() * self._bounds[-1])])
+def _by_category(file: TaskFile, rows: np.ndarray) -> Callable[[Random], int]:
+    """A way to draw rows. A category's chance goes by the square root of its size, so that none floods the draws."""
+    rows = rows[np.argsort(file.keys[rows], kind="stable")]
+    categories = np.asarray(file.rows.categories)[rows]
+    bounds = np.cumsum(np.bincount(categories)[categories] ** -0.5)
+    return lambda rng: int(rows[np.searchsorted(bounds, rng.random() * bounds[-1])])

@@ -13,15 +13,7 @@ from verigrad.envs.formats.any_file import read_rows
 from verigrad.envs.formats.limits import Allowance
 from verigrad.envs.sources.columns import ColumnLayout, header_score, mapping_of
 from verigrad.envs.sources.locate import DataFile
-from verigrad.envs.sources.row_reader import (
-    HIDDEN,
-    NO_SUCH_OPTION,
-    REJECTED,
-    RowReader,
-    content_key,
-    level_of,
-    whole_prompt,
-)
+from verigrad.envs.sources.row_reader import Remark, RowReader, content_key, level_of, whole_prompt
 from verigrad.problems.verifiers.cells import RowError, as_text, plain_name, structure_in
 from verigrad.types import Task
 from verigrad.util.errors import InputError
@@ -209,7 +201,7 @@ class TaskRows:
             self._oddities[_TAKEN_AS_ALTERNATIVES] = self._oddities.pop(_KEPT_AS_JSON)
 
     def _refuse_stray_options(self) -> None:
-        strays = self._oddities.get(NO_SUCH_OPTION, array("q"))
+        strays = self._oddities.get(Remark.NO_SUCH_OPTION, array("q"))
         if 2 * len(strays) > len(self):
             row = self._row(strays[0])
             layout = self.reader.layout(row)
@@ -230,13 +222,13 @@ class TaskRows:
 
     def _find_unusable(self) -> np.ndarray:
         hidden = self._hidden_labels()
-        hidden[list(self._oddities.get(HIDDEN, ()))] = True
-        self._oddities[HIDDEN] = array("q", np.flatnonzero(hidden).tolist())
+        hidden[list(self._oddities.get(Remark.HIDDEN, ()))] = True
+        self._oddities[Remark.HIDDEN] = array("q", np.flatnonzero(hidden).tolist())
         self._oddities[_NO_ANSWER] = array("q", (row for row in self._oddities.get(_NO_ANSWER, ()) if not hidden[row]))
         unusable = hidden
-        unusable[list(self._oddities.get(REJECTED, ()))] = True
+        unusable[list(self._oddities.get(Remark.REJECTED, ()))] = True
         if unusable.all():
-            cause = "is hidden" if self._oddities[HIDDEN] else "is labelled as a bad one"
+            cause = "is hidden" if self._oddities[Remark.HIDDEN] else "is labelled as a bad one"
             raise InputError(f"{self.name}: every row's answer {cause}, so there is nothing to score against.")
         return unusable
 

@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
+from contextlib import suppress
 
 from verigrad.config.reward import VerifierEntry
 from verigrad.envs.sources.column_names import ASIDES, MATERIAL, MEDIA, PASSAGES, REPLIES
@@ -145,11 +145,8 @@ def _option_columns(columns: Sequence[str], sample: Sequence[Task]) -> list[str]
         _OPTION_LABEL.fullmatch(task["answer"]) and not _LISTS_OPTIONS.search(task["question"]) for task in answered
     )
     are_letters = are_labels and all(task["answer"].isalpha() for task in answered)
-    groups = [
-        *column_series({plain_name(column): column for column in columns}).values(),
-        *([name] for name in columns),
-    ]
-    for group in groups:
+    series = column_series({plain_name(column): column for column in columns})
+    for group in [*series.values(), *([name] for name in columns)]:
         words = set(plain_name(group[0]).split("_"))
         if not (words <= {"answers"} or ASIDES.isdisjoint(words) or words & {"options", "choices"}):
             continue
@@ -172,19 +169,11 @@ def _texts_in(columns: Sequence[str], task: Task) -> list[str]:
 
 def columns_for_rewards(verifiers: Iterable[VerifierEntry]) -> set[str]:
     """The plain names that reward functions may take as columns: parameters, and keys that their files spell."""
-    names = set()
+    names = []
     for path in {file_of(entry.name) for entry in verifiers if names_function(entry.name)}:
-        for node in _nodes_of(path):
-            if isinstance(node, ast.arg):
-                names.add(node.arg)
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-                names.add(node.value)
+        # The file is not run. One that cannot be read is reported where its function is loaded.
+        with suppress(OSError, SyntaxError, ValueError):
+            nodes = list(ast.walk(ast.parse(path.read_bytes())))
+            names += [node.arg for node in nodes if isinstance(node, ast.arg)]
+            names += [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
     return {plain_name(name) for name in names}
-
-
-def _nodes_of(path: Path) -> Iterable[ast.AST]:
-    """Parse a file without running it. One that cannot be read is reported where its function is loaded."""
-    try:
-        return ast.walk(ast.parse(path.read_bytes()))
-    except (OSError, SyntaxError, ValueError):
-        return []

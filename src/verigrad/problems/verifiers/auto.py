@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from verigrad.problems.verifiers import choice
-from verigrad.problems.verifiers.choice import options_of
 from verigrad.problems.verifiers.json_value import read_reference
 from verigrad.problems.verifiers.stated import question_of, stated_reference
 
@@ -51,7 +50,7 @@ class Auto:
         if choice.is_multiple_choice(task):
             return "choice"
         # The options may be in the prompt's template.
-        if self._is_lettered and re.fullmatch("[A-J]", reference) and not options_of(question_of(task)):
+        if self._is_lettered and re.fullmatch("[A-J]", reference) and not choice.options_of(question_of(task)):
             return "choice"
         is_maths = self._is_maths or _has_latex(task)
         value = _json_container(reference)

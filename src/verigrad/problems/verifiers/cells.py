@@ -30,11 +30,17 @@ def as_text(value: Any) -> str:
 
 def structure_in(value: Any) -> Any:
     """The list or the mapping that a table's cell holds as text, or else the value as it is."""
-    if isinstance(value, str) and value.startswith(('{"', "{'")):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value, parse_float=str)
-        return python_literal(value)
-    return from_cell(value)
+    if not (isinstance(value, str) and value.startswith(("[", '{"', "{'"))):
+        return value
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value, parse_float=str)
+    # pandas writes them as Python would.
+    return python_literal(value) if value.startswith(("{", "['", '["', "[{'")) else value
+
+
+def from_cell(value: Any) -> Any:
+    """The list that a table's cell holds as text, or else the value as it is."""
+    return structure_in(value) if isinstance(value, str) and value.startswith("[") else value
 
 
 def listed(value: Any) -> list[str]:
@@ -72,16 +78,6 @@ def plain_name(column: str) -> str:
     """A column's name in snake case: `Correct Answer` and `correctAnswer` are both `correct_answer`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", unicodedata.normalize("NFC", column))
     return re.sub(r"[\W_]+", "_", spaced.casefold()).strip("_")
-
-
-def from_cell(value: Any) -> Any:
-    """The list that a table's cell holds as text, or else the value as it is."""
-    if isinstance(value, str) and value.startswith("["):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value, parse_float=str)
-        # pandas writes a list as Python would.
-        return python_literal(value) if value.startswith(("['", '["', "[{'")) else value
-    return value
 
 
 def python_literal(text: str) -> Any:

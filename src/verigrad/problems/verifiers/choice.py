@@ -29,7 +29,7 @@ _LETTER = re.compile(
 )
 # Before any other word, "A" and "I" and small letters are words themselves: "A bird", "I think".
 _WORD_FOLLOWS = re.compile(r" (?!(?:because|since|is|or|and)\b)\w")
-_BEFORE_TEXT = re.compile(r"[.:,]?[* ]{0,4}(?:[-\u2013\u2014] )?\(?")
+_BEFORE_TEXT = re.compile(r"^[.:,]?[* ]{0,4}(?:[-\u2013\u2014] )?\(?")
 _REJECTED = re.compile(r"[ .:,)*-]{0,4}(?:is )?(?:not\b(?! [A-Z(])|wrong|incorrect)|\?|\+\d| isn't| can(?:not|'t)")
 _REASON = re.compile(r"\b(?:because|since|(?<!well )as(?! well)|not|while|whereas|rather than|unlike|instead of)\b")
 _JOINER = re.compile(rf"[,;/|&+(和]|\band\b|{hedges.ALTERNATIVE.pattern}|\s(?=\(?(?-i:[A-Z])\b)", re.IGNORECASE)
@@ -40,7 +40,8 @@ _ALSO_RIGHT = re.compile(
     r"(?<!\w)\(?([A-Z])\)? (?:is|(?:could|might|may|would) be) (?:also|equally) (?:correct|right)\b"
 )
 _LAST_BOLD = re.compile(r" is:?\s{1,4}(\*\*[^*\n]{1,200}\*\*)\.?$")
-_BETWEEN_OPTIONS = re.compile(rf"(?:[ .*)?,;/|&]|\band\b|{hedges.ALTERNATIVE.pattern}){{0,12}}", re.IGNORECASE)
+_BETWEEN_OPTIONS = re.compile(rf"^(?:[ .*)?,;/|&]|\band\b|{hedges.ALTERNATIVE.pattern}){{0,12}}", re.IGNORECASE)
+_LIST_GOES_ON = re.compile(r"[,;] | ?[/|&] ?\D| (?:or|and) | \((?:[A-Z]\)|or )")
 _ONE_WORD_LABEL = re.compile(r"^\*{0,2}[^\s:\uff1a]{2,20} ?[:\uff1a]")
 _LABELLED_LINE = re.compile(r"^[-* ]{0,4}\(?[A-Z][.):]", re.MULTILINE)
 _CHOOSING = re.compile(
@@ -94,9 +95,7 @@ def _verify_several(wanted: set[str], reply: str, options: Options) -> Verdict:
         return frozenset(() if hedges.is_hedged(rest, sentence) else letters)
 
     reply = _in_ascii_forms(reply)
-    statements = final_statements(
-        reply, lambda statement: bool(_LETTER.match(statement.text) or listed(statement.text))
-    )
+    statements = final_statements(reply, lambda statement: _LETTER.match(statement.text) or listed(statement.text))
     lists = {listed(statement.text) for statement in statements} or {listed(reply)}
     if len(lists) > 1 or not all(lists):
         return malformed("Answer with the letters of all the right options, with commas between them.")
@@ -147,7 +146,7 @@ def _chosen(reply: str, options: Options) -> set[str]:
         complement = statement.text[len(subject + verb) :] if verb else ""
         return _concluded(sentence, options) or _offered(complement, options)
 
-    statements = final_statements(reply, lambda statement: bool(offered(statement)))
+    statements = final_statements(reply, offered)
     if statements:
         return set().union(*map(offered, statements))
     for find in (_concluded, _offered, _last_line, _singled_out):
@@ -214,7 +213,7 @@ def _offered(text: str, options: Options) -> set[str]:
     guesses += hedges.second_guesses(rest)[:_MOST_GUESSES]
     guesses += _ALSO_RIGHT.findall(rest)[:_MOST_GUESSES]
     # "B. Rome" names two options if Rome is A.
-    beside = line[_skip(_BEFORE_TEXT, line) :]
+    beside = _BEFORE_TEXT.sub("", line, count=1)
     if _is_alone(beside, options):
         guesses.append(beside)
     # In a list each line opens with an option. Below a bare answer, lines that discuss the options are no list.
@@ -233,7 +232,7 @@ def _is_alone(line: str, options: Options) -> bool:
         named = _opening(line, options, in_list=True)
         if not named:
             return False
-        line = named.rest[_skip(_BETWEEN_OPTIONS, named.rest) :]
+        line = _BETWEEN_OPTIONS.sub("", named.rest, count=1)
         if not line:
             break
     return True
@@ -247,15 +246,11 @@ def _opening(text: str, options: Options, *, in_list: bool = False) -> _Named | 
             if not option or option.upper() in options:
                 continue
             rest = after_phrase(text, option, match_case=match_case)
-            if rest is not None and (ends_answer(rest) or _goes_on_as_list(rest, in_list)):
+            if rest is None:
+                continue
+            if ends_answer(rest) or _LIST_GOES_ON.match(rest) or (in_list and rest.startswith((")", "?"))):
                 return _Named(letter, rest)
     return _by_letter(text, options)
-
-
-def _goes_on_as_list(rest: str, in_list: bool) -> bool:
-    if in_list and rest.startswith((")", "?")):
-        return True
-    return bool(re.match(r"[,;] | ?[/|&] ?\D| (?:or|and) | \((?:[A-Z]\)|or )", rest))
 
 
 def _by_letter(text: str, options: Options) -> _Named | None:
@@ -265,7 +260,7 @@ def _by_letter(text: str, options: Options) -> _Named | None:
     letter, rest = match["letter"].upper(), text[match.end() :]
     if letter not in (options or string.ascii_uppercase):
         return None
-    after_text = after_phrase(rest[_skip(_BEFORE_TEXT, rest) :], options[letter]) if options.get(letter) else None
+    after_text = after_phrase(_BEFORE_TEXT.sub("", rest, count=1), options[letter]) if options.get(letter) else None
     if after_text is not None and not after_text[:1].isalnum():
         return _Named(letter, after_text)
     could_be_word = match["letter"] in "AI" or match["letter"].islower()
@@ -273,11 +268,6 @@ def _by_letter(text: str, options: Options) -> _Named | None:
     if could_be_word and not is_marked and _WORD_FOLLOWS.match(rest):
         return None
     return _Named(letter, rest)
-
-
-def _skip(pattern: re.Pattern[str], text: str) -> int:
-    match = pattern.match(text)
-    return match.end() if match else 0
 
 
 _LABELS = (

@@ -5,17 +5,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from verigrad.problems.verifiers import hedges
-from verigrad.problems.verifiers.stated import (
-    Statement,
-    accepted_answers,
-    boxes,
-    final_statements,
-    is_remark,
-    question_of,
-    reply_of,
-    stated_reference,
-)
+from verigrad.problems.verifiers import hedges, stated
 from verigrad.problems.verifiers.verdict import malformed, right, wrong
 from verigrad.types import Verdict
 
@@ -32,20 +22,17 @@ _SECOND_ITEM = re.compile(r"\n[ \t]{0,9}2\. ")
 
 
 def verify(task: Mapping[str, Any], completion: str, *, match_case: bool = False) -> Verdict:
-    accepted = accepted_answers(task)
+    accepted = stated.accepted_answers(task)
     spellings = [spelling for answer in accepted for spelling in _spellings(answer)]
     # A file may store the answer to "Is it so?" as JSON's true or false.
-    if accepted[0] in _AS_REPLY and _ASKS_YES_OR_NO.search(question_of(task)):
+    if accepted[0] in _AS_REPLY and _ASKS_YES_OR_NO.search(stated.question_of(task)):
         spellings.append(_AS_REPLY[accepted[0]])
 
     def is_right(text: str) -> bool:
         return any(_gives(text, spelling, match_case) for spelling in spellings)
 
-    def is_answer(statement: Statement) -> bool:
-        return statement.kind != "phrase" or not is_remark(statement.text) or is_right(statement.text)
-
-    reply = reply_of(completion)
-    texts = [statement.text for statement in final_statements(reply, is_answer)] or [reply]
+    reply = stated.reply_of(completion)
+    texts = stated.answer_texts(reply, is_right)
     expected = plain(accepted[0], match_case=match_case)
     # The answer may itself hold a marker or a tag.
     is_copy = expected in (plain(text, match_case=match_case) for text in (completion, reply))
@@ -65,8 +52,8 @@ def verify(task: Mapping[str, Any], completion: str, *, match_case: bool = False
 
 def _spellings(answer: str) -> list[str]:
     """The reference as it is, and without a marker, markup or a full stop of its own."""
-    text = stated_reference(reply_of(answer) or answer)
-    found = boxes(text)
+    text = stated.stated_reference(stated.reply_of(answer) or answer)
+    found = stated.boxes(text)
     text = found[0].text if len(found) == 1 else _MARKED_LINE.split(text)[-1].strip() or text
     command = _IN_TEXT_COMMAND.fullmatch(text)
     text = plain(command[1] if command else text, match_case=True)
@@ -86,19 +73,8 @@ def _gives(text: str, answer: str, match_case: bool) -> bool:
     return is_whole and not is_numbered_list and not hedges.is_hedged(rest, answer)
 
 
-_CLOSER_OF = {
-    "####": "",
-    "*": "*",
-    "_": "_",
-    "`": "`",
-    "$": "$",
-    '"': '"',
-    "'": "'",
-    "\u201c": "\u201d",
-    "\u2018": "\u2019",
-    "\\(": "\\)",
-    "\\[": "\\]",
-}
+# Any other opener is closed by a brace, or by its own mark.
+_CLOSER_OF = {"####": "", "\u201c": "\u201d", "\u2018": "\u2019", "\\(": "\\)", "\\[": "\\]"}
 _OPENER = re.compile(r"(```\w{0,20}\n|####|[*_`$\"'\u201c\u2018]|\\[(\[]|\\(?:text|math|mbox)[a-z]{0,6}\{)\s{0,9}")
 _MOST_OPENERS = 8
 # What may follow an answer: the end of its line or sentence, or a reason. "Paris, Texas" is another answer.
@@ -131,7 +107,7 @@ def after_phrase(text: str, phrase: str, *, match_case: bool = False) -> str | N
         opener = _OPENER.match(text, position)
         if not opener or len(closers) == _MOST_OPENERS:
             return None
-        closers.append("```" if opener[1].startswith("```") else _CLOSER_OF.get(opener[1], "}"))
+        closers.append(_CLOSER_OF.get(opener[1], "}" if opener[1].endswith("{") else opener[1][:3]))
         position = opener.end()
     rest = text[match.end() :]
     for closer in filter(None, reversed(closers)):

@@ -60,7 +60,7 @@ class _Formula(NamedTuple):
 def final_answers(completion: str) -> list[str]:
     """The final answer in LaTeX. Alternatives, and the parts of a list, come as several."""
     reply = _SHORT_LABEL.sub("Answer:", reply_of(completion))
-    statements = final_statements(reply, lambda statement: bool(_stated(statement)))
+    statements = final_statements(reply, _stated)
     answers = [answer for statement in statements for answer in _stated(statement)]
     return list(dict.fromkeys(answers or _in_prose(reply)))
 

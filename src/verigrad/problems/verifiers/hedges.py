@@ -72,9 +72,7 @@ def second_guesses(after: str) -> list[str]:
 def next_in_list(after: str, words: int = 3) -> str | None:
     """The phrase that follows an answer as the next item of a list would, unless that is the start of a sentence."""
     separator = _NEXT_IN_LIST.match(after)
-    if not separator:
-        return None
-    return bare_phrase(after[separator.end() :], words)
+    return bare_phrase(after[separator.end() :], words) if separator else None
 
 
 def bare_phrase(text: str, words: int = 3) -> str | None:

@@ -33,13 +33,9 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-_REFERENCE_DECODER = json.JSONDecoder(parse_constant=_refuse, parse_float=_number)
+# Gives the value of a task's answer, with numbers read as they are in a completion.
+read_reference = json.JSONDecoder(parse_constant=_refuse, parse_float=_number).decode
 _DECODER = json.JSONDecoder(parse_constant=_refuse, parse_float=_number, object_pairs_hook=_object)
-
-
-def read_reference(text: str) -> Any:
-    """The value of a task's answer, with numbers read as they are in a completion."""
-    return _REFERENCE_DECODER.decode(text)
 
 
 def stated_value(completion: str) -> Any:

@@ -23,6 +23,7 @@ from verigrad.types import Verdict
 # A longer formula is no final answer, and would only keep the parser busy.
 _LONGEST = 1000
 
+_NUMBER = re.compile(r"\d|\\pi|\\infty")
 _OPERATOR = re.compile(r"[\d)}]\s*(?:[-+*]|\\div|\\cdot|\\times)\s*[\d(\\]|[\d)] ?\(")
 _DIVISION = re.compile(r"\d\s*[/:]\s*\d|frac")
 _OPTION = re.compile(r"\(([A-Z])\)")
@@ -49,16 +50,16 @@ _REPEATING = re.compile(r"(\d{0,20})\.(\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}
 
 
 def verify(task: Mapping[str, Any], completion: str) -> Verdict:
-    verdicts = [_verify_one(task, answer, completion) for answer in accepted_answers(task)]
+    accepted = accepted_answers(task)
+    verdicts = [_verify_one(question_of(task), answer, completion) for answer in accepted]
     for verdict in verdicts:
         if verdict.correct:
             # One spelling for all the accepted answers, so that samples can vote.
-            return right(verdict.feedback, accepted_answers(task)[0])
+            return right(verdict.feedback, accepted[0])
     return verdicts[0]
 
 
-def _verify_one(task: Mapping[str, Any], answer: str, completion: str) -> Verdict:
-    question = question_of(task)
+def _verify_one(question: str, answer: str, completion: str) -> Verdict:
     answer = final_box(answer) or stated_reference(answer)
     latex = as_latex(answer)
     parts = formulas_in(answer, is_reference=True)
@@ -70,7 +71,7 @@ def _verify_one(task: Mapping[str, Any], answer: str, completion: str) -> Verdic
     answers = final_answers(completion)
     given = ", ".join(answers)
     wanted = None if "=" in reference else plain_number(_bare(reference))
-    if not answers or len(given) > _LONGEST + len(reference) or (wanted is not None and not _has_number(given)):
+    if not answers or len(given) > _LONGEST + len(reference) or (wanted is not None and not _NUMBER.search(given)):
         return malformed("No final answer was found. Put it in \\boxed{}.")
     if wanted is not None:
         is_whole = wanted == wanted.to_integral_value()
@@ -104,10 +105,6 @@ def _words_conflict(answer: str, completion: str) -> bool:
     wanted = opening_words(answer)
     given = opening_words(final_box(reply_of(completion)) or "") if wanted else set()
     return bool(wanted - given and given - wanted)
-
-
-def _has_number(latex: str) -> bool:
-    return bool(re.search(r"\d|\\pi|\\infty", latex))
 
 
 def _bare(latex: str) -> str:

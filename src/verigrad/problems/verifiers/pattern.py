@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from verigrad.problems.verifiers import exact, hedges
-from verigrad.problems.verifiers.stated import Statement, accepted_answers, final_statements, is_remark, reply_of
+from verigrad.problems.verifiers.stated import accepted_answers, answer_texts, reply_of
 from verigrad.problems.verifiers.verdict import malformed, right, wrong
 from verigrad.types import Verdict
 from verigrad.util.errors import InputError
@@ -31,11 +31,7 @@ def verify(task: Mapping[str, Any], completion: str, *, pattern: re.Pattern[str]
     reply = reply_of(completion)
     if not reply:
         return malformed("The answer is empty.")
-
-    def is_answer(statement: Statement) -> bool:
-        return statement.kind != "phrase" or not is_remark(statement.text) or bool(_matched(statement.text, pattern))
-
-    texts = [statement.text for statement in final_statements(reply, is_answer)] or [reply]
+    texts = answer_texts(reply, lambda text: _matched(text, pattern))
     # The pattern may spell out a marker or a box itself.
     matches = {reply} if len(texts) == 1 and pattern.fullmatch(reply) else {_matched(text, pattern) for text in texts}
     match = matches.pop()

@@ -45,6 +45,7 @@ _NOT_STATING = re.compile(
 )
 _INTRODUCTION = re.compile(r"(?:\s|,|so|the|my|our|final|correct|best){0,12}", re.IGNORECASE)
 _DELIMITER = re.compile(r"\\[()\[\]]|\$|\*\*")
+# After "The answer is", these speak of an answer and give none, as "correct" and "not 12" do.
 _REMARK = re.compile(
     r"(?:not|correct|right|based|because|clear|obvious|simple|consistent|as follows|given|found|derived|supported)\b"
     r"|an?(?: [a-z]{1,20}){4}",
@@ -90,12 +91,7 @@ def _out_of_tags(text: str) -> str:
     return " or ".join(dict.fromkeys(filter(None, answers)))
 
 
-def is_remark(text: str) -> bool:
-    """Whether what follows "The answer is" speaks of an answer and gives none, as "correct" and "not 12" do."""
-    return bool(_REMARK.match(text))
-
-
-def final_statements(reply: str, is_answer: Callable[[Statement], bool]) -> list[Statement]:
+def final_statements(reply: str, is_answer: Callable[[Statement], object]) -> list[Statement]:
     """The last statement of an answer, with any that stand beside it as alternatives or as parts of one list.
 
     `is_answer` passes over statements that hold no answer of the kind wanted. A reply that marks none gives none.
@@ -117,6 +113,15 @@ def final_statements(reply: str, is_answer: Callable[[Statement], bool]) -> list
     if not chosen:
         return []
     return [*chosen, *filter(is_answer, _guesses_around(reply, chosen))]
+
+
+def answer_texts(reply: str, is_right: Callable[[str], object]) -> list[str]:
+    """What the final statements say, or else the whole reply. A remark counts only if it is the right answer."""
+
+    def is_answer(statement: Statement) -> object:
+        return statement.kind != "phrase" or not _REMARK.match(statement.text) or is_right(statement.text)
+
+    return [statement.text for statement in final_statements(reply, is_answer)] or [reply]
 
 
 def _marks(reply: str) -> list[Statement]:
@@ -194,7 +199,7 @@ def stated_reference(answer: str) -> str:
     """A reference's own final answer, where it is a worked solution that ends in "The answer is 4."."""
     reply = answer.rpartition("</think>")[2].strip() or answer
     closing = _CLOSING_STATEMENT.search(reply[-_LONGEST_CLOSING:])
-    return closing[1] if closing and not is_remark(closing[1]) else reply
+    return closing[1] if closing and not _REMARK.match(closing[1]) else reply
 
 
 def accepted_answers(task: Mapping[str, Any]) -> list[str]:

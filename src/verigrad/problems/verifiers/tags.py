@@ -1,5 +1,6 @@
 """The `format` verifier: <think>...</think>, then <answer>...</answer>, and nothing else."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,15 +15,11 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
         count = completion.count(tag)
         if count != 1:
             return malformed(f"Write <think>...</think> and then <answer>...</answer>. {tag} appears {count} times.")
-    parts = []
-    rest = completion
-    for tag in _TAGS:
-        part, found, rest = rest.partition(tag)
-        if not found:
-            return malformed("Put the tags in order: <think>...</think>, then <answer>...</answer>.")
-        parts.append(part.strip())
-    before, thoughts, between, answer = parts
-    if before or between or rest.strip():
+    match = re.fullmatch(r"(.*)<think>(.*)</think>(.*)<answer>(.*)</answer>(.*)", completion, re.DOTALL)
+    if not match:
+        return malformed("Put the tags in order: <think>...</think>, then <answer>...</answer>.")
+    before, thoughts, between, answer, after = map(str.strip, match.groups())
+    if before or between or after:
         return malformed("Write nothing outside the think and answer tags.")
     if not (thoughts and answer):
         return malformed(f"The {'answer' if thoughts else 'think'} tags are empty.")

@@ -32,10 +32,6 @@ def spelling(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def failed(cause: str) -> Verdict:
-    return Verdict(None, False, "error", f"The verifier failed: {cause}")
-
-
 def judge(verifier: Verifier, task: Mapping[str, Any], completion: str) -> Verdict:
     """Run a verifier, and turn its own failure into an `error` verdict."""
     try:
@@ -44,7 +40,7 @@ def judge(verifier: Verifier, task: Mapping[str, Any], completion: str) -> Verdi
             raise TypeError(f"it returned {type(verdict).__name__}, not a Verdict")
         has_reward = verdict.reward is not None and math.isfinite(verdict.reward)
     except Exception as error:
-        return failed(f"{type(error).__name__}: {error}")
+        return Verdict(None, False, "error", f"The verifier failed: {type(error).__name__}: {error}")
     if verdict.status in ("ok", "malformed") and not has_reward:
         return Verdict(None, False, "error", f"The verifier gave the reward {verdict.reward}.")
     return verdict
