@@ -144,7 +144,7 @@ def test_verigrads_own_loader_is_no_way_out_of_a_checkout(monkeypatch):
         check_parameters(
             Workspace(ROOT),
             "quickstart",
-            ["reward.verifiers=src/verigrad/util/user_code/references.py:load_function"],
+            ["reward.verifiers=src/verigrad/util/user_code/__init__.py:load_function"],
             None,
         )
 

@@ -17,7 +17,7 @@ def serve_deployments(port: int) -> None:
     # Nothing else would say here that a run failed or crashed.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "ERROR")
     with contextlib.suppress(KeyboardInterrupt), workspace.flows():
-        from verigrad.orchestration.serving import serve_workspace
+        from verigrad.orchestration.deployments import serve_workspace
 
         serve_workspace(workspace, port)
 

@@ -4,8 +4,8 @@ import logging
 import re
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Self
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import httpx
 from prefect.artifacts import Artifact, MarkdownArtifact, ProgressArtifact, TableArtifact
@@ -35,7 +35,7 @@ _REDRAW_SECONDS = 60
 _HURRIED_SECONDS = 5
 
 
-class Artifacts:
+class Artifacts(AbstractContextManager["Artifacts"]):
     """Shows progress while a run goes on, and how it ended on leaving. A server that is down never fails the run."""
 
     def __init__(self, pipeline: str) -> None:
@@ -43,9 +43,6 @@ class Artifacts:
         self._launch: Launch | None = None
         self._drawn_at = time.monotonic()
         self._reached_server = True
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         launch = self._launch

@@ -7,21 +7,20 @@ import re
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from verigrad.envs.formats.arrow_rows import arrow_rows
 from verigrad.envs.formats.delimited import delimited_rows
-from verigrad.envs.formats.grid import HeaderScore
+from verigrad.envs.formats.grid import HeaderScore, Rows
 from verigrad.envs.formats.json_rows import json_rows
-from verigrad.envs.formats.limits import MAX_ROWS, TOO_MANY_ROWS, Allowance
+from verigrad.envs.formats.limits import Allowance, check_row_count
 from verigrad.envs.formats.workbook import workbook_rows
 from verigrad.util.errors import InputError
 from verigrad.util.text_file import open_text
 
 MAX_UNPACKED_BYTES = 2**30
-Rows = Iterator[tuple[int, dict[str, Any]]]
 
 SUFFIXES = (".gz", ".bz2", ".xz")
 _OPENERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY&SY": bz2.open, rb"\xfd7zXZ\x00": lzma.open}
@@ -47,13 +46,9 @@ def read_rows(
     """
     name, allowance = name or str(path), allowance or Allowance([path])
     try:
-        with ExitStack() as stack:
-            if opener := _opener_for(_head(path)):
-                path = stack.enter_context(_unpacked(path, name, opener, allowance))
-            rows = _rows(path, name, score, sheet, encoding, allowance)
-            for count, row in enumerate(rows, start=1):
-                if count > MAX_ROWS:
-                    raise InputError(f"{name}: {TOO_MANY_ROWS}")
+        with _unpacked(path, name, allowance) as plain:
+            for count, row in enumerate(_rows(plain, name, score, sheet, encoding, allowance), start=1):
+                check_row_count(count, name)
                 if not allowance.rows_left:
                     allowance.check(name, rows=1)
                 allowance.rows_left -= 1
@@ -75,34 +70,29 @@ def _rows(
         if head.startswith(signature):
             raise InputError(f"{name}: {cause}")
     if head.startswith(b"PK\x03\x04"):
-        return workbook_rows(path, name, score, sheet, allowance)
-    if sheet is not None:
+        yield from workbook_rows(path, name, score, sheet, allowance)
+    elif sheet is not None:
         raise InputError(f"{name}: is not a workbook or a data set, so it has no subset '{sheet}'.")
-    if head.startswith((b"PAR1", b"\xff\xff\xff\xff")):
-        return arrow_rows(path, name, allowance, is_parquet=head.startswith(b"PAR1"))
-    return _text_rows(path, name, score, encoding, allowance)
-
-
-def _text_rows(path: Path, name: str, score: HeaderScore, encoding: str | None, allowance: Allowance) -> Rows:
-    with open_text(path, name, encoding) as file:
-        opening = file.read(4096).lstrip("\ufeff").lstrip()
-        suffix = path.suffix.lower()
-        file.seek(0)
-        looks_like_json = opening.startswith("{") or (opening.startswith("[") and suffix not in (".csv", ".tsv"))
-        if looks_like_json or suffix in (".json", ".jsonl", ".ndjson"):
-            yield from json_rows(file, name, score, allowance)
-        else:
-            yield from delimited_rows(file, name, score, allowance)
-
-
-def _opener_for(head: bytes) -> Any:
-    """The function that opens a file with these first bytes, or None if it is not compressed."""
-    return next((opener for signature, opener in _OPENERS.items() if re.match(signature, head)), None)
+    elif head.startswith((b"PAR1", b"\xff\xff\xff\xff")):
+        yield from arrow_rows(path, name, allowance, is_parquet=head.startswith(b"PAR1"))
+    else:
+        with open_text(path, name, encoding) as file:
+            opening = file.read(4096).lstrip("\ufeff").lstrip()
+            suffix = path.suffix.lower()
+            file.seek(0)
+            looks_like_json = opening.startswith("{") or (opening.startswith("[") and suffix not in (".csv", ".tsv"))
+            read = json_rows if looks_like_json or suffix in (".json", ".jsonl", ".ndjson") else delimited_rows
+            yield from read(file, name, score, allowance)
 
 
 @contextmanager
-def _unpacked(path: Path, name: str, opener: Any, allowance: Allowance) -> Iterator[Path]:
-    """A temporary copy, since every reader goes back to the start of its file."""
+def _unpacked(path: Path, name: str, allowance: Allowance) -> Iterator[Path]:
+    """The file, or a temporary plain copy if it is compressed, since every reader goes back to its file's start."""
+    head = _head(path)
+    opener = next((opener for signature, opener in _OPENERS.items() if re.match(signature, head)), None)
+    if not opener:
+        yield path
+        return
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, path.stem if path.suffix.lower() in SUFFIXES else path.name)
         try:

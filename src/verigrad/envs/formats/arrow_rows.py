@@ -2,10 +2,10 @@
 
 import json
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from verigrad.envs.formats.grid import Rows
 from verigrad.envs.formats.limits import Allowance, memory_of
 from verigrad.util.errors import InputError
 
@@ -39,9 +39,7 @@ class _Texts:
         return known
 
 
-def arrow_rows(
-    path: Path, name: str, allowance: Allowance, *, is_parquet: bool
-) -> Iterator[tuple[int, dict[str, Any]]]:
+def arrow_rows(path: Path, name: str, allowance: Allowance, *, is_parquet: bool) -> Rows:
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -10,24 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from verigrad.envs.formats.limits import (
-    CELL_TOO_LARGE,
-    ITEM_BYTES,
-    MAX_CELL,
-    MAX_COLUMNS,
-    MAX_DEPTH,
-    MAX_ROWS,
-    TOO_DEEP,
-    TOO_MANY_COLUMNS,
-    TOO_MANY_ROWS,
-    Allowance,
-)
+from verigrad.envs.formats import limits
+from verigrad.envs.formats.limits import Allowance
 from verigrad.util.errors import InputError
 
 _DELTAS = {"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"}
 _TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _VIEWS = (pa.string_view(), pa.binary_view())
-_LISTS = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
+_LISTS = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType, pa.FixedSizeListType)
 _BATCH_ROWS = 4096
 _BATCH_BYTES = 2**26
 
@@ -44,8 +34,7 @@ def check_parquet(path: Path, name: str, allowance: Allowance) -> float:
     """
     metadata = pq.read_metadata(path)
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-    if sum(group.num_rows for group in groups) > MAX_ROWS:
-        raise InputError(f"{name}: {TOO_MANY_ROWS}")
+    limits.check_row_count(sum(group.num_rows for group in groups), name)
     leaves = range(metadata.num_columns)
     _check_schema(metadata.schema.to_arrow_schema(), name)
     chunks = [(index, leaf, group.column(leaf)) for index, group in enumerate(groups) for leaf in leaves]
@@ -60,16 +49,17 @@ def check_parquet(path: Path, name: str, allowance: Allowance) -> float:
     for index, leaf, chunk in chunks:
         place = f"{name}: column '{chunk.path_in_schema}'"
         # A page's header may repeat its values, and a number takes up to 12 bytes.
-        if chunk.total_uncompressed_size > 4 * MAX_CELL * (groups[index].num_rows + 1) + 16 * chunk.num_values:
+        if chunk.total_uncompressed_size > 4 * limits.MAX_CELL * (groups[index].num_rows + 1) + 16 * chunk.num_values:
             first = 1 + sum(group.num_rows for group in groups[:index])
-            raise InputError(f"{place}: from record {first} on, {CELL_TOO_LARGE}")
+            raise InputError(f"{place}: from record {first} on, {limits.CELL_TOO_LARGE}")
         if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY":
             fixed += chunk.num_values * metadata.schema.column(leaf).length
         elif chunk.physical_type == "BYTE_ARRAY" and set(chunk.encodings) <= {"PLAIN", "RLE", "BIT_PACKED"}:
             text += chunk.total_uncompressed_size
         elif chunk.physical_type == "BYTE_ARRAY":
             # Arrow cannot read a delta encoding as a dictionary, and there each row may repeat the whole chunk.
-            rows = min(allowance.text_left, 2**29) // (chunk.total_uncompressed_size + 1) if leaf in coded else MAX_ROWS
+            room = min(allowance.text_left, 2**29)
+            rows = room // (chunk.total_uncompressed_size + 1) if leaf in coded else limits.MAX_ROWS
             for batch in reader.iter_batches(max(rows, 1), [index], column_indices=[leaf], use_threads=False):
                 sizes = _sizes(batch.column(0))[2]
                 text += sizes.sum()
@@ -87,11 +77,11 @@ def check_stream(path: Path, name: str, allowance: Allowance) -> None:
             if message.type == "schema":
                 _check_schema(pa.ipc.read_schema(message), name)
                 continue
-            header = _Table.root(message.metadata.to_pybytes()).table(2)
+            data = message.metadata.to_pybytes()
+            header = _Table(data, struct.unpack_from("<I", data)[0]).table(2)
             batch = header.table(1) if message.type == "dictionary" else header
             rows += 0 if message.type == "dictionary" else batch.number(0)
-            if rows > MAX_ROWS:
-                raise InputError(f"{name}: {TOO_MANY_ROWS}")
+            limits.check_row_count(rows, name)
             values += sum(length for length, _ in batch.pairs(1))
             for offset, length in batch.pairs(2):
                 # A compressed buffer starts with its full length.
@@ -115,21 +105,20 @@ def check_batch(batch: pa.RecordBatch, name: str, first: int, allowance: Allowan
     memory = np.zeros((batch.num_columns, len(batch)))
     for index, (column, cells) in enumerate(zip(batch.column_names, batch.columns, strict=True)):
         text, values, memory[index] = _sizes(cells)
-        too_large = np.flatnonzero(text + ITEM_BYTES * (values - 1) > MAX_CELL)
+        too_large = np.flatnonzero(text + limits.ITEM_BYTES * (values - 1) > limits.MAX_CELL)
         if len(too_large):
-            raise InputError(f"{name}:{first + too_large[0]}: in column '{column}', {CELL_TOO_LARGE}")
+            raise InputError(f"{name}:{first + too_large[0]}: in column '{column}', {limits.CELL_TOO_LARGE}")
         allowance.spend(name, first, repeated=int(memory[index].sum()), values=int(values.sum()))
     return memory
 
 
 def _check_schema(schema: pa.Schema, name: str) -> None:
-    if len(schema) > MAX_COLUMNS:
-        raise InputError(f"{name}:1: {TOO_MANY_COLUMNS}")
+    limits.check_column_count(len(schema), f"{name}:1")
     kinds = schema.types
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(limits.MAX_DEPTH + 1):
         kinds = [kind.field(index).type for kind in kinds for index in range(kind.num_fields)]
     if kinds:
-        raise InputError(f"{name}:1: {TOO_DEEP}")
+        raise InputError(f"{name}:1: {limits.TOO_DEEP}")
 
 
 def _sizes(array: Any) -> np.ndarray:
@@ -168,10 +157,9 @@ def _sizes(array: Any) -> np.ndarray:
     elif isinstance(kind, pa.UnionType):
         for index, code in enumerate(kind.type_codes):
             own = array.type_codes.to_numpy() == code
-            sizes[:, own] = _sizes(array.field(index))[
-                :, array.offsets.to_numpy()[own] if kind.mode == "dense" else own
-            ]
-    elif isinstance(kind, (*_LISTS, pa.FixedSizeListType)):
+            places = array.offsets.to_numpy()[own] if kind.mode == "dense" else own
+            sizes[:, own] = _sizes(array.field(index))[:, places]
+    elif isinstance(kind, _LISTS):
         starts, ends = _spans(array)
         before = np.zeros((3, len(array.values) + 1))
         np.cumsum(_sizes(array.values), axis=1, out=before[:, 1:])
@@ -200,10 +188,6 @@ class _Table:
 
     def __init__(self, data: bytes, at: int) -> None:
         self._data, self._at = data, at
-
-    @classmethod
-    def root(cls, data: bytes) -> "_Table":
-        return cls(data, struct.unpack_from("<I", data)[0])
 
     def has(self, field: int) -> bool:
         return self._offset(field) > 0

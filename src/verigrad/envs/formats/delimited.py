@@ -9,18 +9,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from verigrad.envs.formats.grid import HEADER_SEARCH, HeaderScore, NumberedCells, grid_rows, header_rank
-from verigrad.envs.formats.limits import (
-    CELL_TOO_LARGE,
-    MAX_CELL,
-    MAX_COLUMNS,
-    MAX_ROWS,
-    SHORT_TEXT,
-    TOO_MANY_ROWS,
-    Allowance,
-    check_cells,
-    count_in,
-)
+from verigrad.envs.formats import limits
+from verigrad.envs.formats.grid import HEADER_SEARCH, HeaderScore, NumberedCells, Rows, grid_rows, header_rank
+from verigrad.envs.formats.limits import Allowance
 from verigrad.util.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -29,10 +20,8 @@ MAX_LINE = 2**25
 _SEPARATORS = ",\t;|"
 
 
-def delimited_rows(
-    file: TextIO, name: str, score: HeaderScore, allowance: Allowance
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    csv.field_size_limit(max(MAX_CELL, csv.field_size_limit()))
+def delimited_rows(file: TextIO, name: str, score: HeaderScore, allowance: Allowance) -> Rows:
+    csv.field_size_limit(max(limits.MAX_CELL, csv.field_size_limit()))
     top = [line for line in (file.readline(2**16) for _ in range(4 * HEADER_SEARCH)) if line.strip()]
 
     def rank(separator: str) -> tuple[int, int]:
@@ -41,26 +30,25 @@ def delimited_rows(
         return score(best), len(best)
 
     separator = max(_SEPARATORS, key=rank)
-    if count_in(file, "\n", until=MAX_ROWS)[0] >= MAX_ROWS:
-        _check_row_count(file, name, separator, score, allowance)
+    if limits.count_in(file, "\n", until=limits.MAX_ROWS)[0] >= limits.MAX_ROWS:
+        _count_rows(file, name, separator, score, allowance)
     # Many programs that write tabs never quote, and then a quotation mark is only text.
     quoted = separator != "\t" or _quotes_pair_up(file, name)
     return grid_rows(_cells(file, name, separator, quoted=quoted), name, score, allowance)
 
 
-def _check_row_count(file: TextIO, name: str, separator: str, score: HeaderScore, allowance: Allowance) -> None:
+def _count_rows(file: TextIO, name: str, separator: str, score: HeaderScore, allowance: Allowance) -> None:
     """Count the rows without keeping them. A fault is left for the real reading to name."""
     reader = csv.reader(_lines(file, name), delimiter=separator, skipinitialspace=True)
     by_filling: Counter[bool] = Counter()
     with contextlib.suppress(csv.Error):
-        by_filling.update(map(any, itertools.islice(reader, 2 * (MAX_ROWS + HEADER_SEARCH))))
-    if by_filling[False] > MAX_ROWS:
-        raise InputError(f"{name}: has more than the limit of {MAX_ROWS:,} blank rows.")
-    if by_filling[True] > MAX_ROWS:
+        by_filling.update(map(any, itertools.islice(reader, 2 * (limits.MAX_ROWS + HEADER_SEARCH))))
+    if by_filling[False] > limits.MAX_ROWS:
+        raise InputError(f"{name}: has more than the limit of {limits.MAX_ROWS:,} blank rows.")
+    if by_filling[True] > limits.MAX_ROWS:
         top = list(itertools.islice(_cells(file, name, separator, quoted=separator != "\t"), 2 * HEADER_SEARCH))
         first, _ = next(grid_rows(top, name, score, allowance), (0, {}))
-        if by_filling[True] - sum(any(cells) for number, cells in top if number < first) > MAX_ROWS:
-            raise InputError(f"{name}: {TOO_MANY_ROWS}")
+        limits.check_row_count(by_filling[True] - sum(any(cells) for number, cells in top if number < first), name)
 
 
 def _quotes_pair_up(file: TextIO, name: str) -> bool:
@@ -77,28 +65,26 @@ def _quotes_pair_up(file: TextIO, name: str) -> bool:
 def _cells(file: TextIO, name: str, separator: str, *, quoted: bool) -> Iterator[NumberedCells]:
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(_lines(file, name), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
-    while True:
-        number = reader.line_num + 1
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise InputError(f"{name}:{number}: {CELL_TOO_LARGE} Is a quote open?") from error
-            raise InputError(
-                f"{name}:{number}: a quoted cell is not closed, or has text after its closing quote. "
-                'Inside such a cell, write " as "".'
-            ) from error
-        if len(cells) > MAX_COLUMNS or len("".join(cells)) > SHORT_TEXT:
-            check_cells(cells, f"{name}:{number}")
-        yield number, cells
+    number = 1
+    try:
+        for cells in reader:
+            if len(cells) > limits.MAX_COLUMNS or len("".join(cells)) > limits.SHORT_TEXT:
+                limits.check_cells(cells, f"{name}:{number}")
+            yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(f"{name}:{number}: {limits.CELL_TOO_LARGE} Is a quote open?") from error
+        raise InputError(
+            f"{name}:{number}: a quoted cell is not closed, or has text after its closing quote. "
+            'Inside such a cell, write " as "".'
+        ) from error
 
 
 def _lines(file: TextIO, name: str) -> Iterator[str]:
     file.seek(0)
     for number, line in enumerate(iter(functools.partial(file.readline, MAX_LINE + 1), ""), start=1):
         if len(line) > MAX_LINE:
-            limits = f"the limit of {MAX_LINE >> 20} MiB, and a cell may have {MAX_CELL >> 20} MiB"
-            raise InputError(f"{name}:{number}: the line is over {limits}.")
+            limit = f"the limit of {MAX_LINE >> 20} MiB, and a cell may have {limits.MAX_CELL >> 20} MiB"
+            raise InputError(f"{name}:{number}: the line is over {limit}.")
         yield line

@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 # How many of a row's cells are names that the caller looks for. Zero means that it cannot be the header.
 HeaderScore = Callable[[Sequence[str]], int]
 NumberedCells = tuple[int, list[str]]
+# Each row's number, and its cells by column.
+Rows = Iterator[tuple[int, dict[str, Any]]]
 
 HEADER_SEARCH = 50
 # No column is named by a number, a question or a sentence.
@@ -58,7 +60,7 @@ def _numbered(count: int) -> list[str]:
 
 def grid_rows(
     grid: Iterable[NumberedCells], name: str, score: HeaderScore, allowance: Allowance, *, is_sheet: bool = False
-) -> Iterator[tuple[int, dict[str, Any]]]:
+) -> Rows:
     """Each row under the header. In a sheet, cells to the right of the header are columns without a name."""
     filled = ((number, cells) for number, cells in grid if "".join(cells).strip(" \t\n\u00a0\x1a"))
     if not (top := list(itertools.islice(filled, HEADER_SEARCH))):

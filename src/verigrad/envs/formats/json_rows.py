@@ -6,19 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from verigrad.envs.formats.grid import HeaderScore
-from verigrad.envs.formats.limits import (
-    MAX_COLUMNS,
-    MAX_DEPTH,
-    MAX_ROWS,
-    SHORT_TEXT,
-    TOO_DEEP,
-    TOO_MANY_ROWS,
-    Allowance,
-    check_cells,
-    count_in,
-    memory_of,
-)
+from verigrad.envs.formats import limits
+from verigrad.envs.formats.grid import HeaderScore, Rows
+from verigrad.envs.formats.limits import Allowance
 from verigrad.util.errors import InputError
 
 # Of one object, which may be a whole file that wraps its rows.
@@ -45,26 +35,23 @@ class _Written(float):
 _Object = tuple[int, dict[str, Any], bool]
 
 
-def json_rows(
-    file: TextIO, name: str, score: HeaderScore, allowance: Allowance
-) -> Iterator[tuple[int, dict[str, Any]]]:
+def json_rows(file: TextIO, name: str, score: HeaderScore, allowance: Allowance) -> Rows:
     """Each row with its line, or with its place in the one object that holds them all."""
     _check_counts(file, name, allowance)
     for number, row, is_small in _unwrapped(_objects(file, name), name, score, allowance):
-        if not is_small or len(row) > MAX_COLUMNS:
-            check_cells(list(row.values()), f"{name}:{number}")
+        if not is_small or len(row) > limits.MAX_COLUMNS:
+            limits.check_cells(list(row.values()), f"{name}:{number}")
         yield number, row
 
 
 def _check_counts(file: TextIO, name: str, allowance: Allowance) -> None:
     """Refuse too many rows or values before any is kept."""
     # No JSON value holds this text, so it stands between two rows.
-    if count_in(file, "}\n{", until=MAX_ROWS)[0] >= MAX_ROWS:
-        raise InputError(f"{name}: {TOO_MANY_ROWS}")
-    objects, lists, commas = count_in(file, "{", "[", ",", until=allowance.values_left + 1)
+    limits.check_row_count(limits.count_in(file, "}\n{", until=limits.MAX_ROWS)[0] + 1, name)
+    objects, lists, commas = limits.count_in(file, "{", "[", ",", until=allowance.values_left + 1)
     allowance.spend(name, values=objects + lists + commas)
-    if objects > MAX_ROWS and next(itertools.islice(_objects(file, name), MAX_ROWS, None), None):
-        raise InputError(f"{name}: {TOO_MANY_ROWS}")
+    if objects > limits.MAX_ROWS and next(itertools.islice(_objects(file, name), limits.MAX_ROWS, None), None):
+        limits.check_row_count(objects, name)
     file.seek(0)
 
 
@@ -84,11 +71,10 @@ def _unwrapped(objects: Iterator[_Object], name: str, score: HeaderScore, allowa
     if not lists:
         return iter(top)
     rows = lists.popitem()[1]
-    if len(rows) > MAX_ROWS:
-        raise InputError(f"{name}: {TOO_MANY_ROWS}")
+    limits.check_row_count(len(rows), name)
     # What stands beside the list, such as an instruction, holds for each row.
     shared = {key: value for key, value in whole.items() if isinstance(value, str) and score([key]) and key != "id"}
-    allowance.spend(name, text=len(rows) * sum(map(memory_of, shared.values())))
+    allowance.spend(name, text=len(rows) * sum(map(limits.memory_of, shared.values())))
     return ((number, shared | row, False) for number, row in enumerate(rows, start=1))
 
 
@@ -135,14 +121,14 @@ def _objects(file: TextIO, name: str) -> Iterator[_Object]:
         except UnicodeEncodeError as error:
             raise InputError(f"{name}:{line}: the row holds half of a character, as a text cut short can.") from error
         except RecursionError as error:
-            raise InputError(f"{name}:{line}: {TOO_DEEP}") from error
+            raise InputError(f"{name}:{line}: {limits.TOO_DEEP}") from error
         except ValueError as error:
             raise InputError(f"{name}:{line}: the row holds too long a number.") from error
         if not isinstance(row, dict):
             raise InputError(f"{name}:{line}: expected a JSON object.")
-        is_small = end - position <= 2 * MAX_DEPTH or (
-            end - position <= SHORT_TEXT
-            and text.count("[", position, end) + text.count("{", position, end) <= MAX_DEPTH
+        is_small = end - position <= 2 * limits.MAX_DEPTH or (
+            end - position <= limits.SHORT_TEXT
+            and text.count("[", position, end) + text.count("{", position, end) <= limits.MAX_DEPTH
         )
         yield line, row, is_small
         position = end

@@ -17,8 +17,6 @@ SHORT_TEXT = MAX_CELL // 4
 # What an item of a list adds to its cell's size: a digit and a comma, as in the shortest JSON.
 ITEM_BYTES = 2
 
-TOO_MANY_ROWS = f"has more than the limit of {MAX_ROWS:,} rows."
-TOO_MANY_COLUMNS = f"the row has more than the limit of {MAX_COLUMNS:,} columns."
 CELL_TOO_LARGE = f"a cell is over the limit of {MAX_CELL >> 20} MiB."
 TOO_DEEP = f"the row is nested too deeply: the limit is {MAX_DEPTH} levels."
 
@@ -82,10 +80,19 @@ def checked_size(path: Path, name: str | None = None) -> int:
     return size
 
 
+def check_row_count(count: int, name: str) -> None:
+    if count > MAX_ROWS:
+        raise InputError(f"{name}: has more than the limit of {MAX_ROWS:,} rows.")
+
+
+def check_column_count(count: int, place: str) -> None:
+    if count > MAX_COLUMNS:
+        raise InputError(f"{place}: the row has more than the limit of {MAX_COLUMNS:,} columns.")
+
+
 def check_cells(cells: Sequence[Any], place: str) -> None:
     """Refuse a row that has too many cells, or one that is too large or nested too deeply."""
-    if len(cells) > MAX_COLUMNS:
-        raise InputError(f"{place}: {TOO_MANY_COLUMNS}")
+    check_column_count(len(cells), place)
     for cell in cells:
         if _size(cell, place, MAX_DEPTH) > MAX_CELL:
             raise InputError(f"{place}: {CELL_TOO_LARGE}")

@@ -11,20 +11,9 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from verigrad.envs.formats.grid import HEADER_SEARCH, HeaderScore, NumberedCells, grid_rows
-from verigrad.envs.formats.limits import (
-    CELL_TOO_LARGE,
-    MAX_BYTES,
-    MAX_CELL,
-    MAX_COLUMNS,
-    MAX_ROWS,
-    SHORT_TEXT,
-    TOO_MANY_COLUMNS,
-    TOO_MANY_ROWS,
-    Allowance,
-    check_cells,
-    memory_of,
-)
+from verigrad.envs.formats import limits
+from verigrad.envs.formats.grid import HEADER_SEARCH, HeaderScore, NumberedCells, Rows, grid_rows
+from verigrad.envs.formats.limits import Allowance
 from verigrad.util.errors import InputError, suggest
 
 MAX_UNPACKED_BYTES = 2**31
@@ -32,16 +21,14 @@ MAX_UNPACKED_BYTES = 2**31
 _ELEMENTS_A_BYTE = 5
 _ELEMENTS_OF_ANY = 1_000_000
 # XML writes a byte in up to 7, as in `_x000D_`.
-_LONGEST_TEXT = 7 * MAX_CELL
+_LONGEST_TEXT = 7 * limits.MAX_CELL
 _NEVER_OPENED = ("xl/media/", "xl/calcChain")
 _STRICT_NAMESPACE = re.compile(rb"http://purl\.oclc\.org/ooxml/(spreadsheetml|officeDocument)/")
 _FIXED_POINT = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%)?(?:_.|\\? )*(?:;.*)?")
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 
 
-def workbook_rows(
-    path: Path, name: str, score: HeaderScore, sheet: str | None, allowance: Allowance
-) -> Iterator[tuple[int, dict[str, Any]]]:
+def workbook_rows(path: Path, name: str, score: HeaderScore, sheet: str | None, allowance: Allowance) -> Rows:
     """Each row of `sheet` with its number, or of the one sheet that holds tasks."""
     try:
         _check_archive(path, name, allowance)
@@ -69,11 +56,11 @@ def workbook_rows(
 def _within_limits(rows: Iterator[NumberedCells], name: str, allowance: Allowance) -> Iterator[NumberedCells]:
     total = 0
     for number, cells in rows:
-        length = sum(map(memory_of, cells))
+        length = sum(map(limits.memory_of, cells))
         total += length
-        if length > SHORT_TEXT:
-            check_cells(cells, f"{name}:{number}")
-        if total > MAX_BYTES:
+        if length > limits.SHORT_TEXT:
+            limits.check_cells(cells, f"{name}:{number}")
+        if total > limits.MAX_BYTES:
             allowance.check(f"{name}:{number}", text=total)
         allowance.spend(name, number, text=length)
         yield number, cells
@@ -104,8 +91,8 @@ def _check_archive(path: Path, name: str, allowance: Allowance) -> None:
                 if b"<!ENTITY" in piece:
                     raise InputError(f"{place}: defines XML entities, which no spreadsheet writes.")
                 rows += piece.count(b"</row>") + piece.count(b":row>")
-                if rows > MAX_ROWS + 1:
-                    raise InputError(f"{name}: {TOO_MANY_ROWS}")
+                # One is the header.
+                limits.check_row_count(rows - 1, name)
 
 
 def _xml_members(archive: zipfile.ZipFile) -> list[str]:
@@ -121,7 +108,7 @@ def _pieces(archive: zipfile.ZipFile, member: str, place: str) -> Iterator[bytes
             text = rest + more.replace(b"\0", b"")
             cut = max(text.rfind(b"</"), text.rfind(b"/>") + 2 if b"/>" in text else 0)
             if len(text) - cut > _LONGEST_TEXT:
-                raise InputError(f"{place}: {CELL_TOO_LARGE}")
+                raise InputError(f"{place}: {limits.CELL_TOO_LARGE}")
             yield text[:cut]
             rest = text[cut:]
     yield rest
@@ -196,10 +183,9 @@ def _row_texts(cells: list[dict[str, Any]], formats: dict[int, str], name: str, 
     sound = (cell for cell in cells if cell["data_type"] != "e")
     texts = {cell["column"]: _shown(cell["value"], formats.get(cell["style_id"], "")) for cell in sound}
     width = max((column for column, text in texts.items() if text and not text.isspace()), default=0)
-    if width > MAX_COLUMNS:
-        raise InputError(f"{name}:{number}: {TOO_MANY_COLUMNS}")
-    if width and number > MAX_ROWS:
-        raise InputError(f"{name}:{number}: the row is past the limit of {MAX_ROWS:,} rows.")
+    limits.check_column_count(width, f"{name}:{number}")
+    if width and number > limits.MAX_ROWS:
+        raise InputError(f"{name}:{number}: the row is past the limit of {limits.MAX_ROWS:,} rows.")
     return [texts.get(column, "") for column in range(1, width + 1)]
 
 

@@ -116,8 +116,9 @@ class _Calibrator:
         self._answered = [task for task in sample.tasks if task["answer"]]
         self._code = file_of(entry.name).read_text(errors="replace") if names_function(entry.name) else ""
         self._read = set(function.process.parameters) - {*OF_THE_TRAINER, "completion", "task"}
-        columns = {name for task in sample.tasks for name in columns_of(task, Calling())}
-        self._read |= columns.intersection(function.process.literals)
+        self._answer_columns = {name for task in self._answered for name in answer_columns(task)}
+        self._offered = {name for task in sample.tasks for name in columns_of(task, Calling())}
+        self._read |= self._offered.intersection(function.process.literals)
         self._mishaps = 0
 
     def run(self) -> Calibration:
@@ -162,22 +163,22 @@ class _Calibrator:
         """The columns of any row. A function that needs another is refused."""
         process, tasks = self._function.process, self._sample.tasks
         own = dict.fromkeys(name for task in tasks for name in row_of(task))
-        offered = {name for task in tasks for name in columns_of(task, Calling())} | {*own}
+        columns = tuple(dict.fromkeys([*own, *map(plain_name, own)]))
         if process.takes_groups:
-            offered |= set(OF_THE_TRAINER)
+            offered = {*self._offered, *own, *OF_THE_TRAINER}
         else:
-            offered = (offered - {"solution", "ground_truth"}) | {*own, *map(plain_name, own), "completion", "task"}
+            offered = (self._offered - {"solution", "ground_truth"}) | {*columns, "completion", "task"}
         for name, is_required in process.parameters.items():
             if is_required and name not in offered:
                 raise InputError(
                     f"{process.name}: needs '{name}', which is no column of the tasks and none of its options. "
                     f"{suggest(name, own or ['question', 'answer'])}"
                 )
-        return tuple(dict.fromkeys([*own, *map(plain_name, own)]))
+        return columns
 
     def _reads_answer(self) -> bool:
-        names = {name for task in self._answered for name in answer_columns(task)}
-        return bool(self._answered) and not {*names, *map(plain_name, names), "answer"}.isdisjoint(self._read)
+        names = {*self._answer_columns, *map(plain_name, self._answer_columns), "answer"}
+        return bool(self._answered) and not names.isdisjoint(self._read)
 
     def _looks_for_a_form(self) -> bool:
         """Whether a search is of use. A function that reads nothing of a task cannot tell its answer from another."""
@@ -186,10 +187,8 @@ class _Calibrator:
     def _kinds(self) -> list[list[Task]]:
         """The tasks that have answers, by the labels that the function reads. It may be meant for only one kind."""
         rows = [row_of(task) | {"category": task["category"]} for task in self._answered]
-        answers = {name for task in self._answered for name in answer_columns(task)}
-        names = [
-            name for name in {*self._read, "category"} - answers if len({str(r.get(name)) for r in rows}) <= _KINDS
-        ]
+        labels = {*self._read, "category"} - self._answer_columns
+        names = [name for name in labels if len({str(row.get(name)) for row in rows}) <= _KINDS]
         kinds = defaultdict(list)
         for task, row in zip(self._answered, rows, strict=True):
             kinds[tuple(str(row.get(name)) for name in names)].append(task)

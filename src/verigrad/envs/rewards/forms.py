@@ -42,16 +42,11 @@ def as_answer(text: str) -> Answer:
 
 def likely_forms(stated: str, code: str, instructions: Iterable[str]) -> list[str]:
     """The pipeline's own form, the usual ones, and those that the function's code and the prompt hint at."""
-    literals = list(_literals(code))
+    constants = (node.value for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant))
+    literals = [each for each in constants if isinstance(each, str)]
     tags = list(dict.fromkeys(_TAG.findall("\n".join([*literals, *instructions]))))
     hinted = dict.fromkeys([*_in_tags(tags), *filter(None, map(_from_pattern, literals)), *_after_markers(literals)])
     return list(dict.fromkeys([stated, *_USUAL, *list(hinted)[:_MOST_FROM_HINTS]]))
-
-
-def _literals(code: str) -> Iterator[str]:
-    for node in ast.walk(ast.parse(code)):
-        if isinstance(node, ast.Constant) and isinstance(node.value, str):
-            yield node.value
 
 
 def _in_tags(tags: list[str]) -> Iterator[str]:

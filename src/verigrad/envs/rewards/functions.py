@@ -26,6 +26,7 @@ from verigrad.util.redaction import redact
 from verigrad.util.user_code import describe_failure, load_function, names_function
 
 _OF_A_GROUP = {"completions", "completion_ids", "prompts"}
+_VARIADIC = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
 _TRL_NAME = re.compile(r"get_\w+|\w+_reward$")
 _LONGEST_TEXT = 2000
 _TRUTH = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
@@ -58,30 +59,24 @@ class RewardFunction:
         self._function = _with_options(name, load_function(name) if names_function(name) else _from_trl(name), options)
         self.network = NetworkUse()
         self._options = options.keys()
-        self._parameters = _parameters(self._function)
+        self._parameters = inspect.signature(self._function).parameters
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in self._parameters.values())
         self.takes_groups = "completion" not in self._parameters
-        if self.takes_groups and not _is_for_trl(self._function):
+        if self.takes_groups and not _is_for_trl(self._parameters):
             raise InputError(
                 f"{name}: has no parameter named 'completion', or 'completions' as in TRL. "
                 "Write it as, for example, `def reward(completion, answer)`."
             )
-
-    @property
-    def parameters(self) -> dict[str, bool]:
-        """The parameters that a task is to fill, and whether each must be."""
-        return {
-            name: each.default is each.empty
-            for name, each in self._parameters.items()
-            if name not in self._options and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        # The parameters that a task is to fill, and whether each must be.
+        self.parameters = {
+            key: each.default is each.empty
+            for key, each in self._parameters.items()
+            if key not in options and each.kind not in _VARIADIC
         }
-
-    @property
-    def literals(self) -> list[str]:
-        """The texts in its body, among which are the keys that it takes from `**kwargs`."""
-        function = inspect.unwrap(getattr(self._function, "func", self._function))
-        constants = getattr(getattr(function, "__code__", None), "co_consts", ())
-        return [each for each in constants if isinstance(each, str)] if self._takes_any else []
+        # The texts in its body, among which are the keys that it takes from `**kwargs`.
+        body = inspect.unwrap(getattr(self._function, "func", self._function))
+        constants = getattr(getattr(body, "__code__", None), "co_consts", ())
+        self.literals = [each for each in constants if isinstance(each, str)] if self._takes_any else []
 
     def __call__(
         self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool = False
@@ -175,27 +170,20 @@ def _truth(fields: Mapping[str, Any], key: str) -> bool | None:
     return _TRUTH[value.strip().lower()]
 
 
-def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(function).parameters
-
-
-def _is_for_trl(function: Callable[..., Any]) -> bool:
-    parameters = _parameters(function)
-    only_keywords = bool(parameters) and all(
-        each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in parameters.values()
-    )
+def _is_for_trl(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    only_keywords = bool(parameters) and all(each.kind in _VARIADIC for each in parameters.values())
     return only_keywords or not _OF_A_GROUP.isdisjoint(parameters)
 
 
 def _with_options(name: str, function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
     """Bind the options. A function that takes no completion is a factory, as TRL's `get_*` functions are."""
     try:
-        inspect.signature(function).bind_partial(**options)
-        is_maker = "completion" not in _parameters(function) and not _is_for_trl(function)
-        needs_nothing = all(each.default is not each.empty for each in _parameters(function).values())
-        if inspect.isclass(inspect.unwrap(function)) or (
-            is_maker and (options or needs_nothing or not names_function(name))
-        ):
+        signature = inspect.signature(function)
+        signature.bind_partial(**options)
+        takes_no_answer = "completion" not in signature.parameters and not _is_for_trl(signature.parameters)
+        needs_nothing = all(each.default is not each.empty for each in signature.parameters.values())
+        is_factory = takes_no_answer and (options or needs_nothing or not names_function(name))
+        if is_factory or inspect.isclass(inspect.unwrap(function)):
             if not callable(made := function(**options)):
                 raise TypeError("it has no parameter named 'completion' or 'completions', and makes no function")
             return made

@@ -35,7 +35,10 @@ def outage_behind(error: BaseException) -> Outage:
 def network_outage_behind(error: BaseException) -> Outage:
     if _is_in_answer(error):
         return None
-    chain = list(_with_causes(error))
+    chain = [error]
+    for each in chain:
+        inner = [each.__cause__, each.__context__, *getattr(each, "exceptions", ())]
+        chain += [cause for cause in inner if isinstance(cause, BaseException) and cause not in chain]
     names = " ".join(type(each).__name__ for each in chain)
     statuses = [status for each in chain if (status := _http_status(each))]
     if any(status in _STATUSES_OF_AN_OUTAGE for status in statuses) or any(map(_has_no_route, chain)):
@@ -43,14 +46,6 @@ def network_outage_behind(error: BaseException) -> Outage:
     if statuses or _DROPPED.search(names) or _STALLED.search(names):
         return "possible"
     return "sure" if _UNREACHABLE.search(names) else None
-
-
-def _with_causes(error: BaseException) -> Iterator[BaseException]:
-    chain = [error]
-    for each in chain:
-        yield each
-        inner = [each.__cause__, each.__context__, *getattr(each, "exceptions", ())]
-        chain += [cause for cause in inner if isinstance(cause, BaseException) and cause not in chain]
 
 
 def _http_status(error: BaseException) -> int | None:

@@ -37,23 +37,6 @@ class Trial(NamedTuple):
         return right.value - wrong.value
 
 
-class Scale(NamedTuple):
-    # None if it differs from task to task.
-    pass_mark: float | None
-    # Whether a near miss or a hedge passes.
-    is_lenient: bool
-
-
-class _Probes(NamedTuple):
-    """Scores on one task, in the best form."""
-
-    far_miss: Score | None
-    near_misses: Sequence[Score | None]
-    # The right answer between spaces, and after more and more words.
-    spaced: Sequence[Score | None]
-    longer: Sequence[Score | None]
-
-
 def value_of(score: Score | None) -> float:
     return 0.0 if score is None or score.value is None else score.value
 
@@ -70,8 +53,11 @@ def find_scale(
     in_other_forms: Sequence[Trial],
     leading: Sequence[Trial],
     stated: float | None,
-) -> Scale:
-    """Find the pass mark. `leading` are the trials of the best form in which the right answer scored higher."""
+) -> tuple[float | None, bool]:
+    """Find the pass mark, which is None if it differs from task to task, and whether a near miss or a hedge passes.
+
+    `leading` are the trials of the best form in which the right answer scored higher.
+    """
     first = leading[0]
     answer, wrong = first.task["answer"], first.wrong_answer
 
@@ -79,19 +65,27 @@ def find_scale(
         return score(first.task, [forms.written(first.form, text) for text in texts])
 
     # A function that stalls on wrong answers would do so on each of these.
-    is_slow = any(trial.wrong and trial.wrong.status == "timeout" for trial in leading)
-    if is_slow:
-        return Scale(min(value_of(trial.right) for trial in leading), is_lenient=False)
+    if any(trial.wrong and trial.wrong.status == "timeout" for trial in leading):
+        return min(value_of(trial.right) for trial in leading), False
     far, *near = scores([forms.far_miss(answer), *forms.near_misses(answer)])
     hedges = scores([f"{answer} or {wrong}", f"{wrong} or {answer}"])
-    spaced = scores([f" {answer} ", f"   {answer}   "])
+    spaced = set(map(value_of, scores([f" {answer} ", f"   {answer}   "])))
     padded = [forms.written(f"{forms.THOUGHT} " * count + f"\n{first.form}", answer) for count in _PADDINGS]
-    mark = _pass_mark(in_other_forms, leading, _Probes(far, near, spaced, score(first.task, padded)))
+    longer = set(map(value_of, score(first.task, padded)))
+    misses = [each.value for each in (far, *near) if each and each.value is not None]
+    mark = _pass_mark(in_other_forms, leading, misses, spaced, longer)
     used = next(each for each in (stated, mark, value_of(first.right)) if each is not None)
-    return Scale(mark, any(passes(each, used) for each in (*near, *hedges)))
+    return mark, any(passes(each, used) for each in (*near, *hedges))
 
 
-def _pass_mark(in_other_forms: Sequence[Trial], leading: Sequence[Trial], probes: _Probes) -> float | None:
+def _pass_mark(
+    in_other_forms: Sequence[Trial],
+    leading: Sequence[Trial],
+    misses: list[float],
+    spaced: set[float],
+    longer: set[float],
+) -> float | None:
+    """The last three are scores on one task: of misses, and of its answer between spaces and after many words."""
     first = leading[0]
     top, gap = value_of(first.right), first.gap
     by_task = {value_of(trial.right) for trial in leading}
@@ -100,17 +94,15 @@ def _pass_mark(in_other_forms: Sequence[Trial], leading: Sequence[Trial], probes
         in_other_forms = [trial for trial in in_other_forms if value_of(trial.right) or not has_failed(trial.wrong)]
     # A bonus for form lifts right and wrong answers alike, and a right answer does not need it.
     in_full = {value_of(trial.right) for trial in in_other_forms if trial.gap >= (1 - _SAME) * gap}
-    misses = [each.value for each in (probes.far_miss, *probes.near_misses) if each and each.value is not None]
     # One that gets full marks shows leniency, and no partial credit.
     misses = [top - gap, *(value for value in misses if value < top)]
     bottom, highest_miss = min(misses), max(misses)
     if highest_miss - bottom > (_SAME if len(by_task) == 1 else _NOISE) * (top - bottom):
         # It gives partial credit, so only full marks are right. Some take points off for any spaces around the answer.
-        spaced = set(map(value_of, probes.spaced))
         is_a_step = len(spaced) == 1 and min(spaced) > highest_miss
         return min({top, *in_full, *(spaced if is_a_step else ())}) if len(by_task) == 1 else None
 
-    by_length = {value for value in map(value_of, probes.longer) if value - bottom >= gap / 2 and value != top}
+    by_length = {value for value in longer if value - bottom >= gap / 2 and value != top}
     by_form = {value_of(trial.right) for trial in in_other_forms if _MOST * gap <= trial.gap < (1 - _SAME) * gap}
     lowest = min({*by_task, *in_full, *by_length, *by_form})
     if not by_length and len(by_task) == 1 and len(by_form) < 2:

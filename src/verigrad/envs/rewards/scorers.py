@@ -149,7 +149,10 @@ class FunctionScorer(Scorer):
             return passes(score, 1.0 if self.pass_mark is None else self.pass_mark)
         if self.pass_mark is not None and not passes(score, self.pass_mark):
             return False
-        mark = self._mark_of(task)
+        key = task["question"], task["answer"], task.get("row")
+        if self._last_mark[0] != key:
+            self._last_mark = key, self._mark_of(task)
+        mark = self._last_mark[1]
         if mark == math.inf or not passes(score, mark):
             return False
         is_stated = score.correct is not None or self.entry.pass_mark is not None
@@ -191,12 +194,6 @@ class FunctionScorer(Scorer):
 
     def _mark_of(self, task: Mapping[str, Any]) -> float:
         """This task's pass mark, or infinity if any answer gets full marks, as when a reference cannot be parsed."""
-        key = task["question"], task["answer"], task.get("row")
-        if self._last_mark[0] != key:
-            self._last_mark = key, self._find_mark_of(task)
-        return self._last_mark[1]
-
-    def _find_mark_of(self, task: Mapping[str, Any]) -> float:
         known = self.calibration
         usual = max(known.values) if self.pass_mark is None else self.pass_mark
         is_costly = self._function.process.is_networked or any(score.status == "timeout" for score in known.scores)
@@ -210,9 +207,8 @@ class FunctionScorer(Scorer):
         if self.pass_mark is None and (own := score(task["answer"])) and own.value is not None:
             usual = value_of(own)
         wrong = (forms.far_miss(task["answer"]), wrong_answer_for(task, self._sample.tasks))
-        in_full = (
-            usual if self.pass_mark is None else min(value_of(each.right) for each in known.trials if each.gap > 0)
-        )
+        references = (value_of(trial.right) for trial in known.trials if trial.gap > 0)
+        in_full = usual if self.pass_mark is None else min(references)
         return math.inf if all(passes(score(text), in_full) for text in wrong) else usual
 
     def _evidence(self) -> Evidence:
@@ -248,12 +244,10 @@ def built_in_scorer(
         return InProcessScorer(entry, step_by_step(FAMILIES[entry.name], processes.reward.partial_credit).verify)
     if entry.name in FAMILIES:
         return InProcessScorer(entry, VERIFIERS[entry.name])
-    is_quick = entry.name in QUICK
-    scorer = (
-        InProcessScorer(entry, load_built_in(entry.name, entry.options))
-        if is_quick
-        else SubprocessScorer(entry, processes)
-    )
+    if entry.name in QUICK:
+        scorer: Scorer = InProcessScorer(entry, load_built_in(entry.name, entry.options))
+    else:
+        scorer = SubprocessScorer(entry, processes)
     if entry.name == "format":
         scorer.evidence = Evidence.NONE
     elif _checks_only_shape(entry, sample):

@@ -3,13 +3,13 @@
 import contextlib
 import json
 import os
-import selectors
 import subprocess
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import IO, Any
 
@@ -59,7 +59,9 @@ class VerifierProcess:
         request = {"task": dict(task), "answers": answers, "calling": calling, "watch": watch}
         with self._lock:
             if not self._stop.alive:
-                self._refuse_edited_code()
+                with contextlib.chdir(self._home):
+                    if pin_verifier(self._entry) != self._pins:
+                        raise RunError(f"{self.name}: has changed during the run. Put it back, and run it again.")
                 self._start()
             try:
                 found = self._ask(request, seconds)
@@ -81,11 +83,6 @@ class VerifierProcess:
         """Have the next call start from a fresh import, in case an answer has damaged the module's state."""
         with self._lock:
             self._stop()
-
-    def _refuse_edited_code(self) -> None:
-        with contextlib.chdir(self._home):
-            if pin_verifier(self._entry) != self._pins:
-                raise RunError(f"{self._entry.name}: has changed during the run. Put it back, and run it again.")
 
     def _start(self) -> None:
         self._process = ChildProcess(
@@ -140,14 +137,12 @@ class VerifierProcess:
     def _wait_for(self, reply: IO[bytes], seconds: float) -> None:
         """Wait for the reply, and pass on what the process prints meanwhile, or a full pipe would hold it up."""
         deadline = time.monotonic() + seconds
-        with selectors.DefaultSelector() as selector:
-            selector.register(reply, selectors.EVENT_READ)
-            selector.register(self._printed.pipe, selectors.EVENT_READ)
-            while not any(ready.fileobj is reply for ready, _ in selector.select(deadline - time.monotonic())):
-                if time.monotonic() >= deadline:
-                    raise TimeoutError(f"it took more than {seconds:g} seconds.")
-                if not self._printed.forward() and self._printed.pipe in selector.get_map():
-                    selector.unregister(self._printed.pipe)
+        pipes = [reply.fileno(), self._printed.pipe.fileno()]
+        while reply.fileno() not in wait(pipes, deadline - time.monotonic()):
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"it took more than {seconds:g} seconds.")
+            if not self._printed.forward():
+                pipes = [reply.fileno()]
 
 
 class _OutputForwarder:

@@ -65,16 +65,9 @@ def main() -> None:
     except InputError as error:
         reply({"refusal": str(error)})
         return
-    reply(
-        {
-            "takes_groups": scorer.takes_groups,
-            "parameters": scorer.parameters,
-            "literals": scorer.literals,
-            "files": files,
-            # With any that the function's file has put in the environment.
-            "secrets": known_secrets(),
-        }
-    )
+    about = {"takes_groups": scorer.takes_groups, "parameters": scorer.parameters, "literals": scorer.literals}
+    # The secrets include any that the function's file has put in the environment.
+    reply({**about, "files": files, "secrets": known_secrets()})
     for request in map(json.loads, requests):
         answers = [Answer(*answer) for answer in request["answers"]]
         attempts = scorer.network.attempts

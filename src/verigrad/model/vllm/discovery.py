@@ -48,15 +48,12 @@ def _choose(config: "AnyText") -> tuple[str, str]:
         return "local", "no GPU is in use"
     if not find_vllm(config.sampler.vllm.command):
         return "local", "vLLM is not installed (`make vllm`, in a checkout of verigrad)"
-    if config.lora.enabled and _is_float32_on_gpu(config.model.dtype):
-        return "local", "vLLM takes no adapter in float32 on a GPU"
+    if config.lora.enabled:
+        from verigrad.model.build import choose_dtype
+
+        if choose_dtype(config.model.dtype, "cuda", adapter=True) == "float32":
+            return "local", "vLLM takes no adapter in float32 on a GPU"
     return "vllm", "it is installed and there is a GPU"
-
-
-def _is_float32_on_gpu(dtype: str) -> bool:
-    from verigrad.model.build import choose_dtype
-
-    return choose_dtype(dtype, "cuda", adapter=True) == "float32"
 
 
 def _has_gpu() -> bool:

@@ -6,28 +6,40 @@ import socket
 import tempfile
 import uuid
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 from verigrad.config.text_settings import TextSettings
 from verigrad.model.build import load_dequantized
 from verigrad.model.policy import Policy
+from verigrad.model.rescoring import ask_for_logprobs
 from verigrad.model.sampling.interface import Limits, Request, StoppingCriteria
 from verigrad.model.vllm.client import Server, as_body, as_completion
-from verigrad.model.vllm.logprob_check import Group, refuse_disagreement, trainers_logprobs
 from verigrad.model.vllm.own_server import own_processes
 from verigrad.model.vllm.pool import Answer, Answers, Pool
 from verigrad.model.vllm.weight_sync import Snapshots
-from verigrad.types import Completion, Weights
+from verigrad.types import Completion, Exchange, Weights
+from verigrad.util.errors import RunError
 from verigrad.util.hashing import digest
 from verigrad.util.memory import TokenBudget
 
 _PROBES_A_SERVER = 4
 _PROBE_TOKENS = 16
+# How much of what was sampled is compared with the trainer's log-probabilities.
+_ANSWERS_A_SERVER = 8
+_TOKENS_AN_ANSWER = 256
+
+
+class _Group(NamedTuple):
+    url: str
+    request: Request
+    completions: list[Completion]
 
 
 class Pending(NamedTuple):
@@ -64,11 +76,11 @@ class VllmSampler:
         groups = self._groups(pending.requests, pending.limits, answers.to_requests)
         probed = [group for own in answers.to_probes for group in self._groups(pending.probes, brief, own)]
         with policy.using(pending.weights) if pending.weights else contextlib.nullcontext():
-            refuse_disagreement(policy, probed or groups, self._settings.max_logprob_gap, self._budget)
+            self._refuse_disagreement(probed or groups)
             if not probed:
                 return [group.completions for group in groups]
             sampled = [(group.request, each.ids) for group in groups for each in group.completions]
-            logprobs = iter(trainers_logprobs(policy, sampled, self._budget))
+            logprobs = iter(self._trainers_logprobs(sampled))
         return [[replace(each, logprobs=next(logprobs)) for each in group.completions] for group in groups]
 
     def close(self) -> None:
@@ -89,12 +101,46 @@ class VllmSampler:
     def _probe_limits(limits: Limits) -> Limits:
         return Limits(min(limits.max_new_tokens, _PROBE_TOKENS))
 
-    def _groups(self, requests: Sequence[Request], limits: Limits, answers: Sequence[Answer]) -> list[Group]:
+    def _groups(self, requests: Sequence[Request], limits: Limits, answers: Sequence[Answer]) -> list[_Group]:
         ending = StoppingCriteria(self._policy, limits)
         return [
-            Group(answer.url, request, [as_completion(choice, ending) for choice in answer.choices])
+            _Group(answer.url, request, [as_completion(choice, ending) for choice in answer.choices])
             for request, answer in zip(requests, answers, strict=True)
         ]
+
+    def _refuse_disagreement(self, groups: Sequence[_Group]) -> None:
+        """Raise if a few answers of any server differ too much from the trainer's, in the mean a token."""
+        limit = self._settings.max_logprob_gap
+        by_server: dict[str, list[_Group]] = defaultdict(list)
+        for group in groups:
+            by_server[group.url].append(group)
+        for url, served in by_server.items():
+            # Greedy answers say nothing of how a server applies the temperature.
+            chosen = sorted(served, key=lambda group: group.request.temperature == 0)[:_ANSWERS_A_SERVER]
+            asked = [(group.request, group.completions[0].ids[:_TOKENS_AN_ANSWER]) for group in chosen]
+            gap = fmean(
+                abs(own - theirs)
+                for group, logprobs in zip(chosen, self._trainers_logprobs(asked), strict=True)
+                for own, theirs in zip(logprobs, group.completions[0].logprobs, strict=False)
+            )
+            if not gap <= limit:
+                raise RunError(
+                    f"{url} samples from another policy than the one being trained: their log-probabilities differ by "
+                    f"{gap:.2g} a token, and sampler.vllm.max_logprob_gap is {limit:g}. A server must serve model.name "
+                    "at the same revision and precision, with --logprobs-mode processed_logprobs and "
+                    "--generation-config vllm."
+                )
+
+    def _trainers_logprobs(self, answers: Sequence[tuple[Request, Sequence[int]]]) -> list[list[float]]:
+        """The trainer's log-probabilities of the answers, each at its own request's temperature."""
+        by_temperature: dict[float, list[int]] = defaultdict(list)
+        for number, (request, _) in enumerate(answers):
+            by_temperature[request.temperature or 1.0].append(number)
+        found: dict[int, list[float]] = {}
+        for temperature, numbers in by_temperature.items():
+            rows = [Exchange(answers[number][0].prompt_ids, answers[number][1]) for number in numbers]
+            found.update(zip(numbers, ask_for_logprobs(self._policy, rows, temperature, self._budget), strict=True))
+        return [found[number] for number in range(len(answers))]
 
     @cached_property
     def _engine(self) -> tuple[Snapshots, Pool]:

@@ -38,9 +38,8 @@ class Snapshots:
             name = f"{self._owner}-{uuid.uuid4().hex}"
             with replacing_folder(self._folder / name) as staged:
                 policy.save(staged)
-            self._written.append(
-                (content, Snapshot(name, self._owner, str(self._on_server / name), policy.has_adapter))
-            )
+            snapshot = Snapshot(name, self._owner, str(self._on_server / name), policy.has_adapter)
+            self._written.append((content, snapshot))
             if len(self._written) > _KEPT:
                 shutil.rmtree(self._folder / self._written.pop(0)[1].name, ignore_errors=True)
         return self._written[-1][1]
