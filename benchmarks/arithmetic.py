@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from verigrad.model.fast.compiled import CompiledSteps
-from verigrad.model.fast.linear import product
+from verigrad.model.fast.lean_modules import product
 
 
 def weight_counts(model: Any) -> tuple[int, int]:

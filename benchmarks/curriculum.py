@@ -15,10 +15,9 @@ from verigrad.experiments.plans import resolve_plan
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.job import Job
 from verigrad.loop.splits import write_splits
+from verigrad.store.parquet import read_whole_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.stored_rounds import read_whole_table
-from verigrad.text.evaluation.gain import paired_gain
-from verigrad.text.evaluation.scores import accuracy
+from verigrad.text.evaluation.scores import accuracy, paired_gain
 from verigrad.text.splits import draw_split
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.types import Row

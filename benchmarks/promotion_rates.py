@@ -15,7 +15,7 @@ from scipy.special import ndtri
 
 from verigrad.config.text_settings import Promotion
 from verigrad.experiments.continual.gate import Outcome, against_records, decide, next_holders, next_start
-from verigrad.text.evaluation.gain import Tally
+from verigrad.text.evaluation.scores import Tally
 
 # The validation share of 500 rows, and of 50 more a night.
 FIRST_TASKS, TASKS_A_NIGHT = 62, 6

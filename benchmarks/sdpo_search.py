@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from verigrad.algorithms.reprompt import Hints, teacher_prompt
-from verigrad.algorithms.sdpo import Sdpo
+from verigrad.algorithms.sdpo import Hints, Sdpo, teacher_prompt
 from verigrad.config.overrides import as_overrides
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.experiments.kinds import require_text, settings_class
@@ -22,7 +21,7 @@ from verigrad.loop.job import Job
 from verigrad.loop.plan import Plan
 from verigrad.loop.splits import write_splits
 from verigrad.loop.summary import read_curves
-from verigrad.model.adapters import write_adapter
+from verigrad.model.loading import write_adapter
 from verigrad.model.renderer import encode_answer
 from verigrad.problems import VERIFIERS
 from verigrad.problems.verifiers.verdict import Verifier

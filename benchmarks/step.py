@@ -19,9 +19,8 @@ import torch
 import workloads
 from arithmetic import OperationCounter, peak_operations_a_second
 
-from verigrad.config.reward import VerifierEntry
-from verigrad.envs.rewards.judge import Judge
-from verigrad.envs.rewards.rubric import Rubric
+from verigrad.config.text_settings import VerifierEntry
+from verigrad.envs.rewards.judge import Judge, Rubric
 from verigrad.envs.rewards.scorers import InProcessScorer
 from verigrad.experiments.kinds import kind_of
 from verigrad.loop.ledger import Ledger

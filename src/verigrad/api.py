@@ -15,8 +15,8 @@ from verigrad.experiments.launch import Launch, run_directly
 from verigrad.experiments.torchrun import led_by_first_rank
 from verigrad.experiments.workspace import Workspace
 from verigrad.store.files import read_json
+from verigrad.store.parquet import read_whole_table
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
-from verigrad.store.stored_rounds import read_whole_table
 from verigrad.util.errors import InputError, suggest
 from verigrad.util.paths import find_root
 from verigrad.util.telemetry import turn_off_telemetry

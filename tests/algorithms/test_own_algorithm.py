@@ -23,7 +23,7 @@ from tiny import (
 from verigrad.algorithms.registry import BUILT_IN, find_algorithm
 from verigrad.experiments.launch import write_reports
 from verigrad.experiments.workspace import Workspace
-from verigrad.store.stored_rounds import read_whole_table
+from verigrad.store.parquet import read_whole_table
 from verigrad.util.errors import InputError
 
 EXAMPLE = ROOT / "examples" / "algorithms" / "reinforce.py"

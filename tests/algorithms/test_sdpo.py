@@ -4,9 +4,9 @@ import pytest
 import torch
 from tiny import has_an_e, one_batch
 
-from verigrad.algorithms.reprompt import Hints, Reprompt, hints_for, teacher_prompt, write_reprompt
+from verigrad.algorithms.sdpo import Hints, Reprompt, hints_for, teacher_prompt, write_reprompt
 from verigrad.problems.verifiers.verdict import right, wrong
-from verigrad.store.stored_rounds import read_whole_table
+from verigrad.store.parquet import read_whole_table
 from verigrad.text.checks.answers import check_teacher, probe
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.types import Completion, Episode, Verdict

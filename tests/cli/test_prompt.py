@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from tiny import assert_refused, make_job, tiny_settings, write_pipelines
 
-from verigrad.config.prompt import Prompt
-from verigrad.store.stored_rounds import read_whole_table
+from verigrad.config.text_settings import Prompt
+from verigrad.store.parquet import read_whole_table
 
 
 @pytest.fixture

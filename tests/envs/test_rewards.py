@@ -12,9 +12,8 @@ import pytest
 from judging import judging
 from served import wait_for
 
-from verigrad.envs.rewards.functions import RewardFunction
+from verigrad.envs.rewards.functions import RewardFunction, typed
 from verigrad.envs.rewards.protocol import Calling
-from verigrad.envs.rewards.trl_arguments import typed
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.util.errors import InputError, RunError
 

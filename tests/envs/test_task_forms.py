@@ -20,7 +20,7 @@ from verigrad.envs.sources.mix import task_source
 from verigrad.envs.sources.row_reader import RowReader, content_key
 from verigrad.problems.task_source import split_of
 from verigrad.problems.verifiers.cells import RowError
-from verigrad.text.checks.task_quality import check_tasks
+from verigrad.text.checks.everything import check_tasks
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
 

@@ -11,9 +11,8 @@ from tiny import ROOT, files_of, has_an_e, tiny_settings
 
 import verigrad
 from verigrad.algorithms.grpo import Grpo
-from verigrad.config.merging import merge
-from verigrad.config.reward import VerifierEntry
-from verigrad.config.text_settings import Lora, Training
+from verigrad.config.overrides import merge
+from verigrad.config.text_settings import Lora, Training, VerifierEntry
 from verigrad.experiments.comparison.arms import Arms
 from verigrad.experiments.launch import Launch
 from verigrad.experiments.plans import read_plan, resolve_plan, resume_plan

@@ -6,7 +6,7 @@ from pathlib import Path
 from ruamel.yaml import YAML
 from tiny import ROOT, make_job, write_pipelines
 
-from verigrad.experiments.dvc_dependencies import watch_inputs
+from verigrad.experiments.dvc_record import watch_inputs
 from verigrad.experiments.workspace import Workspace
 
 

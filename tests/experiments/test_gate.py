@@ -6,7 +6,7 @@ from promotion_rates import false_promotions, fixed_file, harmed_lines, promoted
 from scipy.stats import binomtest
 
 from verigrad.experiments.continual.gate import against_records, decide, next_holders, next_start
-from verigrad.text.evaluation.gain import Tally, clear_losses, sign_test
+from verigrad.text.evaluation.scores import Tally, clear_losses, sign_test
 
 BETTER = Tally(300, 150, won=100, lost=20)
 

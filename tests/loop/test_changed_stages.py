@@ -12,9 +12,8 @@ from tiny import ROOT, tiny_settings, write_pipelines
 
 from verigrad.experiments.workspace import Workspace
 from verigrad.flows import is_scoring
-from verigrad.store.parquet import read_table
+from verigrad.store.parquet import read_table, read_whole_table
 from verigrad.store.side_inputs import pin_modules
-from verigrad.store.stored_rounds import read_whole_table
 from verigrad.store.tables import make_table
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.util.errors import InputError

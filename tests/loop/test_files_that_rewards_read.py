@@ -14,7 +14,7 @@ import pytest
 from runs import as_dvc_does
 from tiny import counting_rollouts, files_of
 
-from verigrad.config.reward import VerifierEntry
+from verigrad.config.text_settings import VerifierEntry
 from verigrad.envs.rewards.protocol import Calling
 from verigrad.envs.rewards.verifier_process import VerifierProcess
 from verigrad.problems.verifiers.verdict import Answer

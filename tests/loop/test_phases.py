@@ -10,10 +10,10 @@ import transformers
 from tiny import LEARNING, Killed, counting_rollouts, files_of, make_job
 
 from verigrad.experiments.export import export_merged
+from verigrad.experiments.plans import find_adapter
 from verigrad.experiments.stage_replay import Replay, differences
-from verigrad.experiments.trained_policy import find_adapter
 from verigrad.problems.verifiers.verdict import wrong
-from verigrad.store.stored_rounds import read_whole_table
+from verigrad.store.parquet import read_whole_table
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.util.errors import InputError
 

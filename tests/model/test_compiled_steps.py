@@ -20,12 +20,11 @@ from tiny import (
     with_uneven_norms_and_biases,
 )
 
+from verigrad.algorithms.embedding_attack import ShiftedPrompts
 from verigrad.config.text_settings import Lora
 from verigrad.model.build import make_policy
-from verigrad.model.embedding_shift import ShiftedPrompts
 from verigrad.model.fast import compiled
-from verigrad.model.sampling.interface import Limits, Request
-from verigrad.model.sampling.local import LocalSampler
+from verigrad.model.sampling.local import Limits, LocalSampler, Request
 from verigrad.util.errors import DivergedError
 
 pytestmark = pytest.mark.skipif(

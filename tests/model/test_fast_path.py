@@ -23,12 +23,10 @@ from transformers import DynamicCache
 from verigrad.config.text_settings import Lora
 from verigrad.model.build import make_policy
 from verigrad.model.decoding import growing_cache
-from verigrad.model.fast import linear
-from verigrad.model.fast.prefix_tree import PrefixTree
-from verigrad.model.fast.tree_attention import attend_in_blocks
+from verigrad.model.fast import lean_modules as linear
+from verigrad.model.fast.prefix_tree import PrefixTree, attend_in_blocks
 from verigrad.model.head import CHUNK_VALUES, fused_logprobs
-from verigrad.model.sampling.interface import Request
-from verigrad.model.sampling.local import choose_tokens
+from verigrad.model.sampling.local import Request, choose_tokens
 
 
 @pytest.mark.parametrize("on_onednn", [True, False], ids=["onednn", "torch"])

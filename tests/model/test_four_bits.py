@@ -11,7 +11,7 @@ from tiny import Killed, counting_rollouts, files_of, make_model, policy_for, re
 from transformers import AutoModelForCausalLM
 
 from verigrad.experiments.export import export_merged
-from verigrad.experiments.trained_policy import find_adapter
+from verigrad.experiments.plans import find_adapter
 from verigrad.model.build import load_base, load_dequantized
 from verigrad.text.settings import TextPipeline
 
@@ -61,7 +61,7 @@ def test_importing_bitsandbytes_asks_the_hub_for_no_code():
     script = """
 import kernels, sys
 kernels.get_kernel = lambda *_, **__: sys.exit("asked")
-from verigrad.model.quantization import import_bitsandbytes
+from verigrad.model.build import import_bitsandbytes
 assert import_bitsandbytes() and sys.modules["kernels"] is kernels
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 from tiny import make_job, tiny_settings
 
-from verigrad.config.sampler import Vllm
+from verigrad.config.text_settings import Vllm
 from verigrad.model.vllm import discovery as locate
 from verigrad.model.vllm.own_server import own_processes
 from verigrad.text.settings import TextPipeline

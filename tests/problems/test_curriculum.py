@@ -4,7 +4,7 @@ from tiny import adapter_bytes
 
 from verigrad.experiments.stage_replay import Replay, differences
 from verigrad.problems.task_source import CurriculumState
-from verigrad.store.stored_rounds import read_whole_table
+from verigrad.store.parquet import read_whole_table
 
 RISING = {
     "tasks": {"families": ["syllogism"], "levels": [1, 2, 3]},

@@ -69,7 +69,7 @@ class Spaceless(gymnasium.Env):
 
 
 def control_settings(**changes):
-    from verigrad.config.merging import merge
+    from verigrad.config.overrides import merge
 
     settings = {
         "rounds": 4,

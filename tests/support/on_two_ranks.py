@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from tiny import Killed, counting_rollouts, has_an_e, make_job, one_batch, tiny_settings
 
 from verigrad.experiments.torchrun import led_by_first_rank
-from verigrad.model.rescoring import ask_for_logprobs
+from verigrad.model.micro_batches import ask_for_logprobs
 from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline

@@ -6,7 +6,7 @@ import shutil
 from tiny import BY_LENGTH, ROOT, make_model, make_tokenizer, tiny_settings
 
 import verigrad
-from verigrad.config.merging import merge
+from verigrad.config.overrides import merge
 
 STORED = ROOT / "tests" / "data" / "stored"
 _SMALL = {

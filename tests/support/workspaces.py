@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tiny import BY_LENGTH, command, tiny_settings, write_pipelines
 
-from verigrad.config.merging import merge
+from verigrad.config.overrides import merge
 
 EXPERIMENT = Path("data/experiments/tiny")
 WEIGHTS = Path("adapter/adapter_model.safetensors")

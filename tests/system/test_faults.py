@@ -5,7 +5,7 @@ import resource
 import pytest
 from tiny import ROOT, command
 
-from verigrad.model.adapters import write_adapter
+from verigrad.model.loading import write_adapter
 from verigrad.util.errors import RunError
 
 

@@ -16,8 +16,8 @@ from workspaces import dvc, git
 
 import verigrad
 from verigrad.experiments.continual.gate import Decision
+from verigrad.experiments.continual.generation import draw_promotion_tasks
 from verigrad.experiments.continual.line import History
-from verigrad.experiments.continual.promotion_tasks import draw_promotion_tasks
 from verigrad.experiments.plans import make_plan
 from verigrad.loop.job import Job
 from verigrad.store.run_folder import RunFolder

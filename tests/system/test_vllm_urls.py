@@ -12,13 +12,11 @@ from gradients import gradient_of
 from tiny import Killed, counting_rollouts, has_an_e, make_job, one_batch, relative_gap, tiny_settings
 from vllm_servers import KEY, adapters_on, ensure_running, make_servers, processes_of, save_model
 
-from verigrad.config.merging import merge
+from verigrad.config.overrides import merge
 from verigrad.experiments.stage_replay import Replay
-from verigrad.model.sampling.interface import Limits, Request, StoppingCriteria
-from verigrad.model.sampling.local import LocalSampler
-from verigrad.model.vllm.client import Server
-from verigrad.model.vllm.weight_sync import Snapshots
-from verigrad.store.stored_rounds import read_whole_table
+from verigrad.model.sampling.local import Limits, LocalSampler, Request, StoppingCriteria
+from verigrad.model.vllm.client import Server, Snapshots
+from verigrad.store.parquet import read_whole_table
 from verigrad.store.tables import make_table
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline

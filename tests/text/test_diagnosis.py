@@ -9,7 +9,7 @@ from tiny import LEARNING, has_an_e
 
 from verigrad.problems.verifiers.verdict import malformed, right, wrong
 from verigrad.store.files import read_json
-from verigrad.store.stored_rounds import read_whole_table
+from verigrad.store.parquet import read_whole_table
 from verigrad.text.evaluation import diagnosis
 from verigrad.util.hashing import derive_seed
 

@@ -10,7 +10,7 @@ from tiny import EOS, assert_refused, has_an_e, one_batch, tiny_settings, write_
 from verigrad.algorithms.dpo import match_by_reward
 from verigrad.envs.sources.given import read_pairs
 from verigrad.model.renderer import encode_answer
-from verigrad.store.stored_rounds import read_whole_table
+from verigrad.store.parquet import read_whole_table
 from verigrad.text.splits import draw_split
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.util.errors import InputError

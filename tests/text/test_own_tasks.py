@@ -7,7 +7,7 @@ import pytest
 from own_tasks import OWN
 from tiny import adapter_bytes, assert_refused, make_job
 
-from verigrad.store.stored_rounds import read_whole_table
+from verigrad.store.parquet import read_whole_table
 from verigrad.util.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("among_own_tasks")

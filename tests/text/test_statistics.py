@@ -2,8 +2,7 @@ import random
 
 import pytest
 
-from verigrad.text.evaluation.gain import paired_gain
-from verigrad.text.evaluation.scores import accuracy, cons_at_k, pass_at_k, score_split
+from verigrad.text.evaluation.scores import accuracy, cons_at_k, paired_gain, pass_at_k, score_split
 from verigrad.text.view import conclusion
 
 

@@ -8,8 +8,7 @@ from judging import SUMS, judging, marks
 from tiny import write_pipelines
 
 from verigrad.config.credentials import options_of
-from verigrad.config.reward import VerifierEntry
-from verigrad.config.sampler import Vllm
+from verigrad.config.text_settings import VerifierEntry, Vllm
 from verigrad.control.settings import Environment
 from verigrad.util import redaction
 from verigrad.util.errors import InputError, RewardDownError

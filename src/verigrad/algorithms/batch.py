@@ -37,7 +37,7 @@ class Round:
 
     def reference_logprobs(self, episodes: Sequence[Episode]) -> list[list[float]]:
         """Of each episode's tokens, under the weights that the phase began with."""
-        from verigrad.model.rescoring import logprobs_of
+        from verigrad.model.micro_batches import logprobs_of
 
         exchanges = [episode.exchange for episode in episodes]
         with self.policy.using(self.reference):

@@ -16,12 +16,11 @@ from verigrad.algorithms.batch import MicroBatch, Round
 from verigrad.algorithms.embedding_attack import RobustPenalty
 from verigrad.algorithms.optimizer import Optimizer, summarise
 from verigrad.config.text_settings import TextSettings
-from verigrad.model.adapters import read_adapter
 from verigrad.model.fast.compiled import compiler_version
-from verigrad.model.micro_batches import own_micro_batches
+from verigrad.model.loading import read_adapter
+from verigrad.model.micro_batches import logprobs_of, own_micro_batches
 from verigrad.model.policy import Policy
 from verigrad.model.renderer import Renderer
-from verigrad.model.rescoring import logprobs_of
 from verigrad.types import Episode, PhaseStart, Row, Stats, Weights, by_group
 from verigrad.util import ranks
 from verigrad.util.hashing import derive_seed

@@ -66,7 +66,7 @@ class Ppo(PolicyGradient):
     def prepare(self, this_round: Round, episodes: Sequence[Episode]) -> Sequence[Episode]:
         """Estimate each token's value, return and advantage. The advantages are whitened over the whole round."""
         from verigrad.model.logprobs import completion_mask
-        from verigrad.model.rescoring import for_each_token
+        from verigrad.model.micro_batches import for_each_token
 
         active = [episode for episode in episodes if episode.in_loss]
         if not active:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from verigrad.cli.entries import entry_from_options, pairs
-from verigrad.config.tasks import SourceEntry
+from verigrad.config.text_settings import SourceEntry
 from verigrad.envs.sources.mix import generated_source
 from verigrad.experiments.continual.line import History
 from verigrad.experiments.continual.snapshotting import examples_of_line

@@ -12,9 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from verigrad.cli.entries import entry_from_options, pairs
-from verigrad.config.prompt import Prompt
-from verigrad.config.reward import BUILT_IN_VERIFIERS, Reward, VerifierEntry
-from verigrad.config.tasks import SourceEntry
+from verigrad.config.text_settings import BUILT_IN_VERIFIERS, Prompt, Reward, SourceEntry, VerifierEntry
 from verigrad.config.yaml_document import parse_yaml
 from verigrad.envs.formats.any_file import read_rows
 from verigrad.envs.formats.limits import checked_size

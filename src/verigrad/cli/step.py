@@ -4,8 +4,7 @@ from contextlib import closing
 from functools import partial
 
 from verigrad.cli.run import stopping_cleanly
-from verigrad.experiments.dvc_dependencies import watch_inputs
-from verigrad.experiments.dvc_record import refuse_key_in_dvc_lock
+from verigrad.experiments.dvc_record import refuse_key_in_dvc_lock, watch_inputs
 from verigrad.experiments.launch import write_reports
 from verigrad.experiments.plans import read_plan, replace_plan, resolve_plan
 from verigrad.experiments.torchrun import led_by_first_rank
@@ -43,7 +42,7 @@ def _run_step(workspace: Workspace, step: str) -> str:
             print_closing_table(folder, plan.kind.view)
         else:
             from verigrad.loop.job import Job
-            from verigrad.model.adapters import remove_adapter
+            from verigrad.model.loading import remove_adapter
 
             if step == "train" and not folder.training.exists():
                 # They may be those of other settings, whose rounds can make them again.

@@ -12,10 +12,9 @@ from typing import Any
 
 from verigrad.cli.entries import entry_from_options
 from verigrad.config.overrides import apply_overrides, as_overrides, validate
-from verigrad.config.tasks import BenchmarkEntry
+from verigrad.config.text_settings import BenchmarkEntry
 from verigrad.experiments.kinds import kind_of, require_text
-from verigrad.experiments.plans import read_plan, resolve_plan
-from verigrad.experiments.trained_policy import find_adapter, find_trained, settings_of
+from verigrad.experiments.plans import find_adapter, find_trained, read_plan, resolve_plan, settings_of
 from verigrad.experiments.workspace import Workspace
 from verigrad.model.pinning import ADAPTER_CONFIG
 from verigrad.orchestration.workspace_stages import workspace_stages

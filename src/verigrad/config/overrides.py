@@ -1,4 +1,4 @@
-"""Apply `--set` to a pipeline's values and validate them, remembering where each came from."""
+"""Lay values over a pipeline's, as `extends`, `--set`, phases and arms do, and validate the result."""
 
 import json
 import logging
@@ -8,13 +8,45 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from verigrad.config.explain import explain, place_of
-from verigrad.config.merging import merge
 from verigrad.config.schema import Pipeline
 from verigrad.config.values import STORED, Section
 from verigrad.config.yaml_document import KeyPath, parse_yaml
 from verigrad.util.errors import InputError, suggest
 
 logger = logging.getLogger(__name__)
+
+
+# Two ways to list a pipeline's tasks, of which the later one holds.
+_REPLACED_BY = {"families": "sources", "sources": "families"}
+# Without brackets, a list of one entry looks like a section.
+_LISTS = {("tasks", "sources"), ("tasks", "sources", "verifiers"), ("reward", "verifiers"), ("benchmarks", "sets")}
+# The user names their keys, so there may be none.
+_MAY_BE_EMPTIED = {("phases",), ("environment", "options")}
+
+
+def merge(
+    base: dict[str, Any],
+    changes: dict[str, Any],
+    schema: type[Pipeline] = Pipeline,
+    through: KeyPath = (),
+    at: KeyPath = (),
+) -> dict[str, Any]:
+    """Sections merge key by key. Anything else, a list included, is replaced, unless `--set` reaches `through` it."""
+    merged = {key: value for key, value in base.items() if not changes.get(_REPLACED_BY.get(key, ""))}
+    for key, value in changes.items():
+        inherited, path = base.get(key), (*at, key)
+        if path in _MAY_BE_EMPTIED and value in (None, {}):
+            merged[key] = {}
+        elif not isinstance(inherited, dict) or (path in _LISTS and through[: len(path)] != path):
+            merged[key] = value
+        elif isinstance(value, dict):
+            kept = schema.inherited_by(value.get("name"), inherited) if key == "algorithm" else inherited
+            merged[key] = merge(kept, value, schema, through, path)
+        # Null or false turns this one off, and true keeps it on. Any other is null if its keys are commented out.
+        elif value is not (True if key == "robustness" else None):
+            merged[key] = value
+    return merged
+
 
 Origins = dict[KeyPath, str]
 _Config = TypeVar("_Config", bound=Pipeline)

@@ -8,8 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from verigrad.config.explain import explain, place_of
-from verigrad.config.merging import merge
-from verigrad.config.overrides import Origins, apply_overrides, parse_override, validate
+from verigrad.config.overrides import Origins, apply_overrides, merge, parse_override, validate
 from verigrad.config.schema import Comparison, Pipeline
 from verigrad.config.values import check_name
 from verigrad.config.yaml_document import KeyPath, parse_yaml

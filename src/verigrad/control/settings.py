@@ -6,10 +6,9 @@ from pydantic import Field
 
 from verigrad.algorithms.losses import VALUE_LOSS
 from verigrad.algorithms.robustness import Robustness
+from verigrad.config.credentials import FunctionEntry
 from verigrad.config.explain import homes_of
-from verigrad.config.function_options import FunctionEntry
-from verigrad.config.schedule import Schedule
-from verigrad.config.schema import Optimiser, Pipeline, Plateau, Validation
+from verigrad.config.schema import Optimiser, Pipeline, Plateau, Schedule, Validation
 from verigrad.config.text_settings import TextSettings
 from verigrad.config.values import (
     ByName,

@@ -8,8 +8,8 @@ from typing import Any
 from verigrad.control.scores import ATTACKS, direction_of
 from verigrad.control.settings import ControlPipeline
 from verigrad.report.view import Account, Card, Curve, ImageFormat, Plot, RolloutFilter, Summary, View, policy_headings
+from verigrad.store.parquet import read_whole_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.stored_rounds import read_whole_table
 from verigrad.types import Row
 from verigrad.util.errors import InputError
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from verigrad.config.function_options import OPTION_PIN
+from verigrad.config.credentials import OPTION_PIN
 from verigrad.report import markdown
 from verigrad.store.files import read_json, replacing_folder, write_json
 from verigrad.text.trained_adapter import TrainedAdapter

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from verigrad.loop.identity import flatten
+from verigrad.loop.plan import flatten
 from verigrad.store.files import DamagedError, read_json
 from verigrad.store.run_folder import RunFolder
 from verigrad.util.hashing import digest

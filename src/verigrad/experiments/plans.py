@@ -1,4 +1,4 @@
-"""Make a plan, read a stored one, and tell whether a plan goes on from the rounds that a folder holds."""
+"""Make a plan, read the one that a run or a policy was trained under, and tell whether one goes on from another."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,12 +14,14 @@ from verigrad.config.schema import Pipeline
 from verigrad.config.values import STORED
 from verigrad.experiments.kinds import kind_of, settings_class
 from verigrad.experiments.migration import migrate
-from verigrad.loop.identity import differences, flatten, stated_keys, with_old_defaults
 from verigrad.loop.other_run import keys_of_rounds, other_settings
-from verigrad.loop.plan import Plan, pin_inputs, remembered
+from verigrad.loop.plan import Plan, differences, flatten, pin_inputs, remembered, stated_keys, with_old_defaults
 from verigrad.loop.planner import placing
+from verigrad.model.pinning import weights_file
 from verigrad.store.files import read_json
-from verigrad.store.run_folder import RunFolder
+from verigrad.store.run_folder import LINEAGE, RunFolder
+from verigrad.text.settings import TextPipeline
+from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.util.errors import InputError
 
 _Config = TypeVar("_Config", bound=Pipeline)
@@ -148,3 +150,39 @@ def variant_folder(plan: Plan, stem: Path) -> RunFolder:
         if stored and stored.name == plan.name and keep_defaults(plan, stored).variant == stored.variant:
             return folder
     return own
+
+
+_NEEDS_NO_EXPORT = "and is whole as it is. docs/control.md, in a checkout of verigrad, shows how to use it."
+
+
+def find_trained(target: Path, which: str | None) -> Path:
+    """Find a policy's folder. `target` is a run folder, or a policy's."""
+    if (target / LINEAGE).is_file():
+        if which:
+            raise InputError(f"--adapter: {target} is one adapter already.")
+        return target.resolve()
+    path = RunFolder.existing(target).adapters[which or "final"].resolve()
+    if not weights_file(path).is_file():
+        cause = "ema.enabled was off" if path.is_dir() else "its training has not finished"
+        raise InputError(f"{target}: has no {which or 'final'} adapter, since {cause}.")
+    return path
+
+
+def settings_of(policy: Path) -> Pipeline:
+    """Read a policy's settings. While it lies in its run, it is scored as that run last was."""
+    run = RunFolder(policy.parent)
+    try:
+        latest = read_json(run.config)["config"] if run.config.is_file() else {}
+        scoring = {name: latest[name] for name in ("evaluation", "benchmarks") if name in latest}
+        return stored_pipeline(read_json(policy / LINEAGE)["config"] | scoring)
+    except (AttributeError, KeyError, TypeError, ValidationError) as error:
+        raise InputError(f"{policy / LINEAGE}: is not a lineage that verigrad wrote.") from error
+
+
+def find_adapter(target: Path, which: str | None = None, refusal: str = _NEEDS_NO_EXPORT) -> TrainedAdapter:
+    """Find a language model's adapter. `refusal` ends the error for any other policy."""
+    path = find_trained(target, which)
+    config = settings_of(path)
+    if not isinstance(config, TextPipeline):
+        raise InputError(f"{path}: is a {config.kind} policy, {refusal}")
+    return TrainedAdapter.read(path, config)

@@ -8,15 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verigrad.experiments.kinds import require_text
-from verigrad.loop.ledger import plateau_history
+from verigrad.loop.ledger import plateau_history, restore_state, train_again
 from verigrad.loop.plan import Plan
-from verigrad.loop.resume import restore_state, train_again
 from verigrad.loop.runtime import Runtime, Stages
 from verigrad.loop.stopping import phase_of
 from verigrad.loop.summary import read_curves
-from verigrad.store.parquet import read_table
+from verigrad.store.parquet import has_validated, key_of_rounds, read_metrics, read_table, read_whole_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.stored_rounds import has_validated, key_of_rounds, read_metrics, read_whole_table
 from verigrad.store.tables import columns_of
 from verigrad.types import Row
 from verigrad.util.errors import InputError

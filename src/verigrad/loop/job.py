@@ -1,28 +1,29 @@
-"""The steps of a run that need the model. Each skips what the folder already holds under the same key."""
+"""The steps of a run: train, and score the policy before and after. Each skips what the folder already holds."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
+import pyarrow as pa
+
 from verigrad.loop import summary
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.other_run import refuse_missing_input, refuse_other_run
 from verigrad.loop.plan import Plan
-from verigrad.loop.progress import with_progress
 from verigrad.loop.rounds import run_rounds
 from verigrad.loop.runtime import Runtime, Stages
-from verigrad.loop.scoring import Scoring
 from verigrad.loop.splits import write_splits
 from verigrad.loop.stopping import stop_reason
-from verigrad.loop.summary import running
-from verigrad.model.adapters import remove_adapter, write_adapter
-from verigrad.model.pinning import weights_file
+from verigrad.loop.summary import running, with_progress
+from verigrad.model.loading import remove_adapter, write_adapter
+from verigrad.model.pinning import pin_adapter, weights_file
 from verigrad.store.files import DamagedError, read_json, write_json
 from verigrad.store.integrity import cause_of, check_adapter, discard_damaged
-from verigrad.store.parquet import read_table
+from verigrad.store.parquet import key_of, read_rounds, read_table, write_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.side_inputs import (
     FilesRead,
@@ -32,13 +33,15 @@ from verigrad.store.side_inputs import (
     pin_stages,
     refuse_edited,
 )
-from verigrad.store.stored_rounds import read_rounds
-from verigrad.types import Finding, Row
+from verigrad.store.tables import make_table
+from verigrad.types import Finding, Row, Weights
 from verigrad.util import ranks
 from verigrad.util.errors import RunError
+from verigrad.util.hashing import digest
 from verigrad.util.user_code.file_use import listening
 
 logger = logging.getLogger(__name__)
+
 
 # Called after each round with the metrics so far, from a row for round 0.
 Watcher = Callable[[Sequence[Row]], None]
@@ -73,36 +76,6 @@ class Job:
     def close(self) -> None:
         if "runtime" in vars(self):
             self.runtime.close()
-
-    @property
-    def _scoring(self) -> Scoring:
-        return Scoring(self.plan, self.folder, lambda: self.runtime)
-
-    def baseline(self) -> None:
-        with self._noting_files(self.folder.baseline, self.folder.benchmarks["baseline"]):
-            self._scoring.baseline()
-
-    def evaluate(self) -> None:
-        self._check_adapters()
-        with self._noting_files(self.folder.trained, self.folder.benchmarks["final"]):
-            self._scoring.trained()
-
-    @contextmanager
-    def _noting_files(self, scores: Path, benchmarks: Path) -> Iterator[None]:
-        """Keep with the scores the files that the user's code read for them, and score again if one has changed."""
-        timing = self.folder.timing_of(scores)
-        if changed := changed_files(files_read_for(self.folder, scores)):
-            logger.info("%s has changed, so the hold-out is scored again.", changed[0])
-            # The trained policies' scores may hold a copy of the baseline's.
-            for path in (self.folder.trained, benchmarks, scores, timing):
-                path.unlink(missing_ok=True)
-        try:
-            with listening(self._files.note):
-                yield
-        finally:
-            if timing.exists() and (files := self._files.with_earlier(files_read_for(self.folder, scores))):
-                write_json(timing, read_json(timing) | {"files_read": files})
-        refuse_edited(self._files.with_earlier({}), self._files.own_with_earlier({}))
 
     def train(self) -> None:
         key = self.plan.key("train")
@@ -174,3 +147,91 @@ class Job:
             "checks": list(map(asdict, findings)),
         }
         write_json(folder.training, outcome)
+
+    def baseline(self) -> None:
+        with self._noting_files(self.folder.baseline, self.folder.benchmarks["baseline"]):
+            key = self.plan.key("holdout")
+            if not self._is_scored(self.folder.baseline, key):
+                with running(self.plan, self.folder):
+                    table, seconds = self._score_holdout("baseline", 0, self.runtime.learner.policy.initial_weights)
+                    self._store_scores(self.folder.baseline, table, {"baseline": seconds}, key)
+            self._score_further("baseline", 0, key)
+
+    def evaluate(self) -> None:
+        self._check_adapters()
+        with self._noting_files(self.folder.trained, self.folder.benchmarks["final"]):
+            folder, training = self.folder, read_json(self.folder.training)
+            weights = [pin_adapter(folder.adapters[name]) for name in self._adapters]
+            key = digest(self.plan.key("holdout", "train"), training["rounds"], training["best_round"], weights)
+            baseline = read_table(folder.baseline, "evaluation")
+            if not self._is_scored(folder.trained, key):
+                with running(self.plan, self.folder):
+                    self._score_trained(baseline, training["rounds"], training["best_round"], key)
+            self._score_further("final", training["rounds"], key)
+            trained = read_table(folder.trained, "evaluation")
+            summary.mark_completed(self.plan, folder, baseline.to_pylist(), trained.to_pylist())
+
+    @contextmanager
+    def _noting_files(self, scores: Path, benchmarks: Path) -> Iterator[None]:
+        """Keep with the scores the files that the user's code read for them, and score again if one has changed."""
+        timing = self.folder.timing_of(scores)
+        if changed := changed_files(files_read_for(self.folder, scores)):
+            logger.info("%s has changed, so the hold-out is scored again.", changed[0])
+            # The trained policies' scores may hold a copy of the baseline's.
+            for path in (self.folder.trained, benchmarks, scores, timing):
+                path.unlink(missing_ok=True)
+        try:
+            with listening(self._files.note):
+                yield
+        finally:
+            if timing.exists() and (files := self._files.with_earlier(files_read_for(self.folder, scores))):
+                write_json(timing, read_json(timing) | {"files_read": files})
+        refuse_edited(self._files.with_earlier({}), self._files.own_with_earlier({}))
+
+    def _score_trained(self, baseline: pa.Table, last: int, best: int, key: str) -> None:
+        """Scores the adapters as they were saved, so the figures are those of the files that users load."""
+        tables = {"baseline": baseline}
+        seconds = read_json(self.folder.timing_of(self.folder.baseline))["seconds_per_answer"]
+        for name in self._adapters:
+            number = best if name == "best" else last
+            if name == "best" and best in (0, last):
+                same = "final" if best == last else "baseline"
+                rows = (row | {"policy": name} for row in tables[same].to_pylist())
+                tables[name] = make_table("evaluation", rows, self.plan.config.kind)
+                seconds[name] = seconds[same]
+            else:
+                weights = self.runtime.learner.read_weights(self.folder.adapters[name])
+                tables[name], seconds[name] = self._score_holdout(name, number, weights)
+        self._store_scores(self.folder.trained, pa.concat_tables(map(tables.get, self._adapters)), seconds, key)
+
+    def _score_holdout(self, name: str, number: int, weights: Weights) -> tuple[pa.Table, float]:
+        """The answers, and the seconds that each took."""
+        tasks, runtime = self._holdout(), self.runtime
+        started = time.perf_counter()
+        with runtime.learner.policy.using(weights):
+            table = self.plan.kind.score_holdout(runtime, number, tasks, name)
+        return table, (time.perf_counter() - started) / len(table)
+
+    def _score_further(self, name: str, number: int, key: str) -> None:
+        """Score what the kind asks beyond the hold-out. With nothing the table is empty, as DVC needs it to exist."""
+        path, answers = self.folder.benchmarks[name], make_table("evaluation", [])
+        if path.exists() and key_of(read_table(path, "evaluation")) == key:
+            return
+        if self.plan.kind.scores_further:
+            with running(self.plan, self.folder):
+                runtime = self.runtime
+                policy = runtime.learner.policy
+                weights = runtime.learner.read_weights(self.folder.adapters[name]) if number else policy.initial_weights
+                with policy.using(weights):
+                    answers = self.plan.kind.further_answers(runtime, number, self._holdout(), name)
+        write_table(path, "evaluation", answers, key)
+
+    def _is_scored(self, path: Path, key: str) -> bool:
+        return path.exists() and self.folder.timing_of(path).exists() and key_of(read_table(path, "evaluation")) == key
+
+    def _store_scores(self, path: Path, table: pa.Table, seconds: dict[str, float], key: str) -> None:
+        write_json(self.folder.timing_of(path), {"seconds_per_answer": seconds})
+        write_table(path, "evaluation", table, key)
+
+    def _holdout(self) -> pa.Table:
+        return read_table(self.folder.split("holdout"), "split")

@@ -5,12 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from verigrad.loop.identity import differences
-from verigrad.loop.plan import Plan
+from verigrad.loop.plan import Plan, differences
 from verigrad.store.files import DamagedError, read_json
+from verigrad.store.parquet import key_of_rounds
 from verigrad.store.run_folder import RunFolder, adapter_files, refuse_foreign_dvc_file
 from verigrad.store.side_inputs import changed_side_input, missing_files, side_inputs_of_rounds
-from verigrad.store.stored_rounds import key_of_rounds
 from verigrad.util.errors import InputError
 
 _ADVICE = "Choose another folder with --out, or delete this one."

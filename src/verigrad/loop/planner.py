@@ -1,8 +1,10 @@
-"""What a plan asks of its kind: which settings each step depends on, and how to pin what they name."""
+"""What a plan asks of its kind: the settings, files and code that each step depends on."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
 from typing import Any, ClassVar, Generic, TypeVar
 
 from verigrad.config.pipelines_file import PipelinesFile
@@ -10,6 +12,8 @@ from verigrad.config.schema import Pipeline
 from verigrad.config.yaml_document import KeyPath
 from verigrad.store.run_folder import RunFolder
 from verigrad.util.errors import InputError
+from verigrad.util.hashing import digest
+from verigrad.util.paths import PACKAGE
 
 _Config = TypeVar("_Config", bound=Pipeline, covariant=True)
 # The hashes of files, by the section that names them and then by name.
@@ -83,3 +87,39 @@ def placing(pipelines: PipelinesFile, name: str, overrides: Sequence[str]) -> It
         yield
     except UnpinnedError as error:
         raise InputError(f"{pipelines.place_of(name, overrides, error.key)}: {error}") from error
+
+
+_FOR_TASKS = ("problems", "envs", "util/hashing.py")
+# Any other code counts as the training's, so that a new or renamed folder is never missed.
+_NOT_FOR_TRAINING = (*_FOR_TASKS, "cli", "orchestration", "report", "template", "util/terminal.py")
+
+
+def task_code_version() -> str:
+    """A hash of the task families and verifiers, which users edit without a new release."""
+    return _hash_of(_FOR_TASKS)
+
+
+def describe_code(packages: Iterable[str]) -> dict[str, Any]:
+    return {
+        "packages": {package: _version_of(package) for package in packages},
+        "task_code": task_code_version(),
+        "training_code": _hash_of((".",), _NOT_FOR_TRAINING),
+    }
+
+
+@functools.cache
+def _version_of(package: str) -> str:
+    return version(package)
+
+
+@functools.cache
+def _hash_of(parts: tuple[str, ...], without: tuple[str, ...] = ()) -> str:
+    """Hash the source in these files and folders of the package. Each must hold some."""
+    sources = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*") if path.suffix in (".py", ".c"))
+    files = []
+    for part in parts:
+        found = [path for path in sources if path.is_relative_to(part)]
+        if not found:
+            raise FileNotFoundError(f"{PACKAGE / part}: holds no source to hash.")
+        files += [path for path in found if not any(map(path.is_relative_to, without))]
+    return digest(*((PACKAGE / path).read_text(encoding="utf-8") for path in files))

@@ -7,9 +7,8 @@ import pyarrow as pa
 from verigrad.loop.other_run import key_of_training
 from verigrad.loop.plan import Plan
 from verigrad.store.files import TableError
-from verigrad.store.parquet import key_of, read_table, write_table
+from verigrad.store.parquet import key_of, read_table, read_whole_table, write_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.stored_rounds import read_whole_table
 from verigrad.util.errors import InputError
 
 

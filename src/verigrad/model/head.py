@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from verigrad.model.fast.linear import product
+from verigrad.model.fast.lean_modules import product
 
 Head = Callable[[torch.Tensor], torch.Tensor]
 # An inseparable head does more to its logits than `head_of` knows. A linear one is frozen, and only multiplies.

@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from verigrad.config.function_options import functions_in, leaves, sections_in
+from verigrad.config.credentials import functions_in, leaves, sections_in
 from verigrad.config.values import Section
 from verigrad.config.yaml_document import parse_yaml
 from verigrad.control.settings import Environment
 from verigrad.experiments.workspace import Workspace
-from verigrad.loop.identity import flatten
+from verigrad.loop.plan import flatten
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
 from verigrad.util.paths import PACKAGE

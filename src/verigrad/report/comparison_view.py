@@ -10,9 +10,8 @@ from verigrad.report.markdown import table
 from verigrad.report.plots import ComparisonPlot
 from verigrad.report.view import Results, Rows, Summary
 from verigrad.store.files import read_json
-from verigrad.store.parquet import read_table
+from verigrad.store.parquet import read_table, read_whole_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
-from verigrad.store.stored_rounds import read_whole_table
 from verigrad.types import Row
 from verigrad.util.rows import mean_of
 

@@ -1,4 +1,4 @@
-"""Tables on disk. Each is checked when it is written and when it is read."""
+"""A run's tables on disk, one at a time or over all its rounds. Each is checked when it is written and read."""
 
 import json
 from pathlib import Path
@@ -7,8 +7,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from verigrad.store.files import FORMAT_VERSION, TableError, check_format_version, replacing
-from verigrad.store.tables import kind_metadata, kind_of, with_later_columns
+from verigrad.store.files import FORMAT_VERSION, TableError, check_format_version, numbered_files, replacing
+from verigrad.store.run_folder import ROUND_TABLES, RunFolder
+from verigrad.store.tables import kind_metadata, kind_of, make_table, with_later_columns
+from verigrad.types import Row
+from verigrad.util.errors import InputError
 
 _VERSION, _KEY = b"verigrad.format_version", b"verigrad.key"
 _NOTE = b"verigrad.side_inputs"
@@ -56,3 +59,47 @@ def key_of(table: pa.Table) -> str:
 
 def note_of(table: pa.Table) -> dict[str, Any]:
     return dict(json.loads(table.schema.metadata.get(_NOTE, b"{}")))
+
+
+def key_of_rounds(folder: RunFolder) -> str | None:
+    """The key that the finished rounds were made under, if there are any."""
+    if finished := folder.finished_rounds():
+        return key_of(read_table(folder.round_table("metrics", finished), "metrics"))
+    return None
+
+
+def read_metrics(folder: RunFolder, rounds: int) -> list[Row]:
+    tables = (read_table(folder.round_table("metrics", number), "metrics") for number in range(1, rounds + 1))
+    return [row for table in tables for row in table.to_pylist()]
+
+
+def read_whole_table(folder: RunFolder, name: str) -> pa.Table:
+    finished = folder.finished_rounds()
+    paths = [folder.round_table(name, number) for number in range(1, finished + 1)]
+    if name == "evaluation":
+        paths = [path for number, path in numbered_files(folder.table_folder(name)).items() if number <= finished]
+    tables = [read_table(path, name) for path in paths]
+    empty = make_table(name, [], kind_of(tables[0]) if tables else "text")
+    # An algorithm's own figures may be in some rounds only.
+    return pa.concat_tables([empty, *tables], promote_options="default")
+
+
+def has_validated(metrics: Row) -> bool:
+    return any(metrics.get(name) is not None for name in ("validation_accuracy", "validation_return"))
+
+
+def read_rounds(folder: RunFolder, key: str) -> dict[str, list[Row]]:
+    """Check every table of the finished rounds, and return the rows of the two small ones."""
+    kept: dict[str, list[Row]] = {"metrics": [], "evaluation": []}
+    finished = folder.finished_rounds()
+    for number in range(finished + 1 if finished else 0):
+        for name in (*ROUND_TABLES, "timings") if number else ["evaluation"]:
+            if number and name == "evaluation" and not has_validated(kept["metrics"][-1]):
+                continue
+            path = folder.round_table(name, number)
+            table = read_table(path, name)
+            if key_of(table) != key:
+                raise InputError(f"{path}: belongs to a run with other settings. Delete {folder.path} to start again.")
+            if name in kept:
+                kept[name] += table.to_pylist()
+    return kept

@@ -10,10 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from verigrad.store.files import TableError, numbered_files, remove_files, replacing
-from verigrad.store.parquet import read_table
+from verigrad.store.parquet import key_of_rounds, read_table
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
 from verigrad.store.side_inputs import changed_side_input
-from verigrad.store.stored_rounds import key_of_rounds
 from verigrad.util.hashing import digest, hash_file
 
 logger = logging.getLogger(__name__)

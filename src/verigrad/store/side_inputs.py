@@ -14,8 +14,7 @@ from verigrad.util.errors import InputError, RunError
 from verigrad.util.hashing import digest, hash_file
 from verigrad.util.paths import TEMPLATE
 from verigrad.util.user_code import code_files
-from verigrad.util.user_code.file_use import FileUse
-from verigrad.util.user_code.own_files import OwnFiles
+from verigrad.util.user_code.file_use import FileUse, OwnFiles
 
 # Downloads are read first, and few. The files after these are the entries of a cache.
 _MOST_OWN_FILES = 100

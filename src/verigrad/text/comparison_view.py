@@ -13,8 +13,7 @@ from verigrad.report.plots import ARM_COLOURS, ComparisonPlot, as_percent, draw_
 from verigrad.report.view import Results, Rows, Summary, percent
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
-from verigrad.text.evaluation.further_sets import by_perturbation
-from verigrad.text.evaluation.scores import greedy_rows
+from verigrad.text.evaluation.scores import by_perturbation, greedy_rows
 from verigrad.text.settings import TextPipeline
 from verigrad.text.view import PERTURBATIONS, gain_cell
 from verigrad.util.errors import RunError

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from verigrad.model.rescoring import ask_for_logprobs
-from verigrad.model.sampling.interface import Limits, Request
+from verigrad.model.micro_batches import ask_for_logprobs
+from verigrad.model.sampling.local import Limits, Request
 from verigrad.store.tables import make_table
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline

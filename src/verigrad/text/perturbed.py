@@ -10,12 +10,10 @@ from verigrad.algorithms.embedding_attack import EmbeddingAttack, Pgd, embedding
 from verigrad.algorithms.robustness import Robustness
 from verigrad.model.micro_batches import micro_batches_for
 from verigrad.model.renderer import PromptTooLongError
-from verigrad.model.sampling.interface import Request
-from verigrad.model.sampling.local import LocalSampler
+from verigrad.model.sampling.local import LocalSampler, Request
 from verigrad.store.tables import make_table
-from verigrad.text.actor import Actor
-from verigrad.text.evaluation.further_sets import as_perturbed
-from verigrad.text.runtime import TextRuntime
+from verigrad.text.evaluation.scores import as_perturbed
+from verigrad.text.runtime import Actor, TextRuntime
 from verigrad.types import Exchange, Row
 from verigrad.util.hashing import derive_seed
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from verigrad.algorithms.algorithm import Algorithm
-from verigrad.config.tasks import SourceEntry
+from verigrad.config.text_settings import SourceEntry
 from verigrad.envs.rewards.verifier_process import pin_verifier
 from verigrad.envs.sources.locate import Snapshot, locate, locate_in, pin_files
 from verigrad.loop.planner import Inputs, Planner, UnpinnedError, pinning

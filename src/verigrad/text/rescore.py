@@ -12,8 +12,7 @@ from verigrad.envs.rewards.judge import Judge
 from verigrad.envs.sources.benchmarks import BENCHMARKS, as_benchmarks_are_asked, benchmark_tasks
 from verigrad.loop.runtime import Stages
 from verigrad.store.schemas import check_table
-from verigrad.text.evaluation.further_sets import by_perturbation
-from verigrad.text.evaluation.scores import accuracy, score_split
+from verigrad.text.evaluation.scores import accuracy, by_perturbation, score_split
 from verigrad.text.perturbed import evaluate_perturbed
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline

@@ -11,14 +11,20 @@ from verigrad.envs.sources.benchmarks import BENCHMARKS, as_benchmarks_are_asked
 from verigrad.envs.sources.mix import retention_sets
 from verigrad.loop.kind import Kind
 from verigrad.loop.stopping import ends_phase
-from verigrad.store.parquet import read_table
+from verigrad.store.parquet import read_table, read_whole_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.stored_rounds import read_whole_table
 from verigrad.store.tables import make_table
 from verigrad.text.evaluation.diagnosis import Evidence, diagnose
-from verigrad.text.evaluation.further_sets import as_retention, retention_answers, score_perturbations, score_retention
-from verigrad.text.evaluation.gain import gain_by_family, paired_gain
-from verigrad.text.evaluation.scores import is_well_formed, score_split
+from verigrad.text.evaluation.scores import (
+    as_retention,
+    gain_by_family,
+    is_well_formed,
+    paired_gain,
+    retention_answers,
+    score_perturbations,
+    score_retention,
+    score_split,
+)
 from verigrad.text.perturbed import evaluate_perturbed
 from verigrad.text.progress import lack_of_signal, patience_of
 from verigrad.text.runtime import TextRuntime

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Self
 
@@ -13,20 +13,49 @@ from verigrad.envs.rewards.judge import Judge
 from verigrad.loop.runtime import Stages
 from verigrad.model.loading import load_policy
 from verigrad.model.renderer import Renderer
-from verigrad.model.sampling.interface import Request
-from verigrad.model.sampling.local import LocalSampler
+from verigrad.model.sampling.local import LocalSampler, Request, Sampler
 from verigrad.model.vllm.discovery import with_chosen_sampler
-from verigrad.model.vllm.remote import VllmSampler
+from verigrad.model.vllm.remote import Pending, VllmSampler
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.text.actor import Actor
 from verigrad.text.settings import TextPipeline
 from verigrad.text.task_stream import TaskStream
-from verigrad.types import PhaseStart, Row, Task
+from verigrad.types import Completion, PhaseStart, Row, Task
 from verigrad.util import ranks
 from verigrad.util.hashing import derive_seed
 
 logger = logging.getLogger(__name__)
+
+
+# How many answers a row of the `tasks` table gets after its prompt, how they are drawn, and from which seed.
+Decoding = Callable[[Row, tuple[int, ...]], Request]
+
+
+class Actor:
+    def __init__(self, engine: Sampler, decoding: Decoding) -> None:
+        self.engine, self.decoding = engine, decoding
+        # The next round's answers, if they are being sampled already, and the version that they are sampled from.
+        self._ahead: tuple[Pending, int] | None = None
+
+    def sample(
+        self, tasks: Sequence[Row], prompts: Sequence[tuple[int, ...]], renderer: Renderer, version: int
+    ) -> tuple[list[list[Completion]], int]:
+        """Each task's answers, and the version of the policy that gave them. `version` is today's."""
+        requests = list(map(self.decoding, tasks, prompts))
+        ahead, self._ahead = self._ahead, None
+        if ahead and isinstance(self.engine, VllmSampler):
+            pending, earlier = ahead
+            # The curriculum may have changed the tasks since.
+            if pending.requests == requests:
+                return self.engine.collect(pending), earlier
+            pending.answers.cancel()
+        return self.engine.sample(requests, renderer.limits), version
+
+    def begin(self, tasks: Sequence[Row], renderer: Renderer, version: int) -> None:
+        """Have the servers sample these tasks while the policy is trained."""
+        if isinstance(self.engine, VllmSampler):
+            requests = [self.decoding(task, renderer.prompt_ids(task)) for task in tasks]
+            self._ahead = self.engine.begin(requests, renderer.limits), version
 
 
 # Not a dataclass: Prefect would walk through one, model and all, on every task call.

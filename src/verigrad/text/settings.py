@@ -9,9 +9,8 @@ from pydantic import AfterValidator, model_validator
 from verigrad.algorithms.grpo import Grpo
 from verigrad.algorithms.registry import AnyAlgorithm, inherited_by
 from verigrad.algorithms.robustness import Robustness
-from verigrad.config.merging import merge
-from verigrad.config.tasks import PhaseTasks, Tasks
-from verigrad.config.text_settings import MAX_TASKS_PER_FAMILY, Perturbation, TextSettings, Training
+from verigrad.config.overrides import merge
+from verigrad.config.text_settings import MAX_TASKS_PER_FAMILY, Perturbation, PhaseTasks, Tasks, TextSettings, Training
 from verigrad.config.values import (
     Count,
     Section,

@@ -8,15 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verigrad.algorithms.registry import blaming
-from verigrad.loop.runtime import Stages
-from verigrad.loop.stages import check_plateau, update_ema
-from verigrad.model.sampling.interface import Request
+from verigrad.loop.runtime import Stages, check_plateau, update_ema
+from verigrad.model.sampling.local import Request
 from verigrad.problems.verifiers.verdict import Answer, right, wrong
 from verigrad.store.schemas import check_table
 from verigrad.store.tables import make_table
-from verigrad.text.actor import Actor, Decoding
 from verigrad.text.evaluation.scores import is_well_formed
-from verigrad.text.runtime import TextRuntime
+from verigrad.text.runtime import Actor, Decoding, TextRuntime
 from verigrad.text.settings import TextPipeline
 from verigrad.types import FAILURES, Episode, Row, Task, Verdict, by_group
 from verigrad.util import ranks

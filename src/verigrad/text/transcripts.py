@@ -8,10 +8,9 @@ from operator import itemgetter
 
 from verigrad.report.markdown import escape, fenced
 from verigrad.report.view import RolloutFilter
-from verigrad.store.parquet import read_table
+from verigrad.store.parquet import read_table, read_whole_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.stored_rounds import read_whole_table
-from verigrad.text.evaluation.gain import pair_up
+from verigrad.text.evaluation.scores import pair_up
 from verigrad.types import Row
 from verigrad.util.errors import InputError, suggest
 from verigrad.util.terminal import printable

@@ -18,7 +18,7 @@ from verigrad.report.view import (
 from verigrad.store.run_folder import RunFolder
 from verigrad.text import transcripts
 from verigrad.text.evaluation.diagnosis import MANY_CUT_OFF
-from verigrad.text.evaluation.gain import clear_direction
+from verigrad.text.evaluation.scores import clear_direction
 from verigrad.text.settings import TextPipeline
 from verigrad.types import Row
 

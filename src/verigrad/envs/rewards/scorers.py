@@ -9,14 +9,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from verigrad.config.reward import Reward, VerifierEntry
+from verigrad.config.text_settings import Reward, VerifierEntry
 from verigrad.envs.rewards import forms
 from verigrad.envs.rewards.built_in import QUICK, load_built_in, scores_of
-from verigrad.envs.rewards.calibration import TaskSample, calibrate, other_tasks, wrong_answer_for
-from verigrad.envs.rewards.pass_mark import passes, value_of
+from verigrad.envs.rewards.calibration import TaskSample, calibrate, other_tasks, passes, value_of, wrong_answer_for
+from verigrad.envs.rewards.functions import answer_columns
 from verigrad.envs.rewards.protocol import AS_WRITTEN, Calling, Score
 from verigrad.envs.rewards.retrying import RetryingVerifier
-from verigrad.envs.rewards.trl_arguments import answer_columns
 from verigrad.envs.rewards.verifier_process import VerifierProcess
 from verigrad.problems import FAMILIES, LOGIC_FAMILIES, VERIFIERS
 from verigrad.problems.inference import step_by_step

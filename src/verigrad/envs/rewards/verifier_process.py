@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from verigrad.config.credentials import options_of
-from verigrad.config.reward import VerifierEntry
+from verigrad.config.text_settings import VerifierEntry
 from verigrad.envs.rewards.protocol import Calling, Outage, Reply, Score
 from verigrad.problems.verifiers import BUILT_IN
 from verigrad.problems.verifiers.verdict import Answer

@@ -7,11 +7,17 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from verigrad.config.prompt import Prompt
-from verigrad.config.reward import Reward, VerifierEntry
-from verigrad.config.sampler import Sampler
-from verigrad.config.tasks import BenchmarkEntry, SourceEntry, Tasks
-from verigrad.config.text_settings import AnyText, TextSettings
+from verigrad.config.text_settings import (
+    AnyText,
+    BenchmarkEntry,
+    Prompt,
+    Reward,
+    Sampler,
+    SourceEntry,
+    Tasks,
+    TextSettings,
+    VerifierEntry,
+)
 from verigrad.envs.sources.locate import DataFile, locate
 from verigrad.envs.sources.mix import files_of
 from verigrad.envs.sources.task_file import TaskFile

@@ -9,9 +9,8 @@ from typing import Any
 
 from verigrad.envs.formats.any_file import read_rows
 from verigrad.envs.formats.limits import Allowance
-from verigrad.envs.sources.chat import Messages, as_messages
 from verigrad.envs.sources.locate import locate, pin_files
-from verigrad.envs.sources.row_reader import RowReader, for_table
+from verigrad.envs.sources.row_reader import Messages, RowReader, as_messages, for_table
 from verigrad.problems.verifiers.cells import RowError, as_text, plain_name
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from verigrad.config.reward import VerifierEntry
-from verigrad.config.tasks import SourceEntry
-from verigrad.config.text_settings import TextSettings
+from verigrad.config.text_settings import SourceEntry, TextSettings, VerifierEntry
 from verigrad.envs.sources.columns import how_to_map
 from verigrad.envs.sources.locate import DataFile, Snapshot, locate_in, pin_files, read_keys
 from verigrad.envs.sources.row_reader import RowReader, content_key, for_table, whole_prompt

@@ -5,9 +5,8 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
-from verigrad.config.reward import VerifierEntry
-from verigrad.envs.sources.column_names import ASIDES, MATERIAL, MEDIA, PASSAGES, REPLIES
-from verigrad.envs.sources.columns import column_series, mapping_of
+from verigrad.config.text_settings import VerifierEntry
+from verigrad.envs.sources.columns import ASIDES, MATERIAL, MEDIA, PASSAGES, REPLIES, column_series, mapping_of
 from verigrad.envs.sources.row_reader import words_of
 from verigrad.envs.sources.task_rows import TaskRows
 from verigrad.problems.verifiers.cells import as_text, listed, plain_name, structure_in

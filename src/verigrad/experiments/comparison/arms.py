@@ -6,14 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from verigrad.config.reward import VerifierEntry
 from verigrad.config.schema import Pipeline
+from verigrad.config.text_settings import VerifierEntry
 from verigrad.envs.rewards.judge import Judge, verifiers_of
 from verigrad.experiments.kinds import require_text
 from verigrad.experiments.plans import continuing, resolve_plan, variant_folder
 from verigrad.experiments.workspace import Workspace
-from verigrad.loop.identity import flatten
-from verigrad.loop.plan import Plan
+from verigrad.loop.plan import Plan, flatten
 from verigrad.loop.splits import split_for
 from verigrad.store.files import read_json, replacing
 from verigrad.store.integrity import is_whole

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from verigrad.text.evaluation.gain import Tally, clear_losses, sign_test
+from verigrad.text.evaluation.scores import Tally, clear_losses, sign_test
 
 Outcome = Literal["promoted", "undecided", "refused"]
 

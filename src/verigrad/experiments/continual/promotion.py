@@ -7,15 +7,13 @@ from pathlib import Path
 import pyarrow as pa
 
 from verigrad.experiments.continual.gate import against_records, decide, next_holders
-from verigrad.experiments.continual.generation import Generation
-from verigrad.experiments.continual.promotion_tasks import PromotionTasks
+from verigrad.experiments.continual.generation import Generation, PromotionTasks
 from verigrad.loop.job import Job
 from verigrad.model.loading import untrained_weights
 from verigrad.store.files import read_json, write_json
 from verigrad.store.parquet import read_table, write_table
 from verigrad.store.tables import make_table
-from verigrad.text.evaluation.further_sets import retention_answers
-from verigrad.text.evaluation.gain import Tally, paired_gain, tally
+from verigrad.text.evaluation.scores import Tally, paired_gain, retention_answers, tally
 from verigrad.text.results import answer_retention_sets
 from verigrad.text.runtime import TextRuntime
 from verigrad.types import Row, Weights

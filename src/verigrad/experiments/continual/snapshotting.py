@@ -16,9 +16,8 @@ from verigrad.envs.sources.mix import files_of
 from verigrad.envs.sources.row_reader import for_table
 from verigrad.envs.sources.task_file import LEFT_OUT, TaskFile, key_of_task
 from verigrad.store.files import read_json, replacing, write_json
-from verigrad.store.parquet import read_table, write_table
+from verigrad.store.parquet import read_table, read_whole_table, write_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.stored_rounds import read_whole_table
 from verigrad.store.tables import make_table
 from verigrad.text.settings import TextPipeline
 from verigrad.text.splits import draw_split

@@ -17,8 +17,7 @@ from typing import Any
 import torch
 from peft.tuners import lora
 
-from verigrad.model.fast.prefix_tree import PrefixTree
-from verigrad.model.fast.tree_attention import windows_of
+from verigrad.model.fast.prefix_tree import PrefixTree, windows_of
 
 _FLAGS = ("-O3", "-march=native", "-fopenmp")
 _ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")

@@ -1,22 +1,70 @@
-"""Sample with the trainer's own model, in this process and any other ranks."""
+"""What every sampler takes, and the sampler that uses the trainer's own model, in this process and any other ranks."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from random import Random
+from typing import Protocol
 
 import torch
 
 from verigrad.model.fast.prefix_tree import shared_length
 from verigrad.model.logprobs import tempered
 from verigrad.model.policy import Policy
-from verigrad.model.sampling.interface import Limits, Request, StoppingCriteria
 from verigrad.types import Completion, StopReason
 from verigrad.util import ranks
 from verigrad.util.errors import DivergedError
 from verigrad.util.hashing import derive_seed
 from verigrad.util.memory import TokenBudget
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: tuple[int, ...]
+    count: int
+    seed: int
+    # Zero takes the likeliest token.
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    stop: tuple[str, ...] = ()
+
+
+class Sampler(Protocol):
+    def sample(self, requests: Sequence[Request], limits: Limits) -> list[list[Completion]]:
+        """Each request's completions, in order, from the adapter weights that the policy holds now."""
+
+    def close(self) -> None:
+        """Stop whatever it has started."""
+
+
+class StoppingCriteria:
+    def __init__(self, policy: Policy, limits: Limits) -> None:
+        self._tokenizer = policy.tokenizer
+        self._end_tokens = policy.end_token_ids
+        self._limits = limits
+        # A token has at least one byte, so this many tokens hold any stop text that has just appeared.
+        self._tail = max((len(text.encode()) for text in limits.stop), default=0)
+
+    def reason(self, ids: Sequence[int]) -> StopReason:
+        """Why a completion with these tokens ends. `length` means that nothing in the last token ends it."""
+        if len(ids) <= self._limits.min_new_tokens:
+            return "length"
+        if ids[-1] in self._end_tokens:
+            return "end_token"
+        if self._tail:
+            tail = self._tokenizer.decode(ids[-self._tail :])
+            if any(text in tail for text in self._limits.stop):
+                return "stop_text"
+        return "length"
+
 
 # Decoding a few rows at a time is slow, so an answer counts as no longer than this when its group is split.
 _COUNTED_ANSWER_TOKENS = 128

@@ -8,8 +8,7 @@ from collections.abc import Coroutine, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from verigrad.model.vllm.client import Choice, Server, UnavailableError
-from verigrad.model.vllm.weight_sync import Snapshot
+from verigrad.model.vllm.client import Choice, Server, Snapshot, UnavailableError
 from verigrad.util.errors import RunError
 
 logger = logging.getLogger(__name__)

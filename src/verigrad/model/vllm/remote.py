@@ -17,13 +17,12 @@ from typing import NamedTuple
 
 from verigrad.config.text_settings import TextSettings
 from verigrad.model.build import load_dequantized
+from verigrad.model.micro_batches import ask_for_logprobs
 from verigrad.model.policy import Policy
-from verigrad.model.rescoring import ask_for_logprobs
-from verigrad.model.sampling.interface import Limits, Request, StoppingCriteria
-from verigrad.model.vllm.client import Server, as_body, as_completion
+from verigrad.model.sampling.local import Limits, Request, StoppingCriteria
+from verigrad.model.vllm.client import Server, Snapshots, as_body, as_completion
 from verigrad.model.vllm.own_server import own_processes
 from verigrad.model.vllm.pool import Answer, Answers, Pool
-from verigrad.model.vllm.weight_sync import Snapshots
 from verigrad.types import Completion, Exchange, Weights
 from verigrad.util.errors import RunError
 from verigrad.util.hashing import digest

@@ -1,15 +1,19 @@
 """Which checks are made, and in which order: by every run before it trains, and by `verigrad check`."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 
 from verigrad.envs.rewards.judge import Judge
+from verigrad.envs.sources.benchmarks import benchmark_tasks, count_trained_on
+from verigrad.envs.sources.coverage import coverage_findings
+from verigrad.envs.sources.mix import files_of
+from verigrad.envs.sources.unused_columns import left_out_note
 from verigrad.loop.runtime import Stages
 from verigrad.text.checks.answers import check_answers, check_retention, check_teacher, probe
 from verigrad.text.checks.reward_quality import check_verifiers
-from verigrad.text.checks.task_quality import check_tasks
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
 from verigrad.text.splits import draw_split
@@ -61,3 +65,33 @@ def check_pipeline(config: TextPipeline, stages: Stages) -> Iterator[Finding]:
 def _has_own_checks(phase: TextPipeline) -> bool:
     # The rollouts of earlier phases do not exist yet.
     return phase.algorithm.has_teacher or (bool(phase.algorithm.given) and not phase.needs_own_rollouts)
+
+
+_FEW_HOLDOUT_TASKS = 50
+
+
+def check_tasks(config: TextPipeline) -> Iterator[Finding]:
+    files = files_of(config)
+    # Drawing refuses a file that cannot serve, before anything is said in its favour.
+    size = len(draw_split(config, "holdout"))
+    for name, file in files.items():
+        sizes = ", ".join(f"{count:,} {split}" for split, count in file.sizes().items())
+        advice = "Mend those rows, if they are not meant so." if file.notes else ""
+        columns = [left_out_note(file.rows)] if file.rows.left_out else []
+        evidence = " ".join([f"Its {len(file.rows):,} rows give {sizes}.", *columns, *file.notes])
+        yield Finding("tasks", f"{name} is read.", evidence, advice, alarm=False)
+    yield from coverage_findings(list(files.values()))
+
+    evidence = f"It has {size:,} tasks, so an accuracy is known to about {math.ceil(98 / size**0.5)} points either way."
+    if size < min(_FEW_HOLDOUT_TASKS, config.evaluation.size) and config.tasks.snapshot:
+        yield Finding("holdout", "The hold-out is still small, and grows with the files.", evidence, alarm=False)
+    elif size < _FEW_HOLDOUT_TASKS:
+        advice = "Raise evaluation.size." if size == config.evaluation.size else "Add rows, or a `holdout:` file."
+        yield Finding("holdout", "The hold-out is too small to show a gain.", evidence, advice)
+    else:
+        yield Finding("holdout", "The hold-out can show a gain.", evidence, alarm=False)
+
+    seen = count_trained_on(config, benchmark_tasks(config)["id"].to_pylist()) if config.benchmarks.sets else 0
+    if seen:
+        evidence = f"{seen:,} of their questions are training rows."
+        yield Finding("benchmarks", "The benchmarks leak.", evidence, "Take those rows out of tasks.sources.")

@@ -8,9 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from verigrad.envs.rewards import forms
-from verigrad.envs.rewards.judge import Judge, sample_of
-from verigrad.envs.rewards.pass_mark import passes
-from verigrad.envs.rewards.rubric import Rubric
+from verigrad.envs.rewards.calibration import passes
+from verigrad.envs.rewards.judge import Judge, Rubric, sample_of
 from verigrad.envs.rewards.scorers import FunctionScorer
 from verigrad.envs.sources.mix import task_source
 from verigrad.problems import FAMILIES

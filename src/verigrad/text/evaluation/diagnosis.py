@@ -7,8 +7,15 @@ from typing import Any
 
 import scipy
 
-from verigrad.text.evaluation.gain import Tally, clear_direction, clear_losses, paired_gain, tallies_by
-from verigrad.text.evaluation.scores import accuracy, is_well_formed
+from verigrad.text.evaluation.scores import (
+    Tally,
+    accuracy,
+    clear_direction,
+    clear_losses,
+    is_well_formed,
+    paired_gain,
+    tallies_by,
+)
 from verigrad.types import Finding, Row
 from verigrad.util.rows import mean_of
 
