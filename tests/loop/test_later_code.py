@@ -64,7 +64,7 @@ def plan_of(model_folder):
     ("edited", "changed"),
     [
         ("model/fast/decode_step.c", ["training_code"]),
-        ("config/prompt.py", ["training_code"]),
+        ("config/schema.py", ["training_code"]),
         ("new_package/new.py", ["training_code"]),
         ("problems/family.py", ["task_code"]),
         ("envs/sources/mix.py", ["task_code"]),
@@ -126,7 +126,7 @@ def test_later_code_cannot_put_a_question_in_training_and_in_the_holdout(run, mo
 
 def test_a_key_that_is_newer_than_a_run_takes_its_default_and_no_other_value(run, plan_of, monkeypatch):
     job = run()
-    monkeypatch.setattr("verigrad.experiments.plans.stored_pipeline", LaterPipeline.model_validate)
+    monkeypatch.setattr("verigrad.experiments.plans.settings_class", lambda values: LaterPipeline)
     later = resume_plan(plan_of(LaterPipeline), job.folder)
     assert later.config.training.novelty == 3
     assert later.keys == job.plan.keys != plan_of(LaterPipeline).keys
@@ -153,8 +153,9 @@ def test_later_code_evaluates_a_run_on_its_own_tasks_unless_others_are_asked_for
     upgrade()
     monkeypatch.setattr("verigrad.text.rescore._score", lambda runtime, tasks, label: {"ids": tasks["id"]})
     adapter, held = find_adapter(folder.path), read_table(folder.split("holdout"), "split")["id"]
-    assert score_on_split(adapter.config, "holdout", adapter)["ids"] == held
-    assert score_on_split(adapter.config.model_copy(update={"seed": 1}), "holdout", adapter)["ids"] != held
+    assert score_on_split(adapter.config, None, "holdout", adapter)["ids"] == held
+    reseeded = adapter.config.model_copy(update={"seed": 1})
+    assert score_on_split(reseeded, None, "holdout", adapter)["ids"] != held
 
 
 def test_later_code_leaves_the_runs_own_holdout_out_of_given_pairs(run, upgrade, tmp_path):

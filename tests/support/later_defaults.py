@@ -12,7 +12,11 @@ def changed_defaults(changes):
     """`changes` gives each new default under its section's class and its key."""
     with pytest.MonkeyPatch.context() as patch:
         for (section, key), value in changes.items():
-            patch.setattr(section.model_fields[key], "default", value)
+            old = section.model_fields[key].default
+            # A subclass has its own copy of each field that it inherits.
+            for heir in (section, *_sections(section)):
+                if key in heir.model_fields and heir.model_fields[key].default == old:
+                    patch.setattr(heir.model_fields[key], "default", value)
             for instance in _default_instances():
                 if type(instance) is section and key not in instance.model_fields_set:
                     patch.setitem(vars(instance), key, value)

@@ -21,10 +21,10 @@ def has_an_e(completion):
 """
 # Added to the workspace's own tasks/, as a user might, so that every answer ends in markup.
 EXTENSION = f"""
-from verigrad.text.runtime import TextRuntime
+from verigrad.model.renderer import Renderer
 
-text_of = TextRuntime.text_of
-TextRuntime.text_of = lambda self, completion: text_of(self, completion) + "\\n```\\n" + {MARKUP!r}
+text_of = Renderer.text_of
+Renderer.text_of = lambda self, completion: text_of(self, completion) + "\\n```\\n" + {MARKUP!r}
 """
 
 
