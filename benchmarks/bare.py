@@ -16,7 +16,7 @@ _TABLES: dict[Path, pa.Table] = {}
 
 
 def write_table(path: Path, name: str, table: pa.Table, key: str, note: dict[str, Any] | None = None) -> None:
-    metadata = {"verigrad.key": key, "verigrad.side_inputs": json.dumps(note or {}), **kind_metadata(kind_of(table))}
+    metadata = {b"verigrad.key": key, b"verigrad.side_inputs": json.dumps(note or {}), **kind_metadata(kind_of(table))}
     _TABLES[path.resolve()] = table.replace_schema_metadata(metadata)
     # An empty file, since a run sees from its folder how far it has got.
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ from verigrad.experiments.kinds import require_text
 from verigrad.experiments.plans import resolve_plan
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.job import Job
-from verigrad.loop.splits import write_splits
+from verigrad.loop.stored_splits import write_splits
 from verigrad.store.parquet import read_whole_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.evaluation.scores import accuracy, paired_gain

@@ -17,7 +17,7 @@ from random_models import SIZES, backward, learner_for, random_policy
 
 from verigrad.model.build import choose_device, choose_dtype
 from verigrad.model.policy import Policy
-from verigrad.model.sampling.local import Limits, LocalSampler, Request
+from verigrad.model.sampler import Limits, LocalSampler, Request
 from verigrad.types import Episode
 
 # Samples, and returns the function that computes their gradient.

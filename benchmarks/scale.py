@@ -18,7 +18,7 @@ from random_models import backward, learner_for, random_policy
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import MODEL
 
-from verigrad.model.sampling.local import Limits, Request, StoppingCriteria
+from verigrad.model.sampler import Limits, Request, StoppingCriteria
 from verigrad.model.vllm.client import Choice, as_completion
 from verigrad.store.parquet import write_table
 from verigrad.text.runtime import TextRuntime

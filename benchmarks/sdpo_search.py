@@ -19,7 +19,7 @@ from verigrad.experiments.kinds import require_text, settings_class
 from verigrad.experiments.plans import resolve_plan
 from verigrad.loop.job import Job
 from verigrad.loop.plan import Plan
-from verigrad.loop.splits import write_splits
+from verigrad.loop.stored_splits import write_splits
 from verigrad.loop.summary import read_curves
 from verigrad.model.loading import write_adapter
 from verigrad.model.renderer import encode_answer
@@ -87,7 +87,7 @@ def teach_to_use_feedback(plan: Plan, folder: Path) -> None:
                 rows.append(vars(episode) | {"prompt_ids": prompt, "completion_ids": answer})
         stages.train(learning, number, make_table("batch", rows))
     write_adapter(
-        folder, learning.learner.policy, learning.learner.policy.weights(), {"config": plan.settings("train")}
+        folder, learning.learner.policy, learning.learner.policy.weights(), {"config": plan.kind.settings("train")}
     )
 
 

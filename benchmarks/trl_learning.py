@@ -15,7 +15,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from trl_step import QUICK_SETTINGS
 
-from verigrad.model.build import import_bitsandbytes
+from verigrad.model.quantization import import_bitsandbytes
 from verigrad.problems import VERIFIERS
 
 

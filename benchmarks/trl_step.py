@@ -18,7 +18,7 @@ import workloads
 from datasets import Dataset
 from peft import LoraConfig
 
-from verigrad.model.build import import_bitsandbytes
+from verigrad.model.quantization import import_bitsandbytes
 
 QUICK_SETTINGS: dict[str, Any] = {
     "use_cpu": True,

@@ -11,11 +11,11 @@ from torch.distributions import Categorical, MixtureSameFamily, Normal
 
 from verigrad.algorithms.adversary import pgd, robust_kl, uniform_noise
 from verigrad.algorithms.robustness import Scheduled, Strength, horizon, value_after
+from verigrad.control.attacks import ATTACKS
 from verigrad.control.learner import Attack, Steps, find_shift, kl_between, minibatch_loss
 from verigrad.control.networks import ControlPolicy
 from verigrad.control.settings import Adversary, ControlPpo
 from verigrad.control.simulation import Actions
-from verigrad.control.stages import ATTACKS
 
 RULE, RADIUS = ControlPpo(), 0.2
 

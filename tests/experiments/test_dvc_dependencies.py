@@ -21,4 +21,4 @@ def test_an_algorithms_file_and_what_it_imports_become_dependencies(model_folder
     job.plan.write(job.folder)
     watch_inputs(Workspace(tmp_path), job.folder)
     assert {"own.py", "shared.py"} <= set(YAML().load(Path("dvc.yaml"))["stages"]["plan"]["deps"])
-    assert "size" not in job.plan.settings("train")["evaluation"]
+    assert "size" not in job.plan.kind.settings("train")["evaluation"]

@@ -19,7 +19,7 @@ from random_models import SIZES, backward, learner_for, random_policy
 
 from verigrad.model.build import choose_dtype
 from verigrad.model.head import CHUNK_VALUES
-from verigrad.model.sampling.local import Limits, LocalSampler, Request
+from verigrad.model.sampler import Limits, LocalSampler, Request
 from verigrad.types import Episode
 from verigrad.util.memory import TokenBudget
 

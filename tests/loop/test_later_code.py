@@ -12,8 +12,8 @@ from verigrad.config.text_settings import Training
 from verigrad.experiments.comparison.arms import Arms
 from verigrad.experiments.plans import find_adapter, make_plan, resume_plan
 from verigrad.experiments.workspace import Workspace
-from verigrad.loop import planner as code_version
-from verigrad.loop.splits import write_splits
+from verigrad.loop import code_version
+from verigrad.loop.stored_splits import write_splits
 from verigrad.problems import FAMILIES
 from verigrad.problems.task_source import TaskSource
 from verigrad.store.parquet import read_table, read_whole_table
@@ -39,8 +39,8 @@ def upgrade(monkeypatch):
     """To code that draws other tasks from the same seeds."""
 
     def upgrade():
-        monkeypatch.setattr("verigrad.loop.planner._hash_of", lambda *parts: "edited")
-        monkeypatch.setattr("verigrad.loop.planner._version_of", lambda package: "99")
+        monkeypatch.setattr("verigrad.loop.code_version._hash_of", lambda *parts: "edited")
+        monkeypatch.setattr("verigrad.loop.code_version._version_of", lambda package: "99")
         monkeypatch.setattr("verigrad.problems.family.derive_seed", lambda *parts: derive_seed("later", *parts))
 
     return upgrade

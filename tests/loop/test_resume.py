@@ -97,7 +97,7 @@ def test_a_rebuild_that_does_not_match_the_stored_rounds_says_so(run, caplog, mo
 
 def test_other_code_is_named_and_scores_before_and_after_again(run, caplog, monkeypatch):
     run(rounds=1)
-    monkeypatch.setattr("verigrad.loop.planner._version_of", lambda package: "99")
+    monkeypatch.setattr("verigrad.loop.code_version._version_of", lambda package: "99")
     scored = []
     run(
         stages=replace(TEXT_STAGES, evaluate=lambda *given: scored.append(given[3]) or PLAIN.evaluate(*given)), rounds=1

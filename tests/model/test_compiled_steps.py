@@ -24,7 +24,7 @@ from verigrad.algorithms.embedding_attack import ShiftedPrompts
 from verigrad.config.text_settings import Lora
 from verigrad.model.build import make_policy
 from verigrad.model.fast import compiled
-from verigrad.model.sampling.local import Limits, LocalSampler, Request
+from verigrad.model.sampler import Limits, LocalSampler, Request
 from verigrad.util.errors import DivergedError
 
 pytestmark = pytest.mark.skipif(

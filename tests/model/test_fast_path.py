@@ -23,16 +23,16 @@ from transformers import DynamicCache
 from verigrad.config.text_settings import Lora
 from verigrad.model.build import make_policy
 from verigrad.model.decoding import growing_cache
-from verigrad.model.fast import lean_modules as linear
+from verigrad.model.fast import lean_modules
 from verigrad.model.fast.prefix_tree import PrefixTree, attend_in_blocks
 from verigrad.model.head import CHUNK_VALUES, fused_logprobs
-from verigrad.model.sampling.local import Request, choose_tokens
+from verigrad.model.sampler import Request, choose_tokens
 
 
 @pytest.mark.parametrize("on_onednn", [True, False], ids=["onednn", "torch"])
 @pytest.mark.parametrize("budget", [1, 10_000], ids=["few rows", "many rows"])
 def test_the_gradient_is_that_of_a_model_with_no_shortcut(tokenizer, monkeypatch, on_onednn, budget):
-    monkeypatch.setattr(linear, "is_faster_on_onednn", lambda: on_onednn)
+    monkeypatch.setattr(lean_modules, "is_faster_on_onednn", lambda: on_onednn)
     fast, plain = (
         policy_for(with_uneven_norms_and_biases(make_model(**WIDE, mlp_bias=True)), tokenizer, fast=wanted)
         for wanted in (True, False)

@@ -61,7 +61,7 @@ def test_importing_bitsandbytes_asks_the_hub_for_no_code():
     script = """
 import kernels, sys
 kernels.get_kernel = lambda *_, **__: sys.exit("asked")
-from verigrad.model.build import import_bitsandbytes
+from verigrad.model.quantization import import_bitsandbytes
 assert import_bitsandbytes() and sys.modules["kernels"] is kernels
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

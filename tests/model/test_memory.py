@@ -9,7 +9,7 @@ from tiny import VOCABULARY, has_an_e, make_model, one_batch, policy_for, relati
 from verigrad.model.build import choose_dtype
 from verigrad.model.head import CHUNK_VALUES
 from verigrad.model.layers import checkpoint_activations
-from verigrad.model.sampling.local import Limits, LocalSampler, Request
+from verigrad.model.sampler import Limits, LocalSampler, Request
 from verigrad.text.checks.answers import TOKENS_A_CALL
 from verigrad.text.checks.cost import unfilled_cache
 from verigrad.text.runtime import TextRuntime

@@ -104,7 +104,7 @@ def test_a_model_folders_version_follows_its_weights(tmp_path):
     [
         ("verigrad.cli.main", "torch transformers pydantic pyarrow"),
         ("verigrad.loop.job verigrad.cli.run verigrad.experiments.dvc_record", "prefect dvc trl matplotlib"),
-        ("verigrad.model.sampling.local verigrad.algorithms.learner", "pandera"),
+        ("verigrad.model.sampler verigrad.algorithms.learner", "pandera"),
         ("verigrad.experiments.launch verigrad.algorithms.dapo verigrad.algorithms.sdpo", "torch"),
     ],
 )

@@ -9,7 +9,7 @@ from samples import PROMPTS, REQUESTS, assert_trainer_agrees, ids_of, sample
 from tiny import EOS, fix_next_token_probabilities, make_model, policy_for
 
 from verigrad.config.text_settings import Lora
-from verigrad.model.sampling.local import Limits, Request
+from verigrad.model.sampler import Limits, Request
 from verigrad.util.errors import DivergedError
 
 

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from tiny import make_job, tiny_settings
 
 from verigrad.config.text_settings import Vllm
-from verigrad.model.vllm import discovery as locate
+from verigrad.model.vllm import discovery
 from verigrad.model.vllm.own_server import own_processes
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
@@ -24,25 +24,25 @@ from verigrad.util.errors import InputError
     ],
 )
 def test_auto_says_what_it_chose(monkeypatch, caplog, has_gpu, device, vllm, chosen):
-    monkeypatch.setattr(locate, "_has_gpu", lambda: has_gpu)
+    monkeypatch.setattr(discovery, "_has_gpu", lambda: has_gpu)
     model = {"device": device, "dtype": "bfloat16"}
     config = TextPipeline.model_validate(tiny_settings("model", model=model, sampler={"vllm": vllm}))
     with caplog.at_level("INFO"):
-        assert locate.with_chosen_sampler(config).sampler.name == chosen.partition(",")[0]
+        assert discovery.with_chosen_sampler(config).sampler.name == chosen.partition(",")[0]
     assert f"The sampler is {chosen}" in caplog.text
 
 
 def test_overlap_is_turned_off_with_a_warning_where_auto_is_local(caplog):
     config = TextPipeline.model_validate(tiny_settings("model", model={"device": "cpu"}, sampler={"overlap": True}))
-    assert not locate.with_chosen_sampler(config).sampler.overlap
+    assert not discovery.with_chosen_sampler(config).sampler.overlap
     assert "sampler.overlap needs vLLM" in caplog.text
 
 
 def test_an_adapter_in_float32_is_kept_from_vllm_on_a_gpu(monkeypatch, tmp_path):
-    monkeypatch.setattr(locate, "_has_gpu", lambda: True)
+    monkeypatch.setattr(discovery, "_has_gpu", lambda: True)
     model, sampler = {"device": "auto", "dtype": "float32"}, {"vllm": {"command": sys.executable}}
     config = TextPipeline.model_validate(tiny_settings("model", model=model, sampler=sampler))
-    assert locate.with_chosen_sampler(config).sampler.name == "local"
+    assert discovery.with_chosen_sampler(config).sampler.name == "local"
     with pytest.raises(InputError, match="no adapter in float32"):
         own_processes(config, "model", "float32", "cuda", tmp_path)
 

@@ -25,7 +25,7 @@ from tiny import command, write_pipelines
 from workspaces import dvc, git
 
 from verigrad.experiments.continual.line import History
-from verigrad.model.build import import_bitsandbytes
+from verigrad.model.quantization import import_bitsandbytes
 
 LINE = Path("data/continual/nightly")
 # What is unusual about each night. Any other gets 50 good rows.

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from verigrad.model.sampling.local import Limits, LocalSampler, Request
+from verigrad.model.sampler import Limits, LocalSampler, Request
 from verigrad.types import Exchange
 
 # A shared beginning, a prompt that is the beginning of another, and one longer than a piece of prefill.

@@ -17,7 +17,7 @@ from tiny import BY_LENGTH, has_an_e, make_job, tiny_settings, write_pipelines
 from vllm_servers import are_gone, save_model
 
 from verigrad.config.overrides import merge
-from verigrad.model.sampling.local import Limits, Request
+from verigrad.model.sampler import Limits, Request
 from verigrad.store.parquet import read_whole_table
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline

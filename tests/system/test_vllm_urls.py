@@ -14,7 +14,7 @@ from vllm_servers import KEY, adapters_on, ensure_running, make_servers, process
 
 from verigrad.config.overrides import merge
 from verigrad.experiments.stage_replay import Replay
-from verigrad.model.sampling.local import Limits, LocalSampler, Request, StoppingCriteria
+from verigrad.model.sampler import Limits, LocalSampler, Request, StoppingCriteria
 from verigrad.model.vllm.client import Server, Snapshots
 from verigrad.store.parquet import read_whole_table
 from verigrad.store.tables import make_table

@@ -22,7 +22,6 @@ from verigrad.util.hashing import derive_seed
 
 logger = logging.getLogger(__name__)
 
-
 Prompt = tuple[int, ...]
 _FIRST_ID = 2**30
 _TOKENS_FOR_SCALE = 4096

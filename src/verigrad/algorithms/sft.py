@@ -64,7 +64,7 @@ class CrossEntropy(torch.nn.Module):
     """TRL's loss on some answers, divided by a number of tokens. It has no weights of its own."""
 
     def __init__(self, policy: Policy) -> None:
-        from verigrad.model.build import import_bitsandbytes
+        from verigrad.model.quantization import import_bitsandbytes
 
         super().__init__()
         import_bitsandbytes()

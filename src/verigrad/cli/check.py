@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from verigrad.experiments.continual.generation import Generation, NothingToDoError
 from verigrad.experiments.continual.line import History
+from verigrad.experiments.continual.readiness import check_generation
 from verigrad.experiments.kinds import require_text
 from verigrad.experiments.plans import resolve_plan
 from verigrad.experiments.workspace import Workspace
@@ -35,9 +37,6 @@ def print_checks(name: str, overrides: list[str], *, continual: bool) -> None:
 
 def _of_line(workspace: Workspace, line: Plan, overrides: list[str], stages: Stages) -> Iterator[Finding]:
     """Tries the generation that would begin now, with a snapshot in a temporary folder."""
-    from verigrad.experiments.continual.generation import Generation, NothingToDoError
-    from verigrad.experiments.continual.readiness import check_generation
-
     config = require_text(workspace.pipelines.resolve(line.name, overrides), f"--continual: {line.name}")
     with TemporaryDirectory() as scratch:
         generation = Generation(History(workspace.line_of(line.name)), config, line, RunFolder(Path(scratch, "next")))

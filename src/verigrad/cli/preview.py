@@ -9,23 +9,24 @@ from typing import Any
 
 from verigrad.cli.entries import entry_from_options, pairs
 from verigrad.config.text_settings import SourceEntry
-from verigrad.envs.sources.mix import generated_source
+from verigrad.envs.sources.coverage import coverage_findings
+from verigrad.envs.sources.mix import generated_source, task_files
+from verigrad.envs.sources.task_file import LEFT_OUT
+from verigrad.envs.sources.unused_columns import refuse_lost_columns
 from verigrad.experiments.continual.line import History
 from verigrad.experiments.continual.snapshotting import examples_of_line
 from verigrad.experiments.kinds import require_text
 from verigrad.experiments.workspace import Workspace
-from verigrad.loop.planner import placing
 from verigrad.problems.family import LEVELS
 from verigrad.problems.task_source import TaskSource
 from verigrad.problems.verifiers.cells import plain_name
-from verigrad.text.planner import pin_policy
+from verigrad.text.inputs import pin_policy
 from verigrad.text.splits import draw_split
 from verigrad.types import SPLITS, Split, Task
 from verigrad.util.errors import InputError
 from verigrad.util.terminal import printable_lines
 
 logger = logging.getLogger(__name__)
-
 
 _GENERATED = 10
 _FIELDS = ("id", "question", "answer", "category", "difficulty")
@@ -64,11 +65,6 @@ def _generated(entry: SourceEntry, difficulty: int | None, split: Split, seed: i
 
 def _of_file(entry: SourceEntry) -> Iterator[Task]:
     """Every row, in the file's order. One that is left out has no split."""
-    from verigrad.envs.sources.coverage import coverage_findings
-    from verigrad.envs.sources.mix import task_files
-    from verigrad.envs.sources.task_file import LEFT_OUT
-    from verigrad.envs.sources.unused_columns import refuse_lost_columns
-
     file = task_files([entry])[entry.label]
     refuse_lost_columns(file.rows)
     for finding in coverage_findings([file]):
@@ -92,7 +88,7 @@ def print_prompts(name: str, count: int, overrides: list[str], *, continual: boo
     workspace = Workspace.enter()
     pipelines = workspace.pipelines
     config = require_text(pipelines.resolve(name, overrides), name)
-    with placing(pipelines, name, overrides):
+    with pipelines.placing(name, overrides):
         config, _ = pin_policy(config)
     if continual or config.schedule.is_set:
         examples = examples_of_line(config, History(workspace.line_of(name)).earlier_runs())

@@ -21,7 +21,7 @@ from verigrad.orchestration.workspace_stages import workspace_stages
 from verigrad.report.view import RolloutFilter
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import LINEAGE, RunFolder, refuse_inside_run
-from verigrad.text.planner import pin_policy
+from verigrad.text.inputs import pin_policy
 from verigrad.text.settings import TextPipeline
 from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.util.errors import InputError, RunError

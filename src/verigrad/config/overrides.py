@@ -15,7 +15,6 @@ from verigrad.util.errors import InputError, suggest
 
 logger = logging.getLogger(__name__)
 
-
 # Two ways to list a pipeline's tasks, of which the later one holds.
 _REPLACED_BY = {"families": "sources", "sources": "families"}
 # Without brackets, a list of one entry looks like a section.

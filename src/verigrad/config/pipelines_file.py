@@ -1,7 +1,7 @@
 """Read a named pipeline, or a comparison's arm: follow `extends`, apply `--set`, and validate."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,23 @@ MAX_BYTES = 2**20
 _TOP_LEVEL_KEYS = ("format_version", "experiment", "pipelines", "comparisons")
 # Values, and the place of each.
 _Layer = tuple[dict[str, Any], Origins]
+
+
+class UnpinnedError(InputError):
+    """What a key names cannot be found or read."""
+
+    def __init__(self, key: KeyPath, cause: str) -> None:
+        super().__init__(cause)
+        self.key = key
+
+
+@contextmanager
+def pinning(*key: str) -> Iterator[None]:
+    """Blame this key for any bad input that the block finds."""
+    try:
+        yield
+    except InputError as error:
+        raise UnpinnedError(key, str(error)) from error
 
 
 class PipelinesFile:
@@ -96,6 +113,14 @@ class PipelinesFile:
     def place_of(self, name: str, overrides: Sequence[str], path: KeyPath) -> str:
         """The line or the `--set` that gave a key its value."""
         return place_of(path, self._gather(name, overrides)[1])
+
+    @contextmanager
+    def placing(self, name: str, overrides: Sequence[str]) -> Iterator[None]:
+        """Add the line or the `--set` at which the key that `pinning` blames was written."""
+        try:
+            yield
+        except UnpinnedError as error:
+            raise InputError(f"{self.place_of(name, overrides, error.key)}: {error}") from error
 
     def _origins(self, *outer: str) -> Origins:
         return {keys[len(outer) :]: self._place(*keys) for keys in self._line_of if keys[: len(outer)] == outer}

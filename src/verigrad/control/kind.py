@@ -5,42 +5,62 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from verigrad.control.planner import ControlPlanner
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from verigrad.config.pipelines_file import pinning
+from verigrad.control.scores import diagnose_control, paired_return_gain, score_episodes
 from verigrad.control.settings import ControlPipeline
-from verigrad.loop.kind import Kind
+from verigrad.control.view import ControlView
+from verigrad.loop.kind import Inputs, Kind
+from verigrad.loop.runtime import Stages
+from verigrad.loop.summary import read_curves
 from verigrad.store.run_folder import RunFolder
 from verigrad.types import Finding, Row
+from verigrad.util.user_code import file_of, names_function, pin_code
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
     from verigrad.control.runtime import ControlRuntime
-    from verigrad.control.view import ControlView
-    from verigrad.loop.runtime import Stages
     from verigrad.report.comparison_view import ComparisonView
 
 logger = logging.getLogger(__name__)
 
 
 class ControlKind(Kind):
+    config: ControlPipeline
     measure = "return"
+    packages = tuple(filter(find_spec, ("verigrad", "torch", "numpy", "pyarrow", "gymnasium", "mujoco")))
+    sections: ClassVar = {
+        "tasks": {"include": {"evaluation": {"size", "validation_size"}}},
+        "holdout": {"include": {"environment": True, "model": True, "evaluation": {"size", "epsilon", "radii"}}},
+        "train": {"exclude": {"evaluation": {"size", "radii"}}},
+    }
     # Rewards are scaled by the statistics of the rounds before.
     filter_reads_weights = True
 
-    def __init__(self, config: ControlPipeline) -> None:
-        self.config: ControlPipeline = config
+    def settings(self, step: str) -> dict[str, Any]:
+        # The untrained networks depend on the run's own seed.
+        return super().settings(step) | ({"weights_seed": self.config.seed} if step == "holdout" else {})
 
-    @property
-    def planner(self) -> ControlPlanner:
-        return ControlPlanner(self.config)
+    def pin_files(self) -> Inputs:
+        """The environment is made too, so that a fault is found before anything is written."""
+        from verigrad.control.simulation import Simulation
+
+        name = self.config.environment.name
+        with pinning("environment", "name"):
+            Simulation(self.config.environment).close()
+            files = {str(file_of(name)): pin_code(name)} if names_function(name) else {}
+        return {"tasks": files, "reward": {}, "benchmarks": {}, "algorithm": {}}
+
+    def lineage(self, folder: RunFolder, rounds: int, parent: str | None) -> dict[str, Any]:
+        return {"parent": None, "data": {"steps": rounds * self.config.samples_a_draw}}
 
     @property
     def view(self) -> ControlView:
-        from verigrad.control.view import ControlView
-
         return ControlView(self.config)
 
     @property
@@ -77,16 +97,12 @@ class ControlKind(Kind):
         return check_environment(self.config)
 
     def round_metrics(self, phase: str | None, drawn: Mapping[str, pa.Table], batch: pa.Table) -> Row:
-        import pyarrow.compute as pc
-
         steps, episodes = len(drawn["rollouts"]), drawn["verdicts"]
         columns = {"mean_reward": "reward", "accuracy": "correct", "mean_length": "length"}
         means = {name: pc.mean(episodes[column]).as_py() for name, column in columns.items()}
         return {"samples": steps, "budget_used": steps, "episodes": len(episodes), **means}
 
     def validation_figures(self, answers: Sequence[Row]) -> Row:
-        from verigrad.control.scores import score_episodes
-
         scores = score_episodes(answers)
         return {
             "validation_return": scores["returns"]["clean"],
@@ -105,9 +121,6 @@ class ControlKind(Kind):
         return runtime.stages.evaluate(runtime, round_number, tasks, policy_name, policy_name == "final")
 
     def results(self, folder: RunFolder, baseline: Sequence[Row], policies: Mapping[str, list[Row]]) -> Row:
-        from verigrad.control.scores import diagnose_control, paired_return_gain, score_episodes
-        from verigrad.loop.summary import read_curves
-
         scores = {name: {"round": rows[0]["round"], **score_episodes(rows)} for name, rows in policies.items()}
         gain = paired_return_gain(baseline, policies["final"])
         findings = diagnose_control(read_curves(folder, self), scores["final"], gain)

@@ -1,7 +1,7 @@
 """The stages of a control pipeline's round, from seeds to an update, and its evaluation under attack."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from verigrad.algorithms.adversary import pgd, robust_kl, uniform_noise
 from verigrad.algorithms.gae import step_gae
 from verigrad.config.overrides import with_overrides
 from verigrad.control.arrays import as_array, from_arrays
-from verigrad.control.networks import LIMIT, ControlPolicy, one_thread
+from verigrad.control.attacks import ATTACKS
+from verigrad.control.networks import LIMIT, one_thread
 from verigrad.control.runtime import ControlRuntime, Outcome
 from verigrad.control.scores import score_episodes
 from verigrad.control.settings import ControlPipeline
@@ -28,38 +28,6 @@ from verigrad.store.tables import make_table
 from verigrad.types import Row
 from verigrad.util.errors import DivergedError
 from verigrad.util.hashing import derive_seed
-
-STEPS = 10
-
-
-def random(policy: ControlPolicy, states: torch.Tensor, radius: float, generator: torch.Generator) -> torch.Tensor:
-    return uniform_noise(states.shape, radius, generator)
-
-
-def critic(policy: ControlPolicy, states: torch.Tensor, radius: float, generator: torch.Generator) -> torch.Tensor:
-    """Towards the state that the policy's own critic thinks worst."""
-    start = uniform_noise(states.shape, radius / STEPS, generator)
-    return pgd(lambda shift: -policy.value(states + shift).sum(), start, radius, STEPS, radius / STEPS)
-
-
-def mad(policy: ControlPolicy, states: torch.Tensor, radius: float, generator: torch.Generator) -> torch.Tensor:
-    """Maximal action difference: towards the state in which the policy acts most differently."""
-    with torch.no_grad():
-        clean = policy.distribution(states)
-
-    def difference(shift: torch.Tensor) -> torch.Tensor:
-        return robust_kl(clean, policy.distribution(states + shift)).per_row.sum()
-
-    start = uniform_noise(states.shape, 1, generator).sign() * radius / STEPS
-    return pgd(difference, start, radius, STEPS, radius / STEPS)
-
-
-ATTACKS: dict[str, Callable[[ControlPolicy, torch.Tensor, float, torch.Generator], torch.Tensor]] = {
-    "random": random,
-    "critic": critic,
-    "mad": mad,
-}
-
 
 _SIDE_BY_SIDE = 64
 

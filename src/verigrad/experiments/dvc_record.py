@@ -29,7 +29,6 @@ from verigrad.util.user_code.file_use import OwnFiles
 
 logger = logging.getLogger(__name__)
 
-
 _WAIT_SECONDS = 60
 
 

@@ -22,7 +22,6 @@ from verigrad.util.redaction import hide
 
 logger = logging.getLogger(__name__)
 
-
 _PART = r"[\w.@+%~${}#&-]+"
 _PART_WITH_SPACES = r"[\w-]+(?: \w[\w-]*){1,3}(?=/)"
 # Inside other text, such as a command. Only in an absolute path is a space taken for part of a folder's name.

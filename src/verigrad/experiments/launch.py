@@ -6,6 +6,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from verigrad.envs.sources.mix import task_source
+from verigrad.experiments.continual.generation import Generation, next_generation
 from verigrad.experiments.continual.line import Event, History
 from verigrad.experiments.dvc_record import record_in_dvc, refuse_key_in_dvc_lock
 from verigrad.experiments.kinds import require_text
@@ -13,13 +15,12 @@ from verigrad.experiments.plans import make_plan, resume_plan, variant_folder
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.other_run import refuse_other_run
 from verigrad.loop.plan import Plan
-from verigrad.loop.planner import placing
+from verigrad.loop.summary import read_curves
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
 
 if TYPE_CHECKING:
-    from verigrad.experiments.continual.generation import Generation
     from verigrad.loop.job import Job
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class Launch:
         # Why a continual run has nothing to do, if it has not.
         self.skip: Event | None = None
         self._unpinned = workspace.pipelines.resolve(name, overrides)
-        with placing(workspace.pipelines, name, overrides):
+        with workspace.pipelines.placing(name, overrides):
             self.plan = make_plan(name, self._unpinned)
         if self.history:
             require_text(self._unpinned, f"--continual: {name}")
@@ -56,8 +57,6 @@ class Launch:
                 raise InputError("--out: a continual run chooses its own folder, in data/continual.")
             return
         if isinstance(self.plan.config, TextPipeline) and self.plan.inputs["tasks"]:
-            from verigrad.envs.sources.mix import task_source
-
             task_source(self.plan.config)
         self.folder = RunFolder(workspace.folder_for(name, overrides, out))
         if deployed and overrides and not out:
@@ -79,8 +78,6 @@ class Launch:
     @contextmanager
     def _next_generation(self, history: History) -> Iterator[None]:
         """Lock the generation that is due. `plan` and `folder` become its own."""
-        from verigrad.experiments.continual.generation import next_generation
-
         config = require_text(self._unpinned, self.plan.name)
         with next_generation(history, config, self.plan) as self.generation:
             # Those that were abandoned, or that ended while DVC was busy.
@@ -120,7 +117,6 @@ class Launch:
 
 
 def write_reports(workspace: Workspace, plan: Plan, folder: RunFolder) -> None:
-    from verigrad.loop.summary import read_curves
     from verigrad.report.run_reports import write_metrics_and_plots, write_report
 
     view = plan.kind.view

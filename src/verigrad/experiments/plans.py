@@ -16,7 +16,6 @@ from verigrad.experiments.kinds import kind_of, settings_class
 from verigrad.experiments.migration import migrate
 from verigrad.loop.other_run import keys_of_rounds, other_settings
 from verigrad.loop.plan import Plan, differences, flatten, pin_inputs, remembered, stated_keys, with_old_defaults
-from verigrad.loop.planner import placing
 from verigrad.model.pinning import weights_file
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import LINEAGE, RunFolder
@@ -30,7 +29,7 @@ _Config = TypeVar("_Config", bound=Pipeline)
 def resolve_plan(pipelines: PipelinesFile, name: str, overrides: Sequence[str] = ()) -> Plan:
     """Make the plan of a pipeline or an arm in pipelines.yaml."""
     config = pipelines.resolve(name, overrides)
-    with placing(pipelines, name, overrides):
+    with pipelines.placing(name, overrides):
         return make_plan(name, config)
 
 
@@ -38,8 +37,8 @@ def make_plan(name: str, config: Pipeline) -> Plan:
     """Pin the exact files, sampler, model and starting adapter."""
     kind = kind_of(config)
     inputs = pin_inputs(kind)
-    pinned, parent = kind.planner.pin()
-    return Plan(name, kind_of(pinned), parent, inputs, kind.planner.sources, stated_keys(pinned))
+    pinned, parent = kind.pin()
+    return Plan(name, kind_of(pinned), parent, inputs, kind.sources, stated_keys(pinned))
 
 
 def read_plan(folder: RunFolder, *, trains: bool = False) -> Plan:

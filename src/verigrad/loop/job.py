@@ -16,8 +16,8 @@ from verigrad.loop.other_run import refuse_missing_input, refuse_other_run
 from verigrad.loop.plan import Plan
 from verigrad.loop.rounds import run_rounds
 from verigrad.loop.runtime import Runtime, Stages
-from verigrad.loop.splits import write_splits
 from verigrad.loop.stopping import stop_reason
+from verigrad.loop.stored_splits import write_splits
 from verigrad.loop.summary import running, with_progress
 from verigrad.model.loading import remove_adapter, write_adapter
 from verigrad.model.pinning import pin_adapter, weights_file
@@ -41,7 +41,6 @@ from verigrad.util.hashing import digest
 from verigrad.util.user_code.file_use import listening
 
 logger = logging.getLogger(__name__)
-
 
 # Called after each round with the metrics so far, from a row for round 0.
 Watcher = Callable[[Sequence[Row]], None]

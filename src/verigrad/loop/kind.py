@@ -1,4 +1,4 @@
-"""What the loop asks of a kind of pipeline. text/ and control/ each answer it.
+"""What a plan, the loop and the reports ask of a kind of pipeline. text/ and control/ each answer it.
 
 A kind is made whenever a pipeline is read, so it imports the libraries that train only in the methods that need them.
 """
@@ -8,19 +8,21 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import pyarrow as pa
 
 from verigrad.config.schema import Pipeline
-from verigrad.loop.planner import Planner
+from verigrad.loop.runtime import Runtime, Stages
+from verigrad.report.view import View
 from verigrad.store.run_folder import RunFolder
 from verigrad.types import Finding, Row
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from verigrad.loop.runtime import Runtime, Stages
     from verigrad.report.comparison_view import ComparisonView
-    from verigrad.report.view import View
+
+# The hashes of files, by the section that names them and then by name.
+Inputs = dict[str, dict[str, str]]
 
 _STOP_MESSAGES = {
     "rounds": "All {rounds} rounds ran.",
@@ -32,15 +34,49 @@ _STOP_MESSAGES = {
 class Kind(ABC):
     """Bound to one pipeline. A method that takes a `runtime` is given one that `start` made."""
 
-    config: Pipeline
     # What the validation score measures.
     measure: str
+    # The packages whose versions are recorded with a result.
+    packages: Sequence[str]
+    # For each step, the arguments of `model_dump` that pick its settings.
+    sections: ClassVar[dict[str, dict[str, Any]]]
+    # Whether the code in problems/ and envs/ draws and judges the tasks.
+    uses_task_code = False
     # Whether the filter stage depends on what earlier rounds have trained.
     filter_reads_weights = False
 
+    def __init__(self, config: Pipeline) -> None:
+        self.config = config
+
+    # What a plan asks. A step is "tasks", "holdout" or "train".
+
     @property
+    def sources(self) -> list[str]:
+        """The names of the sources of tasks."""
+        return []
+
+    def settings(self, step: str) -> dict[str, Any]:
+        """The settings that a step depends on, as JSON, with the values that follow from them."""
+        settings = self.config.model_dump(mode="json", **self.sections[step])
+        return settings if step == "train" else settings | {"seed": self.config.evaluation_seed}
+
     @abstractmethod
-    def planner(self) -> Planner[Any]: ...
+    def pin_files(self) -> Inputs:
+        """Hash the files that the settings name."""
+
+    def pin(self) -> tuple[Pipeline, str | None]:
+        """Return the settings with the exact model and sampler, and a hash of the weights that training starts from."""
+        return self.config, None
+
+    def changed_weights(self, parent: str | None) -> str | None:
+        """Name the model or the starting adapter, if it is no longer the one that was pinned."""
+        return None
+
+    @abstractmethod
+    def lineage(self, folder: RunFolder, rounds: int, parent: str | None) -> dict[str, Any]:
+        """The `parent` and the `data` of the policy as it was after `rounds`."""
+
+    # What a run and its reports ask.
 
     @property
     @abstractmethod

@@ -11,8 +11,8 @@ from verigrad.config.schema import Pipeline
 from verigrad.loop.kind import Kind
 from verigrad.loop.plan import differences
 from verigrad.loop.runtime import AnyLearner, Runtime
-from verigrad.loop.splits import refuse_leak
 from verigrad.loop.stopping import phase_of
+from verigrad.loop.stored_splits import refuse_leak
 from verigrad.store.checkpoint import Checkpoint, histories_of, newest_checkpoint, write_checkpoint
 from verigrad.store.parquet import read_rounds, read_table, write_table
 from verigrad.store.round_backups import keep_round, make_room

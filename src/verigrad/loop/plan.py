@@ -12,15 +12,14 @@ from verigrad.algorithms.registry import StoredAlgorithm
 from verigrad.config.credentials import keys_in, pin_options, without_key_variables
 from verigrad.config.schema import Pipeline
 from verigrad.config.values import Section
-from verigrad.loop.kind import Kind
-from verigrad.loop.planner import Inputs, describe_code, task_code_version
+from verigrad.loop.code_version import describe_code, task_code_version
+from verigrad.loop.kind import Inputs, Kind
 from verigrad.store.files import read_json, write_json
 from verigrad.store.run_folder import RunFolder
 from verigrad.util.errors import InputError
 from verigrad.util.hashing import digest
 
 logger = logging.getLogger(__name__)
-
 
 # The steps, each with the sections whose files it depends on.
 _INPUTS = {"tasks": ("tasks",), "holdout": ("tasks", "reward", "benchmarks"), "train": ("tasks", "reward", "algorithm")}
@@ -48,11 +47,11 @@ class Plan:
 
     @property
     def code(self) -> dict[str, Any]:
-        return describe_code(self.kind.planner.packages)
+        return describe_code(self.kind.packages)
 
     def refuse_changed_inputs(self, folder: RunFolder, *, files: bool = True) -> None:
         """Raise unless the model, the starting adapter and the `files` are still as they were pinned."""
-        changed = self.kind.planner.changed_weights(self.parent)
+        changed = self.kind.changed_weights(self.parent)
         if files and not changed:
             now = pin_inputs(self.kind)
             edited = (name for section, pins in self.inputs.items() for name, _ in pins.items() - now[section].items())
@@ -60,19 +59,15 @@ class Plan:
         if changed:
             raise InputError(f"{folder.config}: what is in {changed} has changed since this run was planned.")
 
-    def settings(self, step: str) -> dict[str, Any]:
-        """The settings that a step depends on, with the values that follow from them."""
-        return self.kind.planner.settings(step)
-
     def concern(self, step: str) -> dict[str, Any]:
         """All that a step depends on. DVC runs the step again when this changes."""
-        task_code = task_code_version() if self.kind.planner.uses_task_code else None
+        task_code = task_code_version() if self.kind.uses_task_code else None
         code = self.code if step == "holdout" else {"task_code": task_code}
-        return code | self._pinned(step) | _without_rounding(self.settings(step))
+        return code | self._pinned(step) | _without_rounding(self.kind.settings(step))
 
     def identity(self, step: str) -> dict[str, Any]:
         """What a step's results are known by: its resolved settings and its files, without the code and API keys."""
-        return self._pinned(step) | without_key_variables(_without_rounding(self.settings(step)))
+        return self._pinned(step) | without_key_variables(_without_rounding(self.kind.settings(step)))
 
     @property
     def identities(self) -> dict[str, dict[str, Any]]:
@@ -117,9 +112,9 @@ class Plan:
 
     def lineage(self, folder: RunFolder, rounds: int) -> dict[str, Any]:
         """Where the policy came from, as it was after `rounds`. It names no time or machine, so equal runs agree."""
-        own = self.kind.planner.lineage(folder, rounds, self.parent)
+        own = self.kind.lineage(folder, rounds, self.parent)
         own["data"]["files"] = self._files("train")
-        return {"pipeline": self.name, "round": rounds, **own, "config": self.settings("train"), "code": self.code}
+        return {"pipeline": self.name, "round": rounds, **own, "config": self.kind.settings("train"), "code": self.code}
 
     def write(self, folder: RunFolder) -> None:
         """Store config.json, and the concern of each step."""
@@ -161,7 +156,7 @@ def remembered(folder: RunFolder, key: str) -> RunFolder:
 
 def pin_inputs(kind: Kind) -> Inputs:
     """Hash the files that a pipeline names, and the options whose values are not stored."""
-    inputs = kind.planner.pin_files()
+    inputs = kind.pin_files()
     inputs["reward"] |= pin_options(kind.config)
     return inputs
 

@@ -21,7 +21,6 @@ from verigrad.util.terminal import STDERR
 
 logger = logging.getLogger(__name__)
 
-
 _RESULTS = (
     "stop_reason",
     "message",

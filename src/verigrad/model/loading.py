@@ -24,7 +24,6 @@ from verigrad.util.hashing import derive_seed
 
 logger = logging.getLogger(__name__)
 
-
 _FAST_FOR_ALL = 2e-4
 
 

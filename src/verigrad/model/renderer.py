@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 
 from verigrad.config.text_settings import TextSettings
 from verigrad.model.fast.prefix_tree import shared_length
-from verigrad.model.sampling.local import Limits
+from verigrad.model.sampler import Limits
 from verigrad.types import Completion, Task
 from verigrad.util.errors import InputError
 from verigrad.util.hashing import derive_seed

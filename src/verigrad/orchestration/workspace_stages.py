@@ -6,21 +6,19 @@ from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.kind import Kind
+from verigrad.loop.runtime import Stages
 from verigrad.store.side_inputs import pin_modules
 from verigrad.util.errors import InputError, suggest
-
-if TYPE_CHECKING:
-    from verigrad.loop.runtime import Stages
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def workspace_stages(kind: Kind) -> Iterator["Stages"]:
+def workspace_stages(kind: Kind) -> Iterator[Stages]:
     """The current workspace's stages if they were edited, and otherwise the plain ones, which need no Prefect."""
     root = Path.cwd()
     has_flows = (root / "pipelines.yaml").exists() and (root / "flows" / "train.py").exists()
@@ -37,7 +35,7 @@ def workspace_stages(kind: Kind) -> Iterator["Stages"]:
             yield with_stages(kind.stages, {name: getattr(task, "fn", task) for name, task in tasks.items()})
 
 
-def with_stages(stages: "Stages", own: Mapping[str, Callable[..., Any]]) -> "Stages":
+def with_stages(stages: Stages, own: Mapping[str, Callable[..., Any]]) -> Stages:
     """A stage that is left out runs plainly, so a later release can add one."""
     if unknown := sorted(own.keys() - vars(stages).keys()):
         raise InputError(f"There is no stage '{unknown[0]}'. {suggest(unknown[0], vars(stages))}")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from verigrad.model.micro_batches import ask_for_logprobs
-from verigrad.model.sampling.local import Limits, Request
+from verigrad.model.sampler import Limits, Request
 from verigrad.store.tables import make_table
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline

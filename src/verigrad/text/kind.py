@@ -5,42 +5,121 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from verigrad.loop.kind import Kind
-from verigrad.store.files import read_json
+import pyarrow as pa
+
+from verigrad.config.pipelines_file import pinning
+from verigrad.loop.kind import Inputs, Kind
+from verigrad.loop.runtime import Stages
+from verigrad.model.vllm.discovery import require_vllm, with_chosen_sampler
+from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.text import progress
-from verigrad.text.planner import TextPlanner
+from verigrad.text.inputs import pin_inputs, pin_policy
 from verigrad.text.settings import TextPipeline
+from verigrad.text.splits import draw_split
+from verigrad.text.trained_adapter import TrainedAdapter
+from verigrad.text.view import TextView
 from verigrad.types import Finding, Row
+from verigrad.util.hashing import digest
 from verigrad.util.rows import mean_or_none
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from verigrad.loop.runtime import Stages
     from verigrad.report.comparison_view import ComparisonView
     from verigrad.text.runtime import TextRuntime
-    from verigrad.text.view import TextView
 
 logger = logging.getLogger(__name__)
 
+_FOR_TASKS = {
+    "tasks": {"families", "sources", "levels", "steps", "snapshot"},
+    # Their questions are kept out of the splits.
+    "retention": {"sources"},
+    "prompt": {"examples"},
+    "evaluation": {"size", "validation_size"},
+}
+_FOR_HOLDOUT = {
+    **_FOR_TASKS,
+    "model": True,
+    "prompt": True,
+    "sampler": True,
+    "reward": True,
+    "retention": True,
+    "benchmarks": True,
+    "evaluation": {"size", "k", "temperature"},
+}
+_NOT_FOR_TRAINING = {
+    "evaluation": {"size", "k", "temperature", "perturbations", "epsilon"},
+    "retention": {"size", "prompt", "max_new_tokens", "stop"},
+    "benchmarks": True,
+    "schedule": True,
+    "promotion": True,
+}
+
 
 class TextKind(Kind):
+    config: TextPipeline
     measure = "accuracy"
-
-    def __init__(self, config: TextPipeline) -> None:
-        self.config: TextPipeline = config
+    packages = ("verigrad", "torch", "transformers", "peft", "pyarrow")
+    sections: ClassVar = {
+        "tasks": {"include": _FOR_TASKS},
+        "holdout": {"include": _FOR_HOLDOUT},
+        "train": {"exclude": _NOT_FOR_TRAINING},
+    }
+    uses_task_code = True
+    progress_figures = staticmethod(progress.progress_figures)
+    warn_of_losses = staticmethod(progress.warn_of_losses)
 
     @property
-    def planner(self) -> TextPlanner:
-        return TextPlanner(self.config)
+    def sources(self) -> list[str]:
+        # A pipeline that lists none trains on every family that there is.
+        return [entry.label for entry in self.config.tasks.entries]
+
+    def settings(self, step: str) -> dict[str, Any]:
+        config = self.config
+        settings = super().settings(step)
+        settings.get("sampler", {}).pop("vllm", None)
+        settings.get("reward", {}).pop("retry_seconds", None)
+        if step == "holdout" and config.perturbations:
+            settings["evaluation"]["epsilon"] = config.evaluation.epsilon
+            settings["perturbations"] = config.perturbations
+        if step == "tasks" and config.prompt.columns:
+            # They are read as parts of a file's tasks.
+            settings["columns"] = list(config.prompt.columns)
+        answers = (phase.algorithm.given for phase in config.by_phase.values())
+        if step == "train" and any(given and given.path for given in answers):
+            # Given answers to hold-out tasks are left out of training.
+            settings["evaluation"]["size"] = config.evaluation.size
+        return settings
+
+    def pin_files(self) -> Inputs:
+        return pin_inputs(self.config)
+
+    def pin(self) -> tuple[TextPipeline, str | None]:
+        config = with_chosen_sampler(self.config)
+        if config.sampler.name == "vllm" and not config.sampler.vllm.urls:
+            with pinning("sampler", "name"):
+                require_vllm(config.sampler.vllm.command)
+        return pin_policy(config)
+
+    def changed_weights(self, parent: str | None) -> str | None:
+        config, now = pin_policy(self.config)
+        if now != parent:
+            return config.lora.start
+        return None if config.model.revision == self.config.model.revision else config.model.name
+
+    def lineage(self, folder: RunFolder, rounds: int, parent: str | None) -> dict[str, Any]:
+        data: dict[str, Any] = {"tasks_drawn": 0, "tasks": None}
+        for number in range(1, rounds + 1):
+            tasks = read_table(folder.round_table("tasks", number), "tasks").to_pylist()
+            data["tasks_drawn"] += len(tasks)
+            data["tasks"] = digest(data["tasks"] or "", tasks)
+        for name in ("examples", "validation"):
+            data[name] = digest(read_table(folder.split(name), "split").to_pylist())
+        return {"parent": parent and {"adapter": self.config.lora.start, "weights": parent}, "data": data}
 
     @property
     def view(self) -> TextView:
-        from verigrad.text.view import TextView
-
         return TextView(self.config)
 
     @property
@@ -51,7 +130,6 @@ class TextKind(Kind):
 
     def rescore(self, stages: Stages, policy: Path, split: str, overrides: Sequence[str]) -> dict[str, Any]:
         from verigrad.text.rescore import score_policy
-        from verigrad.text.trained_adapter import TrainedAdapter
 
         adapter = TrainedAdapter.read(policy, self.config)
         return score_policy(adapter.pinned(overrides), stages, adapter.lineage["pipeline"], split, adapter)
@@ -63,15 +141,12 @@ class TextKind(Kind):
         return TEXT_STAGES
 
     def draw_split(self, name: str) -> pa.Table:
-        from verigrad.text.splits import draw_split
-
         return draw_split(self.config, name)
 
     def prompts_of(self, tasks: pa.Table) -> set[tuple[str, str | None]]:
         return set(zip(tasks["question"].to_pylist(), tasks["messages"].to_pylist(), strict=True))
 
     def start(self, folder: RunFolder, stages: Stages, *, read_only: bool = False) -> TextRuntime:
-        from verigrad.store.parquet import read_table
         from verigrad.text.runtime import TextRuntime
 
         examples = read_table(folder.split("examples"), "split").to_pylist()
@@ -100,12 +175,6 @@ class TextKind(Kind):
     def validation_figures(self, answers: Sequence[Row]) -> Row:
         return {"validation_accuracy": mean_or_none(row["correct"] for row in answers if row["greedy"])}
 
-    def progress_figures(self, metrics: Row) -> Iterator[str]:
-        return progress.progress_figures(metrics)
-
-    def warn_of_losses(self, metrics: Row) -> None:
-        progress.warn_of_losses(metrics)
-
     def lack_of_signal(self, phase: str | None, earlier: Sequence[Row], own: Sequence[Row]) -> str | None:
         return progress.lack_of_signal(self.config.in_phase(phase), earlier, own)
 
@@ -130,4 +199,4 @@ class TextKind(Kind):
     def results(self, folder: RunFolder, baseline: Sequence[Row], policies: Mapping[str, list[Row]]) -> Row:
         from verigrad.text.results import results
 
-        return results(self, self.config, folder, read_json(folder.training), baseline, policies)
+        return results(self, self.config, folder, baseline, policies)

@@ -10,7 +10,7 @@ from verigrad.algorithms.embedding_attack import EmbeddingAttack, Pgd, embedding
 from verigrad.algorithms.robustness import Robustness
 from verigrad.model.micro_batches import micro_batches_for
 from verigrad.model.renderer import PromptTooLongError
-from verigrad.model.sampling.local import LocalSampler, Request
+from verigrad.model.sampler import LocalSampler, Request
 from verigrad.store.tables import make_table
 from verigrad.text.evaluation.scores import as_perturbed
 from verigrad.text.runtime import Actor, TextRuntime

@@ -28,39 +28,39 @@ STOP_MESSAGES = {
 }
 
 
-def warn_of_losses(row: Row) -> None:
-    if row["dropped_pairs"]:
-        logger.warning("%d pairs had an empty side, or two equal ones, and were dropped.", row["dropped_pairs"])
-    if row["entropy"] is None and row["cut_off"]:
-        logger.warning("%.0f%% of the given answers were cut off at sampler.max_new_tokens.", 100 * row["cut_off"])
-    if row["verifier_errors"]:
-        raised, late = row["verifier_errors"] - row["verifier_timeouts"], row["verifier_timeouts"]
+def warn_of_losses(metrics: Row) -> None:
+    if metrics["dropped_pairs"]:
+        logger.warning("%d pairs had an empty side, or two equal ones, and were dropped.", metrics["dropped_pairs"])
+    if metrics["entropy"] is None and metrics["cut_off"]:
+        logger.warning("%.0f%% of the given answers were cut off at sampler.max_new_tokens.", 100 * metrics["cut_off"])
+    if metrics["verifier_errors"]:
+        raised, late = metrics["verifier_errors"] - metrics["verifier_timeouts"], metrics["verifier_timeouts"]
         logger.warning("The verifier failed on %d answers and timed out on %d. None is right.", raised, late)
-    if not row["updates"]:
-        logger.warning("Round %d made no update: %s.", row["round"], _why_no_update(row))
+    if not metrics["updates"]:
+        logger.warning("Round %d made no update: %s.", metrics["round"], _why_no_update(metrics))
 
 
-def progress_figures(row: Row) -> Iterator[str]:
-    if row["phase"]:
-        yield row["phase"]
-    if row["accuracy"] is None and row["loss"] is not None:
-        yield f"loss {row['loss']:.3f}"
+def progress_figures(metrics: Row) -> Iterator[str]:
+    if metrics["phase"]:
+        yield metrics["phase"]
+    if metrics["accuracy"] is None and metrics["loss"] is not None:
+        yield f"loss {metrics['loss']:.3f}"
     shares = {
-        "correct": row["accuracy"],
-        "signal": None if row["entropy"] is None else row["signal_share"],
-        "teacher": row["teacher_coverage"],
-        "validation": row["validation_accuracy"],
+        "correct": metrics["accuracy"],
+        "signal": None if metrics["entropy"] is None else metrics["signal_share"],
+        "teacher": metrics["teacher_coverage"],
+        "validation": metrics["validation_accuracy"],
     }
     yield from (f"{label} {value:4.0%}" for label, value in shares.items() if value is not None)
 
 
-def _why_no_update(row: Row) -> str:
-    if row["teacher_coverage"] == 0 and not row["masked_samples"]:
+def _why_no_update(metrics: Row) -> str:
+    if metrics["teacher_coverage"] == 0 and not metrics["masked_samples"]:
         return "no answer had a peer's solution or feedback that fits in algorithm.reprompt.max_tokens"
-    if row["dropped_pairs"]:
+    if metrics["dropped_pairs"]:
         return "all of its pairs were dropped"
-    if row["signal_share"] or row["masked_samples"] == row["samples"]:
-        return f"{row['masked_samples']} answers were masked as cut off or unscored, and no other had an advantage"
+    if metrics["signal_share"] or metrics["masked_samples"] == metrics["samples"]:
+        return f"{metrics['masked_samples']} answers were masked as cut off or unscored, and no other had an advantage"
     return "no group had both better and worse answers"
 
 

@@ -11,6 +11,7 @@ from verigrad.envs.sources.benchmarks import BENCHMARKS, as_benchmarks_are_asked
 from verigrad.envs.sources.mix import retention_sets
 from verigrad.loop.kind import Kind
 from verigrad.loop.stopping import ends_phase
+from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table, read_whole_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.tables import make_table
@@ -26,7 +27,7 @@ from verigrad.text.evaluation.scores import (
     score_split,
 )
 from verigrad.text.perturbed import evaluate_perturbed
-from verigrad.text.progress import lack_of_signal, patience_of
+from verigrad.text.progress import patience_of
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
 from verigrad.types import Row
@@ -74,17 +75,12 @@ def further_answers(runtime: TextRuntime, holdout: pa.Table, name: str, number: 
 
 
 def results(
-    kind: Kind,
-    config: TextPipeline,
-    folder: RunFolder,
-    training: Row,
-    baseline: Sequence[Row],
-    policies: Mapping[str, list[Row]],
+    kind: Kind, config: TextPipeline, folder: RunFolder, baseline: Sequence[Row], policies: Mapping[str, list[Row]]
 ) -> Row:
     """What a completed run adds to summary.json."""
     metrics, validated = (read_whole_table(folder, name).to_pylist() for name in ("metrics", "evaluation"))
     before, after = (read_table(path, "evaluation").to_pylist() for path in folder.benchmarks.values())
-    stop = training["stop_reason"], patience_of(config)
+    stop = read_json(folder.training)["stop_reason"], patience_of(config)
     sampled = [row for row in metrics if row["entropy"] is not None]
     retention = retention_answers(before), retention_answers(after)
     first_well_formed = _first_well_formed(folder, sampled)
@@ -104,7 +100,7 @@ def results(
         "baseline": score_split(baseline),
         **{name: {"round": rows[0]["round"], **score_split(rows)} for name, rows in policies.items()},
         "gain": gain_by_family(baseline, policies["final"]),
-        "phases": _phases(kind, config, metrics),
+        "phases": _phases(kind, metrics),
         "retention": score_retention(*retention),
         "benchmarks": _benchmarks(config, group_by(before, "source"), group_by(after, "source")),
         "perturbations": score_perturbations(before, after, policies["final"]),
@@ -112,12 +108,12 @@ def results(
     }
 
 
-def _phases(kind: Kind, config: TextPipeline, metrics: Sequence[Row]) -> list[Row]:
+def _phases(kind: Kind, metrics: Sequence[Row]) -> list[Row]:
     """How each phase ended, with those that never ran."""
     by_phase, done, phases = group_by(metrics, "phase"), 0, []
-    for name, phase in config.phases.items():
+    for name, phase in kind.config.phases.items():
         done += len(rows := by_phase.get(name, []))
-        unrun = lack_of_signal(config.in_phase(name), metrics[:done], [])
+        unrun = kind.lack_of_signal(name, metrics[:done], [])
         phases.append(
             {
                 "name": name,

@@ -13,7 +13,7 @@ from verigrad.envs.rewards.judge import Judge
 from verigrad.loop.runtime import Stages
 from verigrad.model.loading import load_policy
 from verigrad.model.renderer import Renderer
-from verigrad.model.sampling.local import LocalSampler, Request, Sampler
+from verigrad.model.sampler import LocalSampler, Request, Sampler
 from verigrad.model.vllm.discovery import with_chosen_sampler
 from verigrad.model.vllm.remote import Pending, VllmSampler
 from verigrad.store.parquet import read_table
@@ -25,7 +25,6 @@ from verigrad.util import ranks
 from verigrad.util.hashing import derive_seed
 
 logger = logging.getLogger(__name__)
-
 
 # How many answers a row of the `tasks` table gets after its prompt, how they are drawn, and from which seed.
 Decoding = Callable[[Row, tuple[int, ...]], Request]

@@ -11,11 +11,7 @@ from verigrad.algorithms.registry import AnyAlgorithm, inherited_by
 from verigrad.algorithms.robustness import Robustness
 from verigrad.config.overrides import merge
 from verigrad.config.text_settings import MAX_TASKS_PER_FAMILY, Perturbation, PhaseTasks, Tasks, TextSettings, Training
-from verigrad.config.values import (
-    Count,
-    Section,
-    check_name,
-)
+from verigrad.config.values import Count, Section, check_name
 from verigrad.types import KindName, Metric
 
 

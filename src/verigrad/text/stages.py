@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from verigrad.algorithms.registry import blaming
 from verigrad.loop.runtime import Stages, check_plateau, update_ema
-from verigrad.model.sampling.local import Request
+from verigrad.model.sampler import Request
 from verigrad.problems.verifiers.verdict import Answer, right, wrong
 from verigrad.store.schemas import check_table
 from verigrad.store.tables import make_table

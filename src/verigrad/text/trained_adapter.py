@@ -11,7 +11,7 @@ from verigrad.config.overrides import with_overrides
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
-from verigrad.text.planner import pin_policy
+from verigrad.text.inputs import pin_policy
 from verigrad.text.settings import TextPipeline
 from verigrad.text.splits import draw_split
 from verigrad.util.errors import InputError

@@ -3,18 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from verigrad.report.view import (
-    Account,
-    Card,
-    Curve,
-    Rows,
-    Summary,
-    Table,
-    View,
-    name_of,
-    percent,
-    policy_headings,
-)
+from verigrad.report.view import Account, Card, Curve, Rows, Summary, Table, View, name_of, percent, policy_headings
 from verigrad.store.run_folder import RunFolder
 from verigrad.text import transcripts
 from verigrad.text.evaluation.diagnosis import MANY_CUT_OFF

@@ -47,11 +47,6 @@ class _Texts:
 
 
 def arrow_rows(path: Path, name: str, allowance: Allowance, *, is_parquet: bool) -> Rows:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    from verigrad.envs.formats.arrow_rows import check_batch, check_parquet, check_stream, rows_at_once
-
     try:
         if is_parquet:
             size = rows_at_once(check_parquet(path, name, allowance))

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from verigrad.envs.sources import columns as column_names
 from verigrad.problems.verifiers.cells import RowError, as_passage, as_text, follow, listed, plain_name, structure_in
 from verigrad.util.errors import suggest
 
@@ -110,7 +109,7 @@ def header_score(mapping: Mapping[str, str], cells: Sequence[str]) -> int:
     """How many of the cells name a part of a task."""
     given = [name for text in mapping.values() for name in (*_SLOT.findall(text), text, text.partition(".")[0])]
     names = {plain_name(cell) for cell in cells if len(cell) < 200}
-    return len(names & (column_names.KNOWN_NAMES | set(map(plain_name, given))))
+    return len(names & (KNOWN_NAMES | set(map(plain_name, given))))
 
 
 def how_to_map(part: str, column: str) -> str:
@@ -149,10 +148,10 @@ class ColumnLayout:
         self._stood_in: set[str] = set()
 
         self._follow_mapping(mapping)
-        for part in column_names.USUAL_NAMES:
+        for part in USUAL_NAMES:
             if not self.has(part):
                 self._find_usual(part)
-        for part in column_names.NAME_WORDS:
+        for part in NAME_WORDS:
             if not self.has(part):
                 self._find_by_words(part)
         self._find_picked_answers(row, mapping)
@@ -252,7 +251,7 @@ class ColumnLayout:
 
     def _find_usual(self, part: str) -> None:
         free = self._free()
-        ranks = [[free[name] for name in rank.split() if name in free] for rank in column_names.USUAL_NAMES[part]]
+        ranks = [[free[name] for name in rank.split() if name in free] for rank in USUAL_NAMES[part]]
         ranks = [rank for rank in ranks if rank]
         if not ranks:
             return
@@ -265,7 +264,7 @@ class ColumnLayout:
                 self._paths[part] = [first, "ground_truth"]
 
     def _find_by_words(self, part: str) -> None:
-        main, others = (set(words.split()) for words in column_names.NAME_WORDS[part])
+        main, others = (set(words.split()) for words in NAME_WORDS[part])
         found = []
         for name, column in self._free().items():
             # A first letter may only say the value's type, as in `sQuestion`.
@@ -285,7 +284,7 @@ class ColumnLayout:
         if any(role.startswith("answer") and plain_name(given) == "answers" for role, given in mapping.items()):
             return
         if self.column_of("answer") == answers:
-            picks = [column for name, column in self._free().items() if column_names.PICKS.fullmatch(name)]
+            picks = [column for name, column in self._free().items() if PICKS.fullmatch(name)]
         else:
             picks = [self.column_of("answer")]
         for column in picks:
@@ -303,10 +302,10 @@ class ColumnLayout:
         for stem, columns in column_series(self._free()).items():
             *qualifiers, noun = stem.split("_")
             is_other = not {*ASIDES, "wrong", "incorrect", "correct"}.isdisjoint(set(qualifiers) - {"answer"})
-            if noun in column_names.OPTION_STEMS and not is_other and (stem or self._are_chosen_among(columns, row)):
+            if noun in OPTION_STEMS and not is_other and (stem or self._are_chosen_among(columns, row)):
                 self._lists["choices"] = [[column] for column in columns]
                 return
-        wrong = [[column] for name, column in self._free().items() if column_names.WRONG_OPTIONS.fullmatch(name)]
+        wrong = [[column] for name, column in self._free().items() if WRONG_OPTIONS.fullmatch(name)]
         if wrong and self.has("answer"):
             self._lists["wrong_options"] = wrong
 
@@ -347,7 +346,7 @@ class ColumnLayout:
             return
         free = self._free()
         self._may_be_feedback = True
-        self._reply = next((free[name] for name in column_names.REPLIES if name in free), None)
+        self._reply = next((free[name] for name in REPLIES if name in free), None)
 
     def _settle(self, part: str, value: Any, rival: str, other: Any, answer: Any) -> Any:
         """Of two columns that could hold a part, the value that holds all of the other, unless it adds the answer."""
@@ -394,7 +393,7 @@ def column_series(columns: Mapping[str, str]) -> dict[str, list[str]]:
     """By their stem, the columns that count from A, 0 or 1 without a gap. `columns` are by their plain names."""
     by_stem: dict[str, dict[str, str]] = defaultdict(dict)
     for name, column in columns.items():
-        if match := column_names.NUMBERED.fullmatch(name):
+        if match := NUMBERED.fullmatch(name):
             by_stem[match[1]][match[2]] = column
     series: dict[str, list[str]] = {}
     for stem, marked in by_stem.items():

@@ -31,7 +31,6 @@ from verigrad.util.user_code import describe_failure, load_function
 
 logger = logging.getLogger(__name__)
 
-
 _SURVEYED = 40
 # A small file gives up at most one row in this many as solved examples.
 _ROWS_AN_EXAMPLE = 4

@@ -13,7 +13,7 @@ from verigrad.experiments.kinds import require_text
 from verigrad.experiments.plans import continuing, resolve_plan, variant_folder
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan, flatten
-from verigrad.loop.splits import split_for
+from verigrad.loop.stored_splits import split_for
 from verigrad.store.files import read_json, replacing
 from verigrad.store.integrity import is_whole
 from verigrad.store.run_folder import RunFolder

@@ -38,7 +38,6 @@ from verigrad.util.rows import group_by
 
 logger = logging.getLogger(__name__)
 
-
 # As a multiple of `promotion.size`, so that a file with thousands of categories is not tested for hours.
 _MOST_EXTRA = 4
 

@@ -14,7 +14,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from verigrad.model.policy import Policy
-from verigrad.model.sampling.local import Limits, Request, StoppingCriteria
+from verigrad.model.sampler import Limits, Request, StoppingCriteria
 from verigrad.model.vllm.own_server import ServerProcess
 from verigrad.store.files import replacing_folder
 from verigrad.types import Completion

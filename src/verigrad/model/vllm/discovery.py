@@ -3,12 +3,9 @@
 import logging
 import shutil
 import sys
-from typing import TYPE_CHECKING
 
+from verigrad.config.text_settings import AnyText
 from verigrad.util.errors import InputError
-
-if TYPE_CHECKING:
-    from verigrad.config.text_settings import AnyText
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +27,7 @@ def require_vllm(command: str | None) -> str:
     )
 
 
-def with_chosen_sampler(config: "AnyText") -> "AnyText":
+def with_chosen_sampler(config: AnyText) -> AnyText:
     if config.sampler.name != "auto":
         return config
     name, reason = _choose(config)
@@ -41,7 +38,7 @@ def with_chosen_sampler(config: "AnyText") -> "AnyText":
     return config.model_copy(update={"sampler": config.sampler.model_copy(update={"name": name, "overlap": overlap})})
 
 
-def _choose(config: "AnyText") -> tuple[str, str]:
+def _choose(config: AnyText) -> tuple[str, str]:
     if config.sampler.vllm.urls:
         return "vllm", "sampler.vllm.urls is given"
     if config.model.device == "cpu" or not _has_gpu():

@@ -19,7 +19,7 @@ from verigrad.config.text_settings import TextSettings
 from verigrad.model.build import load_dequantized
 from verigrad.model.micro_batches import ask_for_logprobs
 from verigrad.model.policy import Policy
-from verigrad.model.sampling.local import Limits, Request, StoppingCriteria
+from verigrad.model.sampler import Limits, Request, StoppingCriteria
 from verigrad.model.vllm.client import Server, Snapshots, as_body, as_completion
 from verigrad.model.vllm.own_server import own_processes
 from verigrad.model.vllm.pool import Answer, Answers, Pool

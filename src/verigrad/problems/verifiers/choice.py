@@ -6,8 +6,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from verigrad.problems.verifiers import exact
-from verigrad.problems.verifiers import stated as hedges
+from verigrad.problems.verifiers import exact, hedges
 from verigrad.problems.verifiers.exact import after_phrase, ends_answer, plain
 from verigrad.problems.verifiers.stated import Statement, accepted_answers, final_statements, question_of, reply_of
 from verigrad.problems.verifiers.verdict import malformed, right, wrong

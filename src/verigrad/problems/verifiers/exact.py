@@ -5,8 +5,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from verigrad.problems.verifiers import stated
-from verigrad.problems.verifiers import stated as hedges
+from verigrad.problems.verifiers import hedges, stated
 from verigrad.problems.verifiers.verdict import malformed, right, wrong
 from verigrad.types import Verdict
 

@@ -7,7 +7,7 @@ what stands around it, so it pays for "11 or 12", "not 12" and "12 million".
 import re
 from typing import NamedTuple
 
-from verigrad.problems.verifiers import stated as hedges
+from verigrad.problems.verifiers import hedges
 from verigrad.problems.verifiers.notation import SCALE, UNIT_WORD, as_algebra, as_latex
 from verigrad.problems.verifiers.stated import Statement, final_statements, reply_of
 

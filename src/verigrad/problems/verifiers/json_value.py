@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-from verigrad.problems.verifiers import stated as hedges
+from verigrad.problems.verifiers import hedges
 from verigrad.problems.verifiers.stated import Statement, final_statements, reply_of
 
 _FENCE = re.compile(r"```(?:json\w?)?\s*", re.IGNORECASE)

@@ -8,8 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from verigrad.problems.verifiers import exact
-from verigrad.problems.verifiers import stated as hedges
+from verigrad.problems.verifiers import exact, hedges
 from verigrad.problems.verifiers.stated import accepted_answers, answer_texts, reply_of
 from verigrad.problems.verifiers.verdict import malformed, right, wrong
 from verigrad.types import Verdict

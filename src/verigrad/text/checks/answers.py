@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import scipy
 
 from verigrad.envs.sources.mix import retention_sets
-from verigrad.model.sampling.local import Request
+from verigrad.model.sampler import Request
 from verigrad.text.evaluation.diagnosis import LITTLE_SIGNAL, MANY_CUT_OFF, MANY_UNSCORED, MASTERED, lost_to_the_limit
 from verigrad.text.evaluation.scores import is_well_formed
 from verigrad.text.runtime import TextRuntime

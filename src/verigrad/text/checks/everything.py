@@ -13,6 +13,7 @@ from verigrad.envs.sources.mix import files_of
 from verigrad.envs.sources.unused_columns import left_out_note
 from verigrad.loop.runtime import Stages
 from verigrad.text.checks.answers import check_answers, check_retention, check_teacher, probe
+from verigrad.text.checks.cost import check_cost
 from verigrad.text.checks.reward_quality import check_verifiers
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
@@ -41,8 +42,6 @@ def check_before_training(config: TextPipeline, judge: Judge) -> list[Finding]:
 def check_pipeline(config: TextPipeline, stages: Stages) -> Iterator[Finding]:
     """All the checks, with those that need the model last."""
     yield from check_tasks(config)
-    from verigrad.text.checks.cost import check_cost
-
     with closing(TextRuntime(config, stages, draw_split(config, "examples").to_pylist())) as runtime:
         yield from check_verifiers(config, runtime.judge, thorough=True)
         yield from check_retention(runtime)

@@ -168,7 +168,8 @@ def _trials(
     has_references = all(each.entry.name != "regex" or "pattern" in each.entry.options for each in rubric.deciders)
     form = _form_of(rubric) or config.prompt.answer
     # Solved examples and supervised training teach the form of prompt.answer, so that has to pass.
-    is_taught = config.prompt.examples or any(phase.algorithm.name == "sft" for phase in config.by_phase.values())
+    given = [phase.algorithm.given for phase in config.by_phase.values()]
+    is_taught = config.prompt.examples or ("references", None) in given
 
     trials: dict[str, list[_Trial]] = {kind: [] for kind in ("reference", *_SHORTCUTS)}
     for task in within(seconds, tasks):

@@ -1,1 +1,0 @@
-"""Samplers: prompt ids go in, completion ids and their log-probabilities come out."""
