@@ -21,9 +21,12 @@ from tiny import (
 )
 
 from verigrad.algorithms.registry import BUILT_IN, find_algorithm
+from verigrad.config.overrides import with_overrides
 from verigrad.experiments.launch import write_reports
+from verigrad.experiments.plans import read_plan, resume_plan, stored_pipeline
 from verigrad.experiments.workspace import Workspace
 from verigrad.store.parquet import read_whole_table
+from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
 
 EXAMPLE = ROOT / "examples" / "algorithms" / "reinforce.py"
@@ -103,6 +106,29 @@ def test_its_state_resumes_exactly(run, tmp_path, has_checkpoint):
     resumed = run(**settings)
     assert files_of(resumed.folder.path) == files_of(run("unbroken", **settings).folder.path)
     assert len(set(read_whole_table(resumed.folder, "metrics")["baseline"].to_pylist())) == 3
+
+
+@pytest.mark.parametrize("phases", [{}, {"a": {"algorithm": {"name": "dapo"}, "rounds": 1}, "b": {}}])
+def test_a_class_whose_kl_penalty_is_off_is_extended(run, phases):
+    Path("mine.py").write_text(MEDIAN)
+    job = run(algorithm={"name": "mine.py:Median", "beta": 0}, phases=phases, rounds=1, **SMALL)
+    assert resume_plan(job.plan, job.folder).keys == job.plan.keys
+    assert read_plan(job.folder).identities == job.plan.identities
+
+
+def test_stored_phases_and_changes_to_them_are_read_without_its_file(model_folder):
+    Path("mine.py").write_text(MOVING)
+    phases = {"a": {"algorithm": {"name": "dapo"}}, "b": {}}
+    settings = tiny_settings(model_folder, algorithm={"name": "mine.py:MovingBaseline", "decay": 0.5}, phases=phases)
+    stored = TextPipeline(**settings).model_dump(mode="json")
+    Path("mine.py").write_text("open('ran', 'w')")
+    config = stored_pipeline(stored)
+    assert config.model_dump(mode="json") == stored
+    assert with_overrides(config, "run", ["seed=1"]).seed == 1
+    for override in ("algorithm.name=grpo", "algorithm.group_size=many"):
+        with pytest.raises(InputError, match="algorithm"):
+            with_overrides(config, "run", [override])
+    assert not Path("ran").exists()
 
 
 def test_a_run_does_not_go_on_under_an_edited_file(run):

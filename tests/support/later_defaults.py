@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from verigrad.config.values import Section
+from verigrad.config.values import Section, _by_name
 
 
 @contextmanager
@@ -38,6 +38,7 @@ def _default_instances():
 
 
 def _rebuild():
+    _by_name.cache_clear()
     # A section reuses the schemas of those in it, so all go before any is made again.
     for section in _sections():
         del section.__pydantic_core_schema__

@@ -66,7 +66,7 @@ def test_the_bare_run_does_the_same_work_as_the_full_one(model_folder):
     ],
 )
 def test_what_is_for_a_gpu_runs_on_a_cpu_without_the_rest_of_the_dependencies(script, said):
-    absent = "prefect dvc pandera trl datasets scipy matplotlib bitsandbytes gymnasium math_verify"
+    absent = "prefect dvc pandera trl datasets scipy matplotlib bitsandbytes gymnasium math_verify chardet psutil"
     start = (
         f"import runpy, sys; sys.modules.update(dict.fromkeys({absent.split()})); sys.path.append('benchmarks');"
         "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"

@@ -64,7 +64,8 @@ class Algorithm(Section):
     @classmethod
     def _has_no_kl_penalty(cls, values: Any) -> Any:
         """A class without the penalty takes `beta: 0`, so that a pipeline can change to it by the name alone."""
-        if "beta" not in cls.model_fields and isinstance(values, dict) and values.get("beta") == 0:
+        keeps_it = "beta" in cls.model_fields or cls.model_config.get("extra") == "allow"
+        if not keeps_it and isinstance(values, dict) and values.get("beta") == 0:
             return {key: value for key, value in values.items() if key != "beta"}
         return values
 

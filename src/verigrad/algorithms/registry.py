@@ -13,7 +13,7 @@ from pydantic import ConfigDict
 
 from verigrad.algorithms.algorithm import Algorithm
 from verigrad.algorithms.robustness import Robustness
-from verigrad.config.values import ByName
+from verigrad.config.values import IS_STORED, ByName
 from verigrad.types import Metric
 from verigrad.util.errors import InputError, RunError
 from verigrad.util.user_code import code_files, describe_failure, load_class, names_function
@@ -38,12 +38,12 @@ class StoredAlgorithm(Algorithm):
         raise NotImplementedError(f"{self.name} was not loaded")
 
 
-def find_algorithm(name: str, may_run_code: bool = True) -> type[Algorithm] | None:
+def find_algorithm(name: str) -> type[Algorithm] | None:
     if name in BUILT_IN:
         module = import_module(f"verigrad.algorithms.{name.replace('-', '_')}")
         return _without_unread_settings(getattr(module, name.title().replace("-", "")))
     if names_function(name):
-        return _users_class(name) if may_run_code else StoredAlgorithm
+        return StoredAlgorithm if IS_STORED.get() else _users_class(name)
     if name.replace("_", "-") == "sa-ppo":
         raise InputError("sa-ppo needs an environment. For a language model, set algorithm.robustness.")
     return None

@@ -65,7 +65,7 @@ def _section_at(section: type[BaseModel], key: str, parts: Iterator[int | str]) 
         return None
     if choice := _choice_at(section, key):
         name = next(parts, None)
-        return None if name is None else choice.find(str(name), True)
+        return None if name is None else choice.find(str(name))
     return next(iter(_sections_in(section.model_fields[key].annotation)), None)
 
 
@@ -76,7 +76,7 @@ def _choice_at(section: type[BaseModel], key: str) -> ByName | None:
 def _choices(section: type[BaseModel], key: str) -> dict[str, type[BaseModel]]:
     """The built-in classes that a key may hold, by the name that chooses each."""
     if choice := _choice_at(section, key):
-        return {name: found for name in choice.names if (found := choice.find(name, False))}
+        return {name: found for name in choice.names if (found := choice.find(name))}
     return {inner.__name__: inner for inner in _sections_in(section.model_fields[key].annotation)}
 
 

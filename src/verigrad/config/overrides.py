@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from verigrad.config.explain import explain, place_of
 from verigrad.config.schema import Pipeline
-from verigrad.config.values import STORED, Section
+from verigrad.config.values import Section, as_stored
 from verigrad.config.yaml_document import KeyPath, parse_yaml
 from verigrad.util.errors import InputError, suggest
 
@@ -65,8 +65,9 @@ def _plain(value: Any) -> Any:
 
 def with_overrides(config: _Config, place: str, overrides: Sequence[str]) -> _Config:
     """Change a run's settings in order to score it again."""
-    values, origins = apply_overrides(type(config), config.model_dump(mode="json"), {(): place}, overrides)
-    return validate(type(config), values, origins, STORED)
+    with as_stored():
+        values, origins = apply_overrides(type(config), config.model_dump(mode="json"), {(): place}, overrides)
+        return validate(type(config), values, origins)
 
 
 def apply_overrides(
@@ -92,11 +93,11 @@ def apply_overrides(
     return values, origins
 
 
-def validate(schema: type[_Config], values: dict[str, Any], origins: Origins, context: str | None = None) -> _Config:
+def validate(schema: type[_Config], values: dict[str, Any], origins: Origins) -> _Config:
     # A section whose keys are all commented out reads as null.
     stated = {key: value for key, value in values.items() if not (value is None and _is_section(schema, key))}
     try:
-        pipeline = schema.model_validate(stated, context=context)
+        pipeline = schema.model_validate(stated)
     except ValidationError as error:
         raise InputError(explain(error, origins, schema)) from error
     if conflicts := pipeline.conflicts():

@@ -3,11 +3,13 @@
 import difflib
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationInfo
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 from pydantic_core import PydanticCustomError, core_schema
 
 from verigrad.util.errors import InputError, suggest
@@ -50,8 +52,18 @@ def check_name(name: str) -> str:
     return name
 
 
-# The context in which a run's stored settings are validated, unless it is to train on: no file that they name is run.
-STORED = "stored"
+# True while settings are read that a run stored. They are whole, and no file that they name is run.
+IS_STORED = ContextVar("is_stored", default=False)
+
+
+@contextmanager
+def as_stored() -> Iterator[None]:
+    token = IS_STORED.set(True)
+    try:
+        yield
+    finally:
+        IS_STORED.reset(token)
+
 
 Integer = Annotated[int, BeforeValidator(_not_a_switch)]
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
@@ -83,21 +95,20 @@ class ByName:
 
     default: str
     names: Sequence[str]
-    # Takes a name, and whether a user's file may be run to find its class.
-    find: Callable[[str, bool], type[Section] | None]
+    find: Callable[[str], type[Section] | None]
     advice: str = ""
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
         # Dumped as the class that it has, and not as the base class that the field declares.
         as_it_is = core_schema.simple_ser_schema("any")
-        return core_schema.with_info_plain_validator_function(self._validate, serialization=as_it_is)
+        return core_schema.no_info_plain_validator_function(self._validate, serialization=as_it_is)
 
-    def _validate(self, value: Any, info: ValidationInfo) -> Section:
+    def _validate(self, value: Any) -> Section:
         if isinstance(value, Section):
             return value
         name = str(value.get("name", self.default)) if isinstance(value, dict) else self.default
         try:
-            section: Any = self.find(name, info.context != STORED)
+            section: Any = self.find(name)
             if section is None:
                 raise InputError(f"'{name}' is unknown. {suggest(name, self.names)} {self.advice}".strip())
         except InputError as error:

@@ -106,9 +106,7 @@ class ControlPipeline(Pipeline):
     environment: Environment
     model: Network = Network()
     sampler: Stepping = Stepping()
-    algorithm: Annotated[ControlPpo, ByName("ppo", tuple(_ALGORITHMS), lambda name, _: _ALGORITHMS.get(name))] = (
-        ControlPpo()
-    )
+    algorithm: Annotated[ControlPpo, ByName("ppo", tuple(_ALGORITHMS), _ALGORITHMS.get)] = ControlPpo()
     training: ControlTraining = ControlTraining()
     evaluation: ControlEvaluation = ControlEvaluation()
     plateau: ControlPlateau = ControlPlateau()

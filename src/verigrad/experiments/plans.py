@@ -1,7 +1,7 @@
 """Make a plan, read the one that a run or a policy was trained under, and tell whether one goes on from another."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from verigrad.config.credentials import pin_options
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
-from verigrad.config.values import STORED
+from verigrad.config.values import as_stored
 from verigrad.experiments.kinds import kind_of, settings_class
 from verigrad.experiments.migration import migrate
 from verigrad.loop.other_run import keys_of_rounds, other_settings
@@ -59,7 +59,8 @@ def read_plan(folder: RunFolder, *, trains: bool = False) -> Plan:
 
 def stored_pipeline(values: dict[str, Any], *, trains: bool = False) -> Pipeline:
     """Validate the settings that a run wrote. A key that is newer than the run takes today's default."""
-    return settings_class(values).model_validate(values, context=None if trains else STORED)
+    with nullcontext() if trains else as_stored():
+        return settings_class(values).model_validate(values)
 
 
 def stored_plans(folder: RunFolder) -> Iterator[Plan]:

@@ -13,6 +13,7 @@ from verigrad.store.files import read_json, refuse_foreign_report, write_csv, wr
 from verigrad.store.run_folder import RunFolder
 from verigrad.types import Row
 
+# The same for every kind, since dvc.yaml plots them. A column that a run lacks is left empty.
 _TRAINING = ("round", "mean_reward", "accuracy", "signal_share", "entropy", "mean_length")
 
 

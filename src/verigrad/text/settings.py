@@ -11,7 +11,7 @@ from verigrad.algorithms.registry import AnyAlgorithm, inherited_by
 from verigrad.algorithms.robustness import Robustness
 from verigrad.config.overrides import merge
 from verigrad.config.text_settings import MAX_TASKS_PER_FAMILY, Perturbation, PhaseTasks, Tasks, TextSettings, Training
-from verigrad.config.values import Count, Section, check_name
+from verigrad.config.values import IS_STORED, Count, Section, check_name
 from verigrad.types import KindName, Metric
 
 
@@ -33,7 +33,7 @@ class TextPipeline(TextSettings):
     @classmethod
     def _phases_inherit(cls, values: Any) -> Any:
         """From the values as they were written, so that one algorithm's defaults do not pass to another."""
-        if not isinstance(values, dict) or not isinstance(phases := values.get("phases"), dict):
+        if IS_STORED.get() or not isinstance(values, dict) or not isinstance(phases := values.get("phases"), dict):
             return values
         shared = {key: values[key] for key in ("rounds", "algorithm", "training") if key in values}
         whole = {

@@ -39,6 +39,8 @@ class ChildProcess(subprocess.Popen[bytes]):
     def __init__(self, command: Sequence[str | Path], *, grace_seconds: int = _GRACE_SECONDS, **options: Any) -> None:
         options.setdefault("stdin", subprocess.DEVNULL)
         super().__init__(command, start_new_session=True, **options)
+        # Another thread closes the watchdog's pipe once the program has ended.
+        self._pipe_in_use = threading.RLock()
         self._watchdog = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHDOG, "watchdog", str(self.pid), str(10 * grace_seconds)],
             bufsize=0,
@@ -53,7 +55,7 @@ class ChildProcess(subprocess.Popen[bytes]):
         """Send SIGTERM to it and all that it started, and SIGKILL after the grace period. This does not wait."""
         assert self._watchdog.stdin
         # Either means that the watchdog has ended.
-        with contextlib.suppress(BrokenPipeError, ValueError):
+        with self._pipe_in_use, contextlib.suppress(BrokenPipeError, ValueError):
             self._watchdog.stdin.write(b"\n")
 
     def stop(self) -> None:
@@ -65,9 +67,11 @@ class ChildProcess(subprocess.Popen[bytes]):
         self.wait()
 
     def _clean_up_after_exit(self) -> None:
+        assert self._watchdog.stdin
         self.wait()
-        with self._watchdog:
-            self.stop()
+        self.stop()
+        with self._pipe_in_use:
+            self._watchdog.stdin.close()
 
 
 def owner_environment() -> dict[str, str]:

@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-import chardet
-
 from verigrad.util.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -44,6 +42,8 @@ def open_text(path: Path, name: str, encoding: str | None = None) -> Iterator[Te
 
 
 def _detect(path: Path, name: str) -> str:
+    import chardet
+
     with path.open("rb") as file:
         start = file.read(_CHUNK)
         # The only accent may be on the last line.

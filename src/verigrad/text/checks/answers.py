@@ -3,10 +3,10 @@
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from statistics import fmean
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,6 +14,7 @@ import scipy
 
 from verigrad.envs.sources.mix import retention_sets
 from verigrad.model.sampler import Request
+from verigrad.text.checks.reward_quality import within
 from verigrad.text.evaluation.diagnosis import LITTLE_SIGNAL, MANY_CUT_OFF, MANY_UNSCORED, MASTERED, lost_to_the_limit
 from verigrad.text.evaluation.scores import is_well_formed
 from verigrad.text.runtime import TextRuntime
@@ -33,8 +34,6 @@ _TEACHER_SECONDS = 15
 _TASKS_A_CALL = 8
 _SAMPLES = 4
 _SIGNIFICANCE = 0.05
-
-Item = TypeVar("Item")
 
 
 class Probe(NamedTuple):
@@ -74,15 +73,6 @@ def probe(runtime: TextRuntime) -> Probe:
         verifying += time.perf_counter() - sampled
         calls.append(judged_groups(tasks, rollouts, verdicts))
     return Probe(calls, sampling, verifying)
-
-
-def within(seconds: float, items: Iterable[Item]) -> Iterator[Item]:
-    """The first item, and as many more as the time allows, so that a check is short on any machine."""
-    deadline = time.monotonic() + seconds
-    for item in items:
-        yield item
-        if time.monotonic() > deadline:
-            return
 
 
 def check_answers(runtime: TextRuntime, found: Probe) -> Iterator[Finding]:

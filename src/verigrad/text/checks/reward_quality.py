@@ -2,10 +2,11 @@
 
 import json
 import reprlib
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from verigrad.envs.rewards import forms
 from verigrad.envs.rewards.calibration import passes
@@ -13,7 +14,6 @@ from verigrad.envs.rewards.judge import Judge, Rubric, sample_of
 from verigrad.envs.rewards.scorers import FunctionScorer
 from verigrad.envs.sources.mix import task_source
 from verigrad.problems import FAMILIES
-from verigrad.text.checks.answers import within
 from verigrad.text.settings import TextPipeline
 from verigrad.types import FAILURES, Finding, Task, Verdict
 
@@ -25,6 +25,18 @@ _TASKS_IN_A_RUN, _TASKS_FOR_A_FUNCTION = 50, 12
 _LISTED = 4
 # The share of references' passes from which other answers pass as readily.
 _AS_READILY = 0.75
+
+
+Item = TypeVar("Item")
+
+
+def within(seconds: float, items: Iterable[Item]) -> Iterator[Item]:
+    """The first item, and as many more as the time allows, so that a check is short on any machine."""
+    deadline = time.monotonic() + seconds
+    for item in items:
+        yield item
+        if time.monotonic() > deadline:
+            return
 
 
 class _Shortcut(NamedTuple):
