@@ -16,9 +16,8 @@ from prefect.settings import get_current_settings
 
 from verigrad.config.credentials import give_back
 from verigrad.config.overrides import as_overrides
-from verigrad.experiments.comparison.arms import Arms
-from verigrad.experiments.comparison.report_files import as_markdown, gather, view_of, write_comparison
-from verigrad.experiments.comparison.scheduling import run_arms, start_subprocess
+from verigrad.experiments.comparison.arms import Arms, start_subprocess
+from verigrad.experiments.comparison.report_files import as_markdown, gather, write_comparison
 from verigrad.experiments.kinds import kind_of
 from verigrad.experiments.launch import Launch
 from verigrad.experiments.workspace import Workspace
@@ -95,11 +94,11 @@ class Comparison:
 
     def run(self, jobs: int = 1, *, workers: bool = False) -> None:
         jobs, server = max(jobs, 1), {"PREFECT_API_URL": str(get_current_settings().api.url)}
-        run_arms(self._arms, WorkerRun if workers else lambda run: start_subprocess(run, jobs, server), jobs)
+        self._arms.run(WorkerRun if workers else lambda run: start_subprocess(run, jobs, server), jobs)
 
     def report(self) -> dict[str, Any]:
         results, prefix = gather(self._arms), f"{key_prefix(self._arms.name)}-comparison"
-        view = view_of(self._arms)
+        view = self._arms.view
         plots = write_comparison(view, results, self._arms.reports)
         create_table_artifact(view.score_rows(results), f"{prefix}-table", "Hold-out scores of each arm")
         page = as_markdown(view, results, plots, lambda plot: plot.data_url)

@@ -103,9 +103,13 @@ def test_a_model_folders_version_follows_its_weights(tmp_path):
     ("modules", "unwanted"),
     [
         ("verigrad.cli.main", "torch transformers pydantic pyarrow"),
-        ("verigrad.loop.job verigrad.cli.run verigrad.experiments.dvc_record", "prefect dvc trl matplotlib"),
+        (
+            "verigrad.loop.job verigrad.cli.main verigrad.experiments.torchrun verigrad.experiments.dvc_record",
+            "prefect dvc trl matplotlib",
+        ),
         ("verigrad.model.sampler verigrad.algorithms.learner", "pandera"),
         ("verigrad.experiments.launch verigrad.algorithms.dapo verigrad.algorithms.sdpo", "torch"),
+        ("verigrad.cli.score verigrad.cli.preview verigrad.cli.stored verigrad.cli.check", "torch"),
     ],
 )
 def test_heavy_libraries_are_imported_only_where_they_are_used(modules, unwanted):

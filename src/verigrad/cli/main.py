@@ -1,5 +1,7 @@
-"""The commands, their options and the exit status."""
+"""The commands, their options and the exit status. Each imports what it needs itself, so that `--help` is instant."""
 
+import contextlib
+import os
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -9,7 +11,7 @@ import typer
 
 from verigrad import __version__
 from verigrad.types import Split
-from verigrad.util.errors import InputError, RunError
+from verigrad.util.errors import InputError, RunError, stop_like_ctrl_c, stopping_cleanly
 from verigrad.util.telemetry import turn_off_telemetry
 
 StepName = Literal["plan", "tasks", "baseline", "train", "evaluate", "report"]
@@ -29,6 +31,7 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one key. May be repeated.")
 ]
 WhichAdapter = Annotated[AdapterName | None, typer.Option(help="Which of a run's adapters. By default, final.")]
+NoPrefect = Annotated[bool, typer.Option("--no-prefect", help="Call the stages directly.")]
 NextGeneration = Annotated[
     bool, typer.Option("--continual", help="For the next generation, as if the pipeline had a schedule.")
 ]
@@ -66,15 +69,30 @@ def run(
     name: PipelineName,
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. By default, one in data/.")] = None,
-    no_prefect: Annotated[bool, typer.Option("--no-prefect", help="Call the stages directly.")] = False,
+    no_prefect: NoPrefect = False,
     continual: Annotated[
         bool, typer.Option("--continual", help="Start from the last promoted adapter, as a scheduled run does.")
     ] = False,
 ) -> None:
     """Run a pipeline. The same command again resumes it."""
-    from verigrad.cli.run import run_pipeline
+    with stopping_cleanly():
+        from verigrad import api
 
-    run_pipeline(name, overrides or [], out, prefect=not no_prefect, continual=continual)
+        finished = api.run(name, overrides or [], out=out, prefect=not no_prefect, continual=continual)
+
+    from verigrad.experiments.plans import read_plan
+    from verigrad.experiments.torchrun import is_follower
+    from verigrad.report.summaries import print_closing_table
+    from verigrad.store.run_folder import RunFolder
+    from verigrad.util.terminal import printable
+
+    if is_follower():
+        return
+    if finished.summary["status"] == "skipped":
+        print(printable(finished.summary["message"]))
+    else:
+        folder = RunFolder(finished.folder)
+        print_closing_table(folder, read_plan(folder).kind.view)
 
 
 @app.command()
@@ -90,12 +108,28 @@ def compare(
     name: Annotated[str, typer.Argument(help="A comparison in pipelines.yaml.")],
     jobs: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="How many runs go at once.")] = 1,
     workers: Annotated[bool, typer.Option("--workers", help="Hand the runs to Prefect's workers.")] = False,
-    no_prefect: Annotated[bool, typer.Option("--no-prefect", help="Call the stages directly.")] = False,
+    no_prefect: NoPrefect = False,
 ) -> None:
     """Run a comparison's arms and seeds, and write its report. Finished runs are kept."""
-    from verigrad.cli.compare import compare_arms
+    from verigrad.experiments.comparison.arms import Arms, start_subprocess
+    from verigrad.experiments.workspace import Workspace
 
-    compare_arms(name, jobs, prefect=not no_prefect, workers=workers)
+    if workers and no_prefect:
+        raise InputError("--workers hands the runs to Prefect, so it does not go with --no-prefect.")
+    arms = Arms(Workspace.enter(), name)
+
+    from verigrad.experiments.comparison.report_files import gather, print_comparison, write_comparison
+
+    with stopping_cleanly():
+        if no_prefect:
+            arms.run(lambda run: start_subprocess(run, jobs, None), jobs)
+            write_comparison(arms.view, gather(arms), arms.reports)
+        else:
+            with arms.workspace.flows():
+                from verigrad.orchestration.server import start_comparison
+
+                start_comparison(name, jobs, workers=workers)
+    print_comparison(arms.view, arms.reports)
 
 
 @app.command()
@@ -103,9 +137,16 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="Unless a server is configured.")] = 4200,
 ) -> None:
     """Serve each pipeline as a Prefect deployment, on its schedule."""
-    from verigrad.cli.scheduled import serve_deployments
+    from verigrad.experiments.workspace import Workspace
 
-    serve_deployments(port)
+    workspace = Workspace.enter()
+    stop_like_ctrl_c()
+    # Nothing else would say here that a run failed or crashed.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "ERROR")
+    with contextlib.suppress(KeyboardInterrupt), workspace.flows():
+        from verigrad.orchestration.deployments import serve_workspace
+
+        serve_workspace(workspace, port)
 
 
 @app.command()
@@ -114,15 +155,20 @@ def deploy(
     path: Annotated[str | None, typer.Option(metavar="DIR", help="The workspace's path on the workers.")] = None,
 ) -> None:
     """Put the same deployments on a Prefect work pool."""
-    from verigrad.cli.scheduled import deploy_to_pool
+    from verigrad.experiments.workspace import Workspace
 
-    deploy_to_pool(pool, path)
+    workspace = Workspace.enter()
+    with workspace.flows():
+        from verigrad.orchestration.deployments import deploy_to_pool
+
+        for name in deploy_to_pool(workspace, pool, path):
+            print(name)
 
 
 @app.command()
 def history(name: PipelineName) -> None:
     """List a pipeline's generations, and which is the incumbent."""
-    from verigrad.cli.scheduled import print_history
+    from verigrad.cli.stored import print_history
 
     print_history(name)
 
@@ -133,9 +179,9 @@ def rollback(
     to: Annotated[int | None, typer.Option(min=0, metavar="N", help="A promoted generation, or 0 for none.")] = None,
 ) -> None:
     """Undo the last promotion."""
-    from verigrad.cli.scheduled import roll_back
+    from verigrad.cli.stored import existing_history
 
-    roll_back(name, to)
+    print(existing_history(name).roll_back(to).message)
 
 
 @app.command()
@@ -213,9 +259,13 @@ def tasks(
     steps: Steps = False,
 ) -> None:
     """Print tasks as JSON Lines, as they are understood."""
+    from verigrad.cli.entries import entry_from_options, pairs
     from verigrad.cli.preview import print_tasks
+    from verigrad.config.text_settings import SourceEntry
 
-    print_tasks(source, count, difficulty, split, seed, columns or [], subset, encoding, steps=steps)
+    mapping = pairs("--column", columns or [])
+    entry = entry_from_options(SourceEntry, name=source, columns=mapping, subset=subset, encoding=encoding)
+    print_tasks(entry, count, difficulty, split, seed, steps=steps)
 
 
 @app.command()

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from verigrad.cli.entries import entry_from_options, pairs
 from verigrad.config.text_settings import SourceEntry
 from verigrad.envs.sources.coverage import coverage_findings
 from verigrad.envs.sources.mix import generated_source, task_files
@@ -33,19 +32,8 @@ _FIELDS = ("id", "question", "answer", "category", "difficulty")
 
 
 def print_tasks(
-    name: str,
-    count: int | None,
-    difficulty: int | None,
-    split: Split | None,
-    seed: int,
-    columns: list[str],
-    subset: str | None,
-    encoding: str | None,
-    *,
-    steps: bool,
+    entry: SourceEntry, count: int | None, difficulty: int | None, split: Split | None, seed: int, *, steps: bool
 ) -> None:
-    mapping = pairs("--column", columns)
-    entry = entry_from_options(SourceEntry, name=name, columns=mapping, subset=subset, encoding=encoding)
     if entry.is_generated:
         tasks = _generated(entry, difficulty, split or "train", seed, steps=steps)
         count = _GENERATED if count is None else count

@@ -3,7 +3,6 @@
 from contextlib import closing
 from functools import partial
 
-from verigrad.cli.run import stopping_cleanly
 from verigrad.experiments.dvc_record import refuse_key_in_dvc_lock, watch_inputs
 from verigrad.experiments.launch import write_reports
 from verigrad.experiments.plans import read_plan, replace_plan, resolve_plan
@@ -16,7 +15,7 @@ from verigrad.store.files import read_json
 from verigrad.store.integrity import discard_damaged
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.side_inputs import changed_inputs, pin_modules
-from verigrad.util.errors import InputError
+from verigrad.util.errors import InputError, stopping_cleanly
 
 
 def run_step(step: str) -> None:
@@ -28,12 +27,21 @@ def _run_step(workspace: Workspace, step: str) -> str:
     folder = RunFolder(path)
     plan = resolve_plan(workspace.pipelines, name) if step == "plan" else frozen_plan(folder)
     with stopping_cleanly(), folder.locked():
-        _refuse_edited_stages(workspace, name)
+        if edited := pin_modules(workspace.flows_root(), ["tasks.stages"]):
+            raise InputError(
+                f"{min(edited)}: was edited, and `dvc repro` would run verigrad's own stages in its place. "
+                f"Use `verigrad run {name}`, which records its run in DVC too, or undo the edit."
+            )
         if step == "plan":
             refuse_key_in_dvc_lock(workspace)
             discard_damaged(folder)
             replace_plan(plan, folder)
-            _refuse_changed(watch_inputs(workspace, folder), folder)
+            unwatched = watch_inputs(workspace, folder)
+            if unwatched and (changed := unwatched.intersection(changed_inputs(folder))):
+                raise InputError(
+                    f"{min(changed)}: has changed since the stored results read it, and DVC does not watch it. "
+                    "Put it back, or use `dvc repro --force --downstream tasks`."
+                )
         elif step == "tasks":
             write_splits(plan, folder)
         elif step == "report":
@@ -53,22 +61,6 @@ def _run_step(workspace: Workspace, step: str) -> str:
         # DVC is about to store whatever lies among the stage's outputs.
         folder.refuse_foreign_files()
     return str(path)
-
-
-def _refuse_changed(unwatched: set[str], folder: RunFolder) -> None:
-    if unwatched and (changed := unwatched.intersection(changed_inputs(folder))):
-        raise InputError(
-            f"{min(changed)}: has changed since the stored results read it, and DVC does not watch it. "
-            "Put it back, or use `dvc repro --force --downstream tasks`."
-        )
-
-
-def _refuse_edited_stages(workspace: Workspace, name: str) -> None:
-    if edited := pin_modules(workspace.flows_root(), ["tasks.stages"]):
-        raise InputError(
-            f"{min(edited)}: was edited, and `dvc repro` would run verigrad's own stages in its place. "
-            f"Use `verigrad run {name}`, which records its run in DVC too, or undo the edit."
-        )
 
 
 def frozen_plan(folder: RunFolder) -> Plan:

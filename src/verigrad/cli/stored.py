@@ -1,4 +1,4 @@
-"""The commands that read what a run stored: `verigrad inspect`, `replay`, `export` and `evaluate`."""
+"""The commands that read what runs stored: `verigrad inspect`, `replay`, `export`, `evaluate` and `history`."""
 
 import contextlib
 import json
@@ -13,19 +13,21 @@ from typing import Any
 from verigrad.cli.entries import entry_from_options
 from verigrad.config.overrides import apply_overrides, as_overrides, validate
 from verigrad.config.text_settings import BenchmarkEntry
+from verigrad.experiments.continual.line import History, history_rows
 from verigrad.experiments.kinds import kind_of, require_text
 from verigrad.experiments.plans import find_adapter, find_trained, read_plan, resolve_plan, settings_of
 from verigrad.experiments.workspace import Workspace
 from verigrad.model.pinning import ADAPTER_CONFIG
 from verigrad.orchestration.workspace_stages import workspace_stages
-from verigrad.report.view import RolloutFilter
+from verigrad.report.view import RolloutFilter, name_of
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import LINEAGE, RunFolder, refuse_inside_run
 from verigrad.text.inputs import pin_policy
 from verigrad.text.settings import TextPipeline
 from verigrad.text.trained_adapter import TrainedAdapter
-from verigrad.util.errors import InputError, RunError
+from verigrad.util.errors import InputError, RunError, suggest
 from verigrad.util.paths import find_root
+from verigrad.util.terminal import plain_table, results_console
 
 logger = logging.getLogger(__name__)
 
@@ -152,3 +154,22 @@ def _of_pipeline(name: str | None, overrides: list[str]) -> tuple[str, TextPipel
     if pipelines.kind_of(name) != "text":
         require_text(pipelines.resolve(name), f"--pipeline {name}")
     return name, require_text(resolve_plan(pipelines, name, overrides).config, name)
+
+
+def print_history(name: str) -> None:
+    history = existing_history(name)
+    history.mend_link()
+    results_console().print(plain_table(history_rows(history.events())))
+    print("Counts go from the incumbent's right answers to the candidate's, on the same tasks.")
+    where = f": {history.promoted.absolute()}" if history.incumbent() else "."
+    print(f"The incumbent is {name_of(history.incumbent())}{where}")
+
+
+def existing_history(name: str) -> History:
+    workspace = Workspace.enter()
+    history = History(workspace.line_of(name))
+    if history.events():
+        return history
+    if name not in workspace.pipelines.names:
+        raise InputError(f"There is no pipeline '{name}'. {suggest(name, workspace.pipelines.names)}")
+    raise InputError(f"{history.path}: has no finished generation. A schedule or `verigrad run --continual` makes one.")

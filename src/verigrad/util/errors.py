@@ -1,7 +1,9 @@
-"""The errors that the command line prints without a traceback."""
+"""The errors that the command line prints without a traceback, and the stop that becomes one."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+import signal
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from verigrad.util.redaction import redact
 
@@ -40,6 +42,25 @@ def stop_behind(error: BaseException) -> BaseException | None:
         inner = [each.__cause__, *(fault.get("ctx", {}).get("error") for fault in faults)]
         pending += [cause for cause in inner if isinstance(cause, BaseException) and cause not in pending]
     return None
+
+
+def stop_like_ctrl_c() -> None:
+    """Make `kill` and a closed terminal act as Ctrl-C, so that a run notes its status and takes its server down."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        # Under `nohup` it is ignored, and should stay so.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+
+
+@contextmanager
+def stopping_cleanly() -> Iterator[None]:
+    stop_like_ctrl_c()
+    try:
+        yield
+    except (KeyboardInterrupt, Exception) as error:
+        if not stop_behind(error):
+            raise
+        raise RunError("Interrupted. The same command resumes after the last finished round.") from error
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -1,10 +1,16 @@
-"""A comparison resolved into its runs."""
+"""A comparison's runs: plan one for each arm and seed, and run those that are not finished."""
 
 import contextlib
+import contextvars
+import logging
+import os
 import shutil
-from collections.abc import Iterable
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from verigrad.config.schema import Pipeline
 from verigrad.config.text_settings import VerifierEntry
@@ -20,9 +26,16 @@ from verigrad.store.run_folder import RunFolder
 from verigrad.store.side_inputs import changed_inputs
 from verigrad.text.settings import TextPipeline
 from verigrad.types import Row
-from verigrad.util.errors import InputError
+from verigrad.util.errors import InputError, RunError
 from verigrad.util.paths import shown
+from verigrad.util.processes import ChildProcess
 
+if TYPE_CHECKING:
+    from verigrad.report.comparison_view import ComparisonView
+
+logger = logging.getLogger(__name__)
+
+_BAD_INPUT = 2
 # What decides the questions that the arms are scored on, and how.
 _ALIKE = {
     "tasks": {"families", "sources", "levels", "steps"},
@@ -67,6 +80,16 @@ class ArmRun:
         return list(split_for(self.plan, self.folder, name).to_pylist())
 
 
+class Started(Protocol):
+    """A run that is under way, in a process or on one of Prefect's workers."""
+
+    def wait(self) -> int:
+        """Wait until it ends, and return its exit status."""
+
+    def terminate(self) -> None:
+        """Stop it, unless it has ended."""
+
+
 class Arms:
     def __init__(self, workspace: Workspace, name: str) -> None:
         """Plan every run, and refuse a comparison that would not be fair before any of it starts."""
@@ -78,6 +101,10 @@ class Arms:
             self._refuse_mixed_defaults(run)
         for run in self.runs[: len(self.declared.arms)]:
             self._refuse_unfair(run)
+
+    @property
+    def view(self) -> "ComparisonView":
+        return self.runs[0].plan.kind.comparison_view
 
     def _resolve(self, arm: str, seed: int) -> ArmRun:
         plan = resolve_plan(self.workspace.pipelines, f"{self.name}/{arm}", [f"seed={seed}"])
@@ -132,7 +159,41 @@ class Arms:
             cause = f"{budget:,} is no multiple of the {config.samples_a_draw:,} that {run.arm} draws at a time"
             refuse(("max_samples",), f"samples: {cause}, which is {_DRAWS[config.kind]}")
 
-    def refuse_other_holdouts(self) -> None:
+    def run(self, start: Callable[[ArmRun], Started], jobs: int) -> None:
+        """Run those that are not finished, `jobs` at a time. One that fails does not hold up the others."""
+        self._refuse_other_holdouts()
+        waiting = [run for run in self.runs if not run.is_finished]
+        logger.info("%d of %d runs are finished already.", len(self.runs) - len(waiting), len(self.runs))
+        statuses: dict[str, Future[int]] = {}
+        running: set[Future[int]] = set()
+        # The threads only wait. Runs are started and stopped in this one, which is where Ctrl-C lands.
+        with ThreadPoolExecutor(jobs) as pool, contextlib.ExitStack() as stopping:
+            while waiting or running:
+                if waiting and len(running) < jobs:
+                    run = waiting.pop(0)
+                    logger.info("Starting %s. After it, %d are waiting.", run, len(waiting))
+                    self._share_baseline(run)
+                    started = start(run)
+                    stopping.callback(started.terminate)
+                    statuses[str(run)] = pool.submit(contextvars.copy_context().run, started.wait)
+                    running.add(statuses[str(run)])
+                else:
+                    ended = next(as_completed(running))
+                    running.remove(ended)
+                    # Raises if Prefect's server has been lost.
+                    ended.result()
+        failed = {name: status.result() for name, status in statuses.items() if status.result()}
+        if failed:
+            error = InputError if set(failed.values()) == {_BAD_INPUT} else RunError
+            raise error(f"These runs failed, and the same command tries them again: {'; '.join(failed)}.")
+        for run in self.runs:
+            if not run.is_finished:
+                raise RunError(
+                    f"{run} ended, but {run.folder.path} does not hold it. Workers must share this workspace's folder, "
+                    "and pipelines.yaml must not change during a comparison."
+                )
+
+    def _refuse_other_holdouts(self) -> None:
         """Raise unless all runs have one hold-out. After a change of code, a new run may draw another."""
         runs = [run for run in self.runs if run.folder.finished_rounds()]
         if not runs:
@@ -146,7 +207,7 @@ class Arms:
                 "changed. Move the older runs away, or give the comparison a new name."
             )
 
-    def share_baseline(self, run: ArmRun) -> None:
+    def _share_baseline(self, run: ArmRun) -> None:
         """Copy the baseline of another run that has scored the same untrained model on the same tasks."""
         wanted = run.plan.concern("holdout")
         for other in self.runs if not run.folder.baseline.exists() else ():
@@ -161,6 +222,21 @@ class Arms:
                         with replacing(run.folder.path / path.relative_to(other.folder.path)) as temporary:
                             shutil.copyfile(path, temporary)
                     return
+
+
+def start_subprocess(run: ArmRun, jobs: int, environment: Mapping[str, str] | None) -> ChildProcess:
+    """Start a run in a process of its own, so that its peak memory is its own.
+
+    `environment` names a Prefect server. Without one, the stages are called directly.
+    """
+    arguments = ["run", run.plan.name, "--set", *run.overrides, "--out", str(run.folder.path)]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = {"OMP_NUM_THREADS": str(max(1, cores // jobs))} if jobs > 1 else {}
+    return ChildProcess(
+        [sys.executable, "-m", "verigrad", *arguments, *([] if environment else ["--no-prefect"])],
+        env={**threads, **os.environ, **(environment or {})},
+        stdout=subprocess.DEVNULL,
+    )
 
 
 def _scored_on(config: Pipeline) -> dict[tuple[str, ...], Any]:

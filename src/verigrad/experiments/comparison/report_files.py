@@ -10,18 +10,15 @@ from verigrad.report.comparison_view import ComparisonView, FinishedRun
 from verigrad.report.markdown import escape
 from verigrad.report.plots import ComparisonPlot
 from verigrad.report.view import Results
-from verigrad.store.files import refuse_foreign_report, replacing, write_csv, write_json, write_text
+from verigrad.store.files import read_json, refuse_foreign_report, replacing, write_csv, write_json, write_text
 from verigrad.types import Row
 from verigrad.util.intervals import SIGNIFICANCE
+from verigrad.util.terminal import plain_table, results_console
 
-REPORT = "COMPARISON_REPORT.md"
-RESULTS = "full_results.json"
+_REPORT = "COMPARISON_REPORT.md"
+_RESULTS = "full_results.json"
 _TABLE = "comparison_table.csv"
 _GAIN = ("gain", "gain_low", "gain_high")
-
-
-def view_of(arms: Arms) -> ComparisonView:
-    return arms.runs[0].plan.kind.comparison_view
 
 
 def gather(arms: Arms) -> Results:
@@ -29,7 +26,7 @@ def gather(arms: Arms) -> Results:
     by_arm: dict[str, list[FinishedRun]] = {arm: [] for arm in arms.declared.arms}
     for run in arms.runs:
         by_arm[run.arm].append(FinishedRun(run.plan.config, run.folder, read_curves(run.folder, run.plan.kind)))
-    found = view_of(arms).gather(arms.name, by_arm)
+    found = arms.view.gather(arms.name, by_arm)
     first, *others = (run["code"]["packages"] for arm in found["arms"].values() for run in arm["runs"])
     return {
         "comparison": arms.name,
@@ -44,16 +41,25 @@ def gather(arms: Arms) -> Results:
 
 def write_comparison(view: ComparisonView, results: Results, out: Path) -> list[ComparisonPlot]:
     plots = view.plots(results)
-    names = [_TABLE, REPORT, *(plot.file_name for plot in plots)]
-    refuse_foreign_report(out / RESULTS, [out / name for name in names])
-    write_json(out / RESULTS, results)
+    names = [_TABLE, _REPORT, *(plot.file_name for plot in plots)]
+    refuse_foreign_report(out / _RESULTS, [out / name for name in names])
+    write_json(out / _RESULTS, results)
     for plot in plots:
         with replacing(out / plot.file_name) as temporary:
             temporary.write_bytes(plot.png)
     rows = [row for arm in results["arms"] for row in _table_rows(view, results, arm)]
     write_csv(out / _TABLE, list(rows[0]), rows)
-    write_text(out / REPORT, as_markdown(view, results, plots, lambda plot: plot.file_name))
+    write_text(out / _REPORT, as_markdown(view, results, plots, lambda plot: plot.file_name))
     return plots
+
+
+def print_comparison(view: ComparisonView, out: Path) -> None:
+    results = read_json(out / _RESULTS)
+    console = results_console()
+    console.print(plain_table(view.score_rows(results)), plain_table(view.difference_rows(results)))
+    for line in (*remarks(view, results), view.conclusion(results)):
+        console.print(line, soft_wrap=True)
+    console.print(f"\nReport: {(out / _REPORT).resolve()}", soft_wrap=True)
 
 
 def remarks(view: ComparisonView, results: Results) -> Iterator[str]:
