@@ -11,11 +11,12 @@ from torch.distributions import Categorical, MixtureSameFamily, Normal
 
 from verigrad.algorithms.adversary import pgd, robust_kl, uniform_noise
 from verigrad.algorithms.robustness import Scheduled, Strength, horizon, value_after
-from verigrad.control.attacks import ATTACKS
 from verigrad.control.learner import Attack, Steps, find_shift, kl_between, minibatch_loss
 from verigrad.control.networks import ControlPolicy
+from verigrad.control.scores import ATTACKS
 from verigrad.control.settings import Adversary, ControlPpo
 from verigrad.control.simulation import Actions
+from verigrad.control.stages import shift_of
 
 RULE, RADIUS = ControlPpo(), 0.2
 
@@ -66,7 +67,7 @@ def test_an_attack_stays_within_its_radius_beats_noise_and_leaves_the_gradients_
     for parameter in policy.parameters.values():
         parameter.grad = torch.full_like(parameter, 7)
     if name in ATTACKS:
-        shift = ATTACKS[name](policy, steps.states, RADIUS, seeded())
+        shift = shift_of(name, policy, steps.states, RADIUS, seeded())
     else:
         shift = find_shift(policy, steps, RULE, attack_with(objective=name))
 
@@ -79,7 +80,7 @@ def test_an_attack_stays_within_its_radius_beats_noise_and_leaves_the_gradients_
 
 
 def test_random_noise_fills_the_box_on_both_sides(policy, steps):
-    shift = ATTACKS["random"](policy, steps.states, RADIUS, seeded())
+    shift = shift_of("random", policy, steps.states, RADIUS, seeded())
     assert -RADIUS <= shift.min() < -0.95 * RADIUS
     assert 0.95 * RADIUS < shift.max() <= RADIUS
 

@@ -10,7 +10,6 @@ import torch
 from environments import FILE, control_config, run_control
 from tiny import Killed, files_of
 
-from verigrad.control.arrays import as_array
 from verigrad.control.networks import Moments
 from verigrad.control.runtime import ControlRuntime
 from verigrad.control.simulation import episode_seed
@@ -18,7 +17,7 @@ from verigrad.control.stages import CONTROL_STAGES, draw_episodes
 from verigrad.control.stages import CONTROL_STAGES as STAGES
 from verigrad.store.files import TableError, read_json
 from verigrad.store.schemas import check_table
-from verigrad.store.tables import make_table
+from verigrad.store.tables import as_array, make_table
 from verigrad.util.errors import InputError
 
 RAMP = {"algorithm": {"robustness": {"epsilon": {"start": 0, "end": 0.2}}}, "training": {"decay_fraction": 0.5}}

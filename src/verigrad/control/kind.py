@@ -92,7 +92,7 @@ class ControlKind(Kind):
         return ControlRuntime(self.config, stages, folder)
 
     def check(self, stages: Stages) -> Iterator[Finding]:
-        from verigrad.control.checks import check_environment
+        from verigrad.control.simulation import check_environment
 
         return check_environment(self.config)
 

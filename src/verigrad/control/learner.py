@@ -12,9 +12,9 @@ from verigrad.algorithms.gae import explained_variance
 from verigrad.algorithms.losses import ClippedLoss, kl_k3, policy_loss, value_loss
 from verigrad.algorithms.optimizer import Optimizer, summarise
 from verigrad.algorithms.robustness import Strength
-from verigrad.control.arrays import as_array
 from verigrad.control.networks import ControlPolicy, one_thread
 from verigrad.control.settings import Adversary, ControlPipeline, ControlPpo
+from verigrad.store.tables import as_array
 from verigrad.types import Row, Stats, Weights
 from verigrad.util.hashing import derive_seed
 

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from verigrad.control.arrays import as_array
 from verigrad.control.learner import ControlLearner
 from verigrad.control.networks import ControlPolicy
 from verigrad.control.settings import ControlPipeline
@@ -17,6 +16,7 @@ from verigrad.control.simulation import Simulation, episode_seed
 from verigrad.loop.runtime import Stages
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
+from verigrad.store.tables import as_array
 from verigrad.types import PhaseStart, Row
 from verigrad.util.hashing import derive_seed
 

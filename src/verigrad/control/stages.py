@@ -11,25 +11,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from verigrad.algorithms.adversary import pgd, robust_kl, uniform_noise
 from verigrad.algorithms.gae import step_gae
 from verigrad.config.overrides import with_overrides
-from verigrad.control.arrays import as_array, from_arrays
-from verigrad.control.attacks import ATTACKS
-from verigrad.control.networks import LIMIT, one_thread
+from verigrad.control.networks import LIMIT, ControlPolicy, one_thread
 from verigrad.control.runtime import ControlRuntime, Outcome
-from verigrad.control.scores import score_episodes
+from verigrad.control.scores import ATTACKS, score_episodes
 from verigrad.control.settings import ControlPipeline
 from verigrad.control.simulation import Simulation, episode_seed
 from verigrad.loop.runtime import Stages, check_plateau, update_ema
 from verigrad.store.files import read_json
 from verigrad.store.integrity import check_adapter
 from verigrad.store.run_folder import LINEAGE
-from verigrad.store.tables import make_table
+from verigrad.store.tables import as_array, from_arrays, make_table
 from verigrad.types import Row
 from verigrad.util.errors import DivergedError
 from verigrad.util.hashing import derive_seed
 
 _SIDE_BY_SIDE = 64
+_ATTACK_STEPS = 10
 
 
 def draw_episodes(config: ControlPipeline, name: Any) -> pa.Table:
@@ -148,7 +148,7 @@ def _play(runtime: ControlRuntime, episodes: Sequence[Row], attack: str, radius:
     while playing := [simulation for simulation in simulations if simulation not in terminated]:
         states = policy.normalise(np.array([simulation.observation for simulation in playing]))
         if radius:
-            states = states + ATTACKS[attack](policy, states, radius, generator)
+            states = states + shift_of(attack, policy, states, radius, generator)
         for simulation, action in zip(playing, policy.act(states).numpy(), strict=True):
             _, has_ended, is_cut_short = simulation.step(action)
             if has_ended or is_cut_short:
@@ -161,6 +161,28 @@ def _play(runtime: ControlRuntime, episodes: Sequence[Row], attack: str, radius:
             "terminated": terminated[simulation],
             "correct": is_solved(runtime, simulation.total_reward),
         }
+
+
+def shift_of(
+    attack: str, policy: ControlPolicy, states: torch.Tensor, radius: float, generator: torch.Generator
+) -> torch.Tensor:
+    """An attack's shift for every state, within the radius."""
+    if attack == "random":
+        return uniform_noise(states.shape, radius, generator)
+    step = radius / _ATTACK_STEPS
+    if attack == "critic":
+        # Towards the state that the policy's own critic thinks worst.
+        start = uniform_noise(states.shape, step, generator)
+        return pgd(lambda shift: -policy.value(states + shift).sum(), start, radius, _ATTACK_STEPS, step)
+    # Maximal action difference: towards the state in which the policy acts most differently.
+    with torch.no_grad():
+        clean = policy.distribution(states)
+
+    def difference(shift: torch.Tensor) -> torch.Tensor:
+        return robust_kl(clean, policy.distribution(states + shift)).per_row.sum()
+
+    start = uniform_noise(states.shape, 1, generator).sign() * radius / _ATTACK_STEPS
+    return pgd(difference, start, radius, _ATTACK_STEPS, step)
 
 
 def score_policy(

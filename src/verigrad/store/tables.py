@@ -6,7 +6,9 @@ A later release may add a column, if it is nullable: tables that lack it get it 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from verigrad.types import KindName
 
@@ -224,6 +226,28 @@ def make_table(name: str, rows: Iterable[Mapping[str, Any]], kind: KindName = "t
         for key in sorted({key for row in listed for key in row} - {*schema.names}):
             schema = schema.append(pa.field(key, _FLOAT))
     return pa.Table.from_pylist(listed, schema=schema)
+
+
+def as_array(table: pa.Table, name: str) -> np.ndarray:
+    """[rows], or [rows, values] for a column of vectors."""
+    if pa.types.is_list(table[name].type):
+        return np.array(pc.list_flatten(table[name]).to_numpy()).reshape(len(table), -1)
+    return np.array(table[name].to_numpy())
+
+
+def from_arrays(name: str, columns: Mapping[str, Any]) -> pa.Table:
+    """A control table, which has too many rows to go through Python's lists. Columns that it lacks are left out."""
+    schema = arrow_schema(name, "control")
+    return pa.table([_column(columns[field.name], field.type) for field in schema], schema=schema)
+
+
+def _column(values: Any, kind: pa.DataType) -> Any:
+    if isinstance(values, pa.ChunkedArray):
+        return values
+    if pa.types.is_list(kind):
+        rows, width = values.shape
+        return pa.ListArray.from_arrays(np.arange(rows + 1) * width, pa.array(values.reshape(-1), kind.value_type))
+    return pa.array(values, kind)
 
 
 def with_later_columns(name: str, table: pa.Table) -> pa.Table:
