@@ -10,11 +10,10 @@ import tempfile
 from pathlib import Path
 
 from verigrad.config.overrides import with_overrides
-from verigrad.experiments.kinds import require_text
-from verigrad.experiments.plans import resolve_plan
+from verigrad.experiments.plans import require_text, resolve_plan
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.job import Job
-from verigrad.loop.stored_splits import write_splits
+from verigrad.loop.resuming import write_splits
 from verigrad.store.parquet import read_whole_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.evaluation.scores import accuracy, paired_gain

@@ -15,11 +15,10 @@ from unittest.mock import patch
 from verigrad.algorithms.sdpo import Hints, Sdpo, teacher_prompt
 from verigrad.config.overrides import as_overrides
 from verigrad.config.pipelines_file import PipelinesFile
-from verigrad.experiments.kinds import require_text, settings_class
-from verigrad.experiments.plans import resolve_plan
+from verigrad.experiments.plans import require_text, resolve_plan, settings_class
 from verigrad.loop.job import Job
 from verigrad.loop.plan import Plan
-from verigrad.loop.stored_splits import write_splits
+from verigrad.loop.resuming import write_splits
 from verigrad.loop.summary import read_curves
 from verigrad.model.loading import write_adapter
 from verigrad.model.renderer import encode_answer

@@ -22,7 +22,7 @@ from arithmetic import OperationCounter, peak_operations_a_second
 from verigrad.config.text_settings import VerifierEntry
 from verigrad.envs.rewards.judge import Judge, Rubric
 from verigrad.envs.rewards.scorers import InProcessScorer
-from verigrad.experiments.kinds import kind_of
+from verigrad.experiments.plans import kind_of
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.rounds import run_rounds
 from verigrad.problems.family import Family, Problem

@@ -20,7 +20,7 @@ from typing import Any
 from measuring import VERIGRAD, new_workspace
 
 from verigrad.config.pipelines_file import PipelinesFile
-from verigrad.experiments.kinds import require_text, settings_class
+from verigrad.experiments.plans import require_text, settings_class
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.evaluation.scores import accuracy

@@ -22,7 +22,7 @@ from verigrad.experiments.plans import make_plan
 from verigrad.loop.job import Job
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.rounds import run_rounds
-from verigrad.loop.summary import mark_running
+from verigrad.loop.summary import write_summary
 from verigrad.store.run_folder import RunFolder
 
 # Copies, steps of each in a round, and minibatches.
@@ -54,7 +54,7 @@ def ours(config: ControlPipeline, rounds: int) -> float:
         started = time.perf_counter()
         for _ in range(rounds):
             next(loop)
-            mark_running(job.plan, job.folder)
+            write_summary(job.plan, job.folder)
         return rounds * config.samples_a_draw / (time.perf_counter() - started)
 
 

@@ -18,8 +18,8 @@ from verigrad.config.credentials import give_back
 from verigrad.config.overrides import as_overrides
 from verigrad.experiments.comparison.arms import Arms, start_subprocess
 from verigrad.experiments.comparison.report_files import as_markdown, gather, write_comparison
-from verigrad.experiments.kinds import kind_of
 from verigrad.experiments.launch import Launch
+from verigrad.experiments.plans import kind_of
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.runtime import Stages
 from verigrad.orchestration.artifacts import Artifacts, key_prefix

@@ -9,7 +9,7 @@ from tiny import ROOT, assert_refused
 from verigrad.algorithms.registry import BUILT_IN
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.envs.sources.benchmarks import as_benchmarks_are_asked
-from verigrad.experiments.kinds import settings_class
+from verigrad.experiments.plans import settings_class
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
 

@@ -13,7 +13,7 @@ from tiny import ROOT, assert_refused
 from verigrad import Run, run
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.control.settings import ControlPipeline
-from verigrad.experiments.kinds import settings_class
+from verigrad.experiments.plans import settings_class
 from verigrad.util.processes import ChildProcess
 
 LEARNING = {"sampler": {"n_steps": 64}, "algorithm": {"gamma": 0.5}, "evaluation": {"size": 6, "radii": [0.5]}}

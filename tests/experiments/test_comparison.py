@@ -12,9 +12,8 @@ from tiny import ROOT, assert_refused, has_an_e, tiny_settings
 from verigrad import Run
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.control.comparison_view import ControlComparisonView
-from verigrad.experiments.kinds import kind_of, settings_class
 from verigrad.experiments.launch import Launch, run_directly
-from verigrad.experiments.plans import stored_pipeline
+from verigrad.experiments.plans import kind_of, settings_class, stored_pipeline
 from verigrad.experiments.workspace import Workspace
 from verigrad.report import plots
 from verigrad.report.comparison_view import who_wins

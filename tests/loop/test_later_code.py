@@ -13,7 +13,7 @@ from verigrad.experiments.comparison.arms import Arms
 from verigrad.experiments.plans import find_adapter, make_plan, resume_plan
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop import code_version
-from verigrad.loop.stored_splits import write_splits
+from verigrad.loop.resuming import write_splits
 from verigrad.problems import FAMILIES
 from verigrad.problems.task_source import TaskSource
 from verigrad.store.parquet import read_table, read_whole_table

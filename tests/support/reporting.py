@@ -2,7 +2,7 @@
 
 from verigrad.experiments.plans import read_plan
 from verigrad.loop.summary import read_curves
-from verigrad.report import run_reports, summaries
+from verigrad.report import run_reports
 from verigrad.report.view import read_results
 
 
@@ -20,9 +20,9 @@ def write_metrics_and_plots(folder, out):
 
 
 def print_closing_table(folder):
-    summaries.print_closing_table(folder, read_plan(folder).kind.view)
+    run_reports.print_closing_table(folder, read_plan(folder).kind.view)
 
 
 def summary_card(folder):
     view, results = read_plan(folder).kind.view, read_results(folder)
-    return summaries.summary(view.config, folder, results, view.account(results))
+    return run_reports.summary(view.config, folder, results, view.account(results))

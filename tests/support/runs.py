@@ -5,7 +5,7 @@ import shutil
 
 from tiny import make_job
 
-from verigrad.loop.stored_splits import write_splits
+from verigrad.loop.resuming import write_splits
 
 
 def as_dvc_does(model_folder, path, stages=None, **changes):

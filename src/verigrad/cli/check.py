@@ -12,8 +12,7 @@ from verigrad.envs.sources.mix import files_of
 from verigrad.experiments.continual.gate import TASKS_A_CATEGORY, fewest_wins
 from verigrad.experiments.continual.generation import Generation, NothingToDoError
 from verigrad.experiments.continual.line import History
-from verigrad.experiments.kinds import require_text
-from verigrad.experiments.plans import resolve_plan
+from verigrad.experiments.plans import require_text, resolve_plan
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan
 from verigrad.loop.runtime import Stages

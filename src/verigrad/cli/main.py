@@ -82,7 +82,7 @@ def run(
 
     from verigrad.experiments.plans import read_plan
     from verigrad.experiments.torchrun import is_follower
-    from verigrad.report.summaries import print_closing_table
+    from verigrad.report.run_reports import print_closing_table
     from verigrad.store.run_folder import RunFolder
     from verigrad.util.terminal import printable
 

@@ -14,7 +14,7 @@ from verigrad.envs.sources.task_file import LEFT_OUT
 from verigrad.envs.sources.unused_columns import refuse_lost_columns
 from verigrad.experiments.continual.line import History
 from verigrad.experiments.continual.snapshotting import examples_of_line
-from verigrad.experiments.kinds import require_text
+from verigrad.experiments.plans import require_text
 from verigrad.experiments.workspace import Workspace
 from verigrad.problems.family import LEVELS
 from verigrad.problems.task_source import TaskSource

@@ -9,8 +9,7 @@ from verigrad.experiments.plans import read_plan, replace_plan, resolve_plan
 from verigrad.experiments.torchrun import led_by_first_rank
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan
-from verigrad.loop.stored_splits import write_splits
-from verigrad.report.summaries import print_closing_table
+from verigrad.loop.resuming import write_splits
 from verigrad.store.files import read_json
 from verigrad.store.integrity import discard_damaged
 from verigrad.store.run_folder import RunFolder
@@ -45,6 +44,8 @@ def _run_step(workspace: Workspace, step: str) -> str:
         elif step == "tasks":
             write_splits(plan, folder)
         elif step == "report":
+            from verigrad.report.run_reports import print_closing_table
+
             write_reports(workspace, plan, folder)
             print_closing_table(folder, plan.kind.view)
         else:

@@ -14,8 +14,15 @@ from verigrad.cli.entries import entry_from_options
 from verigrad.config.overrides import apply_overrides, as_overrides, validate
 from verigrad.config.text_settings import BenchmarkEntry
 from verigrad.experiments.continual.line import History, history_rows
-from verigrad.experiments.kinds import kind_of, require_text
-from verigrad.experiments.plans import find_adapter, find_trained, read_plan, resolve_plan, settings_of
+from verigrad.experiments.plans import (
+    find_adapter,
+    find_trained,
+    kind_of,
+    read_plan,
+    require_text,
+    resolve_plan,
+    settings_of,
+)
 from verigrad.experiments.workspace import Workspace
 from verigrad.model.pinning import ADAPTER_CONFIG
 from verigrad.orchestration.workspace_stages import workspace_stages

@@ -10,11 +10,10 @@ from verigrad.envs.sources.mix import task_source
 from verigrad.experiments.continual.generation import Generation, next_generation
 from verigrad.experiments.continual.line import Event, History
 from verigrad.experiments.dvc_record import record_in_dvc, refuse_key_in_dvc_lock
-from verigrad.experiments.kinds import require_text
-from verigrad.experiments.plans import make_plan, resume_plan, variant_folder
+from verigrad.experiments.plans import make_plan, require_text, resume_plan, variant_folder
 from verigrad.experiments.workspace import Workspace
-from verigrad.loop.other_run import refuse_other_run
 from verigrad.loop.plan import Plan
+from verigrad.loop.resuming import refuse_other_run
 from verigrad.loop.summary import read_curves
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.settings import TextPipeline

@@ -1,6 +1,6 @@
 """Make a plan, read the one that a run or a policy was trained under, and tell whether one goes on from another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,18 +12,37 @@ from verigrad.config.credentials import pin_options
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
 from verigrad.config.values import as_stored
-from verigrad.experiments.kinds import kind_of, settings_class
+from verigrad.control.kind import ControlKind
+from verigrad.control.settings import ControlPipeline
 from verigrad.experiments.migration import migrate
-from verigrad.loop.other_run import keys_of_rounds, other_settings
+from verigrad.loop.kind import Kind
 from verigrad.loop.plan import Plan, differences, flatten, pin_inputs, remembered, stated_keys, with_old_defaults
+from verigrad.loop.resuming import keys_of_rounds, other_settings
 from verigrad.model.pinning import weights_file
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import LINEAGE, RunFolder
+from verigrad.text.kind import TextKind
 from verigrad.text.settings import TextPipeline
 from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.util.errors import InputError
 
 _Config = TypeVar("_Config", bound=Pipeline)
+
+
+def settings_class(keys: Collection[str]) -> type[Pipeline]:
+    """The class of a pipeline that has these top-level keys."""
+    return ControlPipeline if "environment" in keys else TextPipeline
+
+
+def kind_of(config: Pipeline) -> Kind:
+    """The one place that chooses between the kinds of pipeline."""
+    return ControlKind(config) if isinstance(config, ControlPipeline) else TextKind(require_text(config, ""))
+
+
+def require_text(config: Pipeline, name: object) -> TextPipeline:
+    if not isinstance(config, TextPipeline):
+        raise InputError(f"{name}: trains in the environment {config.subject}, and this is only for language models.")
+    return config
 
 
 def resolve_plan(pipelines: PipelinesFile, name: str, overrides: Sequence[str] = ()) -> Plan:

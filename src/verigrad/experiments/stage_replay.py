@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from verigrad.experiments.kinds import require_text
+from verigrad.experiments.plans import require_text
 from verigrad.loop.ledger import plateau_history, restore_state, train_again
 from verigrad.loop.plan import Plan
 from verigrad.loop.runtime import Runtime, Stages

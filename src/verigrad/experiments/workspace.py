@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from verigrad.config.pipelines_file import PipelinesFile
-from verigrad.experiments.kinds import settings_class
+from verigrad.experiments.plans import settings_class
 from verigrad.util.errors import InputError
 from verigrad.util.paths import TEMPLATE, find_root, shown
 from verigrad.util.user_code.local_modules import LocalModules

@@ -11,6 +11,7 @@ from verigrad.util.paths import PACKAGE
 _FOR_TASKS = ("problems", "envs", "util/hashing.py")
 # Any other code counts as the training's, so that a new or renamed folder is never missed.
 _NOT_FOR_TRAINING = (*_FOR_TASKS, "cli", "orchestration", "report", "template", "util/terminal.py")
+_version_of = functools.cache(version)
 
 
 def task_code_version() -> str:
@@ -24,11 +25,6 @@ def describe_code(packages: Iterable[str]) -> dict[str, Any]:
         "task_code": task_code_version(),
         "training_code": _hash_of((".",), _NOT_FOR_TRAINING),
     }
-
-
-@functools.cache
-def _version_of(package: str) -> str:
-    return version(package)
 
 
 @functools.cache

@@ -10,15 +10,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from verigrad.loop import summary
 from verigrad.loop.ledger import Ledger
-from verigrad.loop.other_run import refuse_missing_input, refuse_other_run
 from verigrad.loop.plan import Plan
+from verigrad.loop.resuming import refuse_missing_input, refuse_other_run, write_splits
 from verigrad.loop.rounds import run_rounds
 from verigrad.loop.runtime import Runtime, Stages
 from verigrad.loop.stopping import stop_reason
-from verigrad.loop.stored_splits import write_splits
-from verigrad.loop.summary import running, with_progress
+from verigrad.loop.summary import mark_completed, running, with_progress, write_summary
 from verigrad.model.loading import remove_adapter, write_adapter
 from verigrad.model.pinning import pin_adapter, weights_file
 from verigrad.store.files import DamagedError, read_json, write_json
@@ -89,7 +87,7 @@ class Job:
             ledger = Ledger(kind, self.runtime, self.folder, key, self._files)
             self.folder.training.unlink(missing_ok=True)
             for _ in with_progress(run_rounds(kind, self.runtime, ledger, validation), len(ledger.metrics), kind):
-                summary.mark_running(self.plan, self.folder)
+                write_summary(self.plan, self.folder)
                 if self.watcher:
                     self.watcher([{"round": 0, **ledger.validation[0]}, *ledger.metrics])
             if read_json(self.folder.plan("train")) != self.plan.concern("train"):
@@ -168,7 +166,7 @@ class Job:
                     self._score_trained(baseline, training["rounds"], training["best_round"], key)
             self._score_further("final", training["rounds"], key)
             trained = read_table(folder.trained, "evaluation")
-            summary.mark_completed(self.plan, folder, baseline.to_pylist(), trained.to_pylist())
+            mark_completed(self.plan, folder, baseline.to_pylist(), trained.to_pylist())
 
     @contextmanager
     def _noting_files(self, scores: Path, benchmarks: Path) -> Iterator[None]:

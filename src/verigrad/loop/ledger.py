@@ -10,9 +10,9 @@ import torch
 from verigrad.config.schema import Pipeline
 from verigrad.loop.kind import Kind
 from verigrad.loop.plan import differences
+from verigrad.loop.resuming import refuse_leak
 from verigrad.loop.runtime import AnyLearner, Runtime
 from verigrad.loop.stopping import phase_of
-from verigrad.loop.stored_splits import refuse_leak
 from verigrad.store.checkpoint import Checkpoint, histories_of, newest_checkpoint, write_checkpoint
 from verigrad.store.parquet import read_rounds, read_table, write_table
 from verigrad.store.round_backups import keep_round, make_room
@@ -61,7 +61,7 @@ class Ledger:
         self.best_weights = restore_state(kind.config, runtime, folder, key, self.metrics, self.best_round)
         self._history = histories_of(folder, key, len(self.metrics))[-1]
         if self.metrics:
-            save_state(runtime.learner, folder, len(self.metrics), self._history, self.best_weights)
+            self._save_state(len(self.metrics))
             logger.info("Resuming after round %d of %d.", len(self.metrics), kind.config.total_rounds)
             if self.metrics[-1]["horizon"] not in (None, runtime.config.rounds):
                 logger.warning(
@@ -99,9 +99,6 @@ class Ledger:
         if self.best_round == number:
             self.best_weights = self._runtime.learner.policy.weights()
 
-    def history(self, number: int) -> pa.Table:
-        return plateau_history(self.validation, number, self._runtime.config)
-
     def finish_round(self, number: int, metrics: pa.Table, seconds: float) -> None:
         """A round is finished once its metrics are written. A checkpoint that then fails can be rebuilt."""
         cost = {"round": number, "seconds": seconds, "peak_memory": peak_memory(self._runtime.learner.device)}
@@ -116,7 +113,12 @@ class Ledger:
         self.metrics += metrics.to_pylist()
         keep_round(self._folder, number)
         self._history = digest(self._history, self.metrics[-1])
-        save_state(self._runtime.learner, self._folder, number, self._history, self.best_weights)
+        self._save_state(number)
+
+    def _save_state(self, rounds: int) -> None:
+        learner = self._runtime.learner
+        tensors = learner.checkpoint() | {"best": self.best_weights}
+        write_checkpoint(self._folder.checkpoints, Checkpoint(rounds, self._history, tensors, _setup_of(learner)))
 
 
 def plateau_history(validation: Mapping[int, Row], number: int, config: Pipeline) -> pa.Table:
@@ -125,11 +127,6 @@ def plateau_history(validation: Mapping[int, Row], number: int, config: Pipeline
     regular = {past: row[config.score] for past, row in validation.items() if past % every == 0 and past <= number}
     rows = ({"round": past, column: regular.get(past)} for past in sorted({*regular, number}))
     return check_table("history", make_table("history", rows, config.kind), f"round {number}")
-
-
-def save_state(learner: AnyLearner, folder: RunFolder, rounds: int, history: str, best: Weights) -> None:
-    tensors = learner.checkpoint() | {"best": best}
-    write_checkpoint(folder.checkpoints, Checkpoint(rounds, history, tensors, _setup_of(learner)))
 
 
 def _setup_of(learner: AnyLearner) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from verigrad.loop.kind import Kind
-from verigrad.loop.ledger import Ledger
+from verigrad.loop.ledger import Ledger, plateau_history
 from verigrad.loop.runtime import Runtime
 from verigrad.loop.stopping import budget_used, draws_allowed, ends_phase, phase_after, stop_reason
 from verigrad.store.schemas import check_table
@@ -45,7 +45,8 @@ def run_rounds(kind: Kind, runtime: Runtime, ledger: Ledger, validation: pa.Tabl
 
         if is_last_of_phase(metrics) or number % kind.config.evaluation.every == 0:
             ledger.store_validation(number, stages.evaluate(runtime, number, validation, "current", 0))
-        metrics |= _checked_row("plateau", stages.check_plateau(runtime, ledger.history(number)), number)
+        history = plateau_history(ledger.validation, number, runtime.config)
+        metrics |= _checked_row("plateau", stages.check_plateau(runtime, history), number)
         metrics |= ledger.validation.get(number, {})
 
         figures = {name: value for name, value in metrics.items() if value is not None}

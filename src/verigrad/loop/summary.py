@@ -40,14 +40,10 @@ _RESULTS = (
 )
 
 
-def mark_running(plan: Plan, folder: RunFolder) -> None:
-    write_json(folder.summary, _unfinished(plan, folder.finished_rounds()))
-
-
-def mark_stopped(plan: Plan, folder: RunFolder, error: BaseException) -> None:
-    failed = isinstance(error, Exception)
-    stopped = {"status": "failed" if failed else "interrupted", "message": str(error) if failed else None}
-    write_json(folder.summary, _unfinished(plan, folder.finished_rounds()) | stopped)
+def write_summary(plan: Plan, folder: RunFolder, **state: Any) -> None:
+    """Write summary.json. It says that the run is under way and has no results, but for what `state` gives."""
+    known = {"pipeline": plan.name, "kind": plan.config.kind, "status": "running", "rounds": folder.finished_rounds()}
+    write_json(folder.summary, known | dict.fromkeys(_RESULTS) | state)
 
 
 def mark_completed(plan: Plan, folder: RunFolder, baseline: Sequence[Row], trained: Sequence[Row]) -> None:
@@ -55,20 +51,15 @@ def mark_completed(plan: Plan, folder: RunFolder, baseline: Sequence[Row], train
     ending = {
         "status": "completed",
         "message": plan.kind.stop_message(training["stop_reason"], training["rounds"]),
-        **{name: training.get(name) for name in ("stop_reason", "trained_weights", "fast_path", "checks")},
+        **{name: training.get(name) for name in ("rounds", "stop_reason", "trained_weights", "fast_path", "checks")},
     }
-    write_json(folder.summary, _unfinished(plan, training["rounds"]) | ending | results)
-
-
-def _unfinished(plan: Plan, rounds: int) -> dict[str, Any]:
-    known = {"pipeline": plan.name, "kind": plan.config.kind, "status": "running", "rounds": rounds}
-    return known | dict.fromkeys(_RESULTS)
+    write_summary(plan, folder, **ending | results)
 
 
 @contextlib.contextmanager
 def running(plan: Plan, folder: RunFolder) -> Iterator[None]:
     """Takes down scores and a report that are about to go out of date, and notes a failure."""
-    mark_running(plan, folder)
+    write_summary(plan, folder)
     folder.report.unlink(missing_ok=True)
     try:
         yield
@@ -76,7 +67,11 @@ def running(plan: Plan, folder: RunFolder) -> Iterator[None]:
         stop = stop_behind(error)
         # If the disk is what failed, the first error is the one to report.
         with contextlib.suppress(InputError, RunError):
-            mark_stopped(plan, folder, stop or error)
+            cause = stop or error
+            if isinstance(cause, Exception):
+                write_summary(plan, folder, status="failed", message=str(cause))
+            else:
+                write_summary(plan, folder, status="interrupted")
         if stop and stop is not error:
             raise stop from None
         raise

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import httpx
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 from prefect.artifacts import Artifact, MarkdownArtifact, ProgressArtifact, TableArtifact
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
@@ -17,14 +18,13 @@ from prefect.runtime import flow_run
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from verigrad.experiments.continual.line import Event, history_rows
-from verigrad.experiments.continual.line_plot import draw_line
 from verigrad.experiments.launch import Launch
 from verigrad.loop.job import Watcher
 from verigrad.loop.summary import read_curves
-from verigrad.report import summaries
+from verigrad.report import run_reports
 from verigrad.report.markdown import escape
-from verigrad.report.plots import draw_curves
-from verigrad.report.view import Table, View, name_of, read_results
+from verigrad.report.plots import as_url, draw_curves, new_axes
+from verigrad.report.view import Plot, Table, View, name_of, read_results
 from verigrad.types import Row
 from verigrad.util.hashing import digest
 
@@ -33,6 +33,7 @@ logger = logging.getLogger("verigrad.flows")
 # Drawing takes most of a second, so a long run's curves are brought up to date only so often.
 _REDRAW_SECONDS = 60
 _HURRIED_SECONDS = 5
+_MARKERS = {"promoted": ("^", "#15703a"), "undecided": ("o", "#c2570c"), "refused": ("x", "#b91c1c")}
 
 
 class Artifacts(AbstractContextManager["Artifacts"]):
@@ -49,7 +50,7 @@ class Artifacts(AbstractContextManager["Artifacts"]):
         # A cancelled run is killed after 30 seconds, so only a completed one waits long for the server.
         with self._client(retries=2 if error else None) as client:
             if error:
-                account = summaries.stopped(error, (launch.plan.config, launch.folder) if launch else None)
+                account = run_reports.stopped(error, (launch.plan.config, launch.folder) if launch else None)
                 self._show(client, "summary", MarkdownArtifact(markdown=account, description="What happened"))
             elif launch:
                 events = launch.history.events() if launch.history else []
@@ -68,7 +69,7 @@ class Artifacts(AbstractContextManager["Artifacts"]):
     def _show_round(self, view: View[Any], metrics: Sequence[Row]) -> None:
         progress = 100 * (metrics[-1]["round"] / view.config.total_rounds)
         with self._client(retries=0) as client:
-            line = summaries.progress_line(view, metrics)
+            line = run_reports.progress_line(view, metrics)
             self._show(client, "progress", ProgressArtifact(progress=progress, description=line))
             if time.monotonic() - self._drawn_at > _REDRAW_SECONDS:
                 self._show_curves(client, view, metrics)
@@ -78,7 +79,7 @@ class Artifacts(AbstractContextManager["Artifacts"]):
         view = launch.plan.kind.view
         results = read_results(folder)
         metrics = read_curves(folder, launch.plan.kind)
-        line = summaries.progress_line(view, metrics)
+        line = run_reports.progress_line(view, metrics)
         self._show(client, "progress", ProgressArtifact(progress=100, description=line))
         self._show_curves(client, view, metrics)
         card = view.card(folder, results)
@@ -88,7 +89,7 @@ class Artifacts(AbstractContextManager["Artifacts"]):
         tables = {"evaluation": Table("Hold-out scores, with 95% intervals", scores), **account.tables}
         for key, table in tables.items():
             self._show(client, key, TableArtifact(table=table.rows, description=table.description))
-        summary = summaries.summary(view.config, folder, results, account, outcome)
+        summary = run_reports.summary(view.config, folder, results, account, outcome)
         self._show(client, "summary", MarkdownArtifact(markdown=summary, description=outcome or account.conclusion))
 
     def _show_line(self, client: SyncPrefectClient, events: Sequence[Event]) -> None:
@@ -97,7 +98,7 @@ class Artifacts(AbstractContextManager["Artifacts"]):
                 "Every generation, the latest first. Counts go from the incumbent's right answers to the candidate's"
             )
             self._show(client, "history", TableArtifact(table=rows, description=about))
-        if plot := draw_line(events):
+        if plot := _draw_line(events):
             about = "Hold-out accuracy by generation"
             self._show(client, "line", MarkdownArtifact(markdown=plot.markdown, description=about))
 
@@ -135,6 +136,38 @@ class Artifacts(AbstractContextManager["Artifacts"]):
             self._reached_server = False
         else:
             self._reached_server = True
+
+
+def _draw_line(events: Sequence[Event]) -> Plot | None:
+    """Plot hold-out accuracy by generation. There is no plot until a generation has been tested."""
+    scored = [(event, event.holdout) for event in events if event.holdout and event.outcome in _MARKERS]
+    if not scored:
+        return None
+    axes = new_axes(7.2, 3.6)
+    numbers = [event.generation for event, _ in scored]
+    starting = [(counts.starting or 0) / counts.tasks for _, counts in scored]
+    in_service = [
+        (counts.candidate if event.outcome == "promoted" else counts.incumbent) / counts.tasks
+        for event, counts in scored
+    ]
+    axes.plot(numbers, starting, color="#6b7280", ls=":", marker=".", label="starting policy")
+    axes.plot(numbers, in_service, color="#2563a8", marker=".", label="incumbent afterwards")
+    for outcome, (marker, colour) in _MARKERS.items():
+        points = [(e.generation, counts.candidate / counts.tasks) for e, counts in scored if e.outcome == outcome]
+        if points:
+            style: dict[str, Any] = {"marker": marker, "color": colour, "fillstyle": "none", "ls": ""}
+            axes.plot(*zip(*points, strict=True), label=f"candidate, {outcome}", **style)
+    axes.set(
+        xlabel="generation", ylabel="hold-out accuracy", ylim=(-0.03, 1.03), xlim=(numbers[0] - 0.5, numbers[-1] + 0.5)
+    )
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    caption = (
+        f"At each generation, all three policies answered the same hold-out tasks: {scored[0][1].tasks:,} at first, "
+        f"and {scored[-1][1].tasks:,} now. Those change with the files, so read the gaps between the policies."
+    )
+    return Plot("The line", caption, as_url(axes, "png"))
 
 
 def key_prefix(pipeline: str) -> str:

@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 from verigrad.config.schema import Pipeline
 from verigrad.config.text_settings import VerifierEntry
 from verigrad.envs.rewards.judge import Judge, verifiers_of
-from verigrad.experiments.kinds import require_text
-from verigrad.experiments.plans import continuing, resolve_plan, variant_folder
+from verigrad.experiments.plans import continuing, require_text, resolve_plan, variant_folder
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan, flatten
-from verigrad.loop.stored_splits import split_for
+from verigrad.loop.resuming import split_for
 from verigrad.store.files import read_json, replacing
 from verigrad.store.integrity import is_whole
 from verigrad.store.run_folder import RunFolder

@@ -19,10 +19,16 @@ from verigrad.envs.sources.task_rows import NoRowsError
 from verigrad.experiments.continual.gate import FEWEST_TEST_TASKS, TASKS_A_CATEGORY, next_start
 from verigrad.experiments.continual.line import History
 from verigrad.experiments.continual.snapshotting import names_to_copy, reading, snapshot_of, take_snapshot
-from verigrad.experiments.kinds import require_text
-from verigrad.experiments.plans import keep_defaults, make_plan, resume_plan, stored_plans, with_defaults_of
-from verigrad.loop.other_run import OtherRunError, refuse_other_run
+from verigrad.experiments.plans import (
+    keep_defaults,
+    make_plan,
+    require_text,
+    resume_plan,
+    stored_plans,
+    with_defaults_of,
+)
 from verigrad.loop.plan import Plan
+from verigrad.loop.resuming import OtherRunError, refuse_other_run
 from verigrad.model.pinning import pin_adapter
 from verigrad.problems.task_source import TaskSource
 from verigrad.report.view import name_of

@@ -1,13 +1,15 @@
-"""Refuse a folder whose rounds are not those of a plan."""
+"""Whether a plan may go on from the rounds in a folder, and the splits that it then keeps."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from verigrad.loop.plan import Plan, differences
-from verigrad.store.files import DamagedError, read_json
-from verigrad.store.parquet import key_of_rounds
+from verigrad.store.files import DamagedError, TableError, read_json
+from verigrad.store.parquet import key_of, key_of_rounds, read_table, read_whole_table, write_table
 from verigrad.store.run_folder import RunFolder, adapter_files, refuse_foreign_dvc_file
 from verigrad.store.side_inputs import changed_side_input, missing_files, side_inputs_of_rounds
 from verigrad.util.errors import InputError
@@ -50,14 +52,46 @@ def refuse_other_run(plan: Plan, folder: RunFolder, stages: Mapping[str, str] | 
 
 def refuse_missing_input(plan: Plan, folder: RunFolder) -> None:
     """Raise if a file that was read for the stored rounds is gone, since more rounds might be rewarded otherwise."""
-    stored = side_inputs_of_rounds(folder) if key_of_training(folder) == plan.key("train") else None
+    stored = side_inputs_of_rounds(folder) if _goes_on(plan, folder) else None
     if stored and (missing := missing_files(stored.files)):
         raise OtherRunError(f"{folder.path}: its rounds were trained with {missing[0]}, which is missing. {_PUT_BACK}")
 
 
-def key_of_training(folder: RunFolder) -> str | None:
-    """The key under which training can go on from what the folder holds."""
-    return None if changed_side_input(folder) else _stored_key(folder)
+def split_for(plan: Plan, folder: RunFolder, name: str) -> pa.Table:
+    """A run with finished rounds keeps the one that it has, since other code might draw other tasks."""
+    path, goes_on = folder.split(name), _goes_on(plan, folder)
+    if goes_on and path.exists():
+        # A damaged one is drawn again.
+        with suppress(TableError):
+            if key_of(stored := read_table(path, "split")) == plan.split_key(name):
+                return stored
+    drawn = plan.kind.draw_split(name)
+    held_back = plan.kind.prompts_of(drawn)
+    if goes_on and name != "examples" and held_back:
+        refuse_leak(held_back, plan.kind.prompts_of(read_whole_table(folder, "tasks")), folder)
+    return drawn
+
+
+def write_splits(plan: Plan, folder: RunFolder) -> None:
+    splits = {name: split_for(plan, folder, name) for name in ("examples", "validation", "holdout")}
+    for name, tasks in splits.items():
+        write_table(folder.split(name), "split", tasks, plan.split_key(name))
+
+
+def refuse_leak(
+    held_back: set[tuple[str, str | None]], trained_on: set[tuple[str, str | None]], folder: RunFolder
+) -> None:
+    """One code never puts a question in two splits, but a run's splits and its rounds may come from two."""
+    if leaked := held_back & trained_on:
+        raise InputError(
+            f"{folder.path}: the question {min(question for question, _ in leaked)!r:.80} would be both trained on and "
+            "held back, since the code that draws tasks has changed. Go back to that code, or start in another folder."
+        )
+
+
+def _goes_on(plan: Plan, folder: RunFolder) -> bool:
+    """Whether the plan's training can go on from what the folder holds."""
+    return not changed_side_input(folder) and _stored_key(folder) == plan.key("train")
 
 
 def keys_of_rounds(folder: RunFolder) -> list[str]:
