@@ -7,7 +7,7 @@ from pathlib import Path
 
 import verigrad
 from verigrad.experiments.continual.line import History, history_rows
-from verigrad.report.markdown import table
+from verigrad.report.view import table
 
 DATES = Path(__file__).resolve().parents[1] / "examples" / "dates" / "dates.csv"
 PIPELINE = {

@@ -16,8 +16,7 @@ from prefect.settings import get_current_settings
 
 from verigrad.config.credentials import give_back
 from verigrad.config.overrides import as_overrides
-from verigrad.experiments.comparison.arms import Arms, start_subprocess
-from verigrad.experiments.comparison.report_files import as_markdown, gather, write_comparison
+from verigrad.experiments.arms import Arms, start_subprocess
 from verigrad.experiments.launch import Launch
 from verigrad.experiments.plans import kind_of
 from verigrad.experiments.workspace import Workspace
@@ -26,7 +25,8 @@ from verigrad.orchestration.artifacts import Artifacts, key_prefix
 from verigrad.orchestration.deployments import WorkerRun
 from verigrad.orchestration.parameters import check_parameters
 from verigrad.orchestration.workspace_stages import with_stages
-from verigrad.report.markdown import escape
+from verigrad.report.comparison_view import as_markdown, write_comparison
+from verigrad.report.view import escape
 from verigrad.store.files import read_json
 from verigrad.util.redaction import redact
 from verigrad.util.terminal import show_log
@@ -97,7 +97,7 @@ class Comparison:
         self._arms.run(WorkerRun if workers else lambda run: start_subprocess(run, jobs, server), jobs)
 
     def report(self) -> dict[str, Any]:
-        results, prefix = gather(self._arms), f"{key_prefix(self._arms.name)}-comparison"
+        results, prefix = self._arms.results(), f"{key_prefix(self._arms.name)}-comparison"
         view = self._arms.view
         plots = write_comparison(view, results, self._arms.reports)
         create_table_artifact(view.score_rows(results), f"{prefix}-table", "Hold-out scores of each arm")

@@ -176,7 +176,7 @@ def test_a_comparison_reports_clean_and_attacked_returns(cli, root, monkeypatch)
         run(arm.plan.name, arm.overrides, out=arm.folder.path, prefect=False)
         return ChildProcess(["true"])
 
-    monkeypatch.setattr("verigrad.experiments.comparison.arms.start_subprocess", start_here)
+    monkeypatch.setattr("verigrad.experiments.arms.start_subprocess", start_here)
     assert cli("compare", "both", "--no-prefect").returncode == 0
     reports = root / "reports" / "both"
     results = json.loads((reports / "full_results.json").read_text())

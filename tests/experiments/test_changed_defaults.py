@@ -13,7 +13,7 @@ import verigrad
 from verigrad.algorithms.grpo import Grpo
 from verigrad.config.overrides import merge
 from verigrad.config.text_settings import Lora, Training, VerifierEntry
-from verigrad.experiments.comparison.arms import Arms
+from verigrad.experiments.arms import Arms
 from verigrad.experiments.launch import Launch
 from verigrad.experiments.plans import read_plan, resolve_plan, resume_plan
 from verigrad.experiments.workspace import Workspace

@@ -46,7 +46,7 @@ def started(monkeypatch, use_verifier):
         run_directly(Launch(Workspace(Path()), run.plan.name, run.overrides, run.folder.path))
         return ChildProcess(["true"])
 
-    monkeypatch.setattr("verigrad.experiments.comparison.arms.start_subprocess", start_here)
+    monkeypatch.setattr("verigrad.experiments.arms.start_subprocess", start_here)
     return runs
 
 
@@ -161,7 +161,7 @@ def test_a_run_that_fails_does_not_hold_up_the_others(declare, cli, monkeypatch)
         return ChildProcess(["false" if run.arm == "dapo" else "true"])
 
     declare()
-    monkeypatch.setattr("verigrad.experiments.comparison.arms.start_subprocess", start)
+    monkeypatch.setattr("verigrad.experiments.arms.start_subprocess", start)
     result = cli("compare", "all", "--no-prefect", "--jobs", 6)
     assert (result.returncode, tried) == (1, [f"all/{arm}, seed {seed}" for seed in (0, 1) for arm in ARMS])
     assert "all/dapo, seed 0; all/dapo, seed 1." in result.stderr
@@ -180,7 +180,7 @@ def test_an_interrupted_comparison_stops_its_runs_and_starts_no_more(declare, cl
         return processes[-1]
 
     declare()
-    monkeypatch.setattr("verigrad.experiments.comparison.arms.start_subprocess", start)
+    monkeypatch.setattr("verigrad.experiments.arms.start_subprocess", start)
     result = cli("compare", "all", "--no-prefect", "--jobs", 2)
     assert (result.returncode, "Interrupted" in result.stderr) == (1, True)
     assert [process.returncode for process in processes] == [1, -signal.SIGTERM, -signal.SIGTERM]

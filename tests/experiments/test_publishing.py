@@ -10,7 +10,7 @@ from judging import SUMS, write_rows
 from markdown_it import MarkdownIt
 from tiny import BY_LENGTH, tiny_settings, write_pipelines
 
-from verigrad.report.markdown import fenced
+from verigrad.report.view import fenced
 from verigrad.util.terminal import plain_table, results_console
 
 CATEGORY = "\x1b]0;title\x07\x9b2J\u202e<b>[red]x|y"

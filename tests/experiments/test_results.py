@@ -18,7 +18,7 @@ from verigrad.cli.main import StageName
 from verigrad.model.renderer import Renderer
 from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.verifiers.verdict import wrong
-from verigrad.report.markdown import escape, fenced
+from verigrad.report.view import escape, fenced
 
 RUN = "data/runs/tiny"
 

@@ -9,7 +9,7 @@ from tiny import Killed, counting_rollouts, files_of, make_job, tiny_settings
 
 from verigrad.cli.step import frozen_plan
 from verigrad.config.text_settings import Training
-from verigrad.experiments.comparison.arms import Arms
+from verigrad.experiments.arms import Arms
 from verigrad.experiments.plans import find_adapter, make_plan, resume_plan
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop import code_version

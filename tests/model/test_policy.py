@@ -104,7 +104,7 @@ def test_a_model_folders_version_follows_its_weights(tmp_path):
     [
         ("verigrad.cli.main", "torch transformers pydantic pyarrow"),
         (
-            "verigrad.loop.job verigrad.cli.main verigrad.experiments.torchrun verigrad.experiments.dvc_record",
+            "verigrad.loop.job verigrad.api verigrad.cli.main",
             "prefect dvc trl matplotlib",
         ),
         ("verigrad.model.sampler verigrad.algorithms.learner", "pandera"),

@@ -15,7 +15,7 @@ from tiny import BY_LENGTH, ROOT, assert_refused, command, tiny_settings, write_
 from workspaces import ACTIVATED, EXPERIMENT
 
 import verigrad
-from verigrad.experiments.comparison.arms import Arms
+from verigrad.experiments.arms import Arms
 from verigrad.experiments.workspace import Workspace
 
 # No two are alike, and none has a shape that gives it away.

@@ -111,19 +111,17 @@ def compare(
     no_prefect: NoPrefect = False,
 ) -> None:
     """Run a comparison's arms and seeds, and write its report. Finished runs are kept."""
-    from verigrad.experiments.comparison.arms import Arms, start_subprocess
+    from verigrad.experiments.arms import Arms, start_subprocess
     from verigrad.experiments.workspace import Workspace
+    from verigrad.report.comparison_view import print_comparison, write_comparison
 
     if workers and no_prefect:
         raise InputError("--workers hands the runs to Prefect, so it does not go with --no-prefect.")
     arms = Arms(Workspace.enter(), name)
-
-    from verigrad.experiments.comparison.report_files import gather, print_comparison, write_comparison
-
     with stopping_cleanly():
         if no_prefect:
             arms.run(lambda run: start_subprocess(run, jobs, None), jobs)
-            write_comparison(arms.view, gather(arms), arms.reports)
+            write_comparison(arms.view, arms.results(), arms.reports)
         else:
             with arms.workspace.flows():
                 from verigrad.orchestration.server import start_comparison

@@ -9,9 +9,8 @@ import numpy as np
 from verigrad.control.scores import ATTACKS, by_condition, is_unshaken
 from verigrad.control.view import LABELS, amount, ratio, with_interval
 from verigrad.report.comparison_view import ByArm, ComparisonView, FinishedRun, gain_verdict, who_wins
-from verigrad.report.markdown import escape, table
-from verigrad.report.plots import Band, ComparisonPlot, draw_arms, draw_bands, finish
-from verigrad.report.view import Results, Rows, Summary
+from verigrad.report.plots import Band, draw_arms, draw_bands, finish
+from verigrad.report.view import ComparisonPlot, Results, Rows, Summary, escape, table
 from verigrad.store.files import read_json
 from verigrad.util.intervals import SIGNIFICANCE, Difference, Marks, between_arms, over_untrained
 

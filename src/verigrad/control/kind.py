@@ -19,13 +19,13 @@ from verigrad.control.view import ControlView
 from verigrad.loop.kind import Inputs, Kind
 from verigrad.loop.runtime import Stages
 from verigrad.loop.summary import read_curves
+from verigrad.report.comparison_view import ComparisonView
 from verigrad.store.run_folder import RunFolder
 from verigrad.types import Finding, Row
 from verigrad.util.user_code import file_of, names_function, pin_code
 
 if TYPE_CHECKING:
     from verigrad.control.runtime import ControlRuntime
-    from verigrad.report.comparison_view import ComparisonView
 
 logger = logging.getLogger(__name__)
 

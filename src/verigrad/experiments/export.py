@@ -13,7 +13,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from verigrad.config.credentials import OPTION_PIN
-from verigrad.report import markdown
+from verigrad.report.view import escape
 from verigrad.store.files import read_json, replacing_folder, write_json
 from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.text.view import accuracy_cell
@@ -145,7 +145,7 @@ def model_card(adapter: TrainedAdapter, names: PublicNames, *, chat: bool) -> st
     environment = Environment(
         loader=PackageLoader(__package__, "."), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
-    environment.filters |= {"text": markdown.escape, "json": json.dumps, "python": repr, "public": names.of}
+    environment.filters |= {"text": escape, "json": json.dumps, "python": repr, "public": names.of}
     return environment.get_template("model_card.md.jinja").render(
         config=config,
         lineage=lineage,

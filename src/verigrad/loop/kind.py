@@ -3,23 +3,19 @@
 A kind is made whenever a pipeline is read, so it imports the libraries that train only in the methods that need them.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
 from verigrad.config.schema import Pipeline
 from verigrad.loop.runtime import Runtime, Stages
+from verigrad.report.comparison_view import ComparisonView
 from verigrad.report.view import View
 from verigrad.store.run_folder import RunFolder
 from verigrad.types import Finding, Row
-
-if TYPE_CHECKING:
-    from verigrad.report.comparison_view import ComparisonView
 
 # The hashes of files, by the section that names them and then by name.
 Inputs = dict[str, dict[str, str]]

@@ -22,9 +22,8 @@ from verigrad.experiments.launch import Launch
 from verigrad.loop.job import Watcher
 from verigrad.loop.summary import read_curves
 from verigrad.report import run_reports
-from verigrad.report.markdown import escape
 from verigrad.report.plots import as_url, draw_curves, new_axes
-from verigrad.report.view import Plot, Table, View, name_of, read_results
+from verigrad.report.view import Plot, Table, View, escape, name_of, read_results
 from verigrad.types import Row
 from verigrad.util.hashing import digest
 

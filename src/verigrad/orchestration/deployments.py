@@ -26,7 +26,7 @@ from prefect.states import Cancelled, Cancelling
 from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
 
-from verigrad.experiments.comparison.arms import ArmRun
+from verigrad.experiments.arms import ArmRun
 from verigrad.experiments.workspace import Workspace
 from verigrad.orchestration.server import check_configured_server, prefect_server, server_fault
 from verigrad.util.errors import InputError

@@ -1,17 +1,16 @@
 """Draw a run's curves, and those of a comparison's arms."""
 
-import base64
 import io
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from verigrad.report.view import Curve, ImageFormat, Plot, Results, View
+from verigrad.report.view import ComparisonPlot, Curve, ImageFormat, Plot, Results, View, as_data_url
 from verigrad.types import Row
 
 COLOURS = ("#2563a8", "#c2570c", "#15703a")
@@ -62,7 +61,7 @@ def new_axes(width: float, height: float) -> Any:
 def as_url(axes: Any, form: ImageFormat) -> str:
     """The finished figure, as an image in a data URL."""
     axes.grid(axis="y", color="#e5e7eb")
-    return _data_url(_image(axes, form, dpi=110), form)
+    return as_data_url(_image(axes, form, dpi=110), form)
 
 
 def _image(axes: Any, form: ImageFormat, dpi: int) -> bytes:
@@ -72,20 +71,6 @@ def _image(axes: Any, form: ImageFormat, dpi: int) -> bytes:
     with matplotlib.rc_context({"svg.hashsalt": "verigrad"}):
         axes.figure.savefig(image, format=form, dpi=dpi, metadata={"Date": None})
     return image.getvalue()
-
-
-def _data_url(image: bytes, form: ImageFormat) -> str:
-    return f"data:image/{'svg+xml' if form == 'svg' else form};base64,{base64.b64encode(image).decode()}"
-
-
-class ComparisonPlot(NamedTuple):
-    file_name: str
-    title: str
-    png: bytes
-
-    @property
-    def data_url(self) -> str:
-        return _data_url(self.png, "png")
 
 
 def draw_arms(

@@ -8,9 +8,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from verigrad.config.schema import Pipeline
-from verigrad.report.markdown import escape, fenced
 from verigrad.report.plots import draw_curves
-from verigrad.report.view import Account, Summary, View, best_checkpoint, read_results
+from verigrad.report.view import Account, Summary, View, best_checkpoint, escape, fenced, read_results
 from verigrad.store.files import read_json, refuse_foreign_report, write_csv, write_json, write_text
 from verigrad.store.run_folder import RunFolder
 from verigrad.types import Row

@@ -1,14 +1,16 @@
 """What a run's reports are made of, and what they ask of a kind. text/view.py and control/view.py each answer it."""
 
+import base64
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from verigrad.config.schema import Pipeline
-from verigrad.report.markdown import escape
 from verigrad.store.files import read_json
 from verigrad.store.run_folder import RunFolder
 from verigrad.types import Row
+from verigrad.util.terminal import printable
 
 # What summary.json holds, or a part of it.
 Summary = dict[str, Any]
@@ -39,6 +41,16 @@ class Plot(NamedTuple):
     def markdown(self) -> str:
         title = escape(self.title)
         return f"### {title}\n\n{escape(self.caption)}\n\n![{title}]({self.data_url})"
+
+
+class ComparisonPlot(NamedTuple):
+    file_name: str
+    title: str
+    png: bytes
+
+    @property
+    def data_url(self) -> str:
+        return as_data_url(self.png, "png")
 
 
 class Table(NamedTuple):
@@ -141,3 +153,26 @@ def best_checkpoint(summary: Summary) -> str:
 
 def name_of(generation: int) -> str:
     return f"generation {generation}" if generation else "the starting policy"
+
+
+def escape(text: object) -> str:
+    """On one line, with control characters spelt out, and a backslash before whatever could begin markup or a link."""
+    line = printable(" ".join(str(text).split()))
+    return re.sub(r"([\\`*_\[\]<>|~&#!$]|:(?=//)|(?<=www)\.|@)", r"\\\1", line)
+
+
+def fenced(text: str) -> str:
+    """In a code block whose fence is longer than any inside it."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    shown = re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text)
+    return f"{fence}\n{shown}\n{fence}"
+
+
+def table(rows: Sequence[Mapping[str, str]]) -> str:
+    lines = [list(map(escape, rows[0])), ["---"] * len(rows[0])]
+    lines += [list(map(escape, row.values())) for row in rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def as_data_url(image: bytes, form: ImageFormat) -> str:
+    return f"data:image/{'svg+xml' if form == 'svg' else form};base64,{base64.b64encode(image).decode()}"

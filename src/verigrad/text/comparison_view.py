@@ -8,9 +8,8 @@ from typing import ClassVar
 import numpy as np
 
 from verigrad.report.comparison_view import ByArm, ComparisonView, FinishedRun, confidence, gain_verdict, who_wins
-from verigrad.report.markdown import escape, table
-from verigrad.report.plots import ARM_COLOURS, ComparisonPlot, as_percent, draw_arms, finish, new_axes
-from verigrad.report.view import Results, Rows, Summary, percent
+from verigrad.report.plots import ARM_COLOURS, as_percent, draw_arms, finish, new_axes
+from verigrad.report.view import ComparisonPlot, Results, Rows, Summary, escape, percent, table
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
 from verigrad.text.evaluation.scores import by_perturbation, greedy_rows

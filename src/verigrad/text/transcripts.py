@@ -6,8 +6,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
-from verigrad.report.markdown import escape, fenced
-from verigrad.report.view import RolloutFilter
+from verigrad.report.view import RolloutFilter, escape, fenced
 from verigrad.store.parquet import read_table, read_whole_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.evaluation.scores import pair_up

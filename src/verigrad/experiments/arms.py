@@ -1,4 +1,4 @@
-"""A comparison's runs: plan one for each arm and seed, and run those that are not finished."""
+"""A comparison's runs: plan one for each arm and seed, run those that are not finished, and gather their results."""
 
 import contextlib
 import contextvars
@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from verigrad.config.schema import Pipeline
 from verigrad.config.text_settings import VerifierEntry
@@ -19,6 +19,9 @@ from verigrad.experiments.plans import continuing, require_text, resolve_plan, v
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan, flatten
 from verigrad.loop.resuming import split_for
+from verigrad.loop.summary import read_curves
+from verigrad.report.comparison_view import ComparisonView, FinishedRun
+from verigrad.report.view import Results
 from verigrad.store.files import read_json, replacing
 from verigrad.store.integrity import is_whole
 from verigrad.store.run_folder import RunFolder
@@ -26,11 +29,9 @@ from verigrad.store.side_inputs import changed_inputs
 from verigrad.text.settings import TextPipeline
 from verigrad.types import Row
 from verigrad.util.errors import InputError, RunError
+from verigrad.util.intervals import SIGNIFICANCE
 from verigrad.util.paths import shown
 from verigrad.util.processes import ChildProcess
-
-if TYPE_CHECKING:
-    from verigrad.report.comparison_view import ComparisonView
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ class Arms:
             self._refuse_unfair(run)
 
     @property
-    def view(self) -> "ComparisonView":
+    def view(self) -> ComparisonView:
         return self.runs[0].plan.kind.comparison_view
 
     def _resolve(self, arm: str, seed: int) -> ArmRun:
@@ -160,7 +161,7 @@ class Arms:
 
     def run(self, start: Callable[[ArmRun], Started], jobs: int) -> None:
         """Run those that are not finished, `jobs` at a time. One that fails does not hold up the others."""
-        self._refuse_other_holdouts()
+        self.refuse_other_holdouts()
         waiting = [run for run in self.runs if not run.is_finished]
         logger.info("%d of %d runs are finished already.", len(self.runs) - len(waiting), len(self.runs))
         statuses: dict[str, Future[int]] = {}
@@ -192,7 +193,26 @@ class Arms:
                     "and pipelines.yaml must not change during a comparison."
                 )
 
-    def _refuse_other_holdouts(self) -> None:
+    def results(self) -> Results:
+        """Everything that the reports show. It is stored as full_results.json."""
+        by_arm: dict[str, list[FinishedRun]] = {arm: [] for arm in self.declared.arms}
+        for run in self.runs:
+            by_arm[run.arm].append(FinishedRun(run.plan.config, run.folder, read_curves(run.folder, run.plan.kind)))
+        found = self.view.gather(self.name, by_arm)
+        first, *others = (run["code"]["packages"] for arm in found["arms"].values() for run in arm["runs"])
+        return {
+            "comparison": self.name,
+            "kind": self.runs[0].plan.config.kind,
+            "seeds": self.declared.seeds,
+            "samples": self.declared.samples,
+            "significance": SIGNIFICANCE,
+            "packages": {
+                name: used for name, used in first.items() if all(other.get(name) == used for other in others)
+            },
+            **found,
+        }
+
+    def refuse_other_holdouts(self) -> None:
         """Raise unless all runs have one hold-out. After a change of code, a new run may draw another."""
         runs = [run for run in self.runs if run.folder.finished_rounds()]
         if not runs:

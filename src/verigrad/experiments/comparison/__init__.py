@@ -1,1 +1,0 @@
-"""Arms times seeds: planning their runs, starting them, and telling which differences are real."""
