@@ -7,7 +7,7 @@ import socket
 import pytest
 from tiny import assert_refused, command, tiny_settings
 
-from verigrad.cli.score import print_verdicts
+from verigrad.cli.standalone import print_verdicts
 from verigrad.problems import FAMILIES
 from verigrad.util.errors import InputError
 

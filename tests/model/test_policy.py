@@ -109,7 +109,7 @@ def test_a_model_folders_version_follows_its_weights(tmp_path):
         ),
         ("verigrad.model.sampler verigrad.algorithms.learner", "pandera"),
         ("verigrad.experiments.launch verigrad.algorithms.dapo verigrad.algorithms.sdpo", "torch"),
-        ("verigrad.cli.score verigrad.cli.preview verigrad.cli.stored verigrad.cli.check", "torch"),
+        ("verigrad.cli.standalone verigrad.cli.stored verigrad.cli.check", "torch"),
     ],
 )
 def test_heavy_libraries_are_imported_only_where_they_are_used(modules, unwanted):

@@ -1,5 +1,7 @@
-"""`verigrad check`. For a line, also whether its next generation has rows to train on, and tasks to be tested on."""
+"""`verigrad check` and `verigrad prompt`, which look at a pipeline or its next generation before it is run."""
 
+import itertools
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +14,7 @@ from verigrad.envs.sources.mix import files_of
 from verigrad.experiments.continual.gate import TASKS_A_CATEGORY, fewest_wins
 from verigrad.experiments.continual.generation import Generation, NothingToDoError
 from verigrad.experiments.continual.line import History
+from verigrad.experiments.continual.snapshotting import examples_of_line
 from verigrad.experiments.plans import require_text, resolve_plan
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan
@@ -19,9 +22,11 @@ from verigrad.loop.runtime import Stages
 from verigrad.orchestration.workspace_stages import workspace_stages
 from verigrad.report.view import name_of
 from verigrad.store.run_folder import RunFolder
+from verigrad.text.inputs import pin_policy
+from verigrad.text.splits import draw_split
 from verigrad.types import Finding
 from verigrad.util.errors import RunError, first_few
-from verigrad.util.terminal import printable
+from verigrad.util.terminal import printable, printable_lines
 
 
 def print_checks(name: str, overrides: list[str], *, continual: bool) -> None:
@@ -97,3 +102,29 @@ def _training(generation: Generation) -> Finding:
     draws = sum(phase.rounds * phase.training.prompts_per_round for phase in config.by_phase.values())
     headline = f"Generation {generation.number} would train from {name_of(generation.start)}."
     return Finding("generation", headline, " ".join([*accounts, f"Its rounds draw {draws:,} tasks."]), alarm=False)
+
+
+def print_prompts(name: str, count: int, overrides: list[str], *, continual: bool) -> None:
+    """Print the prompts of the first rounds, decoded from the ids that training would send."""
+    workspace = Workspace.enter()
+    pipelines = workspace.pipelines
+    config = require_text(pipelines.resolve(name, overrides), name)
+    with pipelines.placing(name, overrides):
+        config, _ = pin_policy(config)
+    if continual or config.schedule.is_set:
+        examples = examples_of_line(config, History(workspace.line_of(name)).earlier_runs())
+    else:
+        examples = draw_split(config, "examples").to_pylist()
+
+    from verigrad.model.loading import load_tokenizer
+    from verigrad.model.renderer import Renderer
+    from verigrad.text.task_stream import TaskStream
+
+    renderer, stream = Renderer(config, examples, *load_tokenizer(config.model)), TaskStream(config, examples)
+    tasks = (task for number in itertools.count(1) for task in stream.draw(number, 0, renderer))
+    for task in itertools.islice(tasks, count):
+        ids = renderer.prompt_ids(task)
+        text = renderer.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        print(printable_lines(f"--- {task['source']}, task {task['id']}: {len(ids):,} tokens"), file=sys.stderr)
+        # A terminal would act on a control character. A file gets the text as it is.
+        print(printable_lines(text) if sys.stdout.isatty() else text, flush=True)

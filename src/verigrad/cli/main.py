@@ -257,8 +257,7 @@ def tasks(
     steps: Steps = False,
 ) -> None:
     """Print tasks as JSON Lines, as they are understood."""
-    from verigrad.cli.entries import entry_from_options, pairs
-    from verigrad.cli.preview import print_tasks
+    from verigrad.cli.standalone import entry_from_options, pairs, print_tasks
     from verigrad.config.text_settings import SourceEntry
 
     mapping = pairs("--column", columns or [])
@@ -274,7 +273,7 @@ def prompt(
     continual: NextGeneration = False,
 ) -> None:
     """Print the first training prompts, exactly as the model gets them."""
-    from verigrad.cli.preview import print_prompts
+    from verigrad.cli.check import print_prompts
 
     print_prompts(name, count, overrides or [], continual=continual)
 
@@ -294,7 +293,7 @@ def score(
     steps: Steps = False,
 ) -> None:
     """Print one verdict for each row, as JSON Lines."""
-    from verigrad.cli.score import print_verdicts
+    from verigrad.cli.standalone import print_verdicts
 
     print_verdicts(file, verifiers or [], columns or [], options or [], timeout, steps=steps)
 

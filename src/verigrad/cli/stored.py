@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from verigrad.cli.entries import entry_from_options
+from verigrad.cli.standalone import entry_from_options
 from verigrad.config.overrides import apply_overrides, as_overrides, validate
 from verigrad.config.text_settings import BenchmarkEntry
 from verigrad.experiments.continual.line import History, history_rows
@@ -31,7 +31,6 @@ from verigrad.store.files import read_json
 from verigrad.store.run_folder import LINEAGE, RunFolder, refuse_inside_run
 from verigrad.text.inputs import pin_policy
 from verigrad.text.settings import TextPipeline
-from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.util.errors import InputError, RunError, suggest
 from verigrad.util.paths import find_root
 from verigrad.util.terminal import plain_table, results_console
@@ -113,7 +112,12 @@ def print_scores(
     overrides = [*as_overrides({"benchmarks.sets": sets} if sets else None), *overrides]
     if is_trained:
         adapter = find_adapter(path, which, "so --pipeline and --benchmark do not apply. Use --set.")
-        pipeline, config = _of_adapter(adapter, pipeline, overrides)
+        if pipeline:
+            own = adapter.config.model_dump(include={"model": {"name", "revision"}, "lora": True})
+            pipeline, config = _of_pipeline(pipeline, [*as_overrides(own), *overrides])
+        else:
+            _enter_workspace_of(adapter.path)
+            pipeline, config = adapter.lineage["pipeline"], adapter.pinned(overrides)
     else:
         pipeline, config = _of_model(target, pipeline, overrides, needs_tasks=not sets)
 
@@ -127,14 +131,6 @@ def _benchmark_entry(given: str) -> dict[str, Any]:
     name, _, path = given.partition("=")
     name = re.sub(r"[\W_]", "", name.lower())
     return entry_from_options(BenchmarkEntry, name=name, path=str(Path(path).absolute()) if path else None).model_dump()
-
-
-def _of_adapter(adapter: TrainedAdapter, pipeline: str | None, overrides: list[str]) -> tuple[str, TextPipeline]:
-    if pipeline:
-        own = adapter.config.model_dump(include={"model": {"name", "revision"}, "lora": True})
-        return _of_pipeline(pipeline, [*as_overrides(own), *overrides])
-    _enter_workspace_of(adapter.path)
-    return adapter.lineage["pipeline"], adapter.pinned(overrides)
 
 
 def _of_model(

@@ -1,4 +1,4 @@
-"""`verigrad score`."""
+"""`verigrad tasks` and `verigrad score`, which try a source or a verifier that options describe, with no pipeline."""
 
 import functools
 import itertools
@@ -9,9 +9,10 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from verigrad.cli.entries import entry_from_options, pairs
+from pydantic import BaseModel, ValidationError
+
 from verigrad.config.text_settings import BUILT_IN_VERIFIERS, Prompt, Reward, SourceEntry, VerifierEntry
 from verigrad.config.yaml_document import parse_yaml
 from verigrad.envs.formats.any_file import read_rows
@@ -20,17 +21,84 @@ from verigrad.envs.rewards.calibration import TaskSample
 from verigrad.envs.rewards.judge import SAMPLE_SIZE, for_functions, is_table, make_rubric
 from verigrad.envs.rewards.scorers import VerifierProcesses
 from verigrad.envs.sources.columns import RowError, header_score
+from verigrad.envs.sources.coverage import coverage_findings
+from verigrad.envs.sources.mix import generated_source, task_files
 from verigrad.envs.sources.row_reader import RowReader, for_table
+from verigrad.envs.sources.task_file import LEFT_OUT
+from verigrad.envs.sources.unused_columns import refuse_lost_columns
 from verigrad.problems import FAMILIES
+from verigrad.problems.family import LEVELS
+from verigrad.problems.task_source import TaskSource
 from verigrad.problems.verifiers import NEED_AN_ANSWER
 from verigrad.problems.verifiers.cells import plain_name, row_of
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.text.checks.reward_quality import blindness
-from verigrad.types import FAILURES, Task, Verdict
+from verigrad.types import FAILURES, SPLITS, Split, Task, Verdict
 from verigrad.util.errors import InputError, suggest
 from verigrad.util.rows import group_by
 
 logger = logging.getLogger(__name__)
+
+Entry = TypeVar("Entry", bound=BaseModel)
+_GENERATED = 10
+_FIELDS = ("id", "question", "answer", "category", "difficulty")
+
+
+def pairs(option: str, given: Sequence[str]) -> dict[str, str]:
+    for text in given:
+        if not all(text.partition("=")):
+            raise InputError(f"{option} {text}: expected NAME=VALUE.")
+    return {name.strip(): value for name, _, value in (text.partition("=") for text in given)}
+
+
+def entry_from_options(kind: type[Entry], **values: Any) -> Entry:
+    """Turn a command's options into the entry that pipelines.yaml would hold."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        given = "" if isinstance(fault["input"], dict) else f"{fault['input']!r}: "
+        raise InputError(f"{given}{fault['msg'].removeprefix('Value error, ')}.") from error
+
+
+def print_tasks(
+    entry: SourceEntry, count: int | None, difficulty: int | None, split: Split | None, seed: int, *, steps: bool
+) -> None:
+    if entry.is_generated:
+        tasks = _generated(entry, difficulty, split or "train", seed, steps=steps)
+        count = _GENERATED if count is None else count
+    else:
+        tasks = (t for t in _of_file(entry) if difficulty in (None, t["difficulty"]) and split in (None, t["split"]))
+    for task in itertools.islice(tasks, count):
+        print(json.dumps(task, default=str))
+
+
+def _generated(entry: SourceEntry, difficulty: int | None, split: Split, seed: int, *, steps: bool) -> Iterator[Task]:
+    if difficulty not in (None, *LEVELS):
+        raise InputError(f"--difficulty {difficulty}: the levels are 1 to {max(LEVELS)}.")
+    source = generated_source(entry, steps=steps)
+    for task in TaskSource([source], LEVELS if difficulty is None else [difficulty]).stream(split, seed):
+        yield _shown(task | {name: json.loads(task.get(name) or "null") for name in ("row", "messages")}, set(_FIELDS))
+
+
+def _of_file(entry: SourceEntry) -> Iterator[Task]:
+    """Every row, in the file's order. One that is left out has no split."""
+    file = task_files([entry])[entry.label]
+    refuse_lost_columns(file.rows)
+    for finding in coverage_findings([file]):
+        logger.warning("%s %s", finding.headline, finding.evidence)
+    logger.info("%s rows: %s.", f"{len(file.rows):,}", ", ".join(f"{n:,} {name}" for name, n in file.sizes().items()))
+    for index, number in enumerate(file.splits.tolist()):
+        task = file.task(index)
+        used = file.rows.reader.layout(task["row"]).used
+        yield _shown(task, used) | {"split": None if number == LEFT_OUT else SPLITS[number]}
+
+
+def _shown(task: Task, used: set[str]) -> dict[str, Any]:
+    own = {name: task[name] for name in _FIELDS}
+    own |= {name: task[name] for name in ("reasoning_steps", "messages") if task.get(name)}
+    others = {plain_name(column): value for column, value in (task["row"] or {}).items() if column not in used}
+    return own | {name: value for name, value in others.items() if name not in own}
 
 
 def print_verdicts(
