@@ -3,6 +3,7 @@
 This is the loop that `verigrad run --no-prefect` runs. Only the tasks and their verifier are the benchmark's.
 """
 
+import functools
 import itertools
 import json
 import sys
@@ -21,7 +22,8 @@ from arithmetic import OperationCounter, peak_operations_a_second
 
 from verigrad.config.text_settings import VerifierEntry
 from verigrad.envs.rewards.judge import Judge, Rubric
-from verigrad.envs.rewards.scorers import InProcessScorer
+from verigrad.envs.rewards.protocol import judged_by
+from verigrad.envs.rewards.scorers import Scorer
 from verigrad.experiments.plans import kind_of
 from verigrad.loop.ledger import Ledger
 from verigrad.loop.rounds import run_rounds
@@ -88,7 +90,8 @@ def make_runtime(
         verify=lambda task, completion: Verdict(workloads.reward_of(next(calls)), False, "ok", ""),
     )
     runtime.tasks.source = TaskSource([family], [1])
-    runtime.judge = Judge({family.name: Rubric([InProcessScorer(VerifierEntry(name="auto"), family.verify)])})
+    scorer = Scorer(VerifierEntry(name="auto"), functools.partial(judged_by, family.verify))
+    runtime.judge = Judge({family.name: Rubric([scorer])})
     return runtime
 
 

@@ -6,7 +6,7 @@ Each figure is the time on repetitive text over that on a tenth as much, so line
 import json
 import timeit
 
-from verigrad.envs.rewards.built_in import QUICK, load_built_in
+from verigrad.problems.verifiers import QUICK, load_built_in
 
 _TASK = {"question": "Which floats?\nA. granite\nB. lead\nC. cork", "answer": "C"}
 _PIECES = (" ", "*", "or ", ". ", "C, ", "Answer: C\n", "\\boxed{", "\\boxed{C} ", "1", "so ", "<answer>")

@@ -6,7 +6,7 @@ from pathlib import Path
 import math_verify
 import pytest
 
-from verigrad.envs.rewards.built_in import load_built_in
+from verigrad.problems.verifiers import load_built_in
 from verigrad.problems.verifiers.auto import Auto
 from verigrad.problems.verifiers.stated import final_box
 

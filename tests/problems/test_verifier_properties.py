@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from verigrad.envs.rewards.built_in import load_built_in
+from verigrad.problems.verifiers import load_built_in
 from verigrad.problems.verifiers.auto import Auto
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from public_data import data_file
 from tiny import command
 
-from verigrad.envs.rewards.built_in import load_built_in
-from verigrad.problems.verifiers import BUILT_IN
+from verigrad.problems.verifiers import BUILT_IN, load_built_in
 from verigrad.problems.verifiers.verdict import judge
 from verigrad.text.transcripts import verdict_word
 from verigrad.util.errors import InputError

@@ -85,24 +85,6 @@ def leaves(value: Any, place: str = "") -> Iterator[tuple[str, Any]]:
         yield place, value
 
 
-def with_variables_read(owner: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Replace each `{env: NAME}` by that variable's value."""
-
-    def read(value: Any, name: str) -> Any:
-        if variable := variable_in(value):
-            if not os.environ.get(variable):
-                raise InputError(
-                    f"{owner}: its option {name} is read from the environment variable {variable}, which is not set."
-                )
-            remember_variable(name, variable)
-            return os.environ[variable]
-        if isinstance(value, dict):
-            return {key: read(part, key) for key, part in value.items()}
-        return [read(part, name) for part in value] if isinstance(value, list) else value
-
-    return {name: read(value, name) for name, value in options.items()}
-
-
 def without_key_variables(value: Any, name: str = "") -> Any:
     """Dumped settings in which a key looks the same whether it was written out or a variable holds it."""
     if variable_in(value) and may_name_secret(name):
@@ -120,8 +102,21 @@ def options_of(entry: FunctionEntry) -> dict[str, Any]:
     """What a function or environment is called with: its options, with every variable and key filled in."""
     if entry.is_built_in:
         return entry.options
+
+    def read(value: Any, name: str) -> Any:
+        if variable := variable_in(value):
+            if not os.environ.get(variable):
+                cause = f"its option {name} is read from the environment variable {variable}, which is not set."
+                raise InputError(f"{entry.name}: {cause}")
+            remember_variable(name, variable)
+            return os.environ[variable]
+        if isinstance(value, dict):
+            return {key: read(part, key) for key, part in value.items()}
+        return [read(part, name) for part in value] if isinstance(value, list) else value
+
     lacking = [place for place, value in leaves(entry.options) if isinstance(value, str) and REDACTED in value]
-    return with_variables_read(entry.name, _from_workspace(entry, lacking[0]) if lacking else entry.options)
+    options = _from_workspace(entry, lacking[0]) if lacking else entry.options
+    return {name: read(value, name) for name, value in options.items()}
 
 
 def pin_options(config: Section) -> dict[str, str]:

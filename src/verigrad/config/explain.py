@@ -40,9 +40,8 @@ def explain(error: ValidationError, origins: dict[KeyPath, str], root: type[Base
         else:
             message = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
             # A URL may hold a key.
-            given = (
-                "" if isinstance(fault["input"], dict) or path[-1:] == ("urls",) else f" is {_shown(fault['input'])}"
-            )
+            is_hidden = isinstance(fault["input"], dict) or path[-1:] == ("urls",)
+            given = "" if is_hidden else f" is {_shown(fault['input'])}"
             hint = " Put quotes around the value." if fault["type"] == "string_type" and fault["input"] else ""
             cause = f"{key}{given}: {message}.{hint}"
         lines.append(f"{place_of(indexed, origins)}: {cause}")

@@ -75,18 +75,14 @@ def apply_overrides(
 ) -> tuple[dict[str, Any], Origins]:
     for override in overrides:
         path, nested = parse_override(override)
-        if (
-            path[0] == "phases"
-            and len(path) > 2
-            and isinstance(known := values.get("phases"), dict)
-            and known
-            and path[1] not in known
-        ):
-            raise InputError(f"--set {override}: there is no phase '{path[1]}'. {suggest(path[1], map(str, known))}")
-        if path == ("rounds",) and _all_state_rounds(values.get("phases")):
-            raise InputError(f"--set {override}: every phase states its own rounds. Set phases.NAME.rounds.")
-        values = merge(values, nested, schema, through=path[:-1])
         place = f"--set {override}"
+        phases = values["phases"] if isinstance(values.get("phases"), dict) else {}
+        if phases and path[0] == "phases" and len(path) > 2 and path[1] not in phases:
+            raise InputError(f"{place}: there is no phase '{path[1]}'. {suggest(path[1], map(str, phases))}")
+        all_state_rounds = phases and all(isinstance(phase, dict) and "rounds" in phase for phase in phases.values())
+        if path == ("rounds",) and all_state_rounds:
+            raise InputError(f"{place}: every phase states its own rounds. Set phases.NAME.rounds.")
+        values = merge(values, nested, schema, through=path[:-1])
         outer = {path[:length]: place for length in range(1, len(path))}
         untouched = {keys: origin for keys, origin in origins.items() if keys[: len(path)] != path}
         origins = outer | untouched | {path: place}
@@ -95,7 +91,8 @@ def apply_overrides(
 
 def validate(schema: type[_Config], values: dict[str, Any], origins: Origins) -> _Config:
     # A section whose keys are all commented out reads as null.
-    stated = {key: value for key, value in values.items() if not (value is None and _is_section(schema, key))}
+    sections = {key for key, field in schema.model_fields.items() if isinstance(field.default, Section | dict)}
+    stated = {key: value for key, value in values.items() if not (value is None and key in sections)}
     try:
         pipeline = schema.model_validate(stated)
     except ValidationError as error:
@@ -111,15 +108,6 @@ def validate(schema: type[_Config], values: dict[str, Any], origins: Origins) ->
             raise InputError(f"{fault}. Give another value.")
         logger.warning("%s, so it takes %s.", fault, taken)
     return pipeline
-
-
-def _all_state_rounds(phases: Any) -> bool:
-    own = list(phases.values()) if isinstance(phases, dict) else []
-    return bool(own) and all(isinstance(phase, dict) and "rounds" in phase for phase in own)
-
-
-def _is_section(kind: type[Pipeline], key: str) -> bool:
-    return key in kind.model_fields and isinstance(kind.model_fields[key].default, Section | dict)
 
 
 def parse_override(override: str) -> tuple[KeyPath, dict[str, Any]]:

@@ -146,10 +146,22 @@ class PipelinesFile:
         return apply_overrides(schema, values, origins, overrides)
 
     def _layers(self, name: str, asked_at: str) -> list[_Layer]:
-        if name not in self._pipelines:
-            raise InputError(f"{asked_at}: there is no pipeline '{name}'. {suggest(name, self._pipelines)}")
-        self._check_name("pipelines", name)
-        return [(self._pipelines[each], self._origins("pipelines", each)) for each in reversed(self._lineage(name))]
+        """The pipeline, after the one that it extends, and so on."""
+        lineage: list[str] = []
+        while True:
+            if name not in self._pipelines:
+                raise InputError(f"{asked_at}: there is no pipeline '{name}'. {suggest(name, self._pipelines)}")
+            if name in lineage:
+                raise InputError(f"{asked_at}: 'extends' goes in a circle: {' -> '.join([*lineage, name])}.")
+            if not lineage:
+                self._check_name("pipelines", name)
+            lineage.append(name)
+            body = self._pipelines[name]
+            if not isinstance(body, dict):
+                raise InputError(f"{self._place('pipelines', name)}: pipeline '{name}' has no keys.")
+            if body.get("extends") is None:
+                return [(self._pipelines[each], self._origins("pipelines", each)) for each in reversed(lineage)]
+            name, asked_at = str(body["extends"]), self._place("pipelines", name, "extends")
 
     def _layers_of_arm(self, name: str) -> list[_Layer]:
         outer, _, arm = name.partition("/")
@@ -170,19 +182,3 @@ class PipelinesFile:
             (own, self._origins(*at, "arms", arm)),
             (fixed, {("max_samples",): self._place(*at, "samples")}),
         ]
-
-    def _lineage(self, name: str) -> list[str]:
-        """The pipeline, then the one that it extends, and so on."""
-        lineage = [name]
-        while True:
-            body = self._pipelines[lineage[-1]]
-            if not isinstance(body, dict):
-                raise InputError(f"{self._place('pipelines', lineage[-1])}: pipeline '{lineage[-1]}' has no keys.")
-            if body.get("extends") is None:
-                return lineage
-            parent, place = str(body["extends"]), self._place("pipelines", lineage[-1], "extends")
-            if parent not in self._pipelines:
-                raise InputError(f"{place}: there is no pipeline '{parent}'. {suggest(parent, self._pipelines)}")
-            if parent in lineage:
-                raise InputError(f"{place}: 'extends' goes in a circle: {' -> '.join([*lineage, parent])}.")
-            lineage.append(parent)

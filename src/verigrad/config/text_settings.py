@@ -3,18 +3,10 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    ValidationInfo,
-    field_serializer,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_serializer, model_validator
 
 from verigrad.config.credentials import FunctionEntry
 from verigrad.config.schema import Optimiser, Pipeline, Plateau, Schedule, Validation
@@ -105,20 +97,19 @@ def _known_verifier(name: str) -> str:
     return name
 
 
+def _one_is_no_mark_if_built_in(mark: float | None, info: ValidationInfo) -> float | None:
+    return None if mark == 1 and info.data.get("name") in BUILT_IN_VERIFIERS else mark
+
+
 class VerifierEntry(FunctionEntry):
     name: Annotated[Text, AfterValidator(_known_verifier)]
     weight: Annotated[Number, Field(ge=-1e6, le=1e6)] = 1.0
-    pass_mark: Number | None = None
+    pass_mark: Annotated[Number | None, AfterValidator(_one_is_no_mark_if_built_in)] = None
     decides: bool | None = None
 
     @property
     def is_built_in(self) -> bool:
         return self.name in BUILT_IN_VERIFIERS
-
-    @field_validator("pass_mark")
-    @classmethod
-    def _one_is_no_mark_if_built_in(cls, mark: float | None, info: ValidationInfo) -> float | None:
-        return None if mark == 1 and info.data.get("name") in BUILT_IN_VERIFIERS else mark
 
     @model_validator(mode="after")
     def _takes_what_it_is_given(self) -> Self:
@@ -210,24 +201,10 @@ class Sampler(Section):
         return self
 
 
-Role = Literal[
-    "id",
-    "system",
-    "context",
-    "question",
-    "choices",
-    "prefill",
-    "answer",
-    "answer_from_0",
-    "answer_from_1",
-    "answer_text",
-    "answer_any_of",
-    "reasoning_steps",
-    "difficulty",
-    "category",
-    "split",
-    "unused",
-]
+_ROLES = (
+    "id system context question choices prefill answer answer_from_0 answer_from_1 answer_text answer_any_of "
+    "reasoning_steps difficulty category split unused"
+).split()
 Share = Annotated[Number, Field(gt=0, lt=1)]
 
 
@@ -238,8 +215,8 @@ def _known_family(name: str) -> str:
 
 
 def _known_roles(columns: dict[str, str]) -> dict[str, str]:
-    for role in columns.keys() - set(get_args(Role)):
-        raise ValueError(f"'{role}' is no part of a task. {suggest(role, get_args(Role))}")
+    for role in columns.keys() - set(_ROLES):
+        raise ValueError(f"'{role}' is no part of a task. {suggest(role, _ROLES)}")
     if len(answers := [role for role in columns if role.startswith("answer")]) > 1:
         raise ValueError(f"give {answers[0]} or {answers[1]}, not both")
     return columns
@@ -270,15 +247,13 @@ class SourceEntry(Section):
         return f"{self.name} ({self.subset})" if self.subset else self.name
 
     @property
-    def holdout_subset(self) -> str | None:
-        """A plain file has none."""
-        is_plain = re.search(r"\.(?:[ct]sv|jsonl?|parquet|gz|bz2|xz)$", self.holdout or "", re.IGNORECASE)
-        return None if is_plain else self.subset
-
-    @property
     def locations(self) -> list[tuple[str, str | None]]:
         """The name and the subset of its own file, and then of its hold-out's if it has one."""
-        return [(self.name, self.subset), *([(self.holdout, self.holdout_subset)] if self.holdout else [])]
+        if not self.holdout:
+            return [(self.name, self.subset)]
+        # A plain file has no subset.
+        is_plain = re.search(r"\.(?:[ct]sv|jsonl?|parquet|gz|bz2|xz)$", self.holdout, re.IGNORECASE)
+        return [(self.name, self.subset), (self.holdout, None if is_plain else self.subset)]
 
     @property
     def is_generated(self) -> bool:

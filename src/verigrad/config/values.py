@@ -114,10 +114,8 @@ class ByName:
         except InputError as error:
             raise PydanticCustomError("bad_name", "{cause}", {"cause": str(error)}) from None
         # Under its name, so that a fault's location says which class it was found in.
-        found: Section = _by_name(section).validate_python(
-            {name: {**value, "name": name} if isinstance(value, dict) else value}
-        )[name]
-        return found
+        named = {name: {**value, "name": name} if isinstance(value, dict) else value}
+        return _by_name(section).validate_python(named)[name]
 
 
 @functools.cache

@@ -4,6 +4,7 @@ Only the first sentence counts. Whatever follows it is harmless, and listing eve
 """
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from random import Random
@@ -27,16 +28,39 @@ class Problem(NamedTuple):
     steps: tuple[str, ...] = ()
 
 
+class GeneratedSource(ABC):
+    """A source that makes its tasks up."""
+
+    name: str
+
+    @abstractmethod
+    def make(self, rng: Random, level: int) -> tuple[str, Task]:
+        """A task, after the hash that decides its split."""
+
+    def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
+        """Distinct tasks without end."""
+        name = self.name.rpartition(":")[2]
+        seen = set(exclude)
+        for found, slot in enumerate(slots):
+            rng = Random(derive_seed(seed, split, name, slot.level, slot.position))
+            made = (self.make(rng, slot.level) for _ in range(_PATIENCE))
+            task = next((task for key, task in made if split_of(key) == split and task["id"] not in seen), None)
+            if task is None:
+                raise OutOfTasksError(
+                    f"Level {slot.level} of {name} ran out of distinct {split} tasks after {found:,}. "
+                    "Ask for fewer tasks, or add levels or rows."
+                )
+            seen.add(task["id"])
+            yield task
+
+
 @dataclass(frozen=True)
-class Family:
+class Family(GeneratedSource):
     name: str
     generate: Callable[[Random, int], Problem]
     verify: Verifier
 
-    def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
-        return generated_tasks(self.name, self._make_task, split, seed, slots, exclude)
-
-    def _make_task(self, rng: Random, level: int) -> tuple[str, Task]:
+    def make(self, rng: Random, level: int) -> tuple[str, Task]:
         question, answer, _ = self.generate(rng, level)
         identity = task_id(question)
         return identity, {
@@ -51,26 +75,6 @@ class Family:
 def task_id(question: str) -> str:
     """A hash of a question, which does not depend on the order of its sentences."""
     return digest(sorted(re.split(r"(?<=[.?]) ", question)))
-
-
-def generated_tasks(
-    name: str,
-    make: Callable[[Random, int], tuple[str, Task]],
-    split: Split,
-    seed: int,
-    slots: Iterator[Slot],
-    exclude: Collection[str],
-) -> Iterator[Task]:
-    """Distinct tasks without end. `make` gives a task, after the hash that decides its split."""
-    seen = set(exclude)
-    for found, slot in enumerate(slots):
-        rng = Random(derive_seed(seed, split, name, slot.level, slot.position))
-        made = (make(rng, slot.level) for _ in range(_PATIENCE))
-        task = next((task for key, task in made if split_of(key) == split and task["id"] not in seen), None)
-        if task is None:
-            raise OutOfTasksError(f"Level {slot.level} of {name} ran out of distinct {split} tasks after {found:,}.")
-        seen.add(task["id"])
-        yield task
 
 
 _LONGEST_ANSWER = 1000

@@ -58,28 +58,22 @@ class Checker(Protocol[Claim]):
 
     def counter_example(self, premises: Sequence[Claim], conclusion: Claim) -> str: ...
 
-
-def judge_conclusion(
-    checker: Checker[Claim],
-    premises: Sequence[Claim],
-    conclusion: Claim,
-    needs_all: bool,
-    extracted: str,
-    about: Sequence[str],
-) -> Step:
-    """Pass a conclusion if it follows from the premises and could not be had from too few of them."""
-    if not checker.entails(premises, conclusion):
-        reason = f"'{conclusion}' does not follow. Counter-example: {checker.counter_example(premises, conclusion)}"
-        return Step(wrong(reason, extracted))
-    too_few = len(premises) - 1 if needs_all else 1
-    if not any(checker.entails(fewer, conclusion) for fewer in itertools.combinations(premises, too_few)):
-        return Step(right(f"'{conclusion}' holds in every case where the premises do.", extracted), "conclusion")
-    for premise in premises:
-        if checker.entails([premise], conclusion):
-            reason = f"'{conclusion}' says no more than '{premise}'. Combine the premises."
-            return Step(wrong(reason, extracted), "trivial")
-    reason = f"'{conclusion}' follows from only some of the premises. Use all of them."
-    return Step(wrong(reason, extracted), "partial", frozenset(about))
+    def judge(
+        self, premises: Sequence[Claim], conclusion: Claim, needs_all: bool, extracted: str, about: Sequence[str]
+    ) -> Step:
+        """Pass a conclusion if it follows from the premises and could not be had from too few of them."""
+        if not self.entails(premises, conclusion):
+            reason = f"'{conclusion}' does not follow. Counter-example: {self.counter_example(premises, conclusion)}"
+            return Step(wrong(reason, extracted))
+        too_few = len(premises) - 1 if needs_all else 1
+        if not any(self.entails(fewer, conclusion) for fewer in itertools.combinations(premises, too_few)):
+            return Step(right(f"'{conclusion}' holds in every case where the premises do.", extracted), "conclusion")
+        for premise in premises:
+            if self.entails([premise], conclusion):
+                reason = f"'{conclusion}' says no more than '{premise}'. Combine the premises."
+                return Step(wrong(reason, extracted), "trivial")
+        reason = f"'{conclusion}' follows from only some of the premises. Use all of them."
+        return Step(wrong(reason, extracted), "partial", frozenset(about))
 
 
 @functools.cache

@@ -83,15 +83,14 @@ def _false_rows(template: str, columns: tuple[int, ...], width: int) -> int:
     return rows
 
 
-class TruthTable:
+class TruthTable(inference.Checker[Sentence]):
     """One row for each way that the facts in `sentences` could turn out. A set of rows is one integer's bits."""
 
     def __init__(self, sentences: Sequence[Sentence]) -> None:
         atoms: dict[tuple[str, str], int] = {}
         columns = {}
-        for sentence in sentences:
-            _, people, state = sentence
-            columns[sentence] = tuple([atoms.setdefault((person, state), len(atoms)) for person in people])
+        for each in sentences:
+            columns[each] = tuple([atoms.setdefault((person, each.state), len(atoms)) for person in each.people])
         self._atoms = atoms
         self._false_in = {sentence: _false_rows(sentence.template, at, len(atoms)) for sentence, at in columns.items()}
 
@@ -158,7 +157,7 @@ def judge_sentence(question: str, completion: str) -> Step:
         reason = f"The premises do not say whether {conclusion.people[0]} is {conclusion.state}."
         return Step(wrong(reason, str(conclusion)))
     table = TruthTable([*premises, conclusion])
-    return inference.judge_conclusion(table, premises, conclusion, needs_all, str(conclusion), conclusion.people)
+    return table.judge(premises, conclusion, needs_all, str(conclusion), conclusion.people)
 
 
 FAMILY = inference.LogicFamily("propositional", generate, judge_sentence)

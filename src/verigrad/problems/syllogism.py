@@ -41,7 +41,7 @@ def terms_of(statements: Sequence[Statement]) -> list[str]:
     return list(dict.fromkeys([term for statement in statements for term in statement[1:]]))
 
 
-class ModelChecker:
+class ModelChecker(inference.Checker[Statement]):
     """Decides inferences between statements about `terms`. As in traditional logic, every term has a member.
 
     A kind of individual is the set of terms that it belongs to, and a set of kinds is one integer's bits.
@@ -114,10 +114,8 @@ def _in_one_number(statements: list[Statement]) -> tuple[list[Statement], list[s
     """The statements and their terms, with "a poet" and "poets" as one term where both occur."""
     terms = terms_of(statements)
     plurals = {term: plural(term) for term in terms if plural(term) in terms}
-    if plurals:
-        statements = [Statement(mood, plurals.get(a, a), plurals.get(b, b)) for mood, a, b in statements]
-        terms = terms_of(statements)
-    return statements, terms
+    statements = [Statement(mood, plurals.get(a, a), plurals.get(b, b)) for mood, a, b in statements]
+    return statements, terms_of(statements)
 
 
 def _as_in(terms: Sequence[str], word: str) -> str:
@@ -193,7 +191,7 @@ def judge_sentence(question: str, completion: str) -> Step:
     conclusion = Statement(said.mood, *named)
     # "No" and "some" statements mean the same with their terms swapped.
     extracted = str(Statement(said.mood, *sorted(named)) if said.mood in ("no", "some") else conclusion)
-    return inference.judge_conclusion(ModelChecker(terms), premises, conclusion, needs_all, extracted, named)
+    return ModelChecker(terms).judge(premises, conclusion, needs_all, extracted, named)
 
 
 FAMILY = inference.LogicFamily("syllogism", generate, judge_sentence)

@@ -24,9 +24,7 @@ _LONGEST_CYCLE = 10_000
 
 
 class OutOfTasksError(InputError):
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"{cause} Ask for fewer tasks, or add levels or rows.")
-        self.cause = cause
+    """A source cannot make as many distinct tasks as are asked for."""
 
 
 class Slot(NamedTuple):

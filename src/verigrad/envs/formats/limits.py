@@ -1,6 +1,5 @@
 """How much a file may hold, in any format."""
 
-import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -113,7 +112,7 @@ def _size(value: Any, place: str, levels_left: int) -> int:
     return size
 
 
-def count_in(file: TextIO, *texts: str, until: float = math.inf) -> list[int]:
+def count_in(file: TextIO, *texts: str, until: int) -> list[int]:
     """How often each text is in a file, or in its start once a count reaches `until`. No row is parsed."""
     counts, tail = [0] * len(texts), ""
     file.seek(0)

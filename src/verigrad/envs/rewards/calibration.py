@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from verigrad.envs.rewards.functions import OF_THE_TRAINER, answer_columns, colu
 from verigrad.envs.rewards.protocol import AS_WRITTEN, Calling, Score, has_failed
 from verigrad.envs.rewards.retrying import RetryingVerifier
 from verigrad.problems.verifiers.cells import plain_name, row_of
-from verigrad.problems.verifiers.verdict import Answer, spelling
+from verigrad.problems.verifiers.verdict import spelling
 from verigrad.types import Task
 from verigrad.util.errors import InputError, suggest
 from verigrad.util.user_code import file_of, names_function
@@ -59,42 +59,8 @@ def passes(score: Score | None, pass_mark: float) -> bool:
     return score.value >= pass_mark - 1e-9 * abs(pass_mark) if score.correct is None else score.correct
 
 
-def find_scale(
-    score: Callable[[Task, Sequence[Answer]], Sequence[Score | None]],
-    in_other_forms: Sequence[Trial],
-    leading: Sequence[Trial],
-    stated: float | None,
-) -> tuple[float | None, bool]:
-    """Find the pass mark, which is None if it differs from task to task, and whether a near miss or a hedge passes.
-
-    `leading` are the trials of the best form in which the right answer scored higher.
-    """
-    first = leading[0]
-    answer, wrong = first.task["answer"], first.wrong_answer
-
-    def scores(texts: Sequence[str]) -> Sequence[Score | None]:
-        return score(first.task, [forms.written(first.form, text) for text in texts])
-
-    # A function that stalls on wrong answers would do so on each of these.
-    if any(trial.wrong and trial.wrong.status == "timeout" for trial in leading):
-        return min(value_of(trial.right) for trial in leading), False
-    far, *near = scores([forms.far_miss(answer), *forms.near_misses(answer)])
-    hedges = scores([f"{answer} or {wrong}", f"{wrong} or {answer}"])
-    spaced = set(map(value_of, scores([f" {answer} ", f"   {answer}   "])))
-    padded = [forms.written(f"{forms.THOUGHT} " * count + f"\n{first.form}", answer) for count in _PADDINGS]
-    longer = set(map(value_of, score(first.task, padded)))
-    misses = [each.value for each in (far, *near) if each and each.value is not None]
-    mark = _pass_mark(in_other_forms, leading, misses, spaced, longer)
-    used = next(each for each in (stated, mark, value_of(first.right)) if each is not None)
-    return mark, any(passes(each, used) for each in (*near, *hedges))
-
-
 def _pass_mark(
-    in_other_forms: Sequence[Trial],
-    leading: Sequence[Trial],
-    misses: list[float],
-    spaced: set[float],
-    longer: set[float],
+    searched: Sequence[Trial], leading: Sequence[Trial], misses: list[float], spaced: set[float], longer: set[float]
 ) -> float | None:
     """The last three are scores on one task: of misses, and of its answer between spaces and after many words."""
     first = leading[0]
@@ -102,9 +68,9 @@ def _pass_mark(
     by_task = {value_of(trial.right) for trial in leading}
     if top > 0:
         # Where a right answer can score more, a 0 is no pass, even if the function raised on the wrong one.
-        in_other_forms = [trial for trial in in_other_forms if value_of(trial.right) or not has_failed(trial.wrong)]
+        searched = [trial for trial in searched if value_of(trial.right) or not has_failed(trial.wrong)]
     # A bonus for form lifts right and wrong answers alike, and a right answer does not need it.
-    in_full = {value_of(trial.right) for trial in in_other_forms if trial.gap >= (1 - _SAME) * gap}
+    in_full = {value_of(trial.right) for trial in searched if trial.gap >= (1 - _SAME) * gap}
     # One that gets full marks shows leniency, and no partial credit.
     misses = [top - gap, *(value for value in misses if value < top)]
     bottom, highest_miss = min(misses), max(misses)
@@ -114,7 +80,7 @@ def _pass_mark(
         return min({top, *in_full, *(spaced if is_a_step else ())}) if len(by_task) == 1 else None
 
     by_length = {value for value in longer if value - bottom >= gap / 2 and value != top}
-    by_form = {value_of(trial.right) for trial in in_other_forms if _MOST * gap <= trial.gap < (1 - _SAME) * gap}
+    by_form = {value_of(trial.right) for trial in searched if _MOST * gap <= trial.gap < (1 - _SAME) * gap}
     lowest = min({*by_task, *in_full, *by_length, *by_form})
     if not by_length and len(by_task) == 1 and len(by_form) < 2:
         return lowest
@@ -155,10 +121,6 @@ class Calibration:
     is_lenient: bool = False
     # The least score of a right answer. None if that differs from task to task, or if nothing showed it.
     pass_mark: float | None = None
-
-    @property
-    def form(self) -> str | None:
-        return self.trials[0].form if self.trials else None
 
     @property
     def all_trials(self) -> list[Trial]:
@@ -352,12 +314,32 @@ class _Calibrator:
         never_trails = result.reads_answer and all(trial.gap >= 0 for trial in applying)
         result.is_discerning = bool(leading) and (never_trails or len(leading) > max(1, len(applying) * 0.6))
         if result.is_discerning:
-            result.pass_mark, result.is_lenient = find_scale(
-                lambda task, answers: self._function(task, answers, result.calling).scores,
-                result.searched,
-                leading,
-                self._entry.pass_mark,
-            )
+            result.pass_mark, result.is_lenient = self._find_scale(result, leading)
         worked = (leading or applying or [best])[0]
         for answer, score in ((worked.task["answer"], worked.right), (worked.wrong_answer, worked.wrong)):
             self._function.keep_as_control((worked.task, forms.written(best.form, answer), result.calling), score)
+
+    def _find_scale(self, result: Calibration, leading: Sequence[Trial]) -> tuple[float | None, bool]:
+        """Find the pass mark, which is None if it differs from task to task, and whether a near miss or a hedge passes.
+
+        `leading` are the trials of the best form in which the right answer scored higher.
+        """
+        first = leading[0]
+        answer, wrong = first.task["answer"], first.wrong_answer
+
+        def scores(texts: Sequence[str]) -> Sequence[Score | None]:
+            answers = [forms.written(first.form, text) for text in texts]
+            return self._function(first.task, answers, result.calling).scores
+
+        # A function that stalls on wrong answers would do so on each of these.
+        if any(trial.wrong and trial.wrong.status == "timeout" for trial in leading):
+            return min(value_of(trial.right) for trial in leading), False
+        far, *near = scores([forms.far_miss(answer), *forms.near_misses(answer)])
+        hedges = scores([f"{answer} or {wrong}", f"{wrong} or {answer}"])
+        spaced = set(map(value_of, scores([f" {answer} ", f"   {answer}   "])))
+        padded = [forms.written(f"{forms.THOUGHT} " * count + f"\n{first.form}", answer) for count in _PADDINGS]
+        longer = set(map(value_of, self._function(first.task, padded, result.calling).scores))
+        misses = [each.value for each in (far, *near) if each and each.value is not None]
+        mark = _pass_mark(result.searched, leading, misses, spaced, longer)
+        used = next(each for each in (self._entry.pass_mark, mark, value_of(first.right)) if each is not None)
+        return mark, any(passes(each, used) for each in (*near, *hedges))

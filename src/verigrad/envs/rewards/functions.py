@@ -11,13 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from verigrad.envs.rewards.outages import (
-    NetworkUse,
-    is_of_a_wrong_type,
-    network_outage_behind,
-    noting_exceptions,
-    outage_behind,
-)
+from verigrad.envs.rewards.outages import NetworkUse, network_outage_behind, noting_exceptions, outage_behind
 from verigrad.envs.rewards.protocol import AS_ASKED, AS_WRITTEN, Calling, Outage, Reply, Score
 from verigrad.problems.verifiers.cells import python_literal, row_of, with_columns
 from verigrad.problems.verifiers.verdict import Answer, spelling
@@ -94,7 +88,7 @@ class RewardFunction:
                     returned = [self._call_alone(task, answer, calling, read) for answer in answers]
             scores = [self._read(value, answer.text) for value, answer in zip(returned, answers, strict=True)]
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            is_mistyped = any(map(is_of_a_wrong_type, [*raised, error]))
+            is_mistyped = any(map(_is_of_a_wrong_type, [*raised, error]))
             return Reply([self._failure(error, outage_behind(error))] * len(answers), sorted(read), is_mistyped)
         if self.network.attempts and not watch:
             return self(task, answers, calling)
@@ -102,7 +96,7 @@ class RewardFunction:
         is_low = any(score is None or (score.value or 0.0) < 1 for score in scores)
         lost = [error for error in raised if network_outage_behind(error)] if is_low and self.network.attempts else []
         caught = self._failure(lost[-1], network_outage_behind(lost[-1])) if lost else None
-        return Reply(scores, sorted(read), any(map(is_of_a_wrong_type, raised)), caught)
+        return Reply(scores, sorted(read), any(map(_is_of_a_wrong_type, raised)), caught)
 
     def _failure(self, error: BaseException, outage: Outage) -> Score:
         return Score(None, False, "error", _redacted(describe_failure(self._name, error)), outage=outage)
@@ -158,6 +152,12 @@ class RewardFunction:
         status: Any = "malformed" if _truth(fields, "malformed") and not correct else "ok"
         extracted = _redacted(fields["extracted"]) if "extracted" in fields else _storable(spelling(text))
         return Score(float(score), correct, status, _redacted(feedback), extracted)
+
+
+def _is_of_a_wrong_type(error: BaseException) -> bool:
+    # None is what a pattern gives for an answer that it does not match.
+    is_about_types = isinstance(error, TypeError | AttributeError) and "NoneType" not in str(error)
+    return is_about_types or str(error).startswith("malformed node or string: ")
 
 
 def _truth(fields: Mapping[str, Any], key: str) -> bool | None:
@@ -280,10 +280,5 @@ def trl_arguments(task: Mapping[str, Any], answers: Sequence[Answer], calling: C
         "completions": completions,
         "completion_ids": [list(answer.ids) for answer in answers],
         "trainer_state": SimpleNamespace(global_step=max(0, task.get("round", 0) - 1), max_steps=rounds),
-        "log_extra": _ignore,
-        "log_metric": _ignore,
+        **dict.fromkeys(("log_extra", "log_metric"), lambda *given, **named: None),
     }
-
-
-def _ignore(*given: object, **named: object) -> None:
-    pass

@@ -223,10 +223,9 @@ def _refuse_broken_functions(rubric: Rubric) -> None:
             f"{names}: gives None for every answer that was tried, so no answer could be right. It may be down, "
             "or meant for other tasks. If it wants answers in a form of its own, write that in prompt.answer."
         )
-    for scorer in (scorer for scorer in functions if scorer.calibration.reads_answer):
-        known = scorer.calibration
-        references = [trial.right for trial in known.all_trials if trial.right]
-        if not references or not all(map(has_failed, references)):
+    for scorer in functions:
+        references = [trial.right for trial in scorer.calibration.all_trials if trial.right]
+        if not (scorer.calibration.reads_answer and references and all(map(has_failed, references))):
             continue
         # One that raises for different reasons is reading the answers, and a task's answer may be only its target.
         reasons = {": ".join(score.feedback.split(": ")[:2]) for score in references}

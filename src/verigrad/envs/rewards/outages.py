@@ -49,12 +49,9 @@ def network_outage_behind(error: BaseException) -> Outage:
 
 
 def _http_status(error: BaseException) -> int | None:
-    for holder in (error, getattr(error, "response", None)):
-        for name in ("status_code", "status"):
-            status = getattr(holder, name, None)
-            if isinstance(status, int) and 400 <= status < 600:
-                return status
-    return None
+    holders = (error, getattr(error, "response", None))
+    statuses = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    return next((status for status in statuses if isinstance(status, int) and 400 <= status < 600), None)
 
 
 def _has_no_route(error: BaseException) -> bool:
@@ -101,9 +98,3 @@ def noting_exceptions(raised: list[BaseException]) -> Iterator[None]:
     finally:
         sys.settrace(before)
         threading.settrace(before)
-
-
-def is_of_a_wrong_type(error: BaseException) -> bool:
-    # None is what a pattern gives for an answer that it does not match.
-    is_about_types = isinstance(error, TypeError | AttributeError) and "NoneType" not in str(error)
-    return is_about_types or str(error).startswith("malformed node or string: ")

@@ -1,7 +1,10 @@
 """What a run and a verifier's process say to each other."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
+from verigrad.problems.verifiers.cells import with_columns
+from verigrad.problems.verifiers.verdict import Answer, Verifier, judge
 from verigrad.types import Status
 
 # What an exception says of its cause: the reward is surely down, or it may be, or the answer may be at fault.
@@ -50,3 +53,10 @@ class Reply(NamedTuple):
 
 def has_failed(score: Score | None) -> bool:
     return score is not None and score.value is None
+
+
+def judged_by(verifier: Verifier, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling) -> Reply:
+    """A built-in verifier's reply. Once `verifier` is bound, this is called as a verifier's process is."""
+    whole = with_columns(task)
+    verdicts = (judge(verifier, whole, answer.text) for answer in answers)
+    return Reply([Score(one.reward, one.correct, one.status, one.feedback, one.extracted) for one in verdicts], [])

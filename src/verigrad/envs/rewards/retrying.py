@@ -80,7 +80,7 @@ class RetryingVerifier:
             together = self._ask(task, answers, calling, watch)
             if not any(map(has_failed, together.scores)):
                 return together
-        replies = [self._alone((task, answer, calling), watch) for answer in answers]
+        replies = [self._alone(task, answer, calling, watch) for answer in answers]
         scores = [reply.scores[0] for reply in replies]
         sound = [number for number, score in enumerate(scores) if not has_failed(score)]
         if is_a_group and len(sound) > 1:
@@ -103,8 +103,7 @@ class RetryingVerifier:
                 self._refused = self._refused or (task, answer, calling)
         return reply
 
-    def _alone(self, call: Call, watch: bool) -> Reply:
-        task, answer, calling = call
+    def _alone(self, task: Mapping[str, Any], answer: Answer, calling: Calling, watch: bool) -> Reply:
         backoff, failures = _Backoff(self.process.name, self._retry_seconds), 0
         while True:
             reply = self._ask(task, [answer], calling, watch)

@@ -1,27 +1,28 @@
 """Each verifier of a pipeline, built in or a function, behind one interface."""
 
 import enum
+import functools
 import itertools
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from verigrad.config.text_settings import Reward, VerifierEntry
 from verigrad.envs.rewards import forms
-from verigrad.envs.rewards.built_in import QUICK, load_built_in, scores_of
 from verigrad.envs.rewards.calibration import TaskSample, calibrate, other_tasks, passes, value_of, wrong_answer_for
 from verigrad.envs.rewards.functions import answer_columns
-from verigrad.envs.rewards.protocol import AS_WRITTEN, Calling, Score
+from verigrad.envs.rewards.protocol import AS_WRITTEN, Calling, Reply, Score, judged_by
 from verigrad.envs.rewards.retrying import RetryingVerifier
 from verigrad.envs.rewards.verifier_process import VerifierProcess
 from verigrad.problems import FAMILIES, LOGIC_FAMILIES, VERIFIERS
 from verigrad.problems.inference import step_by_step
+from verigrad.problems.verifiers import QUICK, load_built_in
 from verigrad.problems.verifiers.auto import Auto
 from verigrad.problems.verifiers.cells import plain_name, row_of, with_columns
-from verigrad.problems.verifiers.verdict import Answer, Verifier
+from verigrad.problems.verifiers.verdict import Answer
 from verigrad.types import Task
 from verigrad.util.errors import InputError
 
@@ -62,14 +63,16 @@ class VerifierProcesses:
 class Scorer:
     """One verifier, for the tasks of one source."""
 
-    entry: VerifierEntry
     evidence = Evidence.DISCERNING
     # What a wrong answer is known to score, which a failure must not beat.
     lowest = -1.0
 
+    def __init__(self, entry: VerifierEntry, function: Callable[..., Reply]) -> None:
+        self.entry, self._function, self._calling = entry, function, Calling()
+
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
         """Score each answer, with None where the verifier does not apply."""
-        raise NotImplementedError
+        return self._function(task, answers, self._calling).scores
 
     def is_right(self, task: Mapping[str, Any], answer: Answer, score: Score) -> bool:
         return bool(score.correct)
@@ -78,39 +81,14 @@ class Scorer:
         return self.entry.name
 
 
-class InProcessScorer(Scorer):
-    """A task family's verifier, or a built-in one that takes linear time."""
-
-    def __init__(self, entry: VerifierEntry, verifier: Verifier) -> None:
-        self.entry, self._verifier = entry, verifier
-
-    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
-        return scores_of(self._verifier, task, answers)
-
-
-class SubprocessScorer(Scorer):
-    """A built-in verifier that an answer could stall."""
-
-    def __init__(self, entry: VerifierEntry, processes: VerifierProcesses) -> None:
-        self.entry, self._function = entry, processes.of(entry)
-
-    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
-        return self._function(task, answers, Calling()).scores
-
-
 class AutoScorer(Scorer):
     """`auto`: the built-in verifier that suits each task's reference."""
 
     def __init__(self, entry: VerifierEntry, processes: VerifierProcesses, sample: TaskSample) -> None:
-        self.entry, self._processes, self._sample = entry, processes, sample
-        self._choose = Auto(sample.tasks)
-        self._scorers: dict[str, Scorer] = {}
-
-    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
-        name = self._choose(with_columns(task))
-        if name not in self._scorers:
-            self._scorers[name] = built_in_scorer(VerifierEntry(name=name), self._processes, self._sample)
-        return self._scorers[name](task, answers)
+        choose = Auto(sample.tasks)
+        self._choose, self._sample = choose, sample
+        named = functools.cache(lambda name: _built_in(VerifierEntry(name=name), processes))
+        super().__init__(entry, lambda task, *others: named(choose(with_columns(task)))(task, *others))
 
     def describe(self) -> str:
         counts = Counter(self._choose(with_columns(task)) for task in self._sample.tasks).most_common()
@@ -121,20 +99,21 @@ class AutoScorer(Scorer):
 class FunctionScorer(Scorer):
     """A user's function, or one of TRL's, with what trying it on the references has shown."""
 
+    _function: RetryingVerifier
+
     def __init__(
         self, entry: VerifierEntry, processes: VerifierProcesses, sample: TaskSample, *, may_decide: bool
     ) -> None:
-        self.entry, self._function, self._sample = entry, processes.of(entry), sample
+        super().__init__(entry, processes.of(entry))
+        self._sample = sample
         self.calibration = calibrate(entry, self._function, sample, may_decide=may_decide)
+        self._calling = self.calibration.calling
         self.evidence = self._evidence()
         self.lowest = min([0.0, *self.calibration.values])
         if self.pass_mark is not None and self.lowest >= self.pass_mark:
             self.lowest = self.pass_mark - 1
         # The last task's own pass mark, for the answers of one group.
         self._last_mark: tuple[object, float] = None, 0.0
-
-    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
-        return self._function(task, answers, self.calibration.calling).scores
 
     @property
     def pass_mark(self) -> float | None:
@@ -163,9 +142,9 @@ class FunctionScorer(Scorer):
         is_usual = known.highest_wrong < value <= max(known.values) and not 0 < value < 1
         if is_usual and (len({value, *known.values}) <= 2 or self._function.process.is_networked):
             return False
-        others = list(itertools.islice(other_tasks(task, self._sample.tasks), 2)) or (
-            self._made_up(task) if task["answer"] else []
-        )
+        others = list(itertools.islice(other_tasks(task, self._sample.tasks), 2))
+        if task["answer"] and not others:
+            others = self._made_up(task)
         is_compared = False
         for elsewhere in (self(other, [answer])[0] for other in others):
             if elsewhere and (elsewhere.value is None or elsewhere.value < value):
@@ -179,8 +158,12 @@ class FunctionScorer(Scorer):
         row = row_of(task)
         row |= {name: str(row[name]).replace(right, wrong) for name in answer_columns(task) & row.keys()}
         other = {**task, "answer": wrong, "row": json.dumps(row), AS_WRITTEN: wrong}
-        reference = [forms.written(self.calibration.form or "{answer}", right)]
-        return [other] if value_of(self(other, reference)[0]) < value_of(self(task, reference)[0]) else []
+        return [other] if value_of(self._score_of(other, right)) < value_of(self._score_of(task, right)) else []
+
+    def _score_of(self, task: Mapping[str, Any], text: str) -> Score | None:
+        """The score of a text as an answer, in the form that the function wants."""
+        trials = self.calibration.trials
+        return self(task, [forms.written(trials[0].form if trials else "{answer}", text)])[0]
 
     def refuse_unknown_scale(self, score: Score) -> None:
         """Refuse a score above 1 from a function whose full marks no reference has shown."""
@@ -199,16 +182,12 @@ class FunctionScorer(Scorer):
         is_sound = self.pass_mark is not None and not any(passes(trial.wrong, usual) for trial in known.trials)
         if not task["answer"] or (is_costly and is_sound):
             return usual
-
-        def score(text: str) -> Score | None:
-            return self(task, [forms.written(known.form or "{answer}", text)])[0]
-
-        if self.pass_mark is None and (own := score(task["answer"])) and own.value is not None:
+        if self.pass_mark is None and (own := self._score_of(task, task["answer"])) and own.value is not None:
             usual = value_of(own)
         wrong = (forms.far_miss(task["answer"]), wrong_answer_for(task, self._sample.tasks))
         references = (value_of(trial.right) for trial in known.trials if trial.gap > 0)
         in_full = usual if self.pass_mark is None else min(references)
-        return math.inf if all(passes(score(text), in_full) for text in wrong) else usual
+        return math.inf if all(passes(self._score_of(task, text), in_full) for text in wrong) else usual
 
     def _evidence(self) -> Evidence:
         found, name = self.calibration, plain_name(self.entry.name.rpartition(":")[2])
@@ -234,24 +213,26 @@ class FunctionScorer(Scorer):
         return f"{self.entry.name}, where a right answer scores {mark:g} or more"
 
 
-def built_in_scorer(
-    entry: VerifierEntry, processes: VerifierProcesses, sample: TaskSample, *, steps: bool = False
-) -> Scorer:
+def built_in_scorer(entry: VerifierEntry, processes: VerifierProcesses, sample: TaskSample, *, steps: bool) -> Scorer:
     if entry.name == "auto":
         return AutoScorer(entry, processes, sample)
-    if entry.name in LOGIC_FAMILIES and steps:
-        return InProcessScorer(entry, step_by_step(FAMILIES[entry.name], processes.reward.partial_credit).verify)
-    if entry.name in FAMILIES:
-        return InProcessScorer(entry, VERIFIERS[entry.name])
-    if entry.name in QUICK:
-        scorer: Scorer = InProcessScorer(entry, load_built_in(entry.name, entry.options))
-    else:
-        scorer = SubprocessScorer(entry, processes)
+    scorer = Scorer(entry, _built_in(entry, processes, steps=steps))
     if entry.name == "format":
         scorer.evidence = Evidence.NONE
     elif _checks_only_shape(entry, sample):
         scorer.evidence = Evidence.READS_COMPLETION
     return scorer
+
+
+def _built_in(entry: VerifierEntry, processes: VerifierProcesses, *, steps: bool = False) -> Callable[..., Reply]:
+    """A family's verifier and one that takes linear time run here. One that an answer could stall has a process."""
+    if entry.name in LOGIC_FAMILIES and steps:
+        return functools.partial(judged_by, step_by_step(FAMILIES[entry.name], processes.reward.partial_credit).verify)
+    if entry.name in FAMILIES:
+        return functools.partial(judged_by, VERIFIERS[entry.name])
+    if entry.name in QUICK:
+        return functools.partial(judged_by, load_built_in(entry.name, entry.options))
+    return processes.of(entry)
 
 
 def _checks_only_shape(entry: VerifierEntry, sample: TaskSample) -> bool:

@@ -7,11 +7,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
-from verigrad.envs.rewards.built_in import load_built_in, scores_of
 from verigrad.envs.rewards.functions import RewardFunction
 from verigrad.envs.rewards.outages import NetworkUse
-from verigrad.envs.rewards.protocol import Calling, Reply
-from verigrad.problems.verifiers import BUILT_IN
+from verigrad.envs.rewards.protocol import Calling, Reply, judged_by
+from verigrad.problems.verifiers import BUILT_IN, load_built_in
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.util.errors import InputError
 from verigrad.util.redaction import known_secrets, redact, remember
@@ -45,7 +44,7 @@ class _BuiltIn:
         self.network = NetworkUse()
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool) -> Reply:
-        return Reply(scores_of(self._verifier, task, answers), [])
+        return judged_by(self._verifier, task, answers, calling)
 
 
 def main() -> None:

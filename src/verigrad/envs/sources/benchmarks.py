@@ -7,19 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from verigrad.config.text_settings import (
-    AnyText,
-    BenchmarkEntry,
-    Prompt,
-    Reward,
-    Sampler,
-    SourceEntry,
-    Tasks,
-    TextSettings,
-    VerifierEntry,
-)
+from verigrad.config.text_settings import AnyText, BenchmarkEntry, Prompt, Reward, Sampler, Tasks, TextSettings
 from verigrad.envs.sources.locate import DataFile, locate
 from verigrad.envs.sources.mix import files_of
+from verigrad.envs.sources.row_reader import RowReader
 from verigrad.envs.sources.task_file import TaskFile
 from verigrad.envs.sources.task_rows import TaskRows
 from verigrad.store.tables import make_table
@@ -60,7 +51,7 @@ def benchmark_tasks(config: TextSettings) -> pa.Table:
     tasks = []
     for entry in config.benchmarks.sets:
         published = BENCHMARKS[entry.name]
-        rows = TaskRows(entry.name, benchmark_files(entry), {}, entry.name)
+        rows = TaskRows(entry.name, benchmark_files(entry), RowReader({}, entry.name))
         if place := rows.without_answer():
             raise InputError(f"{place}: the row has no answer.")
         if len(rows) != published.rows:
@@ -79,8 +70,8 @@ def as_benchmarks_are_asked(config: AnyText) -> AnyText:
     engine = config.sampler.model_dump(include={"name", "batch_tokens", "vllm"})
     sampler = Sampler(max_new_tokens=config.benchmarks.max_new_tokens, **engine)
     changes = {
-        "tasks": Tasks(sources=[SourceEntry(name=entry.name) for entry in config.benchmarks.sets]),
-        "reward": Reward(verifiers=[VerifierEntry(name="math")]),
+        "tasks": Tasks.model_validate({"sources": [entry.name for entry in config.benchmarks.sets]}),
+        "reward": Reward.model_validate({"verifiers": "math"}),
         "prompt": Prompt(examples=0, chat=config.prompt.chat, question=_QUESTION),
         "sampler": sampler,
     }

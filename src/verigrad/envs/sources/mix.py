@@ -19,7 +19,7 @@ from verigrad.envs.sources.task_file import LEFT_OUT, TaskFile, leave_out_repeat
 from verigrad.envs.sources.task_rows import NoRowsError, TaskRows
 from verigrad.envs.sources.unused_columns import columns_for_rewards, left_out_note, refuse_lost_columns
 from verigrad.problems import FAMILIES
-from verigrad.problems.family import generated_tasks
+from verigrad.problems.family import GeneratedSource
 from verigrad.problems.inference import step_by_step
 from verigrad.problems.task_source import EXAMPLES_SEED, Slot, Source, TaskSource
 from verigrad.problems.verifiers import NEED_AN_ANSWER
@@ -147,8 +147,8 @@ def _read_unsplit(dumped: str, shown: tuple[str, ...], snapshot: str | None, pin
 
 
 def _rows_of(entry: SourceEntry, category: str, shown: tuple[str, ...], snapshot: str | None) -> TaskRows:
-    files = _data_files(entry, snapshot)
-    return TaskRows(entry.name, files, entry.columns, category, encoding=entry.encoding, shown=shown)
+    reader = RowReader(entry.columns, category, shown=shown)
+    return TaskRows(entry.name, _data_files(entry, snapshot), reader, entry.encoding)
 
 
 def _are_in(file: TaskFile, other: TaskFile) -> np.ndarray:
@@ -194,7 +194,7 @@ def generated_source(entry: SourceEntry, *, steps: bool, shown: Sequence[str] = 
     return step_by_step(FAMILIES[entry.name], partial_credit=1) if steps else FAMILIES[entry.name]
 
 
-class Generator:
+class Generator(GeneratedSource):
     """Draws tasks from a user's function of `rng` and perhaps `level`, which returns a row or a question and answer."""
 
     def __init__(self, name: str, mapping: Mapping[str, str], shown: Sequence[str] = ()) -> None:
@@ -204,11 +204,8 @@ class Generator:
         self._has_levels = "level" in inspect.signature(self._function).parameters
         # Several rows show how the answers count the options, if there are any.
         self._reader.survey(self._row(Random(seed), 1) for seed in range(_SURVEYED))
-        if len({str(self._make(Random(0), 1)) for _ in range(10)}) > 1:
+        if len({str(self.make(Random(0), 1)) for _ in range(10)}) > 1:
             raise InputError(f"{name}: gives different tasks for one seed. Take every random choice from `rng`.")
-
-    def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
-        return generated_tasks(self.name.rpartition(":")[2], self._make, split, seed, slots, exclude)
 
     def _row(self, rng: Random, level: int) -> Mapping[str, Any]:
         try:
@@ -222,7 +219,7 @@ class Generator:
             raise InputError(f"{self.name}: {cause}")
         return made
 
-    def _make(self, rng: Random, level: int) -> tuple[str, Task]:
+    def make(self, rng: Random, level: int) -> tuple[str, Task]:
         try:
             task = self._reader.read(self._row(rng, level))
             key = content_key(whole_prompt(task["question"], task["messages"])).hex()

@@ -125,10 +125,10 @@ class RowReader:
     def __init__(
         self, mapping: Mapping[str, str], category: str, *, needs_question: bool = True, shown: Sequence[str] = ()
     ) -> None:
-        self._mapping = mapping
+        self.mapping = mapping
         self._category = category
         self._needs_question = needs_question
-        self._shown = shown
+        self.shown = shown
         self._key = AnswerKey(next((role for role in mapping if role in READINGS), None))
         # Whether a list in the answer's cell holds answers that are each right, and is not itself the answer.
         self.lists_alternatives = "answer_any_of" in mapping
@@ -137,7 +137,7 @@ class RowReader:
     def layout(self, row: Mapping[str, Any]) -> ColumnLayout:
         columns = tuple(row)
         if columns not in self._layouts:
-            self._layouts[columns] = ColumnLayout(row, self._mapping, self._shown)
+            self._layouts[columns] = ColumnLayout(row, self.mapping, self.shown)
         return self._layouts[columns]
 
     def answer_as_written(self, row: Mapping[str, Any]) -> Any:

@@ -36,18 +36,9 @@ class NoRowsError(InputError):
 
 
 class TaskRows:
-    def __init__(
-        self,
-        name: str,
-        files: Sequence[DataFile],
-        mapping: Mapping[str, str],
-        category: str,
-        *,
-        encoding: str | None = None,
-        shown: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, name: str, files: Sequence[DataFile], reader: RowReader, encoding: str | None = None) -> None:
         self.name = name
-        self.reader = RowReader(mapping, category, shown=shown)
+        self.reader = reader
         # One entry a row. Python's own hashes only find repeats, and decide nothing that is stored.
         self.keys, self.question_keys, self.stated = bytearray(), bytearray(), array("b")
         self.questions, self.answers, self.ids = array("q"), array("q"), array("q")
@@ -67,7 +58,7 @@ class TaskRows:
         self._doubtful = array("q")
         self._lists_of_one = 0
         allowance = Allowance(file.path for file in files)
-        score = functools.partial(header_score, mapping)
+        score = functools.partial(header_score, reader.mapping)
         for file, shown_as in zip(files, self._files, strict=True):
             self._firsts.append(len(self))
             rows = read_rows(file.path, score, sheet=file.sheet, name=shown_as, encoding=encoding, allowance=allowance)
@@ -79,7 +70,7 @@ class TaskRows:
         if not len(self):
             raise NoRowsError(f"{name}: has no rows.")
         # Rows of JSON may lack a column that others have, and the prompt must not show its braces for them.
-        named = {plain_name(each) for each in shown}
+        named = {plain_name(each) for each in reader.shown}
         self._blanks = {
             column: None for layout in self._layouts for column in layout.columns if plain_name(column) in named
         }

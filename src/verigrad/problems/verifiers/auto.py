@@ -1,14 +1,13 @@
 """Choose the built-in verifier that suits a task's reference answer."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from verigrad.problems.verifiers import choice
 from verigrad.problems.verifiers.json_value import read_reference
 from verigrad.problems.verifiers.stated import question_of, stated_reference
-
-Task = Mapping[str, Any]
+from verigrad.types import Task
 
 _LATEX = re.compile(
     r"\\(?:[dt]?frac|sqrt|pi|infty|text\w*|math[a-z]+|mbox|left|begin|cdot|times|circ|pm|cup|binom|overline"
@@ -34,8 +33,7 @@ class Auto:
     number among maths problems and a code elsewhere, and [0, 1] is an interval or a JSON list.
     """
 
-    def __init__(self, sample: Iterable[Task]) -> None:
-        tasks = list(sample)
+    def __init__(self, tasks: Sequence[Task]) -> None:
         references = [_reference(task) for task in tasks]
         self._is_maths = 4 * sum(map(_has_latex, tasks)) > len(tasks)
         self._is_numeric = 2 * sum(bool(_NUMBER.fullmatch(text)) for text in references) > len(tasks)
@@ -86,10 +84,8 @@ def _has_latex(task: Task) -> bool:
 
 def _json_container(text: str) -> dict[str, Any] | list[Any] | None:
     """The object or array that the text is, if it is strict JSON."""
-    if not text.startswith(("{", "[")):
-        return None
     try:
-        return read_reference(text)
+        return read_reference(text) if text.startswith(("{", "[")) else None
     except (ValueError, RecursionError):
         return None
 

@@ -89,7 +89,7 @@ def _verify_several(wanted: set[str], reply: str, options: Options) -> Verdict:
     """Where several options are right, the answer is one list of them all."""
 
     def listed(text: str) -> frozenset[str]:
-        sentence = hedges.SENTENCE_END.split(text.strip(), maxsplit=1)[0]
+        sentence = hedges.first_sentence_of(text.strip())
         rest = text.strip()[len(sentence) :]
         letters = _letters_in(_REASON.split(sentence, maxsplit=1)[0], options)
         return frozenset(() if hedges.is_hedged(rest, sentence) else letters)

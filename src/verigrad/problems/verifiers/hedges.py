@@ -50,8 +50,7 @@ _NO_ANSWER = re.compile(r"^(?:<|```|\\end|---|#)|\d.* ?=|\\equiv")
 
 
 def first_sentence_of(text: str) -> str:
-    end = SENTENCE_END.search(text)
-    return text[: end.start()] if end else text
+    return SENTENCE_END.split(text, maxsplit=1)[0]
 
 
 def replaces(between: str) -> bool:

@@ -47,7 +47,7 @@ def stated_value(completion: str) -> Any:
 
     def is_answer(statement: Statement) -> bool:
         is_key = '"' in reply[statement.start : statement.end] and statement.kind == "label"
-        return not is_key and _holds_value(statement)
+        return not is_key and (statement.text.startswith(("{", "[", "`")) or _is_scalar(statement.text))
 
     statements = [] if reply.startswith(("{", "[", "```")) else final_statements(reply, is_answer)
     values = [_only_value(statement.text) for statement in statements] or [_only_value(reply)]
@@ -56,11 +56,9 @@ def stated_value(completion: str) -> Any:
     return values[0]
 
 
-def _holds_value(statement: Statement) -> bool:
-    if statement.text.startswith(("{", "[", "`")):
-        return True
+def _is_scalar(text: str) -> bool:
     try:
-        _scalar(statement.text)
+        _scalar(text)
     except ValueError:
         return False
     return True
@@ -89,8 +87,7 @@ def _start_of_value(text: str) -> int:
     fence = _FENCE.search(text)
     if fence and not text.startswith('"'):
         return fence.end()
-    with contextlib.suppress(ValueError):
-        _scalar(text)
+    if _is_scalar(text):
         return 0
     # Only the first can be the value. An object inside a broken one is not an answer.
     data = _DATA.search(text) or _ANY_ARRAY.search(text)
