@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from random_models import SIZES, backward, learner_for, random_policy
 
-from verigrad.model.build import choose_device, choose_dtype
+from verigrad.model.device import choose_device, choose_dtype
 from verigrad.model.policy import Policy
 from verigrad.model.sampler import Limits, LocalSampler, Request
 from verigrad.types import Episode

@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 
 from random_models import SIZES, backward, learner_for, random_policy
 
-from verigrad.model.build import choose_dtype
+from verigrad.model.device import choose_dtype
 from verigrad.model.head import CHUNK_VALUES
 from verigrad.model.sampler import Limits, LocalSampler, Request
 from verigrad.types import Episode

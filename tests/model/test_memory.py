@@ -6,7 +6,7 @@ from gradients import DAPO, gradient, gradient_of, make_step
 from on_two_ranks import ALGORITHMS, runtime_for
 from tiny import VOCABULARY, has_an_e, make_model, one_batch, policy_for, relative_gap, tiny_settings
 
-from verigrad.model.build import choose_dtype
+from verigrad.model.device import choose_dtype
 from verigrad.model.head import CHUNK_VALUES
 from verigrad.model.layers import checkpoint_activations
 from verigrad.model.sampler import Limits, LocalSampler, Request

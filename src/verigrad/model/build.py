@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
-from transformers.pytorch_utils import Conv1D
 
 from verigrad.config.text_settings import Lora
 from verigrad.model import quantization
+from verigrad.model.adapter import with_adapter
 from verigrad.model.decoding import TreeDecoder
 from verigrad.model.fast.compiled import CompileError, is_compilable
 from verigrad.model.fast.lean_modules import use_lean_adapters, use_lean_gates, use_lean_norms, use_quick_products
@@ -18,25 +17,9 @@ from verigrad.model.layers import checkpoint_activations, shard
 from verigrad.model.logprobs import predict
 from verigrad.model.policy import Policy
 from verigrad.types import Exchange
-from verigrad.util.errors import InputError, suggest
+from verigrad.util.errors import InputError
 
 logger = logging.getLogger(__name__)
-
-_ATTENTION_PROJECTIONS = ["k_proj", "o_proj", "q_proj", "v_proj"]
-
-
-def choose_device(device: str) -> str:
-    if device == "cuda" and not torch.cuda.is_available():
-        raise InputError("model.device: 'cuda' was asked for, but torch finds no GPU.")
-    return device if device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def choose_dtype(dtype: str, device: str, *, adapter: bool) -> str:
-    """Resolve `auto`: bfloat16 for an adapter's base on a GPU that has it natively, and otherwise float32."""
-    if dtype != "auto":
-        return dtype
-    is_native = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bfloat16" if adapter and is_native else "float32"
 
 
 def load_base(name: str, revision: str | None, dtype: str, device: str, *, nf4: bool = False) -> tuple[Any, Any]:
@@ -93,7 +76,7 @@ def make_policy(
         use_lean_norms(base)
     if checkpointing:
         checkpoint_activations(base)
-    model = _with_adapter(base, lora, seed, revision) if lora.enabled else base.requires_grad_()
+    model = with_adapter(base, lora, seed, revision) if lora.enabled else base.requires_grad_()
     if fast:
         use_lean_adapters(model)
     compiled = fast and not shard_on and is_compilable(model)
@@ -104,31 +87,6 @@ def make_policy(
     return Policy(
         model, tokenizer, fast=fast, compiled=compiled, synchronizer=shard(base, shard_on) if shard_on else None
     )
-
-
-def _with_adapter(base: Any, lora: Lora, seed: int, revision: str | None) -> Any:
-    layers = {
-        name.rpartition(".")[2]: module
-        for name, module in base.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not base.get_output_embeddings()
-    }
-    targets = lora.targets or (_ATTENTION_PROJECTIONS if set(_ATTENTION_PROJECTIONS) <= set(layers) else list(layers))
-    for target in targets:
-        if target not in layers:
-            raise InputError(f"lora.targets: the model has no linear layer named '{target}'. {suggest(target, layers)}")
-    config = LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        target_modules=list(targets),
-        fan_in_fan_out=isinstance(layers[targets[0]], Conv1D),
-        task_type="CAUSAL_LM",
-    )
-    with torch.random.fork_rng(devices=[]), quantization.hidden_from_peft():
-        torch.manual_seed(seed)
-        model: Any = get_peft_model(base, config, revision=revision)
-    # PEFT keeps a set, which it would save in an order that changes from process to process.
-    model.peft_config["default"].target_modules = sorted(targets)
-    return model
 
 
 _FLOAT32_TOLERANCE = 1e-3

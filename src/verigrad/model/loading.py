@@ -11,7 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from verigrad.config.text_settings import Model, TextSettings
-from verigrad.model.build import choose_device, choose_dtype, load_base, load_dequantized, make_policy
+from verigrad.model.build import load_base, load_dequantized, make_policy
+from verigrad.model.device import choose_device, choose_dtype
 from verigrad.model.pinning import ADAPTER_CONFIG, ADAPTER_WEIGHTS, weights_file
 from verigrad.model.policy import Policy, context_length_of
 from verigrad.store.files import remove_files, replacing_folder, write_json

@@ -46,7 +46,7 @@ def _choose(config: AnyText) -> tuple[str, str]:
     if not find_vllm(config.sampler.vllm.command):
         return "local", "vLLM is not installed (`make vllm`, in a checkout of verigrad)"
     if config.lora.enabled:
-        from verigrad.model.build import choose_dtype
+        from verigrad.model.device import choose_dtype
 
         if choose_dtype(config.model.dtype, "cuda", adapter=True) == "float32":
             return "local", "vLLM takes no adapter in float32 on a GPU"
