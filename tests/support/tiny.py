@@ -82,7 +82,7 @@ def policy_for(model, tokenizer, *, fast=True, trained=True):
     if trained:
         generator = torch.Generator().manual_seed(1)
         weights = policy.weights()
-        scale = 0.2 / model.config.hidden_size**0.5
+        scale = 0.2 / model.config.get_text_config().hidden_size ** 0.5
         policy.load_weights({k: v + scale * torch.randn(v.shape, generator=generator) for k, v in weights.items()})
     return policy
 

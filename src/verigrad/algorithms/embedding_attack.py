@@ -67,7 +67,8 @@ class ShiftedPrompts:
 def typical_embeddings(policy: Policy) -> torch.Tensor:
     """Sample [tokens, width] embeddings from all over the vocabulary, as the run's first weights give them."""
     layer = policy.model.get_input_embeddings()
-    size = len(policy.tokenizer)
+    # Either may be the longer: embeddings are padded, and Gemma 3's tokenizer has a token for images that they lack.
+    size = min(len(policy.tokenizer), layer.num_embeddings)
     ids = torch.arange(0, size, max(1, size // _TOKENS_FOR_SCALE), device=policy.model.device)
     with policy.using(policy.initial_weights):
         return layer(ids).float()

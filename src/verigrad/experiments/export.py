@@ -7,12 +7,15 @@ import json
 import logging
 import os
 import re
+import shutil
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from verigrad.config.credentials import OPTION_PIN
+from verigrad.config.text_settings import Model
 from verigrad.report.view import escape
 from verigrad.store.files import read_json, replacing_folder, write_json
 from verigrad.text.trained_adapter import TrainedAdapter
@@ -39,6 +42,7 @@ def export_merged(adapter: TrainedAdapter, out: Path) -> None:
         raise InputError(f"{out}: is inside the run folder, which DVC tracks whole. Choose a folder outside it.")
     config = adapter.pinned()
 
+    from verigrad.model.architecture import auto_class_for, is_multimodal
     from verigrad.model.loading import load_policy
 
     logger.info("Loading %s.", config.model.name)
@@ -59,13 +63,27 @@ def export_merged(adapter: TrainedAdapter, out: Path) -> None:
     with replacing_folder(out) as staged:
         merged.save_pretrained(staged)
         policy.tokenizer.save_pretrained(staged)
+        if is_multimodal(merged.config):
+            _copy_processor_settings(config.model, staged)
         # Under another name than an adapter's, since this folder is a model.
         write_json(staged / "adapter_lineage.json", names.lineage())
         write_json(staged / "examples.json", {"examples": examples})
         chat = config.prompt.chat and bool(policy.tokenizer.chat_template)
-        (staged / "README.md").write_text(model_card(adapter, names, chat=chat), encoding="utf-8")
+        card = model_card(adapter, names, chat=chat, auto_class=auto_class_for(merged.config).__name__)
+        (staged / "README.md").write_text(card, encoding="utf-8")
         for settings in staged.glob("*config.json"):
             _drop_local_paths(settings)
+
+
+def _copy_processor_settings(model: Model, folder: Path) -> None:
+    """Copy what prepares a multimodal model's images and sound. Servers ask for it even if they are given only text."""
+    from transformers.utils import cached_file
+
+    for name in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
+        # Without a connection, a file that the model lacks raises the same error as one that was never downloaded.
+        with suppress(OSError):
+            if found := cached_file(model.name, name, revision=model.revision):
+                shutil.copyfile(found, folder / name)
 
 
 def _drop_local_paths(file: Path) -> None:
@@ -137,7 +155,7 @@ def _last_name(match: re.Match[str]) -> str:
     return path if match["url"] or is_name or re.fullmatch(r"[\d/.]+", path) else PurePath(path).name
 
 
-def model_card(adapter: TrainedAdapter, names: PublicNames, *, chat: bool) -> str:
+def model_card(adapter: TrainedAdapter, names: PublicNames, *, chat: bool, auto_class: str) -> str:
     """The README.md of an exported model."""
     config, lineage = adapter.config, adapter.lineage
     summary = read_json(adapter.run.summary) if adapter.run and adapter.run.summary.exists() else {}
@@ -157,5 +175,6 @@ def model_card(adapter: TrainedAdapter, names: PublicNames, *, chat: bool) -> st
         after=scores if scores and scores["round"] == lineage["round"] else None,
         accuracy=accuracy_cell,
         chat=chat,
+        auto_class=auto_class,
         sample=adapter.split("validation").slice(0, 1).to_pylist()[0],
     )

@@ -9,6 +9,7 @@ import transformers
 from verigrad.config.text_settings import Lora
 from verigrad.model import quantization
 from verigrad.model.adapter import with_adapter
+from verigrad.model.architecture import auto_class_for, trainable_form
 from verigrad.model.decoding import TreeDecoder
 from verigrad.model.fast.compiled import CompileError, is_compilable
 from verigrad.model.fast.lean_modules import use_lean_adapters, use_lean_gates, use_lean_norms, use_quick_products
@@ -30,7 +31,9 @@ def load_base(name: str, revision: str | None, dtype: str, device: str, *, nf4: 
     options = {"use_kernels": False, **(quantization.loading_options(dtype, device) if nf4 else {})}
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        config = transformers.AutoConfig.from_pretrained(name, **source)
+        options = trainable_form(config) | options
+        loaded: Any = auto_class_for(config).from_pretrained(
             name, dtype=getattr(torch, dtype), use_safetensors=True, output_loading_info=True, **source, **options
         )
     except Exception as error:
