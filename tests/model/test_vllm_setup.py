@@ -23,10 +23,11 @@ from verigrad.util.errors import InputError
         (False, "auto", {"urls": "http://127.0.0.1:1"}, "vllm, since sampler.vllm.urls"),
     ],
 )
-def test_auto_says_what_it_chose(monkeypatch, caplog, has_gpu, device, vllm, chosen):
+def test_auto_says_what_it_chose(monkeypatch, caplog, model_folder, has_gpu, device, vllm, chosen):
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (2**34, 2**34))
     monkeypatch.setattr(discovery, "_has_gpu", lambda: has_gpu)
     model = {"device": device, "dtype": "bfloat16"}
-    config = TextPipeline.model_validate(tiny_settings("model", model=model, sampler={"vllm": vllm}))
+    config = TextPipeline.model_validate(tiny_settings(model_folder, model=model, sampler={"vllm": vllm}))
     with caplog.at_level("INFO"):
         assert discovery.with_chosen_sampler(config).sampler.name == chosen.partition(",")[0]
     assert f"The sampler is {chosen}" in caplog.text
@@ -44,7 +45,7 @@ def test_an_adapter_in_float32_is_kept_from_vllm_on_a_gpu(monkeypatch, tmp_path)
     config = TextPipeline.model_validate(tiny_settings("model", model=model, sampler=sampler))
     assert discovery.with_chosen_sampler(config).sampler.name == "local"
     with pytest.raises(InputError, match="no adapter in float32"):
-        own_processes(config, "model", "float32", "cuda", tmp_path)
+        own_processes(config, "model", "float32", "cuda", tmp_path, demand=None)
 
 
 def test_vllm_that_is_not_installed_is_refused_before_the_run_starts(model_folder, tmp_path):

@@ -34,7 +34,7 @@ class OnPort(ServerProcess):
 def make_servers(model_folder, logs, count):
     vllm = {"servers": count, "arguments": ["--api-key", KEY]}
     config = TextPipeline.model_validate(tiny_settings(model_folder, sampler={"vllm": vllm}))
-    own = own_processes(config, str(model_folder), "float32", "cpu", logs)
+    own = own_processes(config, str(model_folder), "float32", "cpu", logs, demand=None)
     for process in own:
         process.__class__ = OnPort
     return own

@@ -9,11 +9,13 @@ from random import Random
 import pytest
 import torch
 from gradients import gradient_of
+from safetensors.torch import load_file, save_file
 from tiny import Killed, counting_rollouts, has_an_e, make_job, one_batch, relative_gap, tiny_settings
 from vllm_servers import KEY, adapters_on, ensure_running, make_servers, processes_of, save_model
 
 from verigrad.config.overrides import merge
 from verigrad.experiments.stage_replay import Replay
+from verigrad.model.policy import Policy
 from verigrad.model.sampler import Limits, LocalSampler, Request, StoppingCriteria
 from verigrad.model.vllm.client import Server, Snapshots
 from verigrad.store.parquet import read_whole_table
@@ -123,7 +125,13 @@ def test_log_probabilities_agree_after_a_large_update(on, start, temperature):
 
 def test_a_server_that_keeps_its_old_weights_stops_the_run(on, run, monkeypatch, tmp_path):
     first, real = [], Snapshots.of
-    monkeypatch.setattr(Snapshots, "of", lambda *given: first[0] if first else first.append(real(*given)) or first[0])
+
+    def of(snapshots, policy):
+        if not first and all(map(torch.equal, policy.weights().values(), policy.initial_weights.values())):
+            first.append(real(snapshots, policy))
+        return first[0] if first else real(snapshots, policy)
+
+    monkeypatch.setattr(Snapshots, "of", of)
     with pytest.raises(RunError, match="samples from another policy"):
         run(on(training={"learning_rate": 0.05, "warmup_updates": 0}))
     summary = json.loads((tmp_path / "run/summary.json").read_text())
@@ -139,6 +147,7 @@ def test_truncation_does_not_hide_one_stale_server_of_two(on, start, servers, mo
         first.append(snapshot)
         return real(server, first[0] if server.url == servers[stale].url else snapshot)
 
+    runtime.sampler.engine.sample(GREEDY, LIMITS)
     monkeypatch.setattr(Server, "hold", hold)
     runtime.sampler.engine.sample(requests, LIMITS)
     update(runtime.learner.policy)
@@ -150,6 +159,25 @@ def test_a_server_of_another_model_is_caught_before_anything_is_scored(on, run, 
     other = save_model(tmp_path / "other", tokenizer, initializer_range=0.12)
     with pytest.raises(RunError, match=r"must serve model\.name"):
         run(on(model={"name": str(other)}))
+    assert not (tmp_path / "run/holdout").exists()
+
+
+@pytest.mark.parametrize(
+    ("renamed", "said"), [("model.layers.", "ignores the adapter"), ("model.layers.0.", "only part of the adapter")]
+)
+def test_an_adapter_whose_keys_the_server_does_not_match_stops_the_run_at_its_start(
+    on, run, monkeypatch, tmp_path, renamed, said
+):
+    real = Policy.save
+
+    def save(policy, folder):
+        real(policy, folder)
+        file = folder / "adapter_model.safetensors"
+        save_file({name.replace(renamed, f"other.{renamed}"): value for name, value in load_file(file).items()}, file)
+
+    monkeypatch.setattr(Policy, "save", save)
+    with pytest.raises(RunError, match=said):
+        run(on())
     assert not (tmp_path / "run/holdout").exists()
 
 
@@ -303,6 +331,7 @@ def test_the_share_of_a_server_that_hangs_goes_to_the_other(on, start, servers, 
             process.suspend()
         return real(server, *given)
 
+    runtime.sampler.engine.sample(GREEDY, LIMITS)
     monkeypatch.setattr(Server, "complete", complete)
     try:
         answers = runtime.sampler.engine.sample(GREEDY, LIMITS)

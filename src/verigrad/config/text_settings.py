@@ -153,13 +153,19 @@ class Vllm(Section):
     folder_on_server: Text | None = None
     servers: Annotated[Integer, Field(ge=1, le=64)] = 1
     gpus: Annotated[list[CountOrZero], *Listed] = []
-    gpu_memory: Annotated[Number, Field(gt=0, le=1)] = 0.3
+    gpu_memory: Annotated[Number, Field(gt=0, le=1)] | None = None
     command: Text | None = None
     arguments: list[Annotated[Text, BeforeValidator(_as_word)]] = []
     timeout: Positive = 1800.0
     retries: Annotated[Integer, Field(ge=0, le=100)] = 3
     concurrency: Annotated[Integer, Field(ge=1, le=4096)] = 64
     max_logprob_gap: Positive = 0.1
+
+    @property
+    def is_memory_given(self) -> bool:
+        """Whether the pipeline says how much of a GPU a server takes, here or in vLLM's own words."""
+        flags = ("--gpu-memory-utilization", "--kv-cache-memory")
+        return self.gpu_memory is not None or any(word.replace("_", "-").startswith(flags) for word in self.arguments)
 
     @field_serializer("arguments", when_used="json")
     def _without_keys(self, arguments: list[str]) -> list[str]:

@@ -41,6 +41,8 @@ def _join() -> None:
     import torch
     import torch.distributed as dist
 
+    from verigrad.model.device import keep_one_gpu
+
     environment, local = os.environ, int(os.environ.get("LOCAL_RANK", "0"))
     if gpus := torch.cuda.device_count():
         if local >= gpus:
@@ -49,11 +51,11 @@ def _join() -> None:
                 "CUDA_VISIBLE_DEVICES to nothing to train on the CPU."
             )
         # Then "cuda" is this rank's GPU to every library.
-        visible = environment.get("CUDA_VISIBLE_DEVICES")
-        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[local] if visible else str(local)
+        keep_one_gpu(local)
     if sys.platform == "linux" and environment.get("LOCAL_WORLD_SIZE") == environment["WORLD_SIZE"]:
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=_PATIENCE)
+    # torch counts GPUs that it cannot use too. Loading the model then says what is wrong with them.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)
     _rank = dist.get_rank()
     # vLLM and TRL would each take these as a call to join too.
     for name in [name for name in environment if name.startswith((*_VARIABLES, "ACCELERATE_"))]:

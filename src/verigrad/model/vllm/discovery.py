@@ -9,6 +9,11 @@ from verigrad.util.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+# The weights, their first values, their gradients and Adam's two moments.
+_COPIES_IN_FULL_TRAINING = 5
+# Of a GPU's memory. The rest is for the server's cache and the trainer's activations.
+_MOST_FOR_WEIGHTS = 0.8
+
 
 def find_vllm(command: str | None) -> str | None:
     """The path of vLLM's program, or None. `make vllm` puts it beside the environment that verigrad is in."""
@@ -50,6 +55,8 @@ def _choose(config: AnyText) -> tuple[str, str]:
 
         if choose_dtype(config.model.dtype, "cuda", adapter=True) == "float32":
             return "local", "vLLM takes no adapter in float32 on a GPU"
+    if not _has_room_beside_trainer(config):
+        return "local", "the GPU cannot hold the model for both the trainer and vLLM (see sampler.vllm.gpus)"
     return "vllm", "it is installed and there is a GPU"
 
 
@@ -57,6 +64,27 @@ def _has_gpu() -> bool:
     # A run is planned before torch is imported, which takes seconds.
     if not shutil.which("nvidia-smi"):
         return False
-    import torch
+    from verigrad.model.device import choose_device
 
-    return torch.cuda.is_available()
+    return choose_device("auto") == "cuda"
+
+
+def _has_room_beside_trainer(config: AnyText) -> bool:
+    """It goes by the GPU's whole memory, and not by what is free, so that a resumed run chooses as before."""
+    import torch
+    import transformers
+
+    from verigrad.model.device import choose_dtype
+    from verigrad.model.vllm.gpu_memory import ModelSize
+
+    model, vllm = config.model, config.sampler.vllm
+    if vllm.gpus or vllm.is_memory_given:
+        return True
+    try:
+        settings = transformers.AutoConfig.from_pretrained(model.name, revision=model.revision, trust_remote_code=False)
+        size = ModelSize.of(settings, choose_dtype(model.dtype, "cuda", adapter=config.lora.enabled))
+    except Exception:
+        # Loading the model will say what is wrong with it.
+        return True
+    trainer = size.weights * (_COPIES_IN_FULL_TRAINING if not config.lora.enabled else 0.3 if model.quantization else 1)
+    return trainer + vllm.servers * size.without_cache() <= _MOST_FOR_WEIGHTS * torch.cuda.mem_get_info()[1]

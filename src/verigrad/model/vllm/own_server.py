@@ -7,11 +7,14 @@ import secrets
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from verigrad.config.text_settings import TextSettings
+from verigrad.config.text_settings import TextSettings, Vllm
+from verigrad.model.device import allotted_gpus
 from verigrad.model.vllm.discovery import require_vllm
+from verigrad.model.vllm.gpu_memory import Demand, memory_options
+from verigrad.util import ranks
 from verigrad.util.errors import InputError
 from verigrad.util.processes import ChildProcess
 
@@ -34,7 +37,11 @@ class ServerProcess:
     On a port they could, and vLLM's key does not guard the routes that replace the weights.
     """
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], log: Path, *, starts_alone: bool = False
+    ) -> None:
+        # Whether it has to be up before the next is started.
+        self.starts_alone = starts_alone
         is_too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMPORARY_FOLDER
         sockets = tempfile.mkdtemp(prefix="verigrad-", dir="/tmp" if is_too_long else None)
         weakref.finalize(self, shutil.rmtree, sockets, ignore_errors=True)
@@ -75,42 +82,74 @@ class ServerProcess:
         return f"{next(causes, lines[-1] if lines else 'It logged nothing.')[:600]} (from {self._log})"
 
 
-def own_processes(config: TextSettings, base: str, dtype: str, device: str, logs: Path) -> list[ServerProcess]:
-    """The servers that the settings ask for, not yet started. `base` is the model that they serve."""
+def own_processes(
+    config: TextSettings, base: str, dtype: str, device: str, logs: Path, demand: Callable[[], Demand]
+) -> list[ServerProcess]:
+    """The servers that the settings ask for, not yet started.
+
+    `base` is the model that they serve, and `device` the trainer's. `demand` is called if their memory is to be sized.
+    """
     settings = config.sampler.vllm
     command = [require_vllm(settings.command), "serve", base, "--served-model-name", "base", "--dtype", dtype]
     command += ["--generation-config", "vllm", "--logprobs-mode", "processed_logprobs", "--max-model-len", "auto"]
-    command += ["--load-format", "safetensors", "--disable-uvicorn-access-log"]
+    command += ["--load-format", "safetensors", "--language-model-only", "--disable-uvicorn-access-log"]
     environment = {**os.environ, "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
     environment["GLOO_SOCKET_IFNAME"] = "lo"
     if config.model.revision and not Path(base).is_dir():
         command += ["--revision", config.model.revision, "--tokenizer-revision", config.model.revision]
     if config.lora.enabled:
-        ranks = [rank for rank in _ADAPTER_RANKS if rank >= config.lora.rank]
-        if not ranks:
+        sizes = [rank for rank in _ADAPTER_RANKS if rank >= config.lora.rank]
+        if not sizes:
             raise InputError(f"lora.rank: vLLM takes adapters of rank {_ADAPTER_RANKS[-1]} at most.")
-        command += ["--enable-lora", "--max-lora-rank", str(ranks[0])]
+        command += ["--enable-lora", "--max-lora-rank", str(sizes[0])]
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     else:
         environment["VLLM_SERVER_DEV_MODE"] = "1"
-    gpus_each = len(settings.gpus) // settings.servers
-    if device == "cpu" and not gpus_each:
+    if device == "cpu" and not settings.gpus:
         command += ["--enforce-eager", "--block-size", "32", "--kv-cache-memory-bytes", str(_CPU_CACHE_BYTES)]
         # On a CPU, vLLM dies when it splits the prompt of a request that has a seed.
-        command += ["--no-enable-chunked-prefill"]
-        environment = _ON_CPU | environment
-    elif config.lora.enabled and dtype == "float32":
+        command += ["--no-enable-chunked-prefill", *settings.arguments]
+        return [ServerProcess(command, _ON_CPU | environment, log) for log in _new_logs(logs, settings.servers)]
+    if config.lora.enabled and dtype == "float32":
         raise InputError(
             "sampler.name: on a GPU, vLLM takes no adapter in float32. Use model.dtype: bfloat16, or the local sampler."
         )
-    else:
-        command += ["--gpu-memory-utilization", str(settings.gpu_memory), "--tensor-parallel-size", str(gpus_each or 1)]
 
-    processes = []
-    for number in range(settings.servers):
-        gpus = ",".join(map(str, settings.gpus[number * gpus_each : (number + 1) * gpus_each]))
-        own = environment | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {})
-        log = logs / f"vllm-{number + 1}.log"
+    allotted = allotted_gpus()
+    placement = _placement(settings, allotted)
+    command += ["--tensor-parallel-size", str(len(placement[0]))]
+    if settings.is_memory_given:
+        share = ["--gpu-memory-utilization", str(settings.gpu_memory)] if settings.gpu_memory else []
+        memory = [share] * settings.servers
+    else:
+        memory = memory_options(config, demand(), placement, allotted[: ranks.count()] if device == "cuda" else [])
+    # Given a share, vLLM measures what it takes, and would count what another on its GPU takes meanwhile.
+    starts_alone = settings.is_memory_given and not settings.gpus
+    return [
+        ServerProcess(
+            [*command, *options, *settings.arguments],
+            environment | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)},
+            log,
+            starts_alone=starts_alone,
+        )
+        for gpus, options, log in zip(placement, memory, _new_logs(logs, settings.servers), strict=True)
+    ]
+
+
+def _placement(settings: Vllm, allotted: Sequence[str]) -> list[list[str]]:
+    """Each server's GPUs. `sampler.vllm.gpus` counts among the run's own, as CUDA does."""
+    numbers = settings.gpus or [0] * settings.servers
+    if max(numbers) >= len(allotted):
+        raise InputError(
+            f"sampler.vllm.gpus: there is no GPU {max(numbers)}. They are counted from 0 within CUDA_VISIBLE_DEVICES, "
+            f"and this run has {len(allotted)}."
+        )
+    each = len(numbers) // settings.servers
+    return [[allotted[number] for number in numbers[first : first + each]] for first in range(0, len(numbers), each)]
+
+
+def _new_logs(folder: Path, count: int) -> list[Path]:
+    logs = [folder / f"vllm-{number + 1}.log" for number in range(count)]
+    for log in logs:
         log.write_bytes(b"")
-        processes.append(ServerProcess([*command, *settings.arguments], own, log))
-    return processes
+    return logs

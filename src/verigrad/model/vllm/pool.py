@@ -97,8 +97,11 @@ class Pool:
         """Start the run's own servers if all are dead. A start takes minutes, so one that lives is enough."""
         if self._processes and not any(process.is_running for process in self._processes):
             logger.info("Starting vLLM, which takes a minute or two.")
-            for process in self._processes:
-                process.start()
+            for server in self._servers:
+                assert server.process
+                server.process.start()
+                if server.process.starts_alone:
+                    await server.wait_until_up()
             await _all_of(server.wait_until_up() for server in self._servers)
 
     async def _release(self, owner: str) -> None:

@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -20,7 +21,9 @@ from verigrad.model.build import load_dequantized
 from verigrad.model.micro_batches import ask_for_logprobs
 from verigrad.model.policy import Policy
 from verigrad.model.sampler import Limits, Request, StoppingCriteria
+from verigrad.model.vllm.adapter_probe import AdapterProbe, growing_adapters, random_adapter
 from verigrad.model.vllm.client import Server, Snapshots, as_body, as_completion
+from verigrad.model.vllm.gpu_memory import Demand, ModelSize
 from verigrad.model.vllm.own_server import own_processes
 from verigrad.model.vllm.pool import Answer, Answers, Pool
 from verigrad.types import Completion, Exchange, Weights
@@ -30,6 +33,8 @@ from verigrad.util.memory import TokenBudget
 
 _PROBES_A_SERVER = 4
 _PROBE_TOKENS = 16
+_ADAPTER_PROBE_PROMPT_TOKENS = 64
+_ADAPTER_PROBE_ANSWERS = 8
 # How much of what was sampled is compared with the trainer's log-probabilities.
 _ANSWERS_A_SERVER = 8
 _TOKENS_AN_ANSWER = 256
@@ -60,6 +65,8 @@ class VllmSampler:
         self._owner = "verigrad-" + digest(socket.gethostname(), str(work.resolve() if work else uuid.uuid4()))
         tokens = config.training.micro_batch_tokens
         self._budget = TokenBudget(tokens, "training.micro_batch_tokens", can_retry=not policy.is_sharded)
+        self._engine: tuple[Snapshots, Pool] | None = None
+        self._is_adapter_proven = False
         self._started = contextlib.ExitStack()
         weakref.finalize(self, self._started.close)
 
@@ -84,10 +91,14 @@ class VllmSampler:
 
     def close(self) -> None:
         self._started.close()
-        vars(self).pop("_engine", None)
+        self._engine = None
 
     def _submit(self, requests: Sequence[Request], limits: Limits, weights: Weights | None) -> Pending:
+        self._engine = self._engine or self._open(max(len(request.prompt_ids) for request in requests))
         snapshots, pool = self._engine
+        if self._policy.has_adapter and not self._is_adapter_proven:
+            self._prove_adapter(snapshots, pool, requests[0].prompt_ids[:_ADAPTER_PROBE_PROMPT_TOKENS])
+            self._is_adapter_proven = True
         probes = []
         if limits.min_new_tokens or any(request.top_k or request.top_p < 1 for request in requests):
             probes = [replace(request, count=1, top_k=None, top_p=1.0) for request in requests[:_PROBES_A_SERVER]]
@@ -95,6 +106,31 @@ class VllmSampler:
         bodies = [as_body(request, limits, ends) for request in requests]
         probing = [as_body(probe, self._probe_limits(limits), ends) for probe in probes]
         return Pending(requests, limits, weights, probes, pool.submit(snapshots.of(self._policy), bodies, probing))
+
+    def _prove_adapter(self, snapshots: Snapshots, pool: Pool, prompt: tuple[int, ...]) -> None:
+        """Raise unless a large adapter changes each server's log-probabilities as it changes the trainer's."""
+        policy, request, limits = self._policy, Request(prompt, _ADAPTER_PROBE_ANSWERS, 0, 1.0), Limits(_PROBE_TOKENS)
+        body, without = as_body(request, limits, policy.end_token_ids), random_adapter(policy, 0)
+
+        def logprobs_under(weights: Weights, group: _Group) -> list[float]:
+            with policy.using(weights):
+                return list(chain(*self._trainers_logprobs([(request, each.ids) for each in group.completions])))
+
+        probes: list[AdapterProbe] = []
+        for adapter in growing_adapters(policy):
+            with policy.using(adapter):
+                snapshot = snapshots.of(policy)
+            answers = list(chain(*pool.submit(snapshot, [body], [body]).result().to_probes))
+            probes = []
+            for group in self._groups([request] * len(answers), limits, answers):
+                served = [value for each in group.completions for value in each.logprobs]
+                probes.append(
+                    AdapterProbe(group.url, served, logprobs_under(adapter, group), logprobs_under(without, group))
+                )
+            if all(probe.is_clear for probe in probes):
+                break
+        for probe in probes:
+            probe.refuse_if_wrong(self._settings.max_logprob_gap)
 
     @staticmethod
     def _probe_limits(limits: Limits) -> Limits:
@@ -141,8 +177,7 @@ class VllmSampler:
             found.update(zip(numbers, ask_for_logprobs(self._policy, rows, temperature, self._budget), strict=True))
         return [found[number] for number in range(len(answers))]
 
-    @cached_property
-    def _engine(self) -> tuple[Snapshots, Pool]:
+    def _open(self, longest_prompt: int) -> tuple[Snapshots, Pool]:
         settings, model = self._settings, self._config.model
         scratch = Path(tempfile.mkdtemp(prefix="verigrad-"))
         self._started.callback(shutil.rmtree, scratch, ignore_errors=True)
@@ -160,8 +195,14 @@ class VllmSampler:
                 base = str(scratch / "base")
             logs = self._work or scratch
             logs.mkdir(parents=True, exist_ok=True)
-            processes = own_processes(self._config, base, dtype, self._policy.model.device.type, logs)
+            demand = partial(self._demand, dtype, longest_prompt)
+            processes = own_processes(self._config, base, dtype, self._policy.model.device.type, logs, demand)
             servers = [Server(process, settings.timeout) for process in processes]
         pool = Pool(servers, settings.retries, settings.concurrency)
         self._started.callback(pool.close, self._owner)
         return snapshots, pool
+
+    def _demand(self, dtype: str, longest_prompt: int) -> Demand:
+        # A gradient and Adam's two moments, in float32.
+        growth = 12 * sum(parameter.numel() for parameter in self._policy.parameters.values())
+        return Demand(ModelSize.of(self._policy.model.config, dtype), longest_prompt, growth)
