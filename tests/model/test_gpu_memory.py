@@ -59,7 +59,7 @@ def servers(monkeypatch, tmp_path):
 
         monkeypatch.setattr(gpu_memory, "measure_gpus", measure)
         demand = Demand(size_of(name), 200, 0)
-        return own_processes(pipeline(**settings), "model", "bfloat16", "cuda", tmp_path, lambda: demand)
+        return own_processes(pipeline(**settings), "model", "bfloat16", "cuda", tmp_path, demand)
 
     return servers
 

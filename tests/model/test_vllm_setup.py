@@ -8,7 +8,7 @@ from tiny import make_job, tiny_settings
 
 from verigrad.config.text_settings import Vllm
 from verigrad.model.vllm import discovery
-from verigrad.model.vllm.own_server import own_processes
+from verigrad.model.vllm.own_server import ServerProcess, own_processes
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
 
@@ -51,6 +51,26 @@ def test_an_adapter_in_float32_is_kept_from_vllm_on_a_gpu(monkeypatch, tmp_path)
 def test_vllm_that_is_not_installed_is_refused_before_the_run_starts(model_folder, tmp_path):
     with pytest.raises(InputError, match="'absent' is not a program"):
         make_job(model_folder, tmp_path, sampler={"name": "vllm", "vllm": {"command": "absent"}})
+
+
+@pytest.mark.parametrize(
+    ("logged", "cause"),
+    [
+        (
+            "subprocess.CalledProcessError: Command 'python' returned non-zero exit status 1.\n"
+            "RuntimeError: Error raised in subprocess:\nModuleNotFoundError: No module named 'torchvision'",
+            "ModuleNotFoundError: No module named 'torchvision'",
+        ),
+        (
+            "pydantic_core.ValidationError: 1 validation error for VllmConfig\n  Prefill is required. [type=assertion]",
+            "ValidationError: 1 validation error for VllmConfig Prefill is required.",
+        ),
+    ],
+)
+def test_a_server_that_failed_gives_the_cause_behind_vllms_wrapping(tmp_path, logged, cause):
+    log = tmp_path / "vllm-1.log"
+    log.write_text(f"Traceback (most recent call last):\n{logged}\nRuntimeError: Engine core initialization failed.")
+    assert ServerProcess([], {}, log).cause_of_failure() == f"{cause} (from {log})"
 
 
 def test_servers_may_move_between_resumes_but_the_kind_of_sampler_may_not(model_folder, tmp_path):

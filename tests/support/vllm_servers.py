@@ -6,7 +6,9 @@ import time
 import httpx
 import psutil
 from tiny import make_model, tiny_settings
+from transformers import AutoConfig
 
+from verigrad.model.vllm.gpu_memory import Demand, ModelSize
 from verigrad.model.vllm.own_server import ServerProcess, own_processes
 from verigrad.text.settings import TextPipeline
 
@@ -34,7 +36,8 @@ class OnPort(ServerProcess):
 def make_servers(model_folder, logs, count):
     vllm = {"servers": count, "arguments": ["--api-key", KEY]}
     config = TextPipeline.model_validate(tiny_settings(model_folder, sampler={"vllm": vllm}))
-    own = own_processes(config, str(model_folder), "float32", "cpu", logs, demand=None)
+    demand = Demand(ModelSize.of(AutoConfig.from_pretrained(model_folder), "float32"), 0, 0)
+    own = own_processes(config, str(model_folder), "float32", "cpu", logs, demand)
     for process in own:
         process.__class__ = OnPort
     return own

@@ -1,13 +1,12 @@
 """A vLLM server that the run starts and stops itself."""
 
-import itertools
 import os
 import re
 import secrets
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from verigrad.config.text_settings import TextSettings, Vllm
@@ -29,6 +28,10 @@ _ON_CPU = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
+# The error of a child process follows the one that only says that it failed, and pydantic's reason has its own line.
+_CAUSE = re.compile(
+    r"\bValidationError: .*\n[^\[\n]*|\b(?!CalledProcess)\w*(Error|Exception): (?!Error raised in subprocess).*"
+)
 
 
 class ServerProcess:
@@ -76,18 +79,18 @@ class ServerProcess:
 
     def cause_of_failure(self) -> str:
         """The end of the log's first traceback. Later ones only say that the engine has gone."""
-        lines = self._log.read_text(errors="replace").replace(self.key, "").strip().splitlines()
-        failure = itertools.dropwhile(lambda line: "Traceback (most recent call last)" not in line, lines)
-        causes = (found[0] for line in failure if (found := re.search(r"\b\w*(Error|Exception): .*", line)))
-        return f"{next(causes, lines[-1] if lines else 'It logged nothing.')[:600]} (from {self._log})"
+        log = self._log.read_text(errors="replace").replace(self.key, "").strip()
+        found = _CAUSE.search(log.partition("Traceback (most recent call last)")[2])
+        cause = " ".join(found[0].split()) if found else log.rpartition("\n")[2] or "It logged nothing."
+        return f"{cause[:600]} (from {self._log})"
 
 
 def own_processes(
-    config: TextSettings, base: str, dtype: str, device: str, logs: Path, demand: Callable[[], Demand]
+    config: TextSettings, base: str, dtype: str, device: str, logs: Path, demand: Demand
 ) -> list[ServerProcess]:
     """The servers that the settings ask for, not yet started.
 
-    `base` is the model that they serve, and `device` the trainer's. `demand` is called if their memory is to be sized.
+    `base` is the model that they serve, and `device` the trainer's.
     """
     settings = config.sampler.vllm
     command = [require_vllm(settings.command), "serve", base, "--served-model-name", "base", "--dtype", dtype]
@@ -108,7 +111,11 @@ def own_processes(
     if device == "cpu" and not settings.gpus:
         command += ["--enforce-eager", "--block-size", "32", "--kv-cache-memory-bytes", str(_CPU_CACHE_BYTES)]
         # On a CPU, vLLM dies when it splits the prompt of a request that has a seed.
-        command += ["--no-enable-chunked-prefill", *settings.arguments]
+        command += ["--no-enable-chunked-prefill"]
+        if demand.model.is_hybrid:
+            # Caching the state of a recurrent layer needs prompts to be split.
+            command += ["--no-enable-prefix-caching"]
+        command += settings.arguments
         return [ServerProcess(command, _ON_CPU | environment, log) for log in _new_logs(logs, settings.servers)]
     if config.lora.enabled and dtype == "float32":
         raise InputError(
@@ -122,7 +129,7 @@ def own_processes(
         share = ["--gpu-memory-utilization", str(settings.gpu_memory)] if settings.gpu_memory else []
         memory = [share] * settings.servers
     else:
-        memory = memory_options(config, demand(), placement, allotted[: ranks.count()] if device == "cuda" else [])
+        memory = memory_options(config, demand, placement, allotted[: ranks.count()] if device == "cuda" else [])
     # Given a share, vLLM measures what it takes, and would count what another on its GPU takes meanwhile.
     starts_alone = settings.is_memory_given and not settings.gpus
     return [

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
@@ -195,7 +194,7 @@ class VllmSampler:
                 base = str(scratch / "base")
             logs = self._work or scratch
             logs.mkdir(parents=True, exist_ok=True)
-            demand = partial(self._demand, dtype, longest_prompt)
+            demand = self._demand(dtype, longest_prompt)
             processes = own_processes(self._config, base, dtype, self._policy.model.device.type, logs, demand)
             servers = [Server(process, settings.timeout) for process in processes]
         pool = Pool(servers, settings.retries, settings.concurrency)
