@@ -98,6 +98,16 @@ def test_targets_that_peft_cannot_adapt_are_refused(tokenizer):
         make_policy(make_model("mamba"), tokenizer, Lora(targets=["out_proj"]), seed=0, fast=False)
 
 
+@pytest.mark.slow
+def test_a_run_that_began_with_other_default_targets_is_not_extended(tmp_path, tokenizer, train, monkeypatch):
+    folder = save_architecture("qwen3_next", tmp_path / "model", tokenizer)
+    with monkeypatch.context() as patch:
+        patch.setattr("verigrad.model.adapter._default_targets", lambda *given: ATTENTION.split())
+        train(folder, algorithm=ALGORITHMS["sft"])
+    with pytest.raises(InputError, match="adapted other layers"):
+        train(folder, algorithm=ALGORITHMS["sft"], rounds=2)
+
+
 def test_a_model_with_an_encoder_is_refused_by_name(tmp_path, tokenizer):
     transformers.T5Config().save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)

@@ -90,6 +90,12 @@ def test_a_models_size_is_that_of_its_weights_and_of_transformers_cache(kind):
     assert size.is_hybrid == (kind == "qwen3_5")
 
 
+def test_a_mixture_of_experts_is_kept_from_vllm_on_a_cpu(tmp_path):
+    demand = Demand(ModelSize.of(make_architecture("qwen3_moe").config, "float32"), 0, 0)
+    with pytest.raises(InputError, match="no adapter for a mixture of experts"):
+        own_processes(pipeline(), "model", "float32", "cpu", tmp_path, demand)
+
+
 def test_the_share_follows_the_model_and_the_batch(servers):
     (small,), (long,), (large,) = servers(), servers(tokens=2048), servers("14B")
     assert option(small, "gpu-memory-utilization") < 0.1

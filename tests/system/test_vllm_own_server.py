@@ -13,8 +13,9 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from architectures import save_architecture
 from tiny import BY_LENGTH, has_an_e, make_job, tiny_settings, write_pipelines
-from vllm_servers import are_gone, save_model
+from vllm_servers import SHAPE, are_gone, save_model
 
 from verigrad.config.overrides import merge
 from verigrad.model.sampler import Limits, Request
@@ -27,6 +28,14 @@ from verigrad.util.errors import RunError
 pytestmark = pytest.mark.vllm
 
 ON_VLLM = {"sampler": {"name": "vllm", "temperature": 0.7}}
+ANY_NAME = """
+from unittest.mock import MagicMock
+
+def __getattr__(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return MagicMock()
+"""
 LARGE_UPDATES = {"training": {"learning_rate": 0.02, "warmup_updates": 0}}
 
 
@@ -117,6 +126,23 @@ def test_the_server_follows_the_trainer(model_folder, tmp_path, use_verifier, ch
     assert all(row["logprob_gap"] < 1e-3 for row in metrics if row["updates"])
     assert started
     assert are_gone(started)
+
+
+def test_the_server_applies_the_adapter_of_a_multimodal_hybrid_model(tmp_path, tokenizer, use_verifier, monkeypatch):
+    # vLLM imports torchvision with any multimodal model. Its build for the CPU has none, and text never calls it.
+    (stub := tmp_path / "stubs/torchvision/transforms").mkdir(parents=True)
+    for name in ("__init__.py", "v2.py", "functional.py", "../io.py"):
+        (stub / name).write_text(ANY_NAME)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "stubs"))
+    use_verifier(has_an_e)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
+    widths = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    folder = save_architecture("qwen3_5", tmp_path / "model", tokenizer, **SHAPE, **widths, rope_parameters=rope)
+    changes = {"rounds": 2, "model": {"dtype": "bfloat16"}, **ON_VLLM, **LARGE_UPDATES}
+    with contextlib.closing(make_job(folder, tmp_path / "run", **changes)) as job:
+        job.run()
+    metrics = read_whole_table(job.folder, "metrics").to_pylist()
+    assert [bool(row["updates"]) and row["mean_logprob_gap"] < 0.05 for row in metrics] == [True, True]
 
 
 def test_only_its_owner_reaches_a_server_that_takes_new_weights_also_after_a_restart(model_folder):

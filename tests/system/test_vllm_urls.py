@@ -195,7 +195,7 @@ def test_each_version_has_a_new_name_and_the_old_one_is_unloaded(on, start, serv
 
 
 def test_a_resumed_run_unloads_what_it_left_and_no_other_runs_adapter(on, start, run, servers, model_folder, tmp_path):
-    start(on()).sampler.sample(GREEDY, LIMITS)
+    start(on()).sampler.engine.sample(GREEDY, LIMITS)
     others, killed = adapters_on(servers[0]), make_job(model_folder, tmp_path / "run", counting_rollouts([], 1), **on())
     with pytest.raises(Killed), killed.folder.locked():
         killed.run()
@@ -229,7 +229,7 @@ def test_more_prompt_tokens_than_a_server_takes_at_once_do_not_end_it(on, start,
 
 
 def test_neighbouring_seeds_do_not_repeat_each_others_samples(on, start):
-    groups = start(on()).sampler.sample([Request(PROMPTS[0], 4, seed) for seed in range(3)], LIMITS)
+    groups = start(on()).sampler.engine.sample([Request(PROMPTS[0], 4, seed) for seed in range(3)], LIMITS)
     assert len({tuple(ids) for group in ids_of(groups) for ids in group}) == 12
 
 
@@ -297,9 +297,9 @@ def test_a_missing_or_wrong_key_is_refused_and_not_shown(on, start, monkeypatch,
 def test_a_server_reads_weights_under_its_own_name_for_the_shared_folder(on, start, tmp_path):
     (tmp_path / "mounted").symlink_to(tmp_path / "shared")
     folders = {"folder": str(tmp_path / "shared"), "folder_on_server": str(tmp_path / "mounted")}
-    assert start(on(vllm=folders)).sampler.sample(GREEDY, LIMITS)
+    assert start(on(vllm=folders)).sampler.engine.sample(GREEDY, LIMITS)
     with pytest.raises(InputError, match=r"must be able to read sampler\.vllm\.folder"):
-        start(on(vllm=folders | {"folder_on_server": str(tmp_path / "absent")})).sampler.sample(GREEDY, LIMITS)
+        start(on(vllm=folders | {"folder_on_server": str(tmp_path / "absent")})).sampler.engine.sample(GREEDY, LIMITS)
 
 
 def test_with_overlap_a_round_is_sampled_from_the_weights_before_the_last_rounds_updates(on, run):

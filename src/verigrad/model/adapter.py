@@ -10,19 +10,17 @@ from transformers.pytorch_utils import Conv1D
 
 from verigrad.config.text_settings import Lora
 from verigrad.model import quantization
-from verigrad.model.architecture import auto_class_for, is_multimodal
+from verigrad.model.architecture import auto_class_for, has_experts, is_multimodal
 from verigrad.util.errors import InputError, suggest
 
 _ATTENTION_PROJECTIONS = {"q_proj", "k_proj", "v_proj", "o_proj"}
 # How transformers names the classes that mix tokens: attention, and what hybrid models have in its place.
 _TOKEN_MIXER = re.compile(r"(Attention|MLA|DeltaNet|Mixer|MambaLayer|ShortConv|RecurrentBlock)$")
-_EXPERTS = re.compile(r"Experts|Mo[eE](Block)?$")
 
 
 def with_adapter(base: Any, lora: Lora, seed: int, revision: str | None) -> Any:
-    modules = _text_modules(base)
-    layers = {name.rpartition(".")[2]: module for name, module in modules.items() if _is_linear(module)}
-    targets = lora.targets or _default_targets(list(modules.values()), set(layers))
+    layers = {name.rpartition(".")[2]: module for name, module in _text_modules(base).items() if _is_linear(module)}
+    targets = lora.targets or _default_targets(base, set(layers))
     if not targets:
         raise InputError(f"lora.targets: no default is known for {type(base).__name__}. Name its linear layers.")
     for target in targets:
@@ -53,12 +51,11 @@ def with_adapter(base: Any, lora: Lora, seed: int, revision: str | None) -> Any:
     return model
 
 
-def _default_targets(modules: list[torch.nn.Module], names: set[str]) -> list[str]:
+def _default_targets(base: Any, names: set[str]) -> list[str]:
     """The projections that mix tokens. A dense model whose attention has other names gets all its linear layers."""
-    mixers = [module for module in modules if _TOKEN_MIXER.search(type(module).__name__)]
-    has_experts = any(_EXPERTS.search(type(module).__name__) for module in modules)
+    mixers = [module for module in _text_modules(base).values() if _TOKEN_MIXER.search(type(module).__name__)]
     is_standard = names >= _ATTENTION_PROJECTIONS
-    if not (is_standard or has_experts or any(map(_is_mamba, mixers))):
+    if not (is_standard or has_experts(base) or any(map(_is_mamba, mixers))):
         return sorted(names)
     targets = set(_ATTENTION_PROJECTIONS) if is_standard else set()
     for mixer in mixers:
@@ -94,6 +91,8 @@ def _towers(base: Any) -> str | None:
     if not is_multimodal(base.config):
         return None
     text = {*base.get_decoder().modules(), base.get_output_embeddings()}
+    # Llama 3.2 Vision's cross-attention runs only when there is an image.
+    text -= {part for module in text if type(module).__name__.endswith("CrossAttention") for part in module.modules()}
     towers: list[str] = []
     for name, module in base.named_modules():
         if text.isdisjoint(module.modules()) and not name.startswith(tuple(f"{each}." for each in towers)):

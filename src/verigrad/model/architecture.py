@@ -1,5 +1,6 @@
-"""What a model's configuration says about how transformers has to load it."""
+"""What kind of model this is, and how transformers has to load it."""
 
+import re
 from typing import Any
 
 import transformers
@@ -24,6 +25,10 @@ def auto_class_for(config: Any) -> Any:
 
 def is_multimodal(config: Any) -> bool:
     return config.get_text_config() is not config
+
+
+def has_experts(model: Any) -> bool:
+    return any(re.search(r"Experts|Mo[eE](Block)?$", type(module).__name__) for module in model.modules())
 
 
 def trainable_form(config: Any) -> dict[str, Any]:

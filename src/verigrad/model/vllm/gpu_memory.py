@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from verigrad.config.text_settings import TextSettings
-from verigrad.model.architecture import auto_class_for
+from verigrad.model.architecture import auto_class_for, has_experts
 from verigrad.util.errors import InputError
 
 _GIB = 2**30
@@ -37,6 +37,7 @@ class ModelSize(NamedTuple):
     vocabulary: int
     # Whether some layers keep a state for each sequence, which vLLM pads to sizes of its own.
     is_hybrid: bool
+    has_experts: bool
 
     @classmethod
     def of(cls, config: Any, dtype: str) -> "ModelSize":
@@ -54,7 +55,9 @@ class ModelSize(NamedTuple):
             width = getattr(text, "head_dim", None) or text.hidden_size // heads
             cached = 2 * text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * width
         is_hybrid = not cached or bool(set(getattr(text, "layer_types", None) or ()) - _ATTENTION_ALONE)
-        return cls(model.num_parameters() * value_bytes, cached * value_bytes, text.vocab_size, is_hybrid)
+        return cls(
+            model.num_parameters() * value_bytes, cached * value_bytes, text.vocab_size, is_hybrid, has_experts(model)
+        )
 
     def without_cache(self, sequences: int = _MOST_SEQUENCES, gpus: int = 1) -> int:
         """The bytes that a server takes on each of its GPUs, before it has any cache."""

@@ -109,6 +109,10 @@ def own_processes(
     else:
         environment["VLLM_SERVER_DEV_MODE"] = "1"
     if device == "cpu" and not settings.gpus:
+        if config.lora.enabled and demand.model.has_experts:
+            raise InputError(
+                "sampler.name: on a CPU, vLLM takes no adapter for a mixture of experts. Use the local sampler."
+            )
         command += ["--enforce-eager", "--block-size", "32", "--kv-cache-memory-bytes", str(_CPU_CACHE_BYTES)]
         # On a CPU, vLLM dies when it splits the prompt of a request that has a seed.
         command += ["--no-enable-chunked-prefill"]
