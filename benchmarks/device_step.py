@@ -95,7 +95,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     device = choose_device(args.device)
-    dtype = choose_dtype("auto", device, adapter=True)
+    dtype = choose_dtype("auto", device)
     own, peer = (measure(side, args, device, dtype) for side in (ours, plain))
     ours_total, peers_total = (each["sampling_seconds"] + each["training_seconds"] for each in (own, peer))
     machine = {"device": torch.cuda.get_device_name() if device == "cuda" else "cpu", "dtype": dtype}

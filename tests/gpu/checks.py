@@ -100,7 +100,7 @@ class OnDevice(unittest.TestCase):
         self.assert_near(found, gradient(self.policy, self.step))
 
     def test_in_the_machines_own_precision_updates_move_answers_the_way_of_their_advantage(self):
-        policy = random_policy(self.size, self.device, choose_dtype("auto", self.device, adapter=True))
+        policy = random_policy(self.size, self.device, choose_dtype("auto", self.device))
         self.assertTrue(policy.fast)
         self.assertEqual({each.dtype for each in policy.parameters.values()}, {torch.float32})
         step, optimizer = sampled_step(policy), torch.optim.AdamW(policy.parameters.values(), lr=1e-4)

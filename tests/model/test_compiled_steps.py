@@ -49,11 +49,13 @@ def rows_of(count):
 @torch.no_grad()
 def decode(policy, prompts, steps=3):
     """Each row's text and its next logits after every step. Some rows stay equal, and some finish early."""
-    decoder, texts, found = policy.decoder(), [list(prompt) for prompt in prompts], []
-    decoder.start(prompts)
+    decoder, texts, found = policy.decoder(64), [list(prompt) for prompt in prompts], []
+    running = decoder.add(dict(enumerate(prompts))).index_of_row.keys()
     for step in range(steps):
         tokens = {row: 3 + row % 97 + step for row in range(len(texts)) if row % 5 != 4 or step == 0}
+        decoder.drop(running - tokens.keys())
         logits, index_of_row = decoder.advance(tokens)
+        running = tokens.keys()
         for row, token in tokens.items():
             texts[row].append(token)
             found.append((texts[row].copy(), logits[index_of_row[row]]))

@@ -18,13 +18,10 @@ from tiny import (
     relative_gap,
     with_uneven_norms_and_biases,
 )
-from transformers import DynamicCache
 
 from verigrad.config.text_settings import Lora
 from verigrad.model.build import make_policy
-from verigrad.model.decoding import growing_cache
 from verigrad.model.fast import lean_modules
-from verigrad.model.fast.prefix_tree import PrefixTree, attend_in_blocks
 from verigrad.model.head import CHUNK_VALUES, fused_logprobs
 from verigrad.model.sampler import Request, choose_tokens
 
@@ -63,27 +60,6 @@ def test_a_module_that_computes_something_else_is_left_alone(tokenizer):
     assert ["forward" in vars(each) for each in (model.model.layers[0].mlp, changed, usual)] == [False, False, True]
 
 
-def test_answers_that_share_few_keys_attend_in_small_blocks_with_the_same_result_and_gradient():
-    tree = PrefixTree()
-    ends = [tree.add([prompt] * 40)[-1] for prompt in range(5) for _ in range(7)]
-    for _ in range(60):
-        ends = [tree.append(end, 0) for end in ends]
-    inputs = tree.model_inputs(ends[0], len(tree), [], torch.float32, torch.device("cpu"))
-    blocks = inputs["tree_mask"].blocks(None, copies=2)
-    assert [block.queries for block in blocks] == [8, 8, 8, 8, 3]
-
-    generator = torch.Generator().manual_seed(0)
-    shapes = [(1, 4, 35, 8), (1, 2, len(tree), 8), (1, 2, len(tree), 8)]
-    states = [torch.randn(shape, generator=generator, requires_grad=True) for shape in shapes]
-    found = attend_in_blocks(*states, blocks, None)
-    attend = torch.nn.functional.scaled_dot_product_attention
-    expected = attend(*states, attn_mask=inputs["attention_mask"], enable_gqa=True).transpose(1, 2)
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), states) for each in (found, expected)))
-    with torch.no_grad():
-        torch.testing.assert_close(attend_in_blocks(*states, blocks, None), expected)
-
-
 def test_a_dropped_model_is_freed_without_the_garbage_collector(tokenizer):
     policy = policy_for(make_model(**WIDE), tokenizer)
     weights = [weakref.ref(each) for each in policy.model.parameters()]
@@ -113,16 +89,6 @@ def test_the_fused_head_gives_the_log_softmax_and_its_gradient(monkeypatch, chun
     torch.testing.assert_close(found, expected)
     weights = torch.randn(len(tokens))
     assert relative_gap(*(torch.autograd.grad(each, states, weights)[0] for each in (found, expected))) < 1e-5
-
-
-def test_the_cache_holds_what_transformers_does_and_seldom_moves():
-    ours, theirs, places = growing_cache(), DynamicCache(), []
-    for length in (40, *[3] * 100):
-        keys, values = torch.randn(1, 2, length, 4), torch.randn(1, 2, length, 6)
-        found = ours.update(keys, values, 0)
-        assert all(map(torch.equal, found, theirs.update(keys, values, 0)))
-        places.append(found[0])
-    assert len({keys.data_ptr() for keys in places}) <= 6
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

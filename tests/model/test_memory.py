@@ -133,17 +133,12 @@ def test_checkpointing_keeps_a_fraction_of_the_activations(tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("device", "has_bfloat16", "adapter", "chosen"),
-    [
-        ("cpu", True, True, "float32"),
-        ("cuda", True, True, "bfloat16"),
-        ("cuda", False, True, "float32"),
-        ("cuda", True, False, "float32"),
-    ],
+    ("device", "has_bfloat16", "chosen"),
+    [("cpu", True, "float32"), ("cuda", True, "bfloat16"), ("cuda", False, "float32")],
 )
-def test_precision_is_chosen_for_the_machine(monkeypatch, device, has_bfloat16, adapter, chosen):
+def test_precision_is_chosen_for_the_machine(monkeypatch, device, has_bfloat16, chosen):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
-    assert choose_dtype("auto", device, adapter=adapter) == chosen
+    assert choose_dtype("auto", device) == chosen
 
 
 def test_check_counts_the_cache_that_its_short_probe_leaves_unfilled(model_folder):

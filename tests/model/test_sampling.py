@@ -2,11 +2,13 @@ import logging
 import math
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from samples import PROMPTS, REQUESTS, assert_trainer_agrees, ids_of, sample
 from tiny import EOS, fix_next_token_probabilities, make_model, policy_for
+from transformers import Cache
 
 from verigrad.config.text_settings import Lora
 from verigrad.model.sampler import Limits, Request
@@ -140,3 +142,70 @@ def test_weights_that_are_not_finite_stop_sampling(policy):
     policy.load_weights({name: value * torch.nan for name, value in policy.weights().items()})
     with pytest.raises(DivergedError, match="learning_rate"):
         sample(policy)
+
+
+class Watched:
+    """Notes the rows and the cached tokens of each of a policy's decoding steps."""
+
+    def __init__(self, policy, monkeypatch):
+        self.rows, self.tokens, self.begun = [], [], []
+        kind = type(policy.decoder(1))
+        advance, add = kind.advance, kind.add
+
+        def advancing(decoder, tokens):
+            found = advance(decoder, tokens)
+            self.rows.append(len(tokens))
+            self.tokens.append(decoder.tokens)
+            return found
+
+        monkeypatch.setattr(kind, "advance", advancing)
+        monkeypatch.setattr(kind, "add", lambda decoder, texts: self.begun.extend(texts) or add(decoder, texts))
+
+
+def questions(count):
+    return [Request((1, *range(10 + seed, 14 + seed + seed % 5)), 1, seed) for seed in range(count)]
+
+
+@pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
+def test_a_high_limit_on_length_leaves_the_batch_full_of_short_answers(tokenizer, monkeypatch, fast):
+    model = fix_next_token_probabilities(make_model(), {EOS: 0.2, 10: 0.8})
+    policy = policy_for(model, tokenizer, fast=fast)
+    watched = Watched(policy, monkeypatch)
+    sample(policy, questions(48), Limits(4096), batch_tokens=8192)
+    assert watched.rows[0] > 30
+    assert watched.rows[-1] < 4
+
+
+def test_finished_rows_make_room_for_waiting_ones_before_the_longest_ends(tokenizer, monkeypatch):
+    policy = fixed_policy(tokenizer, {EOS: 0.05, 10: 0.5, 11: 0.45})
+    watched = Watched(policy, monkeypatch)
+    sample(policy, questions(100), Limits(200), batch_tokens=600)
+    assert max(watched.tokens) <= 600
+    assert sum(watched.tokens) > 5 * 600
+    assert any(1 < before < after for before, after in zip(watched.rows, watched.rows[1:], strict=False))
+
+
+@pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
+def test_answers_that_outgrow_the_budget_wait_and_end_as_they_would_have(tokenizer, monkeypatch, fast):
+    model = make_model(eos_token_id=None)
+    policy = policy_for(model, SimpleNamespace(eos_token_id=None), fast=fast)
+    expected = ids_of(sample(policy, questions(3), Limits(170)))
+    watched = Watched(policy, monkeypatch)
+    assert ids_of(sample(policy, questions(3), Limits(170), batch_tokens=430)) == expected
+    assert len(watched.begun) > 3
+    assert max(watched.tokens) <= 430
+
+
+def test_a_model_that_ignores_its_mask_is_never_padded(tokenizer):
+    model = make_model()
+    model.model.register_forward_pre_hook(lambda _, __, given: ((), given | {"attention_mask": None}), with_kwargs=True)
+    policy = policy_for(model, tokenizer, fast=False)
+    assert policy.plain_batching == "equal"
+    assert_trainer_agrees(policy, questions(7), sample(policy, questions(7)))
+
+
+def test_a_model_whose_cache_cannot_lose_rows_goes_without_it(tokenizer, monkeypatch):
+    monkeypatch.setattr(Cache, "reorder_cache", lambda *_: None)
+    policy = policy_for(make_model(), tokenizer, fast=False)
+    assert policy.plain_batching == "uncached"
+    assert_trainer_agrees(policy, REQUESTS, sample(policy))

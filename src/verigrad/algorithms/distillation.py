@@ -14,6 +14,7 @@ from verigrad.algorithms.batch import MicroBatch
 from verigrad.algorithms.losses import ratio_of
 from verigrad.model.logprobs import Chunk, Predictions, pick, tempered
 from verigrad.model.micro_batches import micro_batches_for
+from verigrad.model.tensors import on_device
 from verigrad.types import Exchange, Weights
 
 
@@ -44,7 +45,7 @@ class Teacher:
         self._student_share, self._divergence, self._temperature = student_share, divergence, batch.temperature
         taught = [row for row, episode in enumerate(episodes) if episode.teacher_prompt_ids is not None]
         reprompted = [Exchange(episodes[row].teacher_prompt_ids or (), episodes[row].completion_ids) for row in taught]
-        predictors = [torch.full((len(each.completion_ids),), -1, device=policy.model.device) for each in episodes]
+        predictors = [torch.full((len(each.completion_ids),), -1) for each in episodes]
         teachers: list[Predictions] = []
         students: list[Predictions] = []
         # Reprompts differ from row to row, so they have micro-batches of their own.
@@ -52,32 +53,33 @@ class Teacher:
             exchanges = [reprompted[member] for member in members]
             with policy.using(weights):
                 found = policy.predict(exchanges)
-            numbers = found.predictors + sum(len(each.features) for each in teachers)
+            numbers = found.predictors.cpu() + sum(len(each.features) for each in teachers)
             for member, of_row in zip(members, numbers.split(found.lengths), strict=True):
                 predictors[taught[member]] = of_row
             teachers.append(found)
             if student_share:
                 students.append(policy.predict(exchanges))
         self._sources = [_joined(parts) for parts in (teachers, students) if parts]
-        # [M] each, over the student's tokens. -1 is a token that has no teacher.
+        # [M] each, over the student's tokens. -1 is a token that has no teacher. The host keeps these.
         self.predictors = torch.cat(predictors)
         self._old_logprobs = batch.old_logprobs[batch.mask]
 
     def compare(self, chunk: Chunk, *, entropy: bool) -> list[torch.Tensor]:
         """Each token's loss, how far apart the two sides' log-probabilities of it are, and the student's scores."""
-        scores, kept = chunk.scores(entropy=entropy), self.predictors[chunk.members] >= 0
-        zeros = torch.zeros_like(scores[0])
-        if not kept.any():
+        scores, rows = chunk.scores(entropy=entropy), self.predictors[chunk.members_on_host]
+        zeros, taught = torch.zeros_like(scores[0]), (rows >= 0).nonzero()[:, 0]
+        if not len(taught):
             return [zeros, zeros, *scores]
-        members, tokens = chunk.members[kept], chunk.tokens[kept]
-        student, teacher = Side(chunk.distributions, chunk.predictors[kept]), self._side(members)
-        losses = distillation_loss(student, teacher, tokens, self._old_logprobs[members], self._divergence)
+        kept = on_device(taught, zeros.device)
+        tokens, old_logprobs = chunk.tokens[kept], self._old_logprobs[chunk.members[kept]]
+        student, teacher = Side(chunk.distributions, chunk.predictors[kept]), self._side(rows[taught], zeros.device)
+        losses = distillation_loss(student, teacher, tokens, old_logprobs, self._divergence)
         gaps = (teacher.at(tokens[:, None])[:, 0] - scores[0].detach()[kept]).abs()
-        return [zeros.masked_scatter(kept, losses), zeros.masked_scatter(kept, gaps), *scores]
+        return [zeros.index_copy(0, kept, losses), zeros.index_copy(0, kept, gaps), *scores]
 
     @torch.no_grad()
-    def _side(self, members: torch.Tensor) -> Side:
-        rows, predictors = self.predictors[members].unique(return_inverse=True)
+    def _side(self, of_tokens: torch.Tensor, device: torch.device) -> Side:
+        rows, predictors = (on_device(each, device) for each in of_tokens.unique(return_inverse=True))
         logits, *own = (source.logits(rows) for source in self._sources)
         if own:
             logits.lerp_(own[0], self._student_share)

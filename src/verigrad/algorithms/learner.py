@@ -16,6 +16,7 @@ from verigrad.algorithms.batch import MicroBatch, Round
 from verigrad.algorithms.embedding_attack import RobustPenalty
 from verigrad.algorithms.optimizer import Optimizer, summarise
 from verigrad.config.text_settings import TextSettings
+from verigrad.model.budgets import micro_batch_tokens
 from verigrad.model.fast.compiled import compiler_version
 from verigrad.model.loading import read_adapter
 from verigrad.model.micro_batches import logprobs_of, own_micro_batches
@@ -42,7 +43,7 @@ class Learner:
         self.algorithm: Algorithm = config.algorithm
         self.reference = self.policy.weights() if phase.rounds_before else self.policy.initial_weights
         self.average = self.policy.weights() if config.ema.enabled or self.algorithm.needs_average else None
-        tokens = config.training.micro_batch_tokens
+        tokens = micro_batch_tokens(self.policy, config)
         self.budget = TokenBudget(tokens, "training.micro_batch_tokens", can_retry=not self.policy.is_sharded)
         vars(self).pop("state", None)
         vars(self).pop("optimizer", None)
@@ -207,7 +208,7 @@ class Learner:
 
     def describe(self) -> Row:
         """What decides the rounding."""
-        dtype = str(self.policy.model.dtype).removeprefix("torch.")
+        dtype = str(self.policy.dtype).removeprefix("torch.")
         compiler = compiler_version() if self.policy.compiled else None
         return {"fast_path": self.policy.fast, "compiler": compiler, "device": self.device.type, "dtype": dtype}
 

@@ -257,7 +257,7 @@ class Sdpo(Grpo):
         if entropy:
             batch.entropy = entropies[0]
 
-        mask = student.by_row(teacher.predictors >= 0)
+        mask = student.by_row(teacher.predictors >= 0).to(per_token.device)
         lengths = [len(episode.completion_ids) * _is_taught(episode) for episode in batch.minibatch]
         loss = batch.aggregation(self.distill_aggregation, lengths)(per_token * batch.sampler_weights, mask)
         if mask.any():

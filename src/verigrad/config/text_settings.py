@@ -189,7 +189,7 @@ class Sampler(Section):
     max_new_tokens: Count = 32
     min_new_tokens: CountOrZero = 0
     stop: Annotated[list[Text], *Listed] = []
-    batch_tokens: Count = 8192
+    batch_tokens: Count | None = None
     tis_cap: Annotated[Number, Field(ge=1)] = 2.0
     overlap: bool = False
     vllm: Vllm = Vllm()
@@ -387,7 +387,7 @@ class Lora(Section):
 
 class Training(Optimiser):
     prompts_per_round: Count = 8
-    micro_batch_tokens: Count = 1024
+    micro_batch_tokens: Count | None = None
     max_rounds_without_signal: Count = 3
 
 

@@ -9,14 +9,12 @@ import transformers
 from verigrad.config.text_settings import Lora
 from verigrad.model import quantization
 from verigrad.model.adapter import with_adapter
-from verigrad.model.decoding import TreeDecoder
-from verigrad.model.fast.compiled import CompileError, is_compilable
+from verigrad.model.fast.compiled import is_compilable
 from verigrad.model.fast.lean_modules import use_lean_adapters, use_lean_gates, use_lean_norms, use_quick_products
-from verigrad.model.fast.prefix_tree import use_tree_attention, windows_of
 from verigrad.model.layers import checkpoint_activations, shard
-from verigrad.model.logprobs import predict
 from verigrad.model.policy import Policy
-from verigrad.types import Exchange
+from verigrad.model.precision import use_mixed_precision
+from verigrad.model.probes import find_plain_batching, try_compiled_steps, try_fast_path
 from verigrad.util.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -62,81 +60,38 @@ def make_policy(
     revision: str | None = None,
     checkpointing: bool = False,
     shard_on: str | None = None,
+    mixed_precision: bool = False,
 ) -> Policy:
     """Make a policy of a loaded model. `shard_on` is the device over whose ranks the base is to be spread."""
     # cuDNN's attention builds a plan for each new shape, and here nearly every pass has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    obstacle = _try_fast_path(base.eval()) if fast else None
-    if obstacle:
-        logger.warning("This model takes the plain path, which is slower, because %s.", obstacle)
-        fast = False
-    if fast:
-        use_quick_products(base)
+    if mixed_precision:
+        use_mixed_precision(base)
+    # A base that is to be sharded is still on the CPU, where a large one would take minutes over the probes.
+    fast = fast and (bool(shard_on) or _takes_fast_path(base))
+    if fast and not shard_on:
         use_lean_gates(base)
         use_lean_norms(base)
+        if not mixed_precision:
+            use_quick_products(base)
     if checkpointing:
         checkpoint_activations(base)
-    model = with_adapter(base, lora, seed, revision) if lora.enabled else base.requires_grad_()
-    if fast:
-        use_lean_adapters(model)
-    compiled = fast and not shard_on and is_compilable(model)
-    obstacle = _try_compiled_steps(model.eval()) if compiled else None
-    if obstacle:
+    model = (with_adapter(base, lora, seed, revision) if lora.enabled else base.requires_grad_()).eval()
+    synchronizer = shard(base, shard_on) if shard_on else None
+    fast = fast and (not shard_on or _takes_fast_path(base))
+    if not fast:
+        return Policy(
+            model, tokenizer, fast=False, plain_batching=find_plain_batching(model), synchronizer=synchronizer
+        )
+    use_lean_adapters(model)
+    compiled = not (shard_on or mixed_precision) and is_compilable(model)
+    if compiled and (obstacle := try_compiled_steps(model)):
         logger.warning("Sampling is slower than it could be, because %s.", obstacle)
         compiled = False
-    return Policy(
-        model, tokenizer, fast=fast, compiled=compiled, synchronizer=shard(base, shard_on) if shard_on else None
-    )
+    return Policy(model, tokenizer, fast=True, compiled=compiled, synchronizer=synchronizer)
 
 
-_FLOAT32_TOLERANCE = 1e-3
-_PROBE = [Exchange([5, 6, 7, 8], [9, 10, 11]), Exchange([5, 6, 12], [13, 14]), Exchange([5, 6, 12], [15, 9, 8])]
-
-
-@torch.no_grad()
-def _try_fast_path(model: Any) -> str | None:
-    """Set a model up for the fast path, or leave it as it was and say why it cannot take it."""
-    config = model.config.get_text_config()
-    # A short probe cannot see how far back a layer looks, so the configuration has to say.
-    kinds = set(getattr(config, "layer_types", None) or getattr(config, "attention_layers", None) or ())
-    if kinds - {"full_attention", "sliding_attention", "global"}:
-        return "some of its layers attend neither to the whole text nor to a sliding window"
-    expected = predict(model, _PROBE, fast=False).scores(1.0).logprobs
-    attention = model.config._attn_implementation
-    if not use_tree_attention(model) and any(windows_of(config)):
-        return "it has a sliding window and attention of its own"
-    obstacle = _probe(model, expected)
-    if obstacle and model.config._attn_implementation != attention:
-        model.set_attn_implementation(attention)
-    return obstacle
-
-
-@torch.no_grad()
-def _try_compiled_steps(model: Any) -> str | None:
-    """Why a compilable model on the fast path cannot decode in C, if it cannot."""
-    try:
-        decoder = TreeDecoder(model, compiled=True)
-    except CompileError as error:
-        return str(error)
-    gap = _decoding_gap(decoder, predict(model, _PROBE, fast=True).scores(1.0).logprobs)
-    return None if gap <= _FLOAT32_TOLERANCE else f"compiled steps change this model's log-probabilities by {gap:.2g}"
-
-
-def _probe(model: Any, expected: torch.Tensor) -> str | None:
-    try:
-        scoring_gap = (predict(model, _PROBE, fast=True).scores(1.0).logprobs - expected).abs().max().item()
-        gap = max(scoring_gap, _decoding_gap(TreeDecoder(model), expected))
-    except Exception as error:
-        return f"it does not take a tree-shaped attention mask ({type(error).__name__})"
-    tolerance = _FLOAT32_TOLERANCE if torch.finfo(model.dtype).bits >= 32 else 0.5
-    return None if gap <= tolerance else f"a prefix tree changes its log-probabilities by {gap:.2g}"
-
-
-def _decoding_gap(decoder: TreeDecoder, expected: torch.Tensor) -> float:
-    decoder.start([row.prompt_ids for row in _PROBE])
-    logits, index_of_row = decoder.advance({index: row.completion_ids[0] for index, row in enumerate(_PROBE)})
-    logprobs = logits.float().log_softmax(-1)
-    return max(
-        abs(logprobs[index_of_row[index], row.completion_ids[1]] - expected[index, 1]).item()
-        for index, row in enumerate(_PROBE)
-    )
+def _takes_fast_path(base: Any) -> bool:
+    if obstacle := try_fast_path(base.eval()):
+        logger.warning("This model takes the plain path, which is slower, because %s.", obstacle)
+    return not obstacle

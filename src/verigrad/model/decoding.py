@@ -1,131 +1,158 @@
-"""Run a model one token at a time, by the fast path or the plain one."""
+"""Run a model one token at a time, by the fast path or the plain one. The caller numbers the rows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from inspect import signature
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
-from transformers import Cache, DynamicLayer
+from transformers import Cache
 
+from verigrad.model.fast.attention import layout_of, model_inputs
 from verigrad.model.fast.compiled import CompiledSteps
-from verigrad.model.fast.prefix_tree import PrefixTree
+from verigrad.model.fast.kv_cache import SlotCache
+from verigrad.model.fast.prefix_tree import Chain, PrefixTree, shared_length
+from verigrad.model.tensors import on_device
 
-# Prompts go through in chunks, so that early tokens do not pay for attention over later ones.
-_PREFILL_TOKENS = 512
+# Prompts go through in chunks, which bounds their activations.
+_PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
+
+Texts = Mapping[int, Sequence[int]]
+# What a model's own cache and mask have been shown to allow: rows of any lengths, rows of one length, or no cache.
+PlainBatching = Literal["padded", "equal", "uncached"]
 
 
 class NextLogits(NamedTuple):
-    # [N, V]. Rows with the same text so far share one of the N.
+    # [N, V]. Rows with the same text so far may share one of the N.
     logits: torch.Tensor
     index_of_row: dict[int, int]
 
 
 class TreeDecoder:
-    """Decodes all rows in one prefix tree, whose nodes are the entries of one key-value cache."""
+    """Rows join and leave at any step, and what they have in common is computed and kept once."""
 
-    def __init__(self, model: Any, *, compiled: bool = False) -> None:
+    takes_latecomers = True
+
+    def __init__(self, model: Any, budget: int, *, compiled: bool = False) -> None:
         self._model = model
         self._compiled = CompiledSteps(model) if compiled else None
-        self._tree = PrefixTree()
-        self._cache: Any = growing_cache()
-        self._node_of_row: dict[int, int] = {}
+        self._slots = SlotCache(model.device, budget)
 
-    def start(self, prompts: Sequence[Sequence[int]]) -> NextLogits:
-        """Begin one row for each prompt."""
-        self._node_of_row = {row: self._tree.add(prompt)[-1] for row, prompt in enumerate(prompts)}
-        return self._run_from(0)
+    @property
+    def tokens(self) -> int:
+        """How many the cache holds."""
+        return len(self._slots)
 
-    def advance(self, token_of_row: dict[int, int]) -> NextLogits:
-        """Extend the given rows by a token each. The others are finished."""
-        start = len(self._tree)
-        steps = {row: (self._node_of_row[row], token) for row, token in token_of_row.items()}
-        # Always new nodes: an equal one from another prompt has been run already, without its logits.
-        nodes = {step: self._tree.append(*step) for step in dict.fromkeys(steps.values())}
-        self._node_of_row = {row: nodes[step] for row, step in steps.items()}
-        if not self._compiled:
-            return self._run_from(start)
-        logits = self._compiled.run(self._tree, start, [layer.lengthen(len(nodes)) for layer in self._cache.layers])
-        return NextLogits(logits, {row: node - start for row, node in self._node_of_row.items()})
+    def cost(self, text: Sequence[int], joining: Sequence[Sequence[int]]) -> float:
+        """How many more it would hold for this text, after the others that are about to join."""
+        if not joining:
+            return len(text)
+        return 0 if text == joining[-1] else len(text) - shared_length(text, joining[-1])
 
-    def _run_from(self, first: int) -> NextLogits:
-        ends = sorted(set(self._node_of_row.values()))
-        chunks = []
-        for start in range(first, len(self._tree), _PREFILL_TOKENS):
-            stop = min(start + _PREFILL_TOKENS, len(self._tree))
-            wanted = [node for node in ends if start <= node < stop]
-            inputs = self._tree.model_inputs(start, stop, wanted, self._model.dtype, self._model.device)
-            chunks.append(self._model(**inputs, cache=self._cache, use_cache=True).logits[0])
+    def add(self, texts: Texts) -> NextLogits:
+        """Begin these rows, and give their logits."""
+        tree, device = PrefixTree(), self._model.device
+        paths = {text: tree.add(text) for text in dict.fromkeys(map(tuple, texts.values()))}
+        slots = np.array(self._slots.take(len(tree)))
+        self._slots.begin({row: slots[paths[tuple(text)]].tolist() for row, text in texts.items()})
+        ends, chunks = sorted(path[-1] for path in paths.values()), []
+        for start in range(0, len(tree), _PREFILL_TOKENS[device.type]):
+            stop = start + _PREFILL_TOKENS[device.type]
+            layout = layout_of([Chain(slots[path], queries) for path, queries in tree.chains(start, stop)], device)
+            wanted = [node - start for node in ends if start <= node < stop]
+            inputs = model_inputs(self._model, tree.tokens[start:stop], tree.positions[start:stop], layout, wanted)
+            chunks.append(self._run(inputs, slots[start:stop].tolist()))
         index_of_node = {node: index for index, node in enumerate(ends)}
-        logits = torch.cat(chunks) if len(chunks) > 1 else chunks[0]
-        return NextLogits(logits, {row: index_of_node[node] for row, node in self._node_of_row.items()})
+        index_of_row = {row: index_of_node[paths[tuple(text)][-1]] for row, text in texts.items()}
+        return NextLogits(torch.cat(chunks) if len(chunks) > 1 else chunks[0], index_of_row)
+
+    def advance(self, token_of_row: Mapping[int, int]) -> NextLogits:
+        """Extend every row by a token."""
+        paths = self._slots.paths
+        first_to_take: dict[tuple[int, int], int] = {}
+        twin = {row: first_to_take.setdefault((paths[row][-1], token), row) for row, token in token_of_row.items()}
+        rows = list(first_to_take.values())
+        index, slots = {row: number for number, row in enumerate(rows)}, self._slots.take(len(rows))
+        tokens, positions = [token_of_row[row] for row in rows], [len(paths[row]) for row in rows]
+        self._slots.extend({row: slots[index[first]] for row, first in twin.items()})
+        if self._compiled:
+            logits = self._compiled.run(tokens, positions, self._slots.addresses_of(rows), self._slots.stores())
+        else:
+            layout = self._slots.layout_of(rows)
+            logits = self._run(model_inputs(self._model, tokens, positions, layout, range(len(rows))), slots)
+        return NextLogits(logits, {row: index[first] for row, first in twin.items()})
+
+    def drop(self, rows: Collection[int]) -> None:
+        self._slots.drop(rows)
+
+    def _run(self, inputs: dict[str, Any], slots: Sequence[int]) -> torch.Tensor:
+        self._slots.write_to(slots)
+        return self._model(**inputs, cache=self._slots.cache, use_cache=True).logits[0]
 
 
 class PlainDecoder:
-    """Decodes an ordinary batch. Its prompts must be equally long, so that it asks nothing of a model's padding."""
+    """Decodes an ordinary batch, padded on the left, with the model's own cache. Rows leave it, but none joins late."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._ids = torch.empty(0)
-        self._cache: Any = None
-        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in signature(inner.forward).parameters else {}
+    takes_latecomers = False
 
-    def start(self, prompts: Sequence[Sequence[int]]) -> NextLogits:
-        self._ids = torch.tensor(prompts, device=self._model.device)
-        return self._run(range(len(prompts)))
+    def __init__(self, model: Any, batching: PlainBatching) -> None:
+        self._model, self._batching = model, batching
+        self._known = signature(
+            (model.get_base_model() if hasattr(model, "get_base_model") else model).forward
+        ).parameters
+        self._rows: list[int] = []
+        # [rows, tokens]. With a cache, only the mask grows.
+        self._ids = self._mask = torch.empty(0, 0)
+        self._cache: Cache | None = None
 
-    def advance(self, token_of_row: dict[int, int]) -> NextLogits:
-        column = self._ids.new_tensor([[token_of_row.get(row, 0)] for row in range(len(self._ids))])
-        self._ids = torch.cat([self._ids, column], dim=1)
-        return self._run(list(token_of_row))
+    @property
+    def tokens(self) -> int:
+        return len(self._rows) * self._mask.shape[1]
 
-    def _run(self, rows: Sequence[int]) -> NextLogits:
-        if self._cache is None:
-            output = self._model(input_ids=self._ids, use_cache=True, **self._last_only)
-        else:
-            output = self._model(input_ids=self._ids[:, -1:], cache=self._cache, use_cache=True)
+    def cost(self, text: Sequence[int], joining: Sequence[Sequence[int]]) -> float:
+        longest = max(map(len, joining), default=len(text))
+        if self._batching != "padded" and len(text) != longest:
+            return float("inf")
+        return (len(joining) + 1) * max(longest, len(text)) - len(joining) * longest
+
+    def add(self, texts: Texts) -> NextLogits:
+        distinct = {text: index for index, text in enumerate(dict.fromkeys(map(tuple, texts.values())))}
+        longest, device = max(map(len, distinct)), self._model.device
+        self._ids = on_device([[text[0]] * (longest - len(text)) + list(text) for text in distinct], device)
+        self._mask = on_device([[0] * (longest - len(text)) + [1] * len(text) for text in distinct], device)
+        self._cache, self._rows = None, list(texts)
+        logits, index_of_row = self._run(), {row: distinct[tuple(text)] for row, text in texts.items()}
+        self._keep(list(index_of_row.values()))
+        return NextLogits(logits, index_of_row)
+
+    def advance(self, token_of_row: Mapping[int, int]) -> NextLogits:
+        column = on_device([[token_of_row[row]] for row in self._rows], self._model.device)
+        self._ids = torch.cat([self._ids, column], dim=1) if self._cache is None else column
+        self._mask = torch.cat([self._mask, torch.ones_like(column)], dim=1)
+        return NextLogits(self._run(), {row: index for index, row in enumerate(self._rows)})
+
+    def drop(self, rows: Collection[int]) -> None:
+        if rows:
+            kept = [index for index, row in enumerate(self._rows) if row not in rows]
+            self._rows = [self._rows[index] for index in kept]
+            self._keep(kept)
+
+    def _keep(self, indices: list[int]) -> None:
+        index: Any = on_device(indices, self._model.device)
+        self._ids, self._mask = self._ids[index], self._mask[index]
+        if self._cache is not None:
+            self._cache.reorder_cache(index)
+
+    def _run(self) -> torch.Tensor:
+        inputs: dict[str, Any] = {"logits_to_keep": 1}
+        if self._batching == "padded":
+            positions = (self._mask.cumsum(-1) - 1).clamp(min=0)
+            inputs |= {"attention_mask": self._mask, "position_ids": positions[:, -self._ids.shape[1] :]}
+        inputs = {name: value for name, value in inputs.items() if name in self._known}
+        if self._cache is not None:
+            inputs["cache"] = self._cache
+        output = self._model(input_ids=self._ids, use_cache=self._batching != "uncached", **inputs)
         # A model that returns no such cache is given the whole text again.
-        self._cache = getattr(output, "cache", None)
-        return NextLogits(output.logits[:, -1], {row: row for row in rows})
-
-
-# The length limit is no guide to the size, since most answers end far short of it.
-_GROWTH = 1.5
-
-
-def growing_cache() -> Cache:
-    """A key-value cache that is written in place. transformers' own copies all of itself for every token."""
-    return Cache(layer_class_to_replicate=_GrowingLayer)
-
-
-class _GrowingLayer(DynamicLayer):
-    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        super().lazy_initialization(key_states, value_states)
-        self._stores = [states[..., :0, :] for states in (key_states, value_states)]
-
-    def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """All are [1, heads, tokens, width]."""
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        start = self.get_seq_length()
-        self.lengthen(key_states.shape[-2])
-        assert self.keys is not None
-        assert self.values is not None
-        self.keys[..., start:, :], self.values[..., start:, :] = key_states, value_states
-        return self.keys, self.values
-
-    def lengthen(self, tokens: int) -> list[torch.Tensor]:
-        start = self.get_seq_length()
-        stop = start + tokens
-        if stop > self._stores[0].shape[-2]:
-            self._stores = [_enlarged(store[..., :start, :], int(stop * _GROWTH)) for store in self._stores]
-        self.keys, self.values = (store[..., :stop, :] for store in self._stores)
-        return self._stores
-
-
-def _enlarged(filled: torch.Tensor, tokens: int) -> torch.Tensor:
-    store = filled.new_empty(*filled.shape[:-2], tokens, filled.shape[-1])
-    store[..., : filled.shape[-2], :] = filled
-    return store
+        cache = getattr(output, "cache", None)
+        self._cache = cache if isinstance(cache, Cache) else None
+        return output.logits[:, -1]

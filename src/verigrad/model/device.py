@@ -11,9 +11,9 @@ def choose_device(device: str) -> str:
     return device if device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def choose_dtype(dtype: str, device: str, *, adapter: bool) -> str:
-    """Resolve `auto`: bfloat16 for an adapter's base on a GPU that has it natively, and otherwise float32."""
+def choose_dtype(dtype: str, device: str) -> str:
+    """Resolve `auto`: bfloat16 on a GPU that has it natively, and otherwise float32."""
     if dtype != "auto":
         return dtype
     is_native = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bfloat16" if adapter and is_native else "float32"
+    return "bfloat16" if is_native else "float32"

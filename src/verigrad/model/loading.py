@@ -32,7 +32,10 @@ def load_policy(config: TextSettings, *, dequantized: bool = False) -> Policy:
     """With `dequantized`, a base in 4 bits has the same values in ordinary layers."""
     model, lora = config.model, config.lora
     device = choose_device(model.device)
-    dtype = choose_dtype(model.dtype, device, adapter=lora.enabled)
+    dtype = choose_dtype(model.dtype, device)
+    # In bfloat16, trained weights would round most updates away.
+    is_mixed = dtype == "bfloat16" and not lora.enabled
+    dtype = "float32" if is_mixed else dtype
     is_sharded = model.parallel == "fsdp" and ranks.count() > 1
     commit = _commit_of(model)
     if model.quantization and dequantized:
@@ -47,6 +50,7 @@ def load_policy(config: TextSettings, *, dequantized: bool = False) -> Policy:
         revision=commit,
         checkpointing=model.activation_checkpointing,
         shard_on=device if is_sharded else None,
+        mixed_precision=is_mixed,
     )
     if not lora.enabled and max(each.training.learning_rate for each in config.by_phase.values()) > _FAST_FOR_ALL:
         logger.warning("Without an adapter, a training.learning_rate over %g often ruins a model.", _FAST_FOR_ALL)

@@ -5,18 +5,18 @@ Shapes: B rows, T completion positions, N positions that need logits, V the voca
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from verigrad.model.fast.attention import layout_of, model_inputs
 from verigrad.model.fast.prefix_tree import PrefixTree
 from verigrad.model.head import CHUNK_VALUES, Head, HeadKind, fused_logprobs, head_of
+from verigrad.model.tensors import on_device
 from verigrad.types import Exchange
-
-# Past this, an answer or a pair of them shares little, and a tree's mask would grow with the square of its length.
-LONG_TOKENS = 4096
 
 
 class Scores(NamedTuple):
@@ -35,6 +35,8 @@ class Chunk(NamedTuple):
     predictors: torch.Tensor
     tokens: torch.Tensor
     members: torch.Tensor
+    # The same as `members`, for choices that the host makes without waiting for a GPU.
+    members_on_host: torch.Tensor
 
     def scores(self, *, entropy: bool) -> list[torch.Tensor]:
         """[m] log-probabilities, and entropies if they are asked for."""
@@ -82,20 +84,27 @@ class Predictions:
         A chunk has a bounded number of distributions, or with `by_token` of tokens.
         """
 
-        def run(members: torch.Tensor) -> Sequence[torch.Tensor]:
-            predictors = self.predictors[members]
-            first, last = map(int, predictors.aminmax())
+        device, on_host = self.tokens.device, self.predictors.cpu()
+
+        def run(numbers: torch.Tensor) -> Sequence[torch.Tensor]:
+            members = on_device(numbers, device)
+            first, last = map(int, on_host[numbers].aminmax())
             distributions = tempered(self.logits(slice(first, last + 1)), temperature)
-            return compute(Chunk(distributions, predictors - first, self.tokens[members], members))
+            return compute(
+                Chunk(distributions, self.predictors[members] - first, self.tokens[members], members, numbers)
+            )
 
         if len(self.tokens if by_token else self.features) <= self.chunk_size:
-            return run(torch.arange(len(self.tokens), device=self.tokens.device))
-        order = self.predictors.argsort(stable=True)
-        sizes = self.chunk_size if by_token else (self.predictors // self.chunk_size).bincount().tolist()
+            return run(torch.arange(len(self.tokens)))
+        order = on_host.argsort(stable=True)
+        sizes = self.chunk_size if by_token else (on_host // self.chunk_size).bincount().tolist()
         *earlier, last = order.split(sizes)
         # The backward pass computes each chunk again, but for the last, which it starts with.
-        parts = [checkpoint(run, members, use_reentrant=False, preserve_rng_state=False) for members in earlier]
-        return [torch.cat(values).index_select(0, order.argsort()) for values in zip(*parts, run(last), strict=True)]
+        parts = [
+            checkpoint(partial(run, numbers), use_reentrant=False, preserve_rng_state=False) for numbers in earlier
+        ]
+        places = on_device(order.argsort(), device)
+        return [torch.cat(values).index_select(0, places) for values in zip(*parts, run(last), strict=True)]
 
     def at_tokens(self, values: torch.Tensor) -> torch.Tensor:
         """Spread [N] values, one for each distribution, over the [B, T] tokens."""
@@ -125,8 +134,7 @@ def tempered(logits: torch.Tensor, temperature: float) -> torch.Tensor:
 def predict(model: Any, rows: Sequence[Exchange], *, fast: bool, head_kind: HeadKind = "inseparable") -> Predictions:
     """Run a model over prompts and their completions. Unless the head is inseparable, no logits are computed yet."""
     separable = head_kind != "inseparable"
-    is_one_long_text = len(rows) <= 2 and _tokens_in_tree(rows) > LONG_TOKENS
-    inputs, needed, predictors = (_as_tree if fast and not is_one_long_text else _as_padded_batch)(model, rows)
+    inputs, needed, predictors = (_as_tree if fast else _as_padded_batch)(model, rows)
     layer = model.get_output_embeddings()
     read = []
 
@@ -142,20 +150,15 @@ def predict(model: Any, rows: Sequence[Exchange], *, fast: bool, head_kind: Head
         features,
         head_of(model) if separable else torch.nn.Identity(),
         max(1, CHUNK_VALUES[logits.device.type] // logits.shape[-1]),
-        torch.tensor(predictors, device=logits.device),
-        torch.tensor([token for row in rows for token in row.completion_ids], device=logits.device),
+        on_device(predictors, logits.device),
+        on_device([token for row in rows for token in row.completion_ids], logits.device),
         [len(row.completion_ids) for row in rows],
         layer if fast and head_kind == "linear" else None,
     )
 
 
-def _tokens_in_tree(rows: Sequence[Exchange]) -> int:
-    """An upper bound on a prefix tree's size, in which only whole prompts count as shared."""
-    return sum(map(len, {tuple(row.prompt_ids) for row in rows})) + sum(len(row.completion_ids) - 1 for row in rows)
-
-
 # The model's arguments, the index that leaves [N, ...] of its output, and each token's row among those N.
-_Layout = tuple[dict[str, Any], torch.Tensor | int, list[int]]
+_Layout = tuple[dict[str, Any], tuple[torch.Tensor, ...] | int, list[int]]
 
 
 def _as_tree(model: Any, rows: Sequence[Exchange]) -> _Layout:
@@ -166,7 +169,8 @@ def _as_tree(model: Any, rows: Sequence[Exchange]) -> _Layout:
         # The last token predicts nothing, so it is not run.
         path = tree.add([*prompt, *completion[:-1]])
         predictors += [needed.setdefault(node, len(needed)) for node in path[len(prompt) - 1 :]]
-    return tree.model_inputs(0, len(tree), list(needed), model.dtype, model.device), 0, predictors
+    layout = layout_of(tree.chains(0, len(tree)), model.device)
+    return model_inputs(model, tree.tokens, tree.positions, layout, list(needed)), 0, predictors
 
 
 def _as_padded_batch(model: Any, rows: Sequence[Exchange]) -> _Layout:
@@ -174,6 +178,7 @@ def _as_padded_batch(model: Any, rows: Sequence[Exchange]) -> _Layout:
     ids = pad_sequence(sequences, batch_first=True)
     present = completion_mask([len(sequence) for sequence in sequences])
     in_prompt = torch.arange(ids.shape[1]) < torch.tensor([len(row.prompt_ids) - 1 for row in rows])[:, None]
-    inputs = {"input_ids": ids.to(model.device), "attention_mask": present.long().to(model.device)}
-    needed = present & ~in_prompt
-    return inputs, needed.to(model.device), list(range(int(needed.sum())))
+    ids, needed = on_device(ids, model.device), (present & ~in_prompt).nonzero()
+    # The padding comes last, where no token sees it. A mask that hid it would rule out the causal kernels.
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    return inputs, tuple(on_device(needed.T, model.device)), list(range(len(needed)))

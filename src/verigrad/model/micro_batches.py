@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 import torch
 
 from verigrad.model.fast.prefix_tree import shared_length
-from verigrad.model.logprobs import LONG_TOKENS
 from verigrad.model.policy import Policy
 from verigrad.types import Exchange
 from verigrad.util import ranks
@@ -51,7 +50,7 @@ def micro_batches(rows: Rows, budget: int, *, shared_prefixes: bool, enough: int
 
     A prompt's rows are split only if they exceed the budget by themselves.
     Where prefixes are shared, a long prompt's answers still have half of the budget, since each one computes the
-    prompt again. That stops where a tree's mask would be too large. One grows past `enough` only to save work.
+    prompt again. One grows past `enough` only to save work.
     """
     sides = list(map(_sides, rows))
     prompts = [tuple(row[0].prompt_ids) for row in sides]
@@ -74,7 +73,7 @@ def micro_batches(rows: Rows, budget: int, *, shared_prefixes: bool, enough: int
     parts: list[list[int]] = []
     for prompt, members in itertools.groupby(order, key=prompts.__getitem__):
         group = list(members)
-        limit = max(budget, min(len(prompt) + budget // 2, LONG_TOKENS)) if shared_prefixes else budget
+        limit = max(budget, len(prompt) + budget // 2) if shared_prefixes else budget
         for unit in [group] if cost(group) <= limit else [[row] for row in group]:
             if parts and takes(parts[-1], unit, limit):
                 parts[-1] += unit

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from verigrad.model.decoding import PlainDecoder, TreeDecoder
+from verigrad.model.decoding import PlainBatching, PlainDecoder, TreeDecoder
 from verigrad.model.head import kind_of_head
 from verigrad.model.layers import PassSynchronizer
 from verigrad.model.logprobs import Predictions, Scores, predict
+from verigrad.model.precision import precision_of
 from verigrad.types import Exchange, Weights
 
 
@@ -42,12 +43,13 @@ class Policy:
         *,
         fast: bool,
         compiled: bool = False,
+        plain_batching: PlainBatching = "equal",
         synchronizer: PassSynchronizer | None = None,
     ) -> None:
         # Training stays in evaluation mode too: dropout would make one completion score two ways.
         self.model = model.eval()
         self.tokenizer = tokenizer
-        self.fast, self.compiled = fast, compiled
+        self.fast, self.compiled, self.plain_batching = fast, compiled, plain_batching
         self.has_adapter = isinstance(model, PeftModel)
         self.is_sharded = synchronizer is not None
         self._synchronizer = synchronizer
@@ -79,9 +81,16 @@ class Policy:
     def predict(self, rows: Sequence[Exchange]) -> Predictions:
         return predict(self.model, rows, fast=self.fast, head_kind=self.head_kind)
 
-    def decoder(self) -> TreeDecoder | PlainDecoder:
-        """A new decoder, for one batch."""
-        return TreeDecoder(self.model, compiled=self.compiled) if self.fast else PlainDecoder(self.model)
+    @property
+    def dtype(self) -> torch.dtype:
+        """What it computes in."""
+        return precision_of(self.model)
+
+    def decoder(self, budget: int) -> TreeDecoder | PlainDecoder:
+        """A new decoder, whose cache will seldom hold more than `budget` tokens."""
+        if self.fast:
+            return TreeDecoder(self.model, budget, compiled=self.compiled)
+        return PlainDecoder(self.model, self.plain_batching)
 
     def weights(self) -> Weights:
         """A float32 copy of the trained weights."""

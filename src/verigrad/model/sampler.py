@@ -1,17 +1,19 @@
 """What every sampler takes, and the sampler that uses the trainer's own model, in this process and any other ranks."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections import defaultdict, deque
+from collections.abc import Collection, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from random import Random
 from typing import Protocol
 
 import torch
 
-from verigrad.model.fast.prefix_tree import shared_length
+from verigrad.model.decoding import NextLogits
 from verigrad.model.logprobs import tempered
 from verigrad.model.policy import Policy
+from verigrad.model.tensors import on_device
 from verigrad.types import Completion, StopReason
 from verigrad.util import ranks
 from verigrad.util.errors import DivergedError
@@ -66,11 +68,7 @@ class StoppingCriteria:
         return "length"
 
 
-# Decoding a few rows at a time is slow, so an answer counts as no longer than this when its group is split.
-_COUNTED_ANSWER_TOKENS = 128
-
-
-@dataclass
+@dataclass(eq=False)
 class _Row:
     prompt_ids: tuple[int, ...]
     # The request without its prompt and seed: rows that have the same one are drawn together.
@@ -79,6 +77,10 @@ class _Row:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     stop_reason: StopReason = "length"
+
+    @property
+    def text(self) -> tuple[int, ...]:
+        return (*self.prompt_ids, *self.ids) if self.ids else self.prompt_ids
 
 
 class LocalSampler:
@@ -89,7 +91,6 @@ class LocalSampler:
         self._policy = policy
         self._is_alone = is_alone
         self._budget = TokenBudget(batch_tokens, "sampler.batch_tokens", can_retry=not policy.is_sharded)
-        self._end_tokens = policy.end_token_ids
 
     def sample(self, requests: Sequence[Request], limits: Limits) -> list[list[Completion]]:
         if self._is_alone or ranks.count() == 1:
@@ -113,61 +114,95 @@ class LocalSampler:
             groups.append([_Row(request.prompt_ids, settings, rng) for rng in rngs])
         # FSDP keeps the tensors that it gathers into, and those made in inference mode could not be trained with.
         with torch.no_grad() if self._policy.is_sharded else torch.inference_mode():
-            for batch in self._batches([row for group in groups for row in group], limits, budget):
-                self._decode(batch, limits)
+            _Scheduler(self._policy, list(itertools.chain(*groups)), limits, budget).run()
         return [[Completion(row.ids, row.logprobs, row.stop_reason) for row in group] for group in groups]
 
-    def _batches(self, rows: list[_Row], limits: Limits, budget: int) -> Iterator[list[_Row]]:
-        """Cut rows into batches within the budget. Rows with one prompt stay together, beside similar prompts."""
-        by_prompt: dict[tuple[int, ...], list[_Row]] = defaultdict(list)
-        for row in rows:
-            by_prompt[row.prompt_ids].append(row)
-        batch: list[_Row] = []
-        tokens = 0
-        size = max(1, budget // min(limits.max_new_tokens, _COUNTED_ANSWER_TOKENS))
-        parts = [
-            (ids, all_[i : i + size]) for ids, all_ in sorted(by_prompt.items()) for i in range(0, len(all_), size)
-        ]
-        for prompt, group in parts:
-            cost = len(prompt) + len(group) * limits.max_new_tokens
-            shared = shared_length(batch[-1].prompt_ids, prompt) if batch else 0
-            if batch and (not self._policy.fast or tokens + cost - shared > budget):
-                yield batch
-                batch, tokens, shared = [], 0, 0
-            batch += group
-            tokens += cost - shared
-        if batch:
-            yield batch
 
-    def _decode(self, rows: list[_Row], limits: Limits) -> None:
-        decoder = self._policy.decoder()
-        stopping = StoppingCriteria(self._policy, limits)
-        logits, index_of_row = decoder.start([row.prompt_ids for row in rows])
-        for length in range(1, limits.max_new_tokens + 1):
-            if not logits.amax(-1).isfinite().all():
-                raise DivergedError("the model's output")
-            may_stop = length > limits.min_new_tokens
-            alike: dict[Request, list[int]] = defaultdict(list)
-            for number in index_of_row:
-                alike[rows[number].settings].append(number)
-            for settings, numbers in alike.items():
-                tokens, logprobs = choose_tokens(
-                    logits,
-                    [index_of_row[number] for number in numbers],
-                    [rows[number].rng.random() for number in numbers],
-                    settings,
-                    banned=() if may_stop else self._end_tokens,
-                )
-                for number, token, logprob in zip(numbers, tokens, logprobs, strict=True):
-                    rows[number].ids.append(token)
-                    rows[number].logprobs.append(logprob)
-                    rows[number].stop_reason = stopping.reason(rows[number].ids)
-            unfinished = {
-                number: rows[number].ids[-1] for number in index_of_row if rows[number].stop_reason == "length"
-            }
-            if not unfinished or length == limits.max_new_tokens:
-                return
-            logits, index_of_row = decoder.advance(unfinished)
+# Each row has a whole vocabulary of logits at every step.
+_MOST_ROWS = {"cpu": 256, "cuda": 1024}
+# The length that an answer is taken to have until some have finished, and the least after that.
+_FIRST_GUESS, _LEAST_GUESS = 128, 32
+# An answer that goes on is taken to get this much longer.
+_STILL_TO_GROW = 1.5
+# A pass over new prompts holds up the rows that are running, so they wait until this share of the batch is free.
+_WORTH_A_PASS = 0.25
+
+
+class _Scheduler:
+    """Continuous batching: rows begin as room comes free, and the latest wait again if the others outgrow the budget.
+
+    It learns nothing from one call for the next, so a resumed run makes the same batches.
+    """
+
+    def __init__(self, policy: Policy, rows: Sequence[_Row], limits: Limits, budget: int) -> None:
+        self._decoder, self._stopping = policy.decoder(budget), StoppingCriteria(policy, limits)
+        self._end_tokens, self._limits, self._budget = policy.end_token_ids, limits, budget
+        self._most_rows = _MOST_ROWS[policy.model.device.type]
+        # Equal prompts are side by side, and like ones near: by their beginnings if those are shared, or their lengths.
+        self._rows = sorted(rows, key=lambda row: (0 if policy.fast else len(row.prompt_ids), row.prompt_ids))
+        self._waiting = deque(range(len(rows)))
+        # In the order that they began. Each has drawn a token that the decoder has yet to be given.
+        self._running: dict[int, _Row] = {}
+        self._finished = self._finished_tokens = 0
+
+    def run(self) -> None:
+        while self._waiting or self._running:
+            if joining := self._admit():
+                self._draw(self._decoder.add(joining))
+            while len(self._running) > 1 and self._decoder.tokens + len(self._running) > self._budget:
+                # It keeps its tokens, and reads them as part of its prompt when it begins again.
+                latest, _ = self._running.popitem()
+                self._decoder.drop([latest])
+                self._waiting.appendleft(latest)
+            if self._running:
+                self._draw(self._decoder.advance({number: row.ids[-1] for number, row in self._running.items()}))
+
+    def _admit(self) -> dict[int, tuple[int, ...]]:
+        """Move the waiting rows that fit to those that run, and give their texts."""
+        if not self._waiting or (self._running and not self._decoder.takes_latecomers):
+            return {}
+        room: float = self._budget - self._decoder.tokens - sum(map(self._expected_growth, self._running.values()))
+        places = self._most_rows - len(self._running)
+        if self._running and min(room / self._budget, places / self._most_rows) < _WORTH_A_PASS:
+            return {}
+        numbers: list[int] = []
+        texts: list[tuple[int, ...]] = []
+        while self._waiting and len(numbers) < places:
+            row = self._rows[self._waiting[0]]
+            room -= self._decoder.cost(row.text, texts) + self._expected_growth(row)
+            if room < 0 and self._running:
+                break
+            numbers.append(self._waiting.popleft())
+            texts.append(row.text)
+            self._running[numbers[-1]] = row
+        return dict(zip(numbers, texts, strict=True))
+
+    def _expected_growth(self, row: _Row) -> float:
+        usual = max(_LEAST_GUESS, self._finished_tokens / self._finished) if self._finished else _FIRST_GUESS
+        length = max(usual, self._limits.min_new_tokens, _STILL_TO_GROW * len(row.ids))
+        return min(length, self._limits.max_new_tokens) - len(row.ids)
+
+    def _draw(self, found: NextLogits) -> None:
+        """Give each of these rows its next token, and let go of those that it finishes."""
+        alike: dict[tuple[Request, bool], list[int]] = defaultdict(list)
+        for number in found.index_of_row:
+            row = self._rows[number]
+            alike[row.settings, len(row.ids) >= self._limits.min_new_tokens].append(number)
+        finished = []
+        for (settings, may_stop), numbers in alike.items():
+            index = [found.index_of_row[number] for number in numbers]
+            uniforms = [self._rows[number].rng.random() for number in numbers]
+            drawn = choose_tokens(found.logits, index, uniforms, settings, banned=() if may_stop else self._end_tokens)
+            for number, token, logprob in zip(numbers, *drawn, strict=True):
+                row = self._rows[number]
+                row.ids.append(token)
+                row.logprobs.append(logprob)
+                row.stop_reason = self._stopping.reason(row.ids)
+                if row.stop_reason != "length" or len(row.ids) == self._limits.max_new_tokens:
+                    finished.append(number)
+        self._finished += len(finished)
+        self._finished_tokens += sum(len(self._running.pop(number).ids) for number in finished)
+        self._decoder.drop(finished)
 
 
 _STRETCH = 128
@@ -181,14 +216,23 @@ def choose_tokens(
     Inverting the cumulative distribution at the row's own uniform number is much quicker than
     `torch.multinomial`, and makes a sample independent of what else is in the batch.
     """
-    used, inverse = torch.tensor(index, device=logits.device).unique(return_inverse=True)
-    logprobs = tempered((logits if len(used) == len(logits) else logits[used]).float(), request.temperature or 1.0)
-    allowed = logprobs.index_fill(1, used.new_tensor(list(banned)), -torch.inf).log_softmax(-1) if banned else logprobs
+    device, used = logits.device, {number: place for place, number in enumerate(sorted(set(index)))}
+    inverse = on_device([used[number] for number in index], device)
+    if len(used) < len(logits):
+        logits = logits[on_device(list(used), device)]
+    logprobs = allowed = tempered(logits.float(), request.temperature or 1.0)
+    if banned:
+        allowed = logprobs.index_fill(1, on_device(list(banned), device), -torch.inf).log_softmax(-1)
     if request.temperature == 0:
         tokens = allowed.argmax(-1)[inverse]
     else:
         tokens = _invert(_truncate(allowed.exp(), request.top_k, request.top_p), inverse, uniforms)
-    return tokens.tolist(), logprobs[inverse, tokens].tolist()
+    tokens = tokens.clamp(max=logits.shape[-1] - 1)
+    # The one time in a step that the host waits for a GPU.
+    chosen, found = torch.stack([tokens.double(), logprobs[inverse, tokens].double()]).tolist()
+    if any(map(math.isnan, found)):
+        raise DivergedError("the model's output")
+    return list(map(int, chosen)), found
 
 
 def _invert(probabilities: torch.Tensor, rows: torch.Tensor, uniforms: Sequence[float]) -> torch.Tensor:
@@ -197,7 +241,7 @@ def _invert(probabilities: torch.Tensor, rows: torch.Tensor, uniforms: Sequence[
     if missing:
         probabilities = torch.nn.functional.pad(probabilities, (0, missing))
     stretches = probabilities.unflatten(-1, (-1, _STRETCH))
-    found, left = _locate(stretches.sum(-1)[rows], torch.tensor(uniforms, dtype=torch.float64, device=rows.device))
+    found, left = _locate(stretches.sum(-1)[rows], on_device(uniforms, rows.device, torch.float64))
     return found * _STRETCH + _locate(stretches[rows, found], left)[0]
 
 
@@ -206,7 +250,8 @@ def _locate(masses: torch.Tensor, shares: torch.Tensor) -> tuple[torch.Tensor, t
     ends = masses.cumsum(-1, dtype=torch.float64)
     # Short of the whole, which would lie past the last column that has any mass.
     targets = shares.clamp(0, 1 - 1e-15)[:, None] * ends[:, -1:]
-    found = torch.searchsorted(ends, targets, right=True)
+    # Masses that are not numbers would be found past the end.
+    found = torch.searchsorted(ends, targets, right=True).clamp(max=masses.shape[-1] - 1)
     return found[:, 0], (1 - (ends.gather(1, found) - targets) / masses.gather(1, found))[:, 0]
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from verigrad.algorithms.embedding_attack import EmbeddingAttack, Pgd, embedding_size
 from verigrad.algorithms.robustness import Robustness
+from verigrad.model.budgets import batch_tokens
 from verigrad.model.micro_batches import micro_batches_for
 from verigrad.model.renderer import PromptTooLongError
 from verigrad.model.sampler import LocalSampler, Request
@@ -110,7 +111,7 @@ def _attacked(runtime: TextRuntime, tasks: Sequence[Row]) -> Iterator[TextRuntim
     radius, steps = config.evaluation.epsilon * scale, int(usual.pgd_steps.start)
     pgd = Pgd(radius, width, steps, usual.step_size, temperature=1.0, seed=config.evaluation_seed)
     # No server and no other rank has the shifts.
-    sampler = LocalSampler(policy, config.sampler.batch_tokens, is_alone=True)
+    sampler = LocalSampler(policy, batch_tokens(policy, config), is_alone=True)
     ordered = sorted((runtime.renderer.prompt_ids(task), task["id"]) for task in tasks)
     for first in range(0, len(ordered), _ATTACKED_AT_ONCE):
         prompts = {name: prompt for prompt, name in ordered[first : first + _ATTACKED_AT_ONCE]}

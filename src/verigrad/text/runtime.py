@@ -11,6 +11,7 @@ from verigrad.algorithms.registry import blaming
 from verigrad.config.text_settings import TextSettings
 from verigrad.envs.rewards.judge import Judge
 from verigrad.loop.runtime import Stages
+from verigrad.model.budgets import batch_tokens
 from verigrad.model.loading import load_policy
 from verigrad.model.renderer import Renderer
 from verigrad.model.sampler import LocalSampler, Request, Sampler
@@ -97,7 +98,7 @@ class TextRuntime:
         if config.sampler.name == "vllm":
             work = self._folder.work if self._folder and not self._read_only else None
             return Actor(VllmSampler(policy, self.pipeline, work), self._for_training)
-        return Actor(LocalSampler(policy, config.sampler.batch_tokens), self._for_training)
+        return Actor(LocalSampler(policy, batch_tokens(policy, config)), self._for_training)
 
     @cached_property
     def judge(self) -> Judge:

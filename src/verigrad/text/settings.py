@@ -135,8 +135,6 @@ class TextPipeline(TextSettings):
 
     def _model_conflicts(self) -> dict[tuple[str, ...], str]:
         model = self.model
-        if not self.lora.enabled and model.dtype == "bfloat16":
-            return {("lora", "enabled"): "bfloat16 would round most updates away. Use model.dtype: float32"}
         if not self.lora.enabled and model.quantization:
             return {("model", "quantization"): "weights in 4 bits cannot be trained, so it needs lora.enabled"}
         if model.parallel == "fsdp" and (model.quantization or not self.lora.enabled):

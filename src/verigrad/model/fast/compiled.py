@@ -7,7 +7,6 @@ import ctypes
 import shutil
 import subprocess
 import tempfile
-from array import array
 from collections.abc import Sequence
 from ctypes import POINTER, Structure, byref, c_char_p, c_float, c_long, c_void_p
 from functools import cache
@@ -17,7 +16,7 @@ from typing import Any
 import torch
 from peft.tuners import lora
 
-from verigrad.model.fast.prefix_tree import PrefixTree, windows_of
+from verigrad.model.fast.attention import windows_of
 
 _FLAGS = ("-O3", "-march=native", "-fopenmp")
 _ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
@@ -52,7 +51,7 @@ _Model = _structure(
     (_Norm, "norm"),
     (_Linear, "head"),
 )
-_Rows = _structure((c_void_p, "parents"), (c_long, "first count tiles"), (c_void_p, "cosines sines"))
+_Rows = _structure((c_void_p, "paths positions"), (c_long, "count tiles"), (c_void_p, "cosines sines"))
 
 
 class CompileError(Exception):
@@ -114,32 +113,39 @@ class CompiledSteps:
         norm, head = self._norm(self._backbone.norm), self._linear(model.get_output_embeddings())
         self._model = _Model(self._layers, len(layers), attention.head_dim, widest, attention.scaling, norm, head)
 
-    def run(self, tree: PrefixTree, first: int, stores: Sequence[Sequence[torch.Tensor]]) -> torch.Tensor:
-        """The logits of the nodes from `first` on, of which none is another's ancestor.
+    def run(
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        paths: Sequence[int],
+        stores: Sequence[Sequence[torch.Tensor]],
+    ) -> torch.Tensor:
+        """The logits after each row's new token. `paths` are the addresses of the rows' slots, that token's included.
 
-        `stores` has each layer's keys and values, with the earlier nodes' entries and room for these.
+        `stores` has each layer's keys and values, with the earlier tokens' entries and room for these.
         """
         for layer, (keys, values) in zip(self._layers, stores, strict=True):
             layer.keys, layer.values, layer.capacity = keys.data_ptr(), values.data_ptr(), keys.shape[-2]
-        parents = array("l", tree.parents)
-        logits = stores[0][0].new_empty(len(tree) - first, self._model.head.base.outputs)
-        for number, part in enumerate(logits.split(_ROWS)):
-            self._run_into(part, tree, parents.buffer_info()[0], first + number * _ROWS)
+        logits = stores[0][0].new_empty(len(tokens), self._model.head.base.outputs)
+        rows = torch.tensor([tokens, positions, paths]).split(_ROWS, dim=1)
+        for part, own in zip(logits.split(_ROWS), rows, strict=True):
+            self._run_into(part, *own)
         return logits
 
-    def _run_into(self, logits: torch.Tensor, tree: PrefixTree, parents: int, first: int) -> None:
+    def _run_into(
+        self, logits: torch.Tensor, tokens: torch.Tensor, positions: torch.Tensor, paths: torch.Tensor
+    ) -> None:
         count = len(logits)
         lanes = self._library.lanes()
         tiles = -(-count // lanes)
-        nodes = slice(first, first + count)
-        embeddings = self._backbone.embed_tokens.weight[tree.tokens[nodes]]
-        angles = self._backbone.rotary_emb(embeddings, torch.tensor([tree.positions[nodes]]))
+        embeddings = self._backbone.embed_tokens.weight[tokens]
+        angles = self._backbone.rotary_emb(embeddings, positions[None])
         states, cosines, sines = (
             torch.nn.functional.pad(each.reshape(count, -1).T, (0, tiles * lanes - count)).contiguous()
             for each in (embeddings, *angles)
         )
         scratch, found = (logits.new_empty(size, tiles * lanes) for size in (5 * self._model.widest, logits.shape[1]))
-        rows = _Rows(parents, first, count, tiles, cosines.data_ptr(), sines.data_ptr())
+        rows = _Rows(paths.data_ptr(), positions.data_ptr(), count, tiles, cosines.data_ptr(), sines.data_ptr())
         buffers = states.data_ptr(), scratch.data_ptr(), found.data_ptr()
         self._library.decode_step(byref(self._model), byref(rows), *buffers, torch.get_num_threads())
         logits.copy_(found.T[:count])

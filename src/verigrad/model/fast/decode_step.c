@@ -27,13 +27,13 @@ typedef struct { const float *weight; float epsilon; } Norm;
 typedef struct {
     Norm before_attention, of_query, of_key, before_mlp;
     Linear query, key, value, output, gate, up, down;
-    // [head of keys][capacity][head_width], with an entry for each node of the tree.
+    // [head of keys][capacity][head_width], with an entry for each slot.
     float *keys, *values;
     long capacity;
 } Layer;
 typedef struct { const Layer *layers; long depth, head_width, widest; float scale; Norm norm; Linear head; } Model;
-// The rows are the nodes from `first` on. `tiles` vectors hold one feature of all of them.
-typedef struct { const long *parents; long first, count, tiles; const Vector *cosines, *sines; } Rows;
+// A row's path has the slots of its tokens, up to its position. `tiles` vectors hold one feature of all the rows.
+typedef struct { const long **paths, *positions; long count, tiles; const Vector *cosines, *sines; } Rows;
 
 static inline Vector choose(Integers mask, float chosen, Vector otherwise) {
     return (Vector)((mask & (Integers)((Vector){0} + chosen)) | (~mask & (Integers)otherwise));
@@ -121,8 +121,8 @@ static void rotate(Vector *x, long heads, long width, const Rows *rows) {
         }
 }
 
-// One row's `group` heads, which share their keys, over its node and that node's ancestors. The query is overwritten.
-static void attend_row(const Model *model, const Rows *rows, long node, long group, float *query, const float *keys,
+// One row's `group` heads, which share their keys, over its path. The query is overwritten.
+static void attend_row(const Model *model, const Rows *rows, long row, long group, float *query, const float *keys,
                        const float *values) {
     const long width = model->head_width, size = width / LANES, stride = rows->tiles * LANES;
     Vector queries[group][size], sums[group][size], masses[group];
@@ -133,14 +133,12 @@ static void attend_row(const Model *model, const Rows *rows, long node, long gro
         for (long k = 0; k < width; k++)
             ((float *)queries[head])[k] = query[(head * width + k) * stride] * model->scale;
     }
-    while (node >= 0) {
-        // The next LANES nodes. Past the root the last is repeated, with no weight.
+    for (long last = rows->positions[row]; last >= 0; last -= LANES) {
+        // The next LANES tokens, going back. Past the first it is repeated, with no weight.
         long places[LANES];
         Vector is_real;
-        for (int j = 0; j < LANES; j++) {
-            is_real[j] = node >= 0, places[j] = node >= 0 ? node * width : places[j - 1];
-            if (node >= 0) node = rows->parents[node];
-        }
+        for (int j = 0; j < LANES; j++)
+            is_real[j] = j <= last, places[j] = rows->paths[row][j <= last ? last - j : 0] * width;
         for (long head = 0; head < group; head++) {
             Vector products[LANES] = {0}, scores;
             for (long k = 0; k < size; k++)
@@ -179,13 +177,14 @@ static void attend(const Model *model, const Layer *layer, const Rows *rows, Vec
 #pragma omp for collapse(2) schedule(static)
     for (long head = 0; head < key_heads; head++)
         for (long row = 0; row < rows->count; row++) {
-            const long node = rows->first + row, start = head * layer->capacity * width, group = heads / key_heads;
+            const long slot = rows->paths[row][rows->positions[row]];
+            const long start = head * layer->capacity * width, group = heads / key_heads;
             float *keys = layer->keys + start, *values = layer->values + start;
             for (long k = 0; k < width; k++) {
-                keys[node * width + k] = ((float *)key)[(head * width + k) * stride + row];
-                values[node * width + k] = ((float *)value)[(head * width + k) * stride + row];
+                keys[slot * width + k] = ((float *)key)[(head * width + k) * stride + row];
+                values[slot * width + k] = ((float *)value)[(head * width + k) * stride + row];
             }
-            attend_row(model, rows, node, group, (float *)query + head * group * width * stride + row, keys, values);
+            attend_row(model, rows, row, group, (float *)query + head * group * width * stride + row, keys, values);
         }
 }
 

@@ -170,8 +170,11 @@ def use_lean_adapters(model: Any) -> None:
 def _adapted(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
     down, up = layer.lora_A["default"], layer.lora_B["default"]
     is_as_made = layer.active_adapters == ["default"] and not (layer.disable_adapters or layer.merged)
-    if not is_as_made or inputs.dtype != down.weight.dtype:
+    if not is_as_made:
         return lora.Linear.forward(layer, inputs)
-    outputs, narrow = layer.base_layer(inputs), linear(inputs, down.weight)
-    both = outputs.flatten(0, -2).addmm(narrow.flatten(0, -2), up.weight.T, alpha=layer.scaling["default"])
+    # Mixed precision: the adapter's weights stay in float32, and its products are made as the base's are.
+    outputs = layer.base_layer(inputs)
+    narrow = linear(inputs.to(outputs.dtype), down.weight.to(outputs.dtype))
+    scale = layer.scaling["default"]
+    both = outputs.flatten(0, -2).addmm(narrow.flatten(0, -2), up.weight.to(outputs.dtype).T, alpha=scale)
     return both.view(outputs.shape)

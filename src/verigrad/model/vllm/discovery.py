@@ -48,7 +48,7 @@ def _choose(config: AnyText) -> tuple[str, str]:
     if config.lora.enabled:
         from verigrad.model.device import choose_dtype
 
-        if choose_dtype(config.model.dtype, "cuda", adapter=True) == "float32":
+        if choose_dtype(config.model.dtype, "cuda") == "float32":
             return "local", "vLLM takes no adapter in float32 on a GPU"
     return "vllm", "it is installed and there is a GPU"
 

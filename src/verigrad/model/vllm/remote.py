@@ -16,6 +16,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from verigrad.config.text_settings import TextSettings
+from verigrad.model.budgets import micro_batch_tokens
 from verigrad.model.build import load_dequantized
 from verigrad.model.micro_batches import ask_for_logprobs
 from verigrad.model.policy import Policy
@@ -58,7 +59,7 @@ class VllmSampler:
         self._policy, self._config, self._settings, self._work = policy, config, config.sampler.vllm, work
         # A resumed run knows its earlier adapters by this, and leaves those of other runs alone.
         self._owner = "verigrad-" + digest(socket.gethostname(), str(work.resolve() if work else uuid.uuid4()))
-        tokens = config.training.micro_batch_tokens
+        tokens = micro_batch_tokens(policy, config)
         self._budget = TokenBudget(tokens, "training.micro_batch_tokens", can_retry=not policy.is_sharded)
         self._started = contextlib.ExitStack()
         weakref.finalize(self, self._started.close)

@@ -1,15 +1,13 @@
 """The time and memory that a run will need, scaled up from the tokens that the probe computed."""
 
 import itertools
-import os
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from statistics import fmean
 
-import torch
-
 from verigrad.algorithms.robustness import Robustness
+from verigrad.model.budgets import batch_tokens, cache_bytes_a_token, total_memory
 from verigrad.model.fast.prefix_tree import shared_length
 from verigrad.store.tables import make_table
 from verigrad.text.checks.answers import TOKENS_A_CALL, Probe
@@ -24,7 +22,8 @@ _A_DAY = 86400
 
 def check_cost(runtime: TextRuntime, found: Probe) -> Iterator[Finding]:
     """Trains on a little, so the runtime is of no use after."""
-    seconds, in_sampling = _Estimate(runtime, found), _memory(runtime)[0] + unfilled_cache(runtime)
+    seconds, device = _Estimate(runtime, found), runtime.learner.device
+    in_sampling = peak_memory(device) + unfilled_cache(runtime)
     config, a_round = runtime.pipeline, seconds.a_round()
     validations = 1 + -(-config.total_rounds // config.evaluation.every)
     scoring = validations * seconds.scoring("validation", 0)
@@ -43,13 +42,12 @@ def check_cost(runtime: TextRuntime, found: Probe) -> Iterator[Finding]:
         "To shorten it, lower rounds, sampler.max_new_tokens or evaluation.size." if total > _A_DAY else "",
         alarm=False,
     )
-    in_training, room = _memory(runtime)
-    peak = max(in_sampling, in_training)
+    peak, room = max(in_sampling, peak_memory(device)), total_memory(device)
     is_tight = peak > _NEARLY_FULL * room
     yield Finding(
         "memory",
         f"The run will need about {peak / 2**30:.1f} GiB.",
-        f"That is for a full batch of answers or a training step, and the {runtime.learner.device.type.upper()} has "
+        f"That is for a full batch of answers or a training step, and the {device.type.upper()} has "
         f"{room / 2**30:.0f} GiB. Prefect adds about 0.3 GiB.",
         "Lower training.micro_batch_tokens and sampler.batch_tokens, or use a smaller model." if is_tight else "",
         alarm=is_tight,
@@ -90,7 +88,7 @@ class _Estimate:
         runtime = self._runtime
         rows: list[Episode] = []
         for episode in sorted(itertools.chain(*self._groups), key=lambda each: list(each.prompt_ids)):
-            if len(rows) > 1 and self._tokens_of([*rows, episode]) > runtime.config.training.micro_batch_tokens:
+            if len(rows) > 1 and self._tokens_of([*rows, episode]) > runtime.learner.budget.tokens:
                 break
             rows.append(episode)
         # Whatever their verdicts, every algorithm gets what it needs to compute all of them.
@@ -131,21 +129,10 @@ class _Estimate:
 
 def unfilled_cache(runtime: TextRuntime) -> int:
     """Bytes of keys and values that a full batch of the local sampler holds, beyond those of the probe's calls."""
-    sampler, model = runtime.config.sampler, runtime.learner.policy.model
-    if sampler.name != "local" or runtime.config.algorithm.given:
+    config, policy = runtime.config, runtime.learner.policy
+    if config.sampler.name != "local" or config.algorithm.given:
         return 0
-    shape = model.config.get_text_config()
-    heads = getattr(shape, "num_attention_heads", 0)
-    width = getattr(shape, "head_dim", None) or shape.hidden_size // max(heads, 1)
-    a_token = 2 * shape.num_hidden_layers * (getattr(shape, "num_key_value_heads", None) or heads) * width
-    return int(max(0, sampler.batch_tokens - TOKENS_A_CALL) * a_token * model.dtype.itemsize)
-
-
-def _memory(runtime: TextRuntime) -> tuple[int, int]:
-    """The peak so far, and what the device has, in bytes."""
-    if (device := runtime.learner.policy.model.device).type == "cuda":
-        return peak_memory(device), torch.cuda.get_device_properties(device).total_memory
-    return peak_memory(device), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(0, batch_tokens(policy, config) - TOKENS_A_CALL) * cache_bytes_a_token(policy)
 
 
 def _duration(seconds: float) -> str:

@@ -1,0 +1,18 @@
+"""Hand a GPU its work without waiting for it, and in few shapes."""
+
+from typing import Any
+
+import torch
+
+_SHORTEST = 64
+
+
+def on_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:
+    """Copy numbers from the host. An ordinary copy would first wait until the GPU has done all that it was given."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
+
+
+def padded_length(length: int) -> int:
+    """Round up to one of 64, 96, 128, 192, 256 and so on, so that kernels and the allocator meet few shapes."""
+    step = 2 ** max(0, (length - 1).bit_length() - 2)
+    return max(_SHORTEST, -(-length // step) * step)
