@@ -15,11 +15,13 @@ from typing import Any
 import torch
 from random_models import SIZES, backward, learner_for, random_policy
 
+from verigrad.model.budgets import batch_tokens
 from verigrad.model.device import choose_device, choose_dtype
 from verigrad.model.policy import Policy
 from verigrad.model.sampler import Limits, LocalSampler, Request
 from verigrad.types import Episode
 
+_WARM_UP_TOKENS = 8
 # Samples, and returns the function that computes their gradient.
 Side = Callable[[Policy, list[list[int]], argparse.Namespace], Callable[[], object]]
 
@@ -30,15 +32,15 @@ def advantage_of(position: int) -> float:
 
 def ours(policy: Policy, prompts: list[list[int]], args: argparse.Namespace) -> Callable[[], object]:
     requests = [Request(tuple(prompt), args.group_size, seed) for seed, prompt in enumerate(prompts)]
-    groups = LocalSampler(policy, args.batch_tokens).sample(requests, Limits(args.new_tokens))
+    learner = learner_for(policy, {"aggregation": "token_mean", "beta": 0}, sampler={"max_new_tokens": args.new_tokens})
+    groups = LocalSampler(policy, batch_tokens(policy, learner.config)).sample(requests, Limits(args.new_tokens))
     step = [
         Episode(prompt, each.ids, sampler_logprobs=each.logprobs, advantage=advantage_of(position))
         for prompt, group in zip(prompts, groups, strict=True)
         for position, each in enumerate(group)
     ]
     assert {len(row.completion_ids) for row in step} == {args.new_tokens}
-    learner = learner_for(policy, {"aggregation": "token_mean", "beta": 0})
-    return lambda: backward(learner, step, args.micro_batch_tokens)
+    return lambda: backward(learner, step, learner.budget.tokens)
 
 
 def plain(policy: Policy, prompts: list[list[int]], args: argparse.Namespace) -> Callable[[], object]:
@@ -72,7 +74,8 @@ def measure(side: Side, args: argparse.Namespace, device: str, dtype: str) -> di
         # No two rounds of a real run have the same shapes, so no step may gain from an earlier one's.
         length = args.prompt_tokens + step
         prompts = [rng.choices(range(SIZES[args.size][-1]), k=length) for _ in range(args.prompts)]
-        started, train, sampled = now(), side(policy, prompts, args), now()
+        sizes = args if step else argparse.Namespace(**vars(args) | {"new_tokens": _WARM_UP_TOKENS})
+        started, train, sampled = now(), side(policy, prompts, sizes), now()
         optimizer.zero_grad()
         train()
         optimizer.step()
@@ -89,9 +92,9 @@ def measure(side: Side, args: argparse.Namespace, device: str, dtype: str) -> di
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
-    parser.add_argument("--size", choices=SIZES, default="0.5b")
-    counts = {"prompts": 8, "group-size": 8, "prompt-tokens": 192, "new-tokens": 48, "steps": 3}
-    for name, default in (counts | {"batch-tokens": 8192, "micro-batch-tokens": 2048}).items():
+    parser.add_argument("--size", choices=SIZES, default="0.6b")
+    counts = {"prompts": 8, "group-size": 8, "prompt-tokens": 192, "new-tokens": 1024, "steps": 2}
+    for name, default in counts.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     device = choose_device(args.device)

@@ -15,23 +15,26 @@ from verigrad.text.settings import TextPipeline
 from verigrad.types import Episode, PhaseStart, Stats
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-# The shapes of SmolLM2-135M, and of Qwen2.5 at 0.5B and 7B. Each ends with its vocabulary.
+# The shapes of SmolLM2-135M, and of Qwen3 at 0.6B and 8B. Each ends with a head's width and the vocabulary.
 SIZES = {
-    "tiny": (128, 256, 2, 4, 2, 1000),
-    "135m": (576, 1536, 30, 9, 3, 49152),
-    "0.5b": (896, 4864, 24, 14, 2, 151936),
-    "7b": (3584, 18944, 28, 28, 4, 152064),
+    "tiny": (128, 256, 2, 4, 2, 32, 1000),
+    "small": (256, 768, 4, 4, 2, 64, 4000),
+    "135m": (576, 1536, 30, 9, 3, 64, 49152),
+    "0.6b": (1024, 3072, 28, 16, 8, 128, 151936),
+    "8b": (4096, 12288, 36, 32, 8, 128, 151936),
 }
+
+
+def random_model(size: str, dtype: str) -> Any:
+    settings = dict(zip((*_KEYS, "head_dim", "vocab_size"), SIZES[size], strict=True))
+    config = transformers.AutoConfig.for_model("qwen3", **settings, tie_word_embeddings=size != "8b")
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
 
 
 def random_policy(size: str, device: str, dtype: str, **options: Any) -> Policy:
     """No token ends an answer, and the adapter is not zero. `options` go to `make_policy`."""
-    *shape, vocabulary = SIZES[size]
-    settings = dict(zip(_KEYS, shape, strict=True)) | {"vocab_size": vocabulary, "tie_word_embeddings": size != "7b"}
-    torch.manual_seed(0)
-    with torch.device(device):
-        config = transformers.AutoConfig.for_model("qwen2", **settings)
-        base = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    base = random_model(size, dtype).to(device)
     defaults: dict[str, Any] = {"seed": 0, "fast": True}
     policy = make_policy(base, SimpleNamespace(eos_token_id=None), Lora(rank=8, alpha=16), **defaults | options)
     policy.load_weights({name: value + 0.003 * torch.randn_like(value) for name, value in policy.weights().items()})

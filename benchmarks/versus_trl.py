@@ -61,7 +61,7 @@ def _cost(side: Result) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--algorithm", choices=ALGORITHMS, action="append", help="by default, all")
-    parser.add_argument("--workload", choices=WORKLOADS, action="append", help="by default, both")
+    parser.add_argument("--workload", choices=WORKLOADS, action="append", help="by default, short and long")
     parser.add_argument("--steps", type=int, default=3, help="of a turn. The first is a warm-up, and is not counted")
     parser.add_argument(
         "--micro-batches", type=int, nargs="+", default=[2, 4, 8, 16], help="TRL's, in answers: a turn each"
@@ -71,7 +71,7 @@ def main() -> None:
     results = [
         compare(algorithm, workload, args.steps, args.micro_batches)
         for algorithm in args.algorithm or ALGORITHMS
-        for workload in args.workload or WORKLOADS
+        for workload in args.workload or ("short", "long")
     ]
     print(json.dumps(results))
 

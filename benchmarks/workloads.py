@@ -40,7 +40,7 @@ class Workload(NamedTuple):
         return self.prompts * self.group_size // 2
 
 
-WORKLOADS = {"short": Workload(4, 64, 8), "long": Workload(2, 192, 48)}
+WORKLOADS = {"short": Workload(4, 64, 8), "long": Workload(2, 192, 48), "reasoning": Workload(1, 128, 512)}
 
 
 def endless_prompts(tokenizer: Any, length: int) -> Iterator[str]:

@@ -58,13 +58,12 @@ class MaskedBlocks:
         reach = min(window or longest, longest)
         band = cache(lambda queries: masks.of(_visible(queries, min(longest, reach + queries - 1), reach)))
         ends = itertools.accumulate(chain.queries for chain in self._chains)
-        stretches = [
-            None if chain.queries > _LONG_CHAIN else end // _STRETCH
-            for chain, end in zip(self._chains, ends, strict=True)
-        ]
-        for stretch, members in itertools.groupby(zip(stretches, self._chains, strict=True), lambda pair: pair[0]):
-            chains = [chain for _, chain in members]
-            if stretch is not None:
+        stretches = (end // _STRETCH for end in ends)
+        for (is_long, _), members in itertools.groupby(
+            self._chains, lambda c: (c.queries > _LONG_CHAIN, next(stretches))
+        ):
+            chains = list(members)
+            if not is_long:
                 yield from _shared_blocks(chains, reach, masks)
                 continue
             # Every mask of a long chain is a view of one band, so together they take no more room than one.
@@ -86,9 +85,8 @@ class _Masks(NamedTuple):
 
 def _visible(queries: int, keys: int, reach: int) -> np.ndarray:
     """[queries, keys] along one path, which the queries end."""
-    return np.tri(queries, keys, keys - queries, dtype=bool) & ~np.tri(
-        queries, keys, keys - queries - reach, dtype=bool
-    )
+    earlier, too_far = (np.tri(queries, keys, keys - queries - back, dtype=bool) for back in (0, reach))
+    return earlier & ~too_far
 
 
 def _places(keys: np.ndarray) -> torch.Tensor | slice:
