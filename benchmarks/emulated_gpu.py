@@ -74,11 +74,14 @@ class _Operations(TorchDispatchMode):
         if not _is_on_gpu(tensor):
             with torch._C.DisableTorchFunction():
                 storage: Any = tensor.untyped_storage()
-            storage.on_gpu, usage = True, self.usage
-            usage.memory += storage.nbytes()
-            usage.peak_memory = max(usage.peak_memory, usage.memory)
-            weakref.finalize(storage, lambda size=storage.nbytes(): setattr(usage, "memory", usage.memory - size))
+            storage.on_gpu = True
+            self._count(storage.nbytes())
+            weakref.finalize(storage, self._count, -storage.nbytes())
         return tensor
+
+    def _count(self, size: int) -> None:
+        self.usage.memory += size
+        self.usage.peak_memory = max(self.usage.peak_memory, self.usage.memory)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

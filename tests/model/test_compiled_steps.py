@@ -1,5 +1,6 @@
 """Decoding in C against the model's own forward pass."""
 
+import copy
 import platform
 import random
 import shutil
@@ -223,3 +224,22 @@ def test_a_run_resumes_to_the_same_bytes(model, tmp_path, monkeypatch, caplog):
     assert len(steps) > 20
     assert "rounding" not in caplog.text
     assert files_of(tmp_path / "broken") == files_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("flags", [(), ("-mno-avx512f",), ("-mno-avx",)], ids=["native", "8 lanes", "4 lanes"])
+def test_packed_weights_change_no_bit_and_are_used_only_if_exact(tokenizer, monkeypatch, rebuilt, flags):
+    if flags and platform.machine() != "x86_64":
+        pytest.skip("These flags are x86's.")
+    monkeypatch.setattr(compiled, "_FLAGS", compiled._FLAGS + flags)
+    model = wide_model(intermediate_size=288, mlp_bias=True)
+    rounded, unrounded = (policy_for(each, tokenizer) for each in (copy.deepcopy(model).bfloat16().float(), model))
+    pack, were_exact = compiled.library().pack, []
+    monkeypatch.setattr(compiled.library(), "pack", lambda *given: were_exact.append(pack(*given)) or were_exact[-1])
+    for policy, outcomes in ((rounded, {1}), (unrounded, {0})):
+        found = []
+        for steps_before in (100, 1):
+            monkeypatch.setattr(compiled, "_STEPS_BEFORE_PACKING", steps_before)
+            were_exact.clear()
+            found.append(torch.stack([logits for _, logits in decode(policy, rows_of(13))]))
+        assert set(were_exact) == outcomes
+        assert torch.equal(*found)

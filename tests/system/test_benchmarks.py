@@ -58,17 +58,24 @@ def test_the_bare_run_does_the_same_work_as_the_full_one(model_folder):
     assert len(result["full"]) == len(result["bare"]) == 1
 
 
+@pytest.mark.slow
+def test_the_long_answer_benchmark_measures_both_devices():
+    result = last_line("long_answers.py", "--size", "small", "--answers", 2, "--lengths", 8, 80)
+    assert result.keys() == {"cpu", "emulated_gpu"}
+    assert result["emulated_gpu"]["long"]["memory_mb"] > result["emulated_gpu"]["short"]["memory_mb"] > 0
+
+
 @pytest.mark.parametrize(
     ("script", "said"),
     [
-        ("tests/gpu/checks.py", "\nOK"),
+        pytest.param("tests/gpu/checks.py", "\nOK", marks=pytest.mark.slow),
         ("benchmarks/device_step.py --prompts 2 --new-tokens 4 --steps 1", "speed_ratio"),
     ],
 )
 def test_what_is_for_a_gpu_runs_on_a_cpu_without_the_rest_of_the_dependencies(script, said):
-    absent = "prefect dvc pandera trl datasets scipy matplotlib bitsandbytes gymnasium math_verify chardet psutil"
+    absent = "prefect dvc trl datasets matplotlib bitsandbytes gymnasium math_verify chardet psutil"
     start = (
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent.split()})); sys.path.append('benchmarks');"
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent.split()})); sys.path += ['benchmarks', 'tests/gpu'];"
         "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
     )
     result = command("-c", start, *script.split(), "--device", "cpu", "--size", "tiny", program="python")

@@ -26,6 +26,8 @@ _MOST_LANES = 16
 _SECONDS_TO_COMPILE = 120
 # In one pass. The activations of more would not stay in a core's cache.
 _ROWS = 48
+# Packing the weights costs about as much as it saves in so many steps, of so many rows at most.
+_STEPS_BEFORE_PACKING, _FEW_ROWS = 24, 16
 _ATTENTION = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "o_proj"}
 _MLP = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 
@@ -35,7 +37,7 @@ def _structure(*groups: tuple[Any, str]) -> Any:
     return type("Structure", (Structure,), {"_fields_": fields})
 
 
-_Matrix = _structure((c_void_p, "weight bias"), (c_long, "inputs outputs"), (c_float, "scale"))
+_Matrix = _structure((c_void_p, "weight bias"), (c_long, "inputs outputs"), (c_float, "scale"), (c_void_p, "packed"))
 _Linear = _structure((_Matrix, "base down up"))
 _Norm = _structure((c_void_p, "weight"), (c_float, "epsilon"))
 _Layer = _structure(
@@ -76,6 +78,7 @@ def library() -> ctypes.CDLL:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CompileError(f"the decoder could not be compiled and loaded ({error})") from error
     found.lanes.restype, found.compiler.restype, found.decode_step.restype = c_long, c_char_p, None
+    found.pack.restype, found.pack.argtypes = c_long, [c_void_p, c_void_p, c_long]
     found.decode_step.argtypes = [*[c_void_p] * 5, c_long]
     return found
 
@@ -112,6 +115,8 @@ class CompiledSteps:
         widest = max(matrix.outputs for each in linears for matrix in (each.base, each.down))
         norm, head = self._norm(self._backbone.norm), self._linear(model.get_output_embeddings())
         self._model = _Model(self._layers, len(layers), attention.head_dim, widest, attention.scaling, norm, head)
+        self._bases = [each.base for each in (*linears, self._model.head)]
+        self._steps_of_few_rows = 0
 
     def run(
         self,
@@ -124,6 +129,9 @@ class CompiledSteps:
 
         `stores` has each layer's keys and values, with the earlier tokens' entries and room for these.
         """
+        self._steps_of_few_rows += len(tokens) <= _FEW_ROWS
+        if self._steps_of_few_rows == _STEPS_BEFORE_PACKING:
+            self._pack()
         for layer, (keys, values) in zip(self._layers, stores, strict=True):
             layer.keys, layer.values, layer.capacity = keys.data_ptr(), values.data_ptr(), keys.shape[-2]
         logits = stores[0][0].new_empty(len(tokens), self._model.head.base.outputs)
@@ -131,6 +139,17 @@ class CompiledSteps:
         for part, own in zip(logits.split(_ROWS), rows, strict=True):
             self._run_into(part, *own)
         return logits
+
+    def _pack(self) -> None:
+        """Give the weights their copy of half the size, if it is exact. It is freed with the decoder."""
+        matrices = [each for each in self._bases if each.outputs % (2 * _MOST_LANES) == 0]
+        self._bases = []
+        sizes = [each.inputs * each.outputs // 2 for each in matrices]
+        # One block, which goes back to the system whole.
+        for matrix, copy in zip(matrices, torch.empty(sum(sizes), dtype=torch.int32).split(sizes), strict=True):
+            if not self._library.pack(byref(matrix), copy.data_ptr(), torch.get_num_threads()):
+                return
+            matrix.packed = self._address(copy)
 
     def _run_into(
         self, logits: torch.Tensor, tokens: torch.Tensor, positions: torch.Tensor, paths: torch.Tensor
@@ -144,7 +163,10 @@ class CompiledSteps:
             torch.nn.functional.pad(each.reshape(count, -1).T, (0, tiles * lanes - count)).contiguous()
             for each in (embeddings, *angles)
         )
-        scratch, found = (logits.new_empty(size, tiles * lanes) for size in (5 * self._model.widest, logits.shape[1]))
+        scratch, found = (
+            logits.new_zeros(5 * self._model.widest, tiles * lanes),
+            logits.new_empty(logits.shape[1], tiles * lanes),
+        )
         rows = _Rows(paths.data_ptr(), positions.data_ptr(), count, tiles, cosines.data_ptr(), sines.data_ptr())
         buffers = states.data_ptr(), scratch.data_ptr(), found.data_ptr()
         self._library.decode_step(byref(self._model), byref(rows), *buffers, torch.get_num_threads())

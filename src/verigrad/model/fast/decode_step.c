@@ -15,13 +15,16 @@ enum { LANES = 8, BLOCK = 6, SPAN = 2 };
 #else
 enum { LANES = 4, BLOCK = 6, SPAN = 2 };
 #endif
+// Up to so many rows use packed weights, which are fetched so many vectors before their turn.
+enum { FEW_ROWS = 16, AHEAD = 64 };
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int Integers __attribute__((vector_size(4 * LANES)));
+typedef int Integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef unsigned Bits __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Quad __attribute__((vector_size(16)));
 
 // `compiled.py` has the same structures. What a model lacks is null.
-typedef struct { const float *weight, *bias; long inputs, outputs; float scale; } Matrix;
+typedef struct { const float *weight, *bias; long inputs, outputs; float scale; const Bits *packed; } Matrix;
 typedef struct { Matrix base, down, up; } Linear;
 typedef struct { const float *weight; float epsilon; } Norm;
 typedef struct {
@@ -79,7 +82,57 @@ static inline __attribute__((always_inline)) void multiply_block(
         }
 }
 
-static void multiply(const Matrix *matrix, const Vector *x, Vector *y, long tiles, int adds) {
+// A few rows wait on memory and leave lanes idle. So weights that bfloat16 holds exactly, as those of most published
+// models are, get a copy of half the size whose lanes are outputs: [outputs / 2 LANES][input][LANES], two in a lane.
+// Returns whether the copy is exact.
+long pack(const Matrix *matrix, unsigned *packed, long threads) {
+    const long inputs = matrix->inputs;
+    unsigned lost = 0;
+#pragma omp parallel for schedule(static) reduction(| : lost) num_threads(threads)
+    for (long first = 0; first < matrix->outputs; first += 2 * LANES)
+        for (long k = 0; k < inputs; k++)
+            for (int lane = 0; lane < LANES; lane++) {
+                unsigned low, high;
+                memcpy(&low, matrix->weight + (first + lane) * inputs + k, 4);
+                memcpy(&high, matrix->weight + (first + LANES + lane) * inputs + k, 4);
+                packed[first / 2 * inputs + k * LANES + lane] = low >> 16 | high, lost |= (low | high) << 16;
+            }
+    return !lost;
+}
+
+// Each sum has the same terms in the same order as in `multiply_block`, so the copy changes no bit of a result.
+static void multiply_packed(const Matrix *matrix, const float *x, float *y, const Rows *rows, int adds) {
+    const long inputs = matrix->inputs, stride = rows->tiles * LANES;
+#pragma omp for schedule(static)
+    for (long first = 0; first < matrix->outputs; first += 2 * LANES)
+        for (long row = 0; row < rows->count; row += LANES / 2) {
+            const Bits *weights = matrix->packed + first / (2 * LANES) * inputs;
+            Vector low[LANES / 2] = {0}, high[LANES / 2] = {0};
+            for (long k = 0; k < inputs; k++) {
+                __builtin_prefetch(weights + k + AHEAD, 0, 2);
+                const Vector of_low = (Vector)(weights[k] << 16), of_high = (Vector)(weights[k] & 0xffff0000u);
+                for (int r = 0; r < LANES / 2; r++) {
+                    const float value = x[k * stride + row + r];
+                    low[r] += of_low * value, high[r] += of_high * value;
+                }
+            }
+            float sums[LANES / 2][2 * LANES];
+#pragma GCC unroll 8
+            for (int r = 0; r < LANES / 2; r++) *(Vector *)sums[r] = low[r], *(Vector *)(sums[r] + LANES) = high[r];
+            for (int i = 0; i < 2 * LANES; i++) {
+                float *to = y + (first + i) * stride + row;
+                const float bias = matrix->bias ? matrix->bias[first + i] : 0;
+                for (int r = 0; r < LANES / 2; r++) to[r] = sums[r][i] * matrix->scale + bias + (adds ? to[r] : 0);
+            }
+        }
+}
+
+static void multiply(const Matrix *matrix, const Vector *x, Vector *y, const Rows *rows, int adds) {
+    const long tiles = rows->tiles;
+    if (matrix->packed && rows->count <= FEW_ROWS) {
+        multiply_packed(matrix, (const float *)x, (float *)y, rows, adds);
+        return;
+    }
 #pragma omp for schedule(static)
     for (long first = 0; first < matrix->outputs; first += BLOCK)
         for (long t = 0; t < tiles; t += SPAN) {
@@ -89,11 +142,11 @@ static void multiply(const Matrix *matrix, const Vector *x, Vector *y, long tile
         }
 }
 
-static void project(const Linear *linear, const Vector *x, Vector *y, Vector *narrow, long tiles, int adds) {
-    multiply(&linear->base, x, y, tiles, adds);
+static void project(const Linear *linear, const Vector *x, Vector *y, Vector *narrow, const Rows *rows, int adds) {
+    multiply(&linear->base, x, y, rows, adds);
     if (!linear->down.weight) return;
-    multiply(&linear->down, x, narrow, tiles, 0);
-    multiply(&linear->up, narrow, y, tiles, 1);
+    multiply(&linear->down, x, narrow, rows, 0);
+    multiply(&linear->up, narrow, y, rows, 1);
 }
 
 // Each of `parts` stretches of `width` features by its own size.
@@ -139,6 +192,12 @@ static void attend_row(const Model *model, const Rows *rows, long row, long grou
         Vector is_real;
         for (int j = 0; j < LANES; j++)
             is_real[j] = j <= last, places[j] = rows->paths[row][j <= last ? last - j : 0] * width;
+        // A path's slots are scattered, so the processor cannot guess the next ones.
+        for (long next = last - LANES; next > last - 2 * LANES && next >= 0; next--)
+            for (long k = 0; k < width; k += 16) {
+                __builtin_prefetch(keys + rows->paths[row][next] * width + k, 0, 2);
+                __builtin_prefetch(values + rows->paths[row][next] * width + k, 0, 2);
+            }
         for (long head = 0; head < group; head++) {
             Vector products[LANES] = {0}, scores;
             for (long k = 0; k < size; k++)
@@ -200,21 +259,21 @@ void decode_step(const Model *model, const Rows *rows, Vector *states, Vector *s
     {
         for (const Layer *layer = model->layers; layer < model->layers + model->depth; layer++) {
             normalise(&layer->before_attention, states, normed, 1, width, tiles);
-            project(&layer->query, normed, query, narrow, tiles, 0);
-            project(&layer->key, normed, key, narrow, tiles, 0);
-            project(&layer->value, normed, value, narrow, tiles, 0);
+            project(&layer->query, normed, query, narrow, rows, 0);
+            project(&layer->key, normed, key, narrow, rows, 0);
+            project(&layer->value, normed, value, narrow, rows, 0);
             attend(model, layer, rows, query, key, value);
-            project(&layer->output, query, states, narrow, tiles, 1);
+            project(&layer->output, query, states, narrow, rows, 1);
 
             normalise(&layer->before_mlp, states, normed, 1, width, tiles);
-            project(&layer->gate, normed, gate, narrow, tiles, 0);
-            project(&layer->up, normed, up, narrow, tiles, 0);
+            project(&layer->gate, normed, gate, narrow, rows, 0);
+            project(&layer->up, normed, up, narrow, rows, 0);
 #pragma omp for schedule(static)
             for (long i = 0; i < layer->gate.base.outputs * tiles; i++)
                 up[i] *= gate[i] / (1.0f + exponential(-gate[i]));
-            project(&layer->down, up, states, narrow, tiles, 1);
+            project(&layer->down, up, states, narrow, rows, 1);
         }
         normalise(&model->norm, states, normed, 1, width, tiles);
-        project(&model->head, normed, logits, narrow, tiles, 0);
+        project(&model->head, normed, logits, narrow, rows, 0);
     }
 }
