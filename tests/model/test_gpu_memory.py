@@ -3,6 +3,7 @@
 import os
 import sys
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -124,7 +125,7 @@ def test_a_model_that_does_not_fit_twice_is_refused_with_the_cure_or_split(serve
 )
 def test_auto_takes_vllm_only_where_it_has_room(monkeypatch, tmp_path, name, vllm, chosen):
     monkeypatch.setattr(discovery, "_has_gpu", lambda: True)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * GIB))
     qwen3(name).save_pretrained(tmp_path)
     assert discovery.with_chosen_sampler(pipeline(tmp_path, **vllm)).sampler.name == chosen
 

@@ -1,6 +1,7 @@
 """What is settled before any vLLM server starts, and the process that keeps one."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 from pydantic import ValidationError
@@ -24,7 +25,7 @@ from verigrad.util.errors import InputError
     ],
 )
 def test_auto_says_what_it_chose(monkeypatch, caplog, model_folder, has_gpu, device, vllm, chosen):
-    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (2**34, 2**34))
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=2**34))
     monkeypatch.setattr(discovery, "_has_gpu", lambda: has_gpu)
     model = {"device": device, "dtype": "bfloat16"}
     config = TextPipeline.model_validate(tiny_settings(model_folder, model=model, sampler={"vllm": vllm}))

@@ -15,25 +15,28 @@ enum { LANES = 8, BLOCK = 6, SPAN = 2 };
 #else
 enum { LANES = 4, BLOCK = 6, SPAN = 2 };
 #endif
+// Up to so many rows use packed weights, which are fetched so many vectors before their turn.
+enum { FEW_ROWS = 16, AHEAD = 64 };
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int Integers __attribute__((vector_size(4 * LANES)));
+typedef int Integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef unsigned Bits __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Quad __attribute__((vector_size(16)));
 
 // `compiled.py` has the same structures. What a model lacks is null.
-typedef struct { const float *weight, *bias; long inputs, outputs; float scale; } Matrix;
+typedef struct { const float *weight, *bias; long inputs, outputs; float scale; const Bits *packed; } Matrix;
 typedef struct { Matrix base, down, up; } Linear;
 typedef struct { const float *weight; float epsilon; } Norm;
 typedef struct {
     Norm before_attention, of_query, of_key, before_mlp;
     Linear query, key, value, output, gate, up, down;
-    // [head of keys][capacity][head_width], with an entry for each node of the tree.
+    // [head of keys][capacity][head_width], with an entry for each slot.
     float *keys, *values;
     long capacity;
 } Layer;
 typedef struct { const Layer *layers; long depth, head_width, widest; float scale; Norm norm; Linear head; } Model;
-// The rows are the nodes from `first` on. `tiles` vectors hold one feature of all of them.
-typedef struct { const long *parents; long first, count, tiles; const Vector *cosines, *sines; } Rows;
+// A row's path has the slots of its tokens, up to its position. `tiles` vectors hold one feature of all the rows.
+typedef struct { const long **paths, *positions; long count, tiles; const Vector *cosines, *sines; } Rows;
 
 static inline Vector choose(Integers mask, float chosen, Vector otherwise) {
     return (Vector)((mask & (Integers)((Vector){0} + chosen)) | (~mask & (Integers)otherwise));
@@ -79,7 +82,57 @@ static inline __attribute__((always_inline)) void multiply_block(
         }
 }
 
-static void multiply(const Matrix *matrix, const Vector *x, Vector *y, long tiles, int adds) {
+// A few rows wait on memory and leave lanes idle. So weights that bfloat16 holds exactly, as those of most published
+// models are, get a copy of half the size whose lanes are outputs: [outputs / 2 LANES][input][LANES], two in a lane.
+// Returns whether the copy is exact.
+long pack(const Matrix *matrix, unsigned *packed, long threads) {
+    const long inputs = matrix->inputs;
+    unsigned lost = 0;
+#pragma omp parallel for schedule(static) reduction(| : lost) num_threads(threads)
+    for (long first = 0; first < matrix->outputs; first += 2 * LANES)
+        for (long k = 0; k < inputs; k++)
+            for (int lane = 0; lane < LANES; lane++) {
+                unsigned low, high;
+                memcpy(&low, matrix->weight + (first + lane) * inputs + k, 4);
+                memcpy(&high, matrix->weight + (first + LANES + lane) * inputs + k, 4);
+                packed[first / 2 * inputs + k * LANES + lane] = low >> 16 | high, lost |= (low | high) << 16;
+            }
+    return !lost;
+}
+
+// Each sum has the same terms in the same order as in `multiply_block`, so the copy changes no bit of a result.
+static void multiply_packed(const Matrix *matrix, const float *x, float *y, const Rows *rows, int adds) {
+    const long inputs = matrix->inputs, stride = rows->tiles * LANES;
+#pragma omp for schedule(static)
+    for (long first = 0; first < matrix->outputs; first += 2 * LANES)
+        for (long row = 0; row < rows->count; row += LANES / 2) {
+            const Bits *weights = matrix->packed + first / (2 * LANES) * inputs;
+            Vector low[LANES / 2] = {0}, high[LANES / 2] = {0};
+            for (long k = 0; k < inputs; k++) {
+                __builtin_prefetch(weights + k + AHEAD, 0, 2);
+                const Vector of_low = (Vector)(weights[k] << 16), of_high = (Vector)(weights[k] & 0xffff0000u);
+                for (int r = 0; r < LANES / 2; r++) {
+                    const float value = x[k * stride + row + r];
+                    low[r] += of_low * value, high[r] += of_high * value;
+                }
+            }
+            float sums[LANES / 2][2 * LANES];
+#pragma GCC unroll 8
+            for (int r = 0; r < LANES / 2; r++) *(Vector *)sums[r] = low[r], *(Vector *)(sums[r] + LANES) = high[r];
+            for (int i = 0; i < 2 * LANES; i++) {
+                float *to = y + (first + i) * stride + row;
+                const float bias = matrix->bias ? matrix->bias[first + i] : 0;
+                for (int r = 0; r < LANES / 2; r++) to[r] = sums[r][i] * matrix->scale + bias + (adds ? to[r] : 0);
+            }
+        }
+}
+
+static void multiply(const Matrix *matrix, const Vector *x, Vector *y, const Rows *rows, int adds) {
+    const long tiles = rows->tiles;
+    if (matrix->packed && rows->count <= FEW_ROWS) {
+        multiply_packed(matrix, (const float *)x, (float *)y, rows, adds);
+        return;
+    }
 #pragma omp for schedule(static)
     for (long first = 0; first < matrix->outputs; first += BLOCK)
         for (long t = 0; t < tiles; t += SPAN) {
@@ -89,11 +142,11 @@ static void multiply(const Matrix *matrix, const Vector *x, Vector *y, long tile
         }
 }
 
-static void project(const Linear *linear, const Vector *x, Vector *y, Vector *narrow, long tiles, int adds) {
-    multiply(&linear->base, x, y, tiles, adds);
+static void project(const Linear *linear, const Vector *x, Vector *y, Vector *narrow, const Rows *rows, int adds) {
+    multiply(&linear->base, x, y, rows, adds);
     if (!linear->down.weight) return;
-    multiply(&linear->down, x, narrow, tiles, 0);
-    multiply(&linear->up, narrow, y, tiles, 1);
+    multiply(&linear->down, x, narrow, rows, 0);
+    multiply(&linear->up, narrow, y, rows, 1);
 }
 
 // Each of `parts` stretches of `width` features by its own size.
@@ -121,8 +174,8 @@ static void rotate(Vector *x, long heads, long width, const Rows *rows) {
         }
 }
 
-// One row's `group` heads, which share their keys, over its node and that node's ancestors. The query is overwritten.
-static void attend_row(const Model *model, const Rows *rows, long node, long group, float *query, const float *keys,
+// One row's `group` heads, which share their keys, over its path. The query is overwritten.
+static void attend_row(const Model *model, const Rows *rows, long row, long group, float *query, const float *keys,
                        const float *values) {
     const long width = model->head_width, size = width / LANES, stride = rows->tiles * LANES;
     Vector queries[group][size], sums[group][size], masses[group];
@@ -133,14 +186,18 @@ static void attend_row(const Model *model, const Rows *rows, long node, long gro
         for (long k = 0; k < width; k++)
             ((float *)queries[head])[k] = query[(head * width + k) * stride] * model->scale;
     }
-    while (node >= 0) {
-        // The next LANES nodes. Past the root the last is repeated, with no weight.
+    for (long last = rows->positions[row]; last >= 0; last -= LANES) {
+        // The next LANES tokens, going back. Past the first it is repeated, with no weight.
         long places[LANES];
         Vector is_real;
-        for (int j = 0; j < LANES; j++) {
-            is_real[j] = node >= 0, places[j] = node >= 0 ? node * width : places[j - 1];
-            if (node >= 0) node = rows->parents[node];
-        }
+        for (int j = 0; j < LANES; j++)
+            is_real[j] = j <= last, places[j] = rows->paths[row][j <= last ? last - j : 0] * width;
+        // A path's slots are scattered, so the processor cannot guess the next ones.
+        for (long next = last - LANES; next > last - 2 * LANES && next >= 0; next--)
+            for (long k = 0; k < width; k += 16) {
+                __builtin_prefetch(keys + rows->paths[row][next] * width + k, 0, 2);
+                __builtin_prefetch(values + rows->paths[row][next] * width + k, 0, 2);
+            }
         for (long head = 0; head < group; head++) {
             Vector products[LANES] = {0}, scores;
             for (long k = 0; k < size; k++)
@@ -179,13 +236,14 @@ static void attend(const Model *model, const Layer *layer, const Rows *rows, Vec
 #pragma omp for collapse(2) schedule(static)
     for (long head = 0; head < key_heads; head++)
         for (long row = 0; row < rows->count; row++) {
-            const long node = rows->first + row, start = head * layer->capacity * width, group = heads / key_heads;
+            const long slot = rows->paths[row][rows->positions[row]];
+            const long start = head * layer->capacity * width, group = heads / key_heads;
             float *keys = layer->keys + start, *values = layer->values + start;
             for (long k = 0; k < width; k++) {
-                keys[node * width + k] = ((float *)key)[(head * width + k) * stride + row];
-                values[node * width + k] = ((float *)value)[(head * width + k) * stride + row];
+                keys[slot * width + k] = ((float *)key)[(head * width + k) * stride + row];
+                values[slot * width + k] = ((float *)value)[(head * width + k) * stride + row];
             }
-            attend_row(model, rows, node, group, (float *)query + head * group * width * stride + row, keys, values);
+            attend_row(model, rows, row, group, (float *)query + head * group * width * stride + row, keys, values);
         }
 }
 
@@ -201,21 +259,21 @@ void decode_step(const Model *model, const Rows *rows, Vector *states, Vector *s
     {
         for (const Layer *layer = model->layers; layer < model->layers + model->depth; layer++) {
             normalise(&layer->before_attention, states, normed, 1, width, tiles);
-            project(&layer->query, normed, query, narrow, tiles, 0);
-            project(&layer->key, normed, key, narrow, tiles, 0);
-            project(&layer->value, normed, value, narrow, tiles, 0);
+            project(&layer->query, normed, query, narrow, rows, 0);
+            project(&layer->key, normed, key, narrow, rows, 0);
+            project(&layer->value, normed, value, narrow, rows, 0);
             attend(model, layer, rows, query, key, value);
-            project(&layer->output, query, states, narrow, tiles, 1);
+            project(&layer->output, query, states, narrow, rows, 1);
 
             normalise(&layer->before_mlp, states, normed, 1, width, tiles);
-            project(&layer->gate, normed, gate, narrow, tiles, 0);
-            project(&layer->up, normed, up, narrow, tiles, 0);
+            project(&layer->gate, normed, gate, narrow, rows, 0);
+            project(&layer->up, normed, up, narrow, rows, 0);
 #pragma omp for schedule(static)
             for (long i = 0; i < layer->gate.base.outputs * tiles; i++)
                 up[i] *= gate[i] / (1.0f + exponential(-gate[i]));
-            project(&layer->down, up, states, narrow, tiles, 1);
+            project(&layer->down, up, states, narrow, rows, 1);
         }
         normalise(&model->norm, states, normed, 1, width, tiles);
-        project(&model->head, normed, logits, narrow, tiles, 0);
+        project(&model->head, normed, logits, narrow, rows, 0);
     }
 }

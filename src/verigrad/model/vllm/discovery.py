@@ -9,8 +9,9 @@ from verigrad.util.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-# The weights, their first values, their gradients and Adam's two moments.
-_COPIES_IN_FULL_TRAINING = 5
+# Its value, its first value, its gradient and Adam's two moments, in float32.
+_BYTES_A_TRAINED_WEIGHT = 20
+_SHARE_IN_FOUR_BITS = 0.3
 # Of a GPU's memory. The rest is for the server's cache and the trainer's activations.
 _MOST_FOR_WEIGHTS = 0.8
 
@@ -53,7 +54,7 @@ def _choose(config: AnyText) -> tuple[str, str]:
     if config.lora.enabled:
         from verigrad.model.device import choose_dtype
 
-        if choose_dtype(config.model.dtype, "cuda", adapter=True) == "float32":
+        if choose_dtype(config.model.dtype, "cuda") == "float32":
             return "local", "vLLM takes no adapter in float32 on a GPU"
     if not _has_room_beside_trainer(config):
         return "local", "the GPU cannot hold the model for both the trainer and vLLM (see sampler.vllm.gpus)"
@@ -80,11 +81,16 @@ def _has_room_beside_trainer(config: AnyText) -> bool:
     model, vllm = config.model, config.sampler.vllm
     if vllm.gpus or vllm.is_memory_given:
         return True
+    dtype = choose_dtype(model.dtype, "cuda")
     try:
         settings = transformers.AutoConfig.from_pretrained(model.name, revision=model.revision, trust_remote_code=False)
-        size = ModelSize.of(settings, choose_dtype(model.dtype, "cuda", adapter=config.lora.enabled))
+        size = ModelSize.of(settings, dtype)
     except Exception:
         # Loading the model will say what is wrong with it.
         return True
-    trainer = size.weights * (_COPIES_IN_FULL_TRAINING if not config.lora.enabled else 0.3 if model.quantization else 1)
-    return trainer + vllm.servers * size.without_cache() <= _MOST_FOR_WEIGHTS * torch.cuda.mem_get_info()[1]
+    if config.lora.enabled:
+        trainer = size.weights * (_SHARE_IN_FOUR_BITS if model.quantization else 1)
+    else:
+        trainer = size.weights / getattr(torch, dtype).itemsize * _BYTES_A_TRAINED_WEIGHT
+    total = torch.cuda.get_device_properties(0).total_memory
+    return trainer + vllm.servers * size.without_cache() <= _MOST_FOR_WEIGHTS * total

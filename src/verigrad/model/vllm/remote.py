@@ -16,6 +16,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from verigrad.config.text_settings import TextSettings
+from verigrad.model.budgets import micro_batch_tokens
 from verigrad.model.build import load_dequantized
 from verigrad.model.micro_batches import ask_for_logprobs
 from verigrad.model.policy import Policy
@@ -62,7 +63,7 @@ class VllmSampler:
         self._policy, self._config, self._settings, self._work = policy, config, config.sampler.vllm, work
         # A resumed run knows its earlier adapters by this, and leaves those of other runs alone.
         self._owner = "verigrad-" + digest(socket.gethostname(), str(work.resolve() if work else uuid.uuid4()))
-        tokens = config.training.micro_batch_tokens
+        tokens = micro_batch_tokens(policy, config)
         self._budget = TokenBudget(tokens, "training.micro_batch_tokens", can_retry=not policy.is_sharded)
         self._engine: tuple[Snapshots, Pool] | None = None
         self._is_adapter_proven = False
@@ -186,7 +187,7 @@ class VllmSampler:
         if settings.urls:
             servers = [Server(url, settings.timeout) for url in settings.urls]
         else:
-            base, dtype = model.name, str(self._policy.model.dtype).removeprefix("torch.")
+            base, dtype = model.name, str(self._policy.dtype).removeprefix("torch.")
             if model.quantization:
                 # The very values that the trainer computes with, and not those that they were rounded from.
                 for part in load_dequantized(base, None if Path(base).is_dir() else model.revision, dtype):
