@@ -133,6 +133,7 @@ def test_the_server_applies_the_adapter_of_a_multimodal_hybrid_model(tmp_path, t
     (stub := tmp_path / "stubs/torchvision/transforms").mkdir(parents=True)
     for name in ("__init__.py", "v2.py", "functional.py", "../io.py"):
         (stub / name).write_text(ANY_NAME)
+    (stub / "../__init__.py").write_text('__version__ = "0.28.0"')
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "stubs"))
     use_verifier(has_an_e)
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2], "mrope_interleaved": True}

@@ -43,8 +43,8 @@ class Optimizer:
     def restore(self, tensors: dict[str, Weights]) -> None:
         if missing := sorted(self.parameters.keys() - tensors["policy"].keys()):
             raise InputError(
-                f"lora.targets: the stored rounds adapted other layers of this model, and lack {missing[0]}. Go on with "
-                "the release that began the run, or start a new one."
+                f"lora.targets: the stored rounds adapted other layers of this model, and lack {missing[0]}. Go on "
+                "with the release that began the run, or start a new one."
             )
         state = {}
         for index, (name, parameter) in enumerate(self.parameters.items()):

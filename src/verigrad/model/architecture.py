@@ -31,6 +31,19 @@ def has_experts(model: Any) -> bool:
     return any(re.search(r"Experts|Mo[eE](Block)?$", type(module).__name__) for module in model.modules())
 
 
+def cached_values_a_token(model: Any) -> int:
+    """How many numbers a token adds to the key-value cache. Layers may differ in width, share a cache, or have none."""
+    layers = model.get_decoder().named_modules()
+    if counted := sum(2 * int(layer.out_features) for name, layer in layers if name.endswith(".k_proj")):
+        return counted
+    text = model.config.get_text_config()
+    heads = getattr(text, "num_attention_heads", None)
+    if not heads:
+        return 0
+    width = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return int(2 * text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * width)
+
+
 def trainable_form(config: Any) -> dict[str, Any]:
     """Loading options that unpack gpt-oss's MXFP4 experts, whose kernels come from the Hub and have no gradient."""
     stored = getattr(config, "quantization_config", None) or {}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from verigrad.config.text_settings import TextSettings
-from verigrad.model.architecture import auto_class_for, has_experts
+from verigrad.model.architecture import auto_class_for, cached_values_a_token, has_experts
 from verigrad.util.errors import InputError
 
 _GIB = 2**30
@@ -45,15 +45,7 @@ class ModelSize(NamedTuple):
         with torch.device("meta"):
             model = auto_class_for(config).from_config(copy.deepcopy(config))
         text, value_bytes = config.get_text_config(), getattr(torch, dtype).itemsize
-        # Layers may differ in width, or share another's cache.
-        cached = sum(
-            2 * layer.out_features
-            for name, layer in model.get_decoder().named_modules()
-            if name.endswith(".k_proj") and isinstance(layer, torch.nn.Linear)
-        )
-        if not cached and (heads := getattr(text, "num_attention_heads", None)):
-            width = getattr(text, "head_dim", None) or text.hidden_size // heads
-            cached = 2 * text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * width
+        cached = cached_values_a_token(model)
         is_hybrid = not cached or bool(set(getattr(text, "layer_types", None) or ()) - _ATTENTION_ALONE)
         return cls(
             model.num_parameters() * value_bytes, cached * value_bytes, text.vocab_size, is_hybrid, has_experts(model)
