@@ -184,7 +184,7 @@ pipelines:
     evaluation:
       every: 70
 
-  # NOT RUN. For one GPU, which the trainer shares with vLLM if `make vllm` has installed it. See docs/gpus.md.
+  # NEVER RUN IN FULL. For one GPU, which the trainer shares with vLLM if `make vllm` has installed it. See docs/gpus.md.
   gsm8k:
     rounds: 100
     model:
@@ -199,14 +199,12 @@ pipelines:
       verifiers: math
     sampler:
       max_new_tokens: 512
-      batch_tokens: 16384
     algorithm:
       group_size: 8
       beta: 0
     training:
       prompts_per_round: 64
       minibatches: 2
-      micro_batch_tokens: 4096
       learning_rate: 2e-5
     evaluation:
       size: 1319

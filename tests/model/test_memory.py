@@ -147,3 +147,20 @@ def test_check_counts_the_cache_that_its_short_probe_leaves_unfilled(model_folde
     )
     cache = runtime.learner.policy.model(torch.arange(7)[None], use_cache=True).cache
     assert unfilled_cache(runtime) == sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+
+
+@pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
+def test_full_weights_in_bfloat16_stay_in_float32_and_get_nearly_its_gradient(runtime_with, fast):
+    mixed, exact = (
+        runtime_with(lora={"enabled": False}, model={"dtype": dtype, "fast_path": fast}).learner.policy
+        for dtype in ("bfloat16", "float32")
+    )
+    assert mixed.fast == fast
+    assert all(map(torch.equal, mixed.parameters.values(), exact.parameters.values()))
+    products = set()
+    for layer in (mixed.model.lm_head, mixed.model.model.layers[0].mlp.down_proj):
+        layer.register_forward_hook(lambda _, __, output: products.add(output.dtype))
+    step = [Episode(*row.exchange) for row in make_step(exact)]
+    found, expected = (gradient(each, step, {"name": "sft"}, fast=fast)[0] for each in (mixed, exact))
+    assert (products, found.dtype) == ({torch.bfloat16}, torch.float32)
+    assert 1e-4 < relative_gap(found, expected) < 0.1

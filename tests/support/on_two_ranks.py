@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -10,6 +11,7 @@ import torch
 from gradients import gradient_of
 from safetensors.torch import save_file
 from tiny import Killed, counting_rollouts, has_an_e, make_job, one_batch, tiny_settings
+from torch.distributed.fsdp import FSDPModule
 
 from verigrad.experiments.torchrun import led_by_first_rank
 from verigrad.model.micro_batches import ask_for_logprobs
@@ -65,9 +67,25 @@ def logprobs_asked_of(runtime, batch):
     )
 
 
+@contextmanager
+def noting_whether_passes_are_sharded():
+    found = set()
+
+    def note(module, _):
+        if type(module).__name__.endswith("DecoderLayer"):
+            found.add(isinstance(module, FSDPModule))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        yield found
+
+
 def lead(model_folder, out):
     for case in CASES:
-        runtime, name = runtime_for(model_folder, *case), "-".join(map(str, case))
+        with noting_whether_passes_are_sharded() as were_sharded:
+            runtime, name = runtime_for(model_folder, *case), "-".join(map(str, case))
+        # The probes run on the device, and never on the whole model while it is still on the CPU.
+        assert were_sharded == {case[0] == "fsdp"}
+        assert runtime.learner.policy.fast
         pq.write_table(batch := one_batch(runtime), out / f"{name}.parquet")
         held = sum(
             getattr(each, "to_local", each.detach)().numel() for each in runtime.learner.policy.model.parameters()
