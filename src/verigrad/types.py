@@ -81,6 +81,7 @@ class Episode:
     policy_version: int = 0
 
     # The answer as text, the task, and what `verify` said. The batch leaves these out, so a loss cannot read them.
+    # Whatever marks a model's thoughts, in the text they are between <think> and </think>.
     completion: str | None = None
     task: Task | None = None
     verdict: Verdict | None = None

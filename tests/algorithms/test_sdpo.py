@@ -52,13 +52,14 @@ def test_an_emptied_solution_still_counts_and_an_unpaired_tag_stays():
     assert [hints[:2] for hints in hints_for(group, Reprompt())] == [("<think>b", None), ("", None)]
 
 
-def test_a_long_reprompt_loses_the_end_of_its_hint_and_keeps_its_instruction_and_header(runtime_with):
+def test_a_long_reprompt_loses_the_middle_of_its_solution_and_keeps_its_instruction_and_header(runtime_with):
     runtime = runtime_with(**sdpo(reprompt={"max_tokens": 150}))
-    task, ids, text = reprompt_text(runtime, Hints("START " + "word " * 500 + "END"))
+    task, ids, text = reprompt_text(runtime, Hints("START " + "word " * 500 + "so it is 12345."))
     assert 140 < len(ids) <= 150
     assert task["question"] in text
-    assert "START word" in text
-    assert "END" not in text
+    assert "START" in text
+    assert " [...] " in text
+    assert "word so it is 12345." in text
     assert text.endswith("Answer the question correctly.</s>assistant:")
     assert reprompt_text(runtime_with(**sdpo(reprompt={"max_tokens": 5})), Hints("a"))[1] is None
 

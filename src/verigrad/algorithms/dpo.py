@@ -53,7 +53,8 @@ class Dpo(Algorithm):
             shaped = self.shape(group, config)
             for better, worse in match_by_reward([episode.shaped_reward for episode in shaped]):
                 chosen, rejected = shaped[better], shaped[worse]
-                has_text = all((side.completion or "").strip() for side in (chosen, rejected))
+                sides = (renderer.split(side.completion or "") for side in (chosen, rejected))
+                has_text = all(side.text.strip() or side.thoughts for side in sides)
                 is_usable = has_text and chosen.completion_ids != rejected.completion_ids
                 pair = next(numbers)
                 shaped[better] = replace(chosen, pair=pair, advantage=1.0, in_loss=is_usable)

@@ -16,6 +16,7 @@ from verigrad.algorithms.batch import MicroBatch
 from verigrad.algorithms.grpo import Grpo
 from verigrad.config.text_settings import TextSettings
 from verigrad.config.values import Count, Fraction, Number, Positive, Section, holding
+from verigrad.problems.verifiers.verdict import CUT_OFF_THOUGHT
 from verigrad.types import FAILURES, AggregationMode, Episode, Metric, Stats, Task
 
 if TYPE_CHECKING:
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from verigrad.model.renderer import Renderer
 
 _THINKING = re.compile(r"<think>.*?</think>\s*", re.DOTALL)
+_GAP = " [...] "
+# In characters. With less of a solution's end than this, the teacher might be shown half of its result.
+_SHORTEST_END = 40
 
 
 class Reprompt(Section):
@@ -59,14 +63,20 @@ class Hints(NamedTuple):
     attempt: str = ""
 
     def shortened(self, most: int) -> Hints:
-        return Hints(
-            self.solution and self.solution[:most], self.feedback and self.feedback[:most], self.attempt[:most]
-        )
+        solution = self.solution and _without_middle(self.solution, most)
+        return Hints(solution, self.feedback and self.feedback[:most], _without_middle(self.attempt, most))
+
+
+def _without_middle(answer: str, most: int) -> str:
+    """About `most` characters of an answer. It states its result at its end, or else at its start."""
+    start = most // 4
+    end = max(most - start, _SHORTEST_END)
+    return answer if len(answer) <= start + len(_GAP) + end else answer[:start] + _GAP + answer[-end:]
 
 
 def is_success(episode: Episode, settings: Reprompt) -> bool:
     verdict = episode.judged
-    if verdict.status in FAILURES or verdict.reward is None:
+    if verdict.status in FAILURES or verdict.reward is None or verdict.feedback == CUT_OFF_THOUGHT:
         return False
     return verdict.correct if settings.threshold is None else verdict.reward >= settings.threshold
 
@@ -92,15 +102,19 @@ def hints_for(group: Sequence[Episode], settings: Reprompt) -> list[Hints | None
 def teacher_prompt(renderer: Renderer, task: Task, hints: Hints, settings: Reprompt) -> Sequence[int] | None:
     """The ids of a task's prompt with these hints, or None if even a little of them does not fit."""
 
+    def content(reply: str) -> str:
+        return renderer.split(reply).text if settings.remove_thinking else reply
+
     def encode(shown: Hints) -> Sequence[int]:
         # An example has no feedback to show.
         with_answer = settings.in_examples and shown.solution is not None
         examples = [
-            (write_reprompt(asked, Hints(answer) if with_answer else None, settings), answer)
+            (write_reprompt(asked, Hints(content(answer)) if with_answer else None, settings), answer)
             for asked, answer in renderer.solved_examples(task)
         ]
         return renderer.encode(task, write_reprompt(renderer.prompt.asked(task), shown, settings), examples)
 
+    hints = Hints(hints.solution and content(hints.solution), hints.feedback, content(hints.attempt))
     return fit(hints, encode, min(settings.max_tokens, renderer.room_for_prompts or settings.max_tokens))
 
 
@@ -120,7 +134,7 @@ def _fill(template: str, **slots: str) -> str:
 
 
 def fit(hints: Hints, encode: Callable[[Hints], Sequence[int]], limit: int) -> Sequence[int] | None:
-    """Shortens the hints from their ends. Cutting the prompt itself would lose the header of the assistant's turn."""
+    """Shortens the hints. Cutting the prompt itself would lose the header of the assistant's turn."""
     if len(ids := encode(hints)) <= limit:
         return ids
     fitting, low, high = None, 0, max(len(text or "") for text in hints)

@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_serializer,
+    model_validator,
+)
 
 from verigrad.config.credentials import FunctionEntry
 from verigrad.config.schema import Optimiser, Pipeline, Plateau, Schedule, Validation
@@ -48,6 +56,13 @@ class Prompt(Section):
     chat: bool = True
     question: Annotated[str, AfterValidator(_asks)] = "{question}"
     answer: Annotated[str, AfterValidator(holding("{answer}", optional=["{reasoning_steps}"]))] = "{answer}"
+    template_options: dict[str, JsonValue] = {}
+
+    @model_validator(mode="after")
+    def _options_need_a_template(self) -> Self:
+        if self.template_options and not self.chat:
+            raise ValueError("template_options are for the chat template, which `chat: false` leaves out")
+        return self
 
     @property
     def columns(self) -> tuple[str, ...]:

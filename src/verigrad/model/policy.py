@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 
+from verigrad.model.chat_template import template_of
 from verigrad.model.decoding import PlainDecoder, TreeDecoder
 from verigrad.model.head import kind_of_head
 from verigrad.model.layers import PassSynchronizer
@@ -64,10 +65,10 @@ class Policy:
 
     @property
     def end_token_ids(self) -> frozenset[int]:
-        """The tokens that end an answer: the tokenizer's, and those of the generation config."""
+        """The tokens that end an answer: the tokenizer's, the generation config's, and those that end a turn."""
         configured = getattr(self.model.generation_config, "eos_token_id", None)
         ids = [*(configured if isinstance(configured, list) else [configured]), self.tokenizer.eos_token_id]
-        return frozenset(token for token in ids if token is not None)
+        return frozenset(token for token in ids if token is not None).union(template_of(self.tokenizer).turn_end_ids)
 
     @property
     def context_length(self) -> int | None:

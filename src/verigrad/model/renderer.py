@@ -6,16 +6,14 @@ from functools import cached_property
 from random import Random
 from typing import Any
 
-from jinja2 import TemplateError
-
 from verigrad.config.text_settings import TextSettings
+from verigrad.model.chat_template import ChatTemplate, template_of
 from verigrad.model.fast.prefix_tree import shared_length
 from verigrad.model.sampler import Limits
+from verigrad.problems.verifiers.verdict import THINK, Answer
 from verigrad.types import Completion, Task
 from verigrad.util.errors import InputError
 from verigrad.util.hashing import derive_seed
-
-_MARK = "verigrad"
 
 
 class PromptTooLongError(InputError):
@@ -39,6 +37,10 @@ class Renderer:
         self.room_for_prompts = None if context_length is None else context_length - self.limits.max_new_tokens
         # By task id, prompts to use in place of those that the tasks give.
         self.fixed_prompts: Mapping[str, tuple[int, ...]] = {}
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return template_of(self.tokenizer)
 
     def prompt_ids(self, task: Task) -> tuple[int, ...]:
         if self.fixed_prompts:
@@ -65,8 +67,11 @@ class Renderer:
     def encode(self, task: Task, question: str, solved: Sequence[tuple[str, str]]) -> tuple[int, ...]:
         """A prompt's ids, with `question` as the user's last message in the task's conversation."""
         turns, prefill = around_question(task)
-        system, chat = self.prompt.system, self.prompt.chat
-        return tuple(encode_prompt(self.tokenizer, question, solved, system, chat=chat, turns=turns, prefill=prefill))
+        system, chat, options = self.prompt.system, self.prompt.chat, self.prompt.template_options
+        ids = encode_prompt(
+            self.tokenizer, question, solved, system, chat=chat, turns=turns, prefill=prefill, options=options
+        )
+        return tuple(ids)
 
     def question_start(self, prompt: Sequence[int]) -> int:
         """Where a prompt leaves the system message and the solved examples, which no asker can change."""
@@ -77,20 +82,33 @@ class Renderer:
         blanks = [{"source": source, "question": ""} for source in {None, *(row["source"] for row in self.examples)}]
         return [self.encode(task, self.prompt.asked(task), self.solved_examples(task)) for task in blanks]
 
+    def reply_to(self, prompt: Sequence[int], completion: Completion) -> str:
+        """An answer as text. Its thoughts are between think tags, also where the prompt wrote the first of them."""
+        text = self.text_of(completion)
+        is_opened = self._template.starts_in_thought(prompt) and not text.lstrip().startswith(THINK)
+        return THINK + text if is_opened else text
+
     def text_of(self, completion: Completion) -> str:
-        ids = completion.ids[:-1] if completion.stop_reason == "end_token" else completion.ids
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+        """The text of the sampled ids alone."""
+        return self._template.decode(completion.ids[:-1] if completion.stop_reason == "end_token" else completion.ids)
+
+    def split(self, reply: str, ids: Sequence[int] = ()) -> Answer:
+        """The thoughts and the content of a reply."""
+        return self._template.split(reply, ids)
 
     def completion_of(self, task: Task, answer: str) -> Completion:
         """A given answer as if it had been sampled, cut to the length limit."""
         _, prefill = around_question(task)
         ends, limit = self._end_token_ids, self.limits.max_new_tokens
-        ids = encode_answer(self.tokenizer, ends, answer, chat=self.prompt.chat, after_prefill=bool(prefill))
+        prompt = self.prompt_ids(task) if self._template.marks else ()
+        ids = encode_answer(
+            self.tokenizer, ends, answer, chat=self.prompt.chat, after_prefill=bool(prefill), prompt=prompt
+        )
         return Completion(ids[:limit], [], "end_token" if len(ids) <= limit and ids[-1] in ends else "length")
 
     def stops_early(self, answer: str) -> bool:
         """Whether sampling would end this answer before its end."""
-        return any(text in answer.strip()[:-1] for text in self.limits.stop)
+        return any(text in self.split(answer).text.strip()[:-1] for text in self.limits.stop)
 
 
 def around_question(task: Mapping[str, Any]) -> tuple[list[dict[str, str]], str]:
@@ -110,47 +128,45 @@ def encode_prompt(
     chat: bool,
     turns: Sequence[dict[str, str]] = (),
     prefill: str = "",
+    options: Mapping[str, Any] | None = None,
 ) -> list[int]:
     """Solved examples go first: as chat turns, or as plain text for a model without a chat template.
 
     `turns` is the task's own conversation before its question. A system message there takes the pipeline's place.
-    `prefill` is the start of the reply, which the model continues.
+    `prefill` is the start of the reply, which the model continues. `options` are for the chat template.
     """
     if turns and turns[0]["role"] == "system":
         system, turns = turns[0]["content"], turns[1:]
-    if chat and tokenizer.chat_template:
-        messages = [{"role": "system", "content": system}] if system else []
-        for asked, answered in examples:
-            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-        messages += [*turns, {"role": "user", "content": question}]
-        messages += [{"role": "assistant", "content": prefill}] if prefill else []
-        ending = {"continue_final_message": True} if prefill else {"add_generation_prompt": True}
-        try:
-            text = tokenizer.apply_chat_template(messages, tokenize=False, **ending)
-        except (TemplateError, ValueError) as error:
-            raise InputError(f"prompt: the model's chat template refuses these messages: {error}") from error
-        # The template has written whatever special tokens it wants, BOS included.
-        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+    template = template_of(tokenizer)
+    if options:
+        template.check_options(options)
+    if chat and template.source:
+        return template.encode(
+            system, examples, [*turns, {"role": "user", "content": question}], prefill, options or {}
+        )
     blocks = [f"Question: {asked}\nAnswer: {answered}" for asked, answered in examples]
     blocks += [f"{'Answer' if turn['role'] == 'assistant' else 'Question'}: {turn['content']}" for turn in turns]
     if prefill:
         blocks.append(f"Question: {question}\nAnswer: {prefill}")
     else:
         blocks.append(f"Question: {question}\nAnswer:" if blocks else question)
-    return list(tokenizer("\n\n".join([system, *blocks] if system else blocks))["input_ids"])
+    text = "\n\n".join([system, *blocks] if system else blocks)
+    return template.control.encode_as_text(text, add_special_tokens=True)
 
 
 def encode_answer(
-    tokenizer: Any, end_token_ids: Collection[int], answer: str, *, chat: bool, after_prefill: bool = False
+    tokenizer: Any,
+    end_token_ids: Collection[int],
+    answer: str,
+    *,
+    chat: bool,
+    after_prefill: bool = False,
+    prompt: Sequence[int] = (),
 ) -> list[int]:
     """The ids that the model would sample to give this answer after a prompt, through the token that ends it."""
-    chat, ending = chat and bool(tokenizer.chat_template), []
-    if chat:
-        # A turn may end in another token than a text does.
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
-        closing = tokenizer.apply_chat_template(turns, tokenize=False).rpartition(_MARK)[2]
-        ending = tokenizer(closing, add_special_tokens=False)["input_ids"]
-    ends = [token for token in [*ending, tokenizer.eos_token_id] if token in end_token_ids]
+    template = template_of(tokenizer)
+    chat = chat and bool(template.source)
+    # A turn may end in another token than a text does.
+    ends = [*(template.turn_end_ids if chat else ()), tokenizer.eos_token_id]
     text = answer.strip() if chat and not after_prefill else f" {answer.strip()}".rstrip()
-    # An answer is text, even where it spells a special token.
-    return [*tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"], *ends[:1]]
+    return [*template.encode_reply(prompt, text), *[token for token in ends if token in end_token_ids][:1]]

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import torch
 
+from verigrad.model.chat_template import template_of
 from verigrad.model.fast.prefix_tree import shared_length
 from verigrad.model.logprobs import tempered
 from verigrad.model.policy import Policy
@@ -46,24 +47,46 @@ class Sampler(Protocol):
 
 
 class StoppingCriteria:
-    def __init__(self, policy: Policy, limits: Limits) -> None:
+    """Says when one answer ends. It follows that answer's thoughts, so ask it after every token, and of no other."""
+
+    def __init__(self, policy: Policy, limits: Limits, prompt_ids: Sequence[int] = ()) -> None:
         self._tokenizer = policy.tokenizer
+        self._template = template_of(policy.tokenizer)
         self._end_tokens = policy.end_token_ids
         self._limits = limits
         # A token has at least one byte, so this many tokens hold any stop text that has just appeared.
         self._tail = max((len(text.encode()) for text in limits.stop), default=0)
+        self._follows_thoughts = bool(limits.stop and self._template.marks)
+        self._is_thinking = self._follows_thoughts and self._template.starts_in_thought(prompt_ids)
+        # Where the content begins, once it has. Only the content is searched for stop texts.
+        self._content_start = None if self._follows_thoughts else 0
 
     def reason(self, ids: Sequence[int]) -> StopReason:
         """Why a completion with these tokens ends. `length` means that nothing in the last token ends it."""
+        if self._follows_thoughts:
+            self._follow_thoughts(ids)
         if len(ids) <= self._limits.min_new_tokens:
             return "length"
         if ids[-1] in self._end_tokens:
             return "end_token"
-        if self._tail:
-            tail = self._tokenizer.decode(ids[-self._tail :])
+        if self._tail and self._content_start is not None:
+            start = max(self._content_start, len(ids) - self._tail)
+            tail = self._tokenizer.decode(ids[start:])
+            if self._follows_thoughts and start == self._content_start:
+                # The blank line after a thought is no part of the content.
+                tail = tail.lstrip()
             if any(text in tail for text in self._limits.stop):
                 return "stop_text"
         return "length"
+
+    def _follow_thoughts(self, ids: Sequence[int]) -> None:
+        latest = self._template.split(self._template.decode(ids[-self._template.longest_mark :]))
+        if latest.thinking:
+            self._is_thinking = latest.is_cut_off
+        if self._is_thinking:
+            self._content_start = None
+        elif self._content_start is None and latest.text.strip():
+            self._content_start = len(ids) - 1
 
 
 # Decoding a few rows at a time is slow, so an answer counts as no longer than this when its group is split.
@@ -141,7 +164,7 @@ class LocalSampler:
 
     def _decode(self, rows: list[_Row], limits: Limits) -> None:
         decoder = self._policy.decoder()
-        stopping = StoppingCriteria(self._policy, limits)
+        stopping = [StoppingCriteria(self._policy, limits, row.prompt_ids) for row in rows]
         logits, index_of_row = decoder.start([row.prompt_ids for row in rows])
         for length in range(1, limits.max_new_tokens + 1):
             if not logits.amax(-1).isfinite().all():
@@ -161,7 +184,7 @@ class LocalSampler:
                 for number, token, logprob in zip(numbers, tokens, logprobs, strict=True):
                     rows[number].ids.append(token)
                     rows[number].logprobs.append(logprob)
-                    rows[number].stop_reason = stopping.reason(rows[number].ids)
+                    rows[number].stop_reason = stopping[number].reason(rows[number].ids)
             unfinished = {
                 number: rows[number].ids[-1] for number in index_of_row if rows[number].stop_reason == "length"
             }

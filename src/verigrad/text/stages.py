@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from verigrad.algorithms.registry import blaming
 from verigrad.loop.runtime import Stages, check_plateau, update_ema
 from verigrad.model.sampler import Request
-from verigrad.problems.verifiers.verdict import Answer, right, wrong
+from verigrad.problems.verifiers.verdict import right, wrong
 from verigrad.store.schemas import check_table
 from verigrad.store.tables import make_table
 from verigrad.text.evaluation.scores import is_well_formed
@@ -51,7 +51,7 @@ def roll_out(runtime: TextRuntime, tasks: pa.Table) -> pa.Table:
             sampler_logprobs=completion.logprobs or None,
             stop_reason=completion.stop_reason,
             policy_version=version,
-            completion=renderer.text_of(completion),
+            completion=renderer.reply_to(prompt, completion),
         )
         for task, prompt, group in zip(rows, prompts, groups, strict=True)
         for sample, completion in enumerate(group)
@@ -76,9 +76,8 @@ def verify(runtime: TextRuntime, tasks: pa.Table, rollouts: pa.Table) -> pa.Tabl
                 for row in group
             ]
         else:
-            verdicts = runtime.judge(
-                task_of[number], [Answer(row["completion"], row["completion_ids"]) for row in group]
-            )
+            answers = [runtime.renderer.split(row["completion"], row["completion_ids"]) for row in group]
+            verdicts = runtime.judge(task_of[number], answers)
         rows += [row | asdict(verdict) for row, verdict in zip(group, verdicts, strict=True)]
     return make_table("verdicts", rows)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from random import Random
@@ -38,27 +38,74 @@ class TaskStream:
 
     def enter(self, phase: PhaseStart) -> None:
         self._phase, self._config = phase, self._pipeline.in_phase(phase.name)
+        # By draw, how many rows were skipped before each round.
+        self._shifts: dict[int, list[int]] = {}
         vars(self).pop("source", None)
         vars(self).pop("_answered", None)
 
     def draw(self, round_number: int, draw: int, renderer: Renderer) -> list[Row]:
         """One task for each group. `draw` counts from zero within the round, and rises with each refill."""
-        config, given = self._config, self._config.algorithm.given
-        count = config.training.prompts_per_round
-        if given and given.source != "references":
-            stream = self._answered_from((round_number - self._phase.rounds_before - 1) * count)
-        else:
-            stream = self.source.stream(
-                "train",
-                derive_seed(config.training_seed, draw),
-                # The position sets the source and level, so small rounds take turns at them.
-                start=(round_number - 1 + draw) * count,
-                exclude=[example["id"] for example in self._examples],
-                level=self.curriculum.level if self.curriculum else None,
-            )
-            stream = map(self._with_reference, stream) if given else stream
-        tasks = itertools.islice(_fitting(stream, renderer), count)
+        given, count = self._config.algorithm.given, self._config.training.prompts_per_round
+        turn = round_number - 1 - (self._phase.rounds_before if self._reads_answers else 0)
+        tasks, too_long = self._fitting(turn, draw, renderer)
+        for task in too_long:
+            logger.warning("%s, task %s: is too long for the model, and is skipped.", task["source"], task["id"])
+        if given and not self._reads_answers:
+            tasks = list(map(self._with_reference, tasks))
         return [{"round": round_number, "group": group, **task} for group, task in enumerate(tasks, draw * count)]
+
+    @property
+    def _reads_answers(self) -> bool:
+        given = self._config.algorithm.given
+        return bool(given and given.source != "references")
+
+    def _fitting(self, turn: int, draw: int, renderer: Renderer) -> tuple[list[Task], list[Task]]:
+        """A round's tasks, and those that were too long. One long row should not end a run that is hours in.
+
+        The next row takes a skipped row's place, so every later round starts one row further on. A resumed run
+        counts those rows again. A generated task is made anew, and moves nothing: its length depends on the curriculum.
+        """
+        config = self._config
+        generated = {entry.label for entry in config.tasks.entries if entry.is_generated and not self._reads_answers}
+        has_rows = len(generated) < len(config.tasks.entries)
+        shifts = self._shifts.setdefault(draw, [0])
+        for each in range(min(len(shifts) - 1, turn) if has_rows else turn, turn + 1):
+            shift = shifts[each] if has_rows else 0
+            tasks, too_long = self._take(each, draw, shift, generated, renderer)
+            if has_rows and each + 1 == len(shifts):
+                shifts.append(shift + sum(task["source"] not in generated for task in too_long))
+        return tasks, too_long
+
+    def _take(
+        self, turn: int, draw: int, shift: int, generated: Collection[str], renderer: Renderer
+    ) -> tuple[list[Task], list[Task]]:
+        count, seed = self._config.training.prompts_per_round, self._config.training_seed
+        # The position sets the source and level, so small rounds take turns at them.
+        start = (turn + (0 if self._reads_answers else draw)) * count + shift
+        stream = self._answered_from(start) if self._reads_answers else self._drawn_from(start, derive_seed(seed, draw))
+        tasks: list[Task] = []
+        too_long: list[Task] = []
+        position, task = start, next(stream)
+        while True:
+            try:
+                renderer.prompt_ids(task)
+            except PromptTooLongError:
+                too_long.append(task)
+                if len(too_long) > _MOST_SKIPPED:
+                    raise
+                if task["source"] in generated:
+                    task = next(self._drawn_from(position, derive_seed(seed, draw, "anew", len(too_long))))
+                    continue
+            else:
+                tasks.append(task)
+                if len(tasks) == count:
+                    return tasks, too_long
+            position, task = position + 1, next(stream)
+
+    def _drawn_from(self, start: int, seed: int) -> Iterator[Task]:
+        exclude = [example["id"] for example in self._examples]
+        level = self.curriculum.level if self.curriculum else None
+        return self.source.stream("train", seed, start=start, exclude=exclude, level=level)
 
     def follow_curriculum(self, round_number: int, answers: Sequence[Row]) -> dict[str, int]:
         """Return the sources whose level this validation raises, with their new levels."""
@@ -143,18 +190,3 @@ class TaskStream:
         if self._folder and self._folder.split(split).exists():
             return list(read_table(self._folder.split(split), "split").to_pylist())
         return task_source(self._pipeline).take(split, self._pipeline.evaluation_seed, size)
-
-
-def _fitting(tasks: Iterator[Task], renderer: Renderer) -> Iterator[Task]:
-    """Skip the tasks that are too long: one long row in a large file should not end a run that is hours in."""
-    skipped = 0
-    for task in tasks:
-        try:
-            renderer.prompt_ids(task)
-        except PromptTooLongError:
-            skipped += 1
-            if skipped > _MOST_SKIPPED:
-                raise
-            logger.warning("%s, task %s: is too long for the model, and is skipped.", task["source"], task["id"])
-        else:
-            yield task

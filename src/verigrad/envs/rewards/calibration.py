@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from verigrad.config.text_settings import VerifierEntry
 from verigrad.envs.rewards import forms
-from verigrad.envs.rewards.functions import OF_THE_TRAINER, answer_columns, columns_of, typed
+from verigrad.envs.rewards.functions import OF_THE_TRAINER, THOUGHTS, answer_columns, columns_of, typed
 from verigrad.envs.rewards.protocol import AS_WRITTEN, Calling, Score, has_failed
 from verigrad.envs.rewards.retrying import RetryingVerifier
 from verigrad.problems.verifiers.cells import plain_name, row_of
@@ -181,6 +181,7 @@ class _Calibrator:
         self._read = set(function.process.parameters) - {*OF_THE_TRAINER, "completion", "task"}
         self._answer_columns = {name for task in self._answered for name in answer_columns(task)}
         self._offered = {name for task in sample.tasks for name in columns_of(task, Calling())}
+        self._read -= {THOUGHTS} - self._offered
         self._read |= self._offered.intersection(function.process.literals)
         self._mishaps = 0
 
@@ -232,7 +233,7 @@ class _Calibrator:
         else:
             offered = (self._offered - {"solution", "ground_truth"}) | {*columns, "completion", "task"}
         for name, is_required in process.parameters.items():
-            if is_required and name not in offered:
+            if is_required and name not in {*offered, THOUGHTS}:
                 raise InputError(
                     f"{process.name}: needs '{name}', which is no column of the tasks and none of its options. "
                     f"{suggest(name, own or ['question', 'answer'])}"

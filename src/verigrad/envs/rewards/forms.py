@@ -46,7 +46,9 @@ def likely_forms(stated: str, code: str, instructions: Iterable[str]) -> list[st
     literals = [each for each in constants if isinstance(each, str)]
     tags = list(dict.fromkeys(_TAG.findall("\n".join([*literals, *instructions]))))
     hinted = dict.fromkeys([*_in_tags(tags), *filter(None, map(_from_pattern, literals)), *_after_markers(literals)])
-    return list(dict.fromkeys([stated, *_USUAL, *list(hinted)[:_MOST_FROM_HINTS]]))
+    # Of a thinking model's answer, a function gets only the content.
+    content = Answer.split(stated).text
+    return list(dict.fromkeys([stated, *_USUAL, *list(hinted)[:_MOST_FROM_HINTS], content or stated]))
 
 
 def _in_tags(tags: list[str]) -> Iterator[str]:

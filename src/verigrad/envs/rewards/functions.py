@@ -18,8 +18,10 @@ from verigrad.problems.verifiers.verdict import Answer, spelling
 from verigrad.types import MAX_REWARD
 from verigrad.util.errors import InputError, suggest
 from verigrad.util.redaction import redact
-from verigrad.util.user_code import describe_failure, load_function, names_function
+from verigrad.util.user_code import describe_failure, file_of, load_function, names_function
 
+# The parameter by which a function asks for an answer's thoughts. A column of that name comes first.
+THOUGHTS = "thoughts"
 _OF_A_GROUP = {"completions", "completion_ids", "prompts"}
 _VARIADIC = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
 _TRL_NAME = re.compile(r"get_\w+|\w+_reward$")
@@ -72,6 +74,7 @@ class RewardFunction:
         body = inspect.unwrap(getattr(self._function, "func", self._function))
         constants = getattr(getattr(body, "__code__", None), "co_consts", ())
         self.literals = [each for each in constants if isinstance(each, str)] if self._takes_any else []
+        self._reads_tags = "think>" in f"{_source_of(name)}{options}"
 
     def __call__(
         self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool = False
@@ -80,6 +83,11 @@ class RewardFunction:
         watch = watch or self.network.attempts > 0
         read: set[str] = set()
         raised: list[BaseException] = []
+        if THOUGHTS in self.parameters and THOUGHTS not in calling.columns:
+            # Also where the tags are only text to the model, or the answer comes from a file.
+            answers = [Answer.split(answer.joined().text, answer.ids) for answer in answers]
+        elif self._reads_tags:
+            answers = [answer.joined() for answer in answers]
         try:
             with noting_exceptions(raised) if watch else contextlib.nullcontext():
                 if self.takes_groups:
@@ -109,13 +117,16 @@ class RewardFunction:
     def _call_alone(self, task: Mapping[str, Any], answer: Answer, calling: Calling, read: set[str]) -> Any:
         whole = {key: value for key, value in with_columns(task).items() if key not in (AS_WRITTEN, AS_ASKED)}
         lacking = {name: None for name in calling.columns if self.parameters.get(name)}
-        return self._call({**lacking, **whole, "task": _Task(whole, read), "completion": answer.text})
+        thoughts = {THOUGHTS: answer.thoughts} if THOUGHTS in self.parameters else {}
+        return self._call({**thoughts, **lacking, **whole, "task": _Task(whole, read), "completion": answer.text})
 
     def _call_as_trl(
         self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, read: set[str]
     ) -> list[Any]:
         def call(how: Calling) -> list[Any]:
             arguments = trl_arguments(task, answers, how, self._rounds)
+            if THOUGHTS in self.parameters:
+                arguments.setdefault(THOUGHTS, [answer.thoughts for answer in answers])
             try:
                 returned = list(self._call(arguments))
             finally:
@@ -152,6 +163,11 @@ class RewardFunction:
         status: Any = "malformed" if _truth(fields, "malformed") and not correct else "ok"
         extracted = _redacted(fields["extracted"]) if "extracted" in fields else _storable(spelling(text))
         return Score(float(score), correct, status, _redacted(feedback), extracted)
+
+
+def _source_of(name: str) -> str:
+    """The text of a user's whole file, where its patterns and helpers are, or of one of TRL's functions."""
+    return file_of(name).read_text(errors="replace") if names_function(name) else inspect.getsource(_from_trl(name))
 
 
 def _is_of_a_wrong_type(error: BaseException) -> bool:

@@ -16,7 +16,7 @@ from verigrad.envs.sources.row_reader import RowReader
 from verigrad.problems import FAMILIES
 from verigrad.problems.task_source import OutOfTasksError, TaskSource
 from verigrad.problems.verifiers.cells import row_of
-from verigrad.problems.verifiers.verdict import Answer, spelling
+from verigrad.problems.verifiers.verdict import CUT_OFF_THOUGHT, Answer, spelling
 from verigrad.types import Task, Verdict
 from verigrad.util.errors import InputError
 
@@ -37,10 +37,30 @@ class Rubric:
         return next(iter(self._ranks.values()))
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Verdict]:
+        """No verifier sees an answer that ended inside a thought. It scores as low as any answer could."""
+        finished = [answer for answer in answers if not answer.is_cut_off]
+        group = self._scores(task, finished) if finished else []
+        verdicts = self._verdicts(task, finished, group)
+        if len(finished) == len(answers):
+            return verdicts
+        cut_off, others = self._cut_off(group, verdicts), iter(verdicts)
+        return [cut_off if answer.is_cut_off else next(others) for answer in answers]
+
+    def _scores(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Parts]:
         by_answer = zip(*(scorer(task, answers) for scorer in self.scorers), strict=True)
-        group = [
+        return [
             {scorer: score for scorer, score in zip(self.scorers, scores, strict=True) if score} for scores in by_answer
         ]
+
+    def _cut_off(self, group: Sequence[Parts], others: Sequence[Verdict]) -> Verdict:
+        total = 0.0
+        for scorer in self.scorers:
+            given = (parts[scorer].value or 0.0 for parts in group if scorer in parts)
+            total += min(scorer.entry.weight * value for value in (0.0, scorer.lowest, *given))
+        rewards = (verdict.reward for verdict in others if verdict.reward is not None)
+        return Verdict(min([total, *rewards]), False, "malformed", CUT_OFF_THOUGHT)
+
+    def _verdicts(self, task: Mapping[str, Any], answers: Sequence[Answer], group: Sequence[Parts]) -> list[Verdict]:
         sound = {
             number: self._verdict(task, answers[number], parts)
             for number, parts in enumerate(group)

@@ -145,7 +145,7 @@ class RetryingVerifier:
         others = controls if self.process.is_networked else []
         for task, answer, calling in others or ([self._refused] if self._refused and not controls else []):
             # In a new spelling, so that no cache answers for the server.
-            anew = Answer(answer.text + " " * (1 + next(self._paddings) % 100), answer.ids)
+            anew = answer._replace(text=answer.text + " " * (1 + next(self._paddings) % 100))
             reply = self.process(task, [anew], calling)
             if (score := reply.caught or reply.scores[0]) and score.outage:
                 return f"it fails on an answer that it could judge before. {score.feedback}"

@@ -66,13 +66,16 @@ class Scorer:
     evidence = Evidence.DISCERNING
     # What a wrong answer is known to score, which a failure must not beat.
     lowest = -1.0
+    # Whether it is given the thoughts too, in their tags.
+    reads_tags = False
 
     def __init__(self, entry: VerifierEntry, function: Callable[..., Reply]) -> None:
         self.entry, self._function, self._calling = entry, function, Calling()
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
         """Score each answer, with None where the verifier does not apply."""
-        return self._function(task, answers, self._calling).scores
+        given = [answer.joined() for answer in answers] if self.reads_tags else answers
+        return self._function(task, given, self._calling).scores
 
     def is_right(self, task: Mapping[str, Any], answer: Answer, score: Score) -> bool:
         return bool(score.correct)
@@ -217,6 +220,7 @@ def built_in_scorer(entry: VerifierEntry, processes: VerifierProcesses, sample: 
     if entry.name == "auto":
         return AutoScorer(entry, processes, sample)
     scorer = Scorer(entry, _built_in(entry, processes, steps=steps))
+    scorer.reads_tags = entry.name == "format" or "think>" in str(entry.options.get("pattern"))
     if entry.name == "format":
         scorer.evidence = Evidence.NONE
     elif _checks_only_shape(entry, sample):

@@ -72,7 +72,9 @@ def as_benchmarks_are_asked(config: AnyText) -> AnyText:
     changes = {
         "tasks": Tasks.model_validate({"sources": [entry.name for entry in config.benchmarks.sets]}),
         "reward": Reward.model_validate({"verifiers": "math"}),
-        "prompt": Prompt(examples=0, chat=config.prompt.chat, question=_QUESTION),
+        "prompt": Prompt(
+            examples=0, question=_QUESTION, **config.prompt.model_dump(include={"chat", "template_options"})
+        ),
         "sampler": sampler,
     }
     return config.model_copy(update=changes)

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from verigrad.config.text_settings import TextSettings
 from verigrad.model.build import load_dequantized
+from verigrad.model.chat_template import template_of
 from verigrad.model.micro_batches import ask_for_logprobs
 from verigrad.model.policy import Policy
 from verigrad.model.sampler import Limits, Request, StoppingCriteria
@@ -92,7 +93,9 @@ class VllmSampler:
         if limits.min_new_tokens or any(request.top_k or request.top_p < 1 for request in requests):
             probes = [replace(request, count=1, top_k=None, top_p=1.0) for request in requests[:_PROBES_A_SERVER]]
         ends = self._policy.end_token_ids
-        bodies = [as_body(request, limits, ends) for request in requests]
+        # A server would end an answer at a stop text inside a thought. `as_completion` cuts it at the right one.
+        on_server = replace(limits, stop=()) if template_of(self._policy.tokenizer).marks else limits
+        bodies = [as_body(request, on_server, ends) for request in requests]
         probing = [as_body(probe, self._probe_limits(limits), ends) for probe in probes]
         return Pending(requests, limits, weights, probes, pool.submit(snapshots.of(self._policy), bodies, probing))
 
@@ -101,9 +104,11 @@ class VllmSampler:
         return Limits(min(limits.max_new_tokens, _PROBE_TOKENS))
 
     def _groups(self, requests: Sequence[Request], limits: Limits, answers: Sequence[Answer]) -> list[_Group]:
-        ending = StoppingCriteria(self._policy, limits)
+        def ending(request: Request) -> StoppingCriteria:
+            return StoppingCriteria(self._policy, limits, request.prompt_ids)
+
         return [
-            _Group(answer.url, request, [as_completion(choice, ending) for choice in answer.choices])
+            _Group(answer.url, request, [as_completion(choice, ending(request)) for choice in answer.choices])
             for request, answer in zip(requests, answers, strict=True)
         ]
 

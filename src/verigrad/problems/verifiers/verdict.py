@@ -6,10 +6,41 @@ from typing import Any, NamedTuple
 
 from verigrad.types import Verdict
 
+THINK, END_THINK = "<think>", "</think>"
+# The feedback of an answer that no verifier is asked about.
+CUT_OFF_THOUGHT = "The thought was never finished, so there is no answer. Think more briefly."
+
 
 class Answer(NamedTuple):
+    """What is judged of a completion."""
+
+    # The content, which is what follows any thoughts.
     text: str
     ids: Sequence[int] = ()
+    # All that comes before the content, with its think tags.
+    thinking: str = ""
+
+    @classmethod
+    def split(cls, completion: str, ids: Sequence[int] = ()) -> "Answer":
+        """The content is what follows the last thought. There is none if that thought is still open."""
+        _, closed, content = completion.rpartition(END_THINK)
+        if THINK in content:
+            return cls("", ids, completion)
+        content = content.lstrip() if closed else content
+        return cls(content, ids, completion[: len(completion) - len(content)])
+
+    @property
+    def thoughts(self) -> str:
+        return self.thinking.replace(THINK, "").replace(END_THINK, "").strip()
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether it ended inside a thought."""
+        return self.thinking.rfind(THINK) > self.thinking.rfind(END_THINK)
+
+    def joined(self) -> "Answer":
+        """With the thoughts in its text, for a verifier that reads think tags itself."""
+        return Answer(self.thinking + self.text, self.ids)
 
 
 Verifier = Callable[[Mapping[str, Any], str], Verdict]

@@ -5,7 +5,7 @@ import reprlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
 from verigrad.envs.rewards import forms
@@ -13,7 +13,9 @@ from verigrad.envs.rewards.calibration import passes
 from verigrad.envs.rewards.judge import Judge, Rubric, sample_of
 from verigrad.envs.rewards.scorers import FunctionScorer
 from verigrad.envs.sources.mix import task_source
+from verigrad.model.chat_template import ChatTemplate, template_of
 from verigrad.problems import FAMILIES
+from verigrad.problems.verifiers.verdict import END_THINK
 from verigrad.text.settings import TextPipeline
 from verigrad.types import FAILURES, Finding, Task, Verdict
 
@@ -183,6 +185,13 @@ def _trials(
     given = [phase.algorithm.given for phase in config.by_phase.values()]
     is_taught = config.prompt.examples or ("references", None) in given
 
+    @cache
+    def template() -> ChatTemplate:
+        """It says whether a run would take think tags for thoughts. Loading it takes seconds."""
+        from verigrad.model.loading import load_tokenizer
+
+        return template_of(load_tokenizer(config.model)[0])
+
     trials: dict[str, list[_Trial]] = {kind: [] for kind in ("reference", *_SHORTCUTS)}
     for task in within(seconds, tasks):
         texts = {"empty": ""}
@@ -192,7 +201,8 @@ def _trials(
             if text := shortcut.answer(task, answers):
                 texts[kind] = forms.written(form, text).text
         for kind, text in texts.items():
-            (verdict,) = judge(task, [forms.as_answer(text)])
+            answer = forms.as_answer(text)
+            (verdict,) = judge(task, [template().split(text, answer.ids) if END_THINK in text else answer])
             trials[kind].append(_Trial(task, text, verdict))
         if any(trials[kind][-1].verdict.status == "timeout" for kind in texts):
             break

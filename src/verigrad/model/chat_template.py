@@ -1,0 +1,313 @@
+"""What a model's chat template does, found by rendering made-up conversations with it.
+
+Every template marks thoughts in its own way. Outside this file they are always between <think> and </think>.
+"""
+
+import functools
+import inspect
+import itertools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from verigrad.model.control_tokens import ControlTokens, any_of
+from verigrad.problems.verifiers.verdict import END_THINK, THINK, Answer
+from verigrad.util.errors import InputError, suggest
+
+Message = dict[str, str]
+
+# What a template is told that today is. Llama 3's templates fall back on this day.
+TODAY = datetime(2024, 7, 26)
+# transformers passes no function to a template, so a macro hides its `strftime_now`.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(
+        f" | replace('%{code}', {json.dumps(TODAY.strftime(f'%{code}'))})"
+        for code in ("-d", "-m", *"aAbBcdDeFHIjmMpSTxXyYzZ")
+    )
+    + " }}{% endmacro %}\n"
+)
+
+_QUESTION, _THOUGHT, _CONTENT, _FOLLOW_UP = (f"verigrad{part}" for part in ("Asks", "Thinks", "Says", "AsksAgain"))
+# Where a message has its thoughts, and what turns them on, under the names that templates use.
+_THOUGHT_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
+_THINKING_ON = {"enable_thinking": True, "thinking": True}
+
+
+class ThoughtMarks(NamedTuple):
+    """What a reply has before and after its thought, with the spaces that the template writes."""
+
+    opening: str
+    closing: str
+    # What comes before the content of a reply that has no thought: an empty thought, a header, or nothing.
+    instead: str = ""
+
+    @property
+    def header(self) -> str:
+        """What all content comes after, if a reply is made of channels, as gpt-oss's is."""
+        header, closing = self.instead.strip(), self.closing.strip()
+        return header if header != closing and closing.endswith(header) else ""
+
+
+# Many templates never write a thought themselves, so these are also looked for in their source and vocabulary.
+_KNOWN_MARKS = (
+    ThoughtMarks(f"{THINK}\n", f"\n{END_THINK}\n\n"),
+    ThoughtMarks("[THINK]", "[/THINK]"),
+    ThoughtMarks("<|channel>thought\n", "\n<channel|>"),
+)
+_ANY_KNOWN_MARK = any_of(mark.strip() for marks in _KNOWN_MARKS for mark in (marks.opening, marks.closing))
+
+
+def template_of(tokenizer: Any) -> "ChatTemplate":
+    """A tokenizer's template, which is examined only once."""
+    source = tokenizer.chat_template or ""
+    return _examined(tokenizer, source.get("default", "") if isinstance(source, dict) else source)
+
+
+@functools.lru_cache(maxsize=4)
+def _examined(tokenizer: Any, source: str) -> "ChatTemplate":
+    return ChatTemplate(tokenizer, source)
+
+
+class ChatTemplate:
+    """A tokenizer without a template has one too, with an empty `source`: its vocabulary may still mark thoughts."""
+
+    def __init__(self, tokenizer: Any, source: str) -> None:
+        self._tokenizer, self.source = tokenizer, source
+        self._runnable = _FIXED_CLOCK + source if "strftime_now" in source else source
+        added = tokenizer.added_tokens_decoder
+        self._special_ids = {number for number, token in added.items() if token.special}
+        # Some vocabularies add plain words and runs of spaces too.
+        names = {
+            token.content: number
+            for number, token in added.items()
+            if token.special or re.fullmatch(r"[^\w\s]\S+[^\w\s]", token.content)
+        }
+
+        question, reply = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _CONTENT}
+        asking = self._try([question], add_generation_prompt=True)
+        answered = self._try([question, reply])
+        continued = self._try([question, reply, {"role": "user", "content": _FOLLOW_UP}])
+        self._drops_text = bool(asking) and _QUESTION not in asking
+        # What lies between a question and its reply, whether or not the model is to think.
+        before_marks = _ANY_KNOWN_MARK.split(asking.partition(_QUESTION)[2])[0]
+        self._reply_header = _common_start(before_marks, _between(continued, _QUESTION, _CONTENT))
+        # None for a model that has no thoughts.
+        self.marks = self._find_marks(self._try([question, reply | _THOUGHT_FIELDS], **_THINKING_ON), answered, names)
+
+        in_marks = "".join(self.marks or ())
+        self._mark_names = {number: name for name, number in names.items() if name in in_marks}
+        # A turn may end otherwise when it is the last. GLM's ends only where the user's begins.
+        after_reply = (answered.partition(_CONTENT)[2], _between(continued, _CONTENT, _FOLLOW_UP))
+        candidates = any_of(name for name in names if name not in in_marks and name in "".join(after_reply))
+        ends = filter(None, map(candidates.search, after_reply))
+        self.turn_end_ids = tuple(dict.fromkeys(names[end[0]] for end in ends))
+
+        control = {
+            name: number
+            for name, number in names.items()
+            if number in self._special_ids or (name in asking + continued and not _ANY_KNOWN_MARK.fullmatch(name))
+        }
+        self.control = ControlTokens(tokenizer, control)
+        # The answers of a group ask about one prompt, one after another.
+        self._read_prompt = functools.lru_cache(maxsize=8)(self._text_and_reply)
+
+    def _try(self, messages: list[Message], **options: bool) -> str:
+        """A made-up conversation as text. If the template refuses it, `encode` will say why for a real one."""
+        try:
+            return self._apply(messages, options) if self.source else ""
+        except InputError:
+            return ""
+
+    def _apply(self, messages: list[Message], options: Mapping[str, Any]) -> str:
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(messages, chat_template=self._runnable, tokenize=False, **options)
+            )
+        except Exception as error:
+            # A template is a program, and may raise anything.
+            raise InputError(f"prompt: the model's chat template refuses these messages: {error}") from error
+
+    def _find_marks(self, with_thought: str, without: str, names: Mapping[str, int]) -> ThoughtMarks | None:
+        start = _QUESTION + self._reply_header
+        opening, closing = _between(with_thought, start, _THOUGHT), _between(with_thought, _THOUGHT, _CONTENT)
+        instead = _between(without, start, _CONTENT)
+        instead = instead if instead.strip() else ""
+        if opening.strip() and closing.strip():
+            return ThoughtMarks(opening, closing, instead)
+        for known in _KNOWN_MARKS:
+            closing = known.closing.strip()
+            if known.opening.strip() in self.source or closing in self.source or closing in names:
+                return known._replace(instead=instead)
+        return None
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        """Refuse an option that would do nothing, or that would change how the template is called."""
+        reserved = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
+        words = set(re.findall(r"\w+", self.source)) - reserved
+        for name in options:
+            if name in reserved:
+                raise InputError(f"prompt.template_options: '{name}' is not an option that can be set.")
+            if name not in words:
+                tested = words.intersection(
+                    re.findall(r"(\w+)(?: is (?:not )?(?:un)?defined| ?\| ?default)", self.source)
+                )
+                advice = suggest(name, sorted(tested)) if tested else "Leave it out."
+                raise InputError(f"prompt.template_options: the model's chat template has no '{name}'. {advice}")
+
+    # From messages to ids.
+
+    def encode(
+        self,
+        system: str | None,
+        examples: Sequence[tuple[str, str]],
+        turns: Sequence[Message],
+        prefill: str,
+        options: Mapping[str, Any],
+    ) -> list[int]:
+        """The ids of a prompt. `turns` ends with the question, and `prefill` is the start of the reply."""
+        if self._drops_text:
+            raise InputError(
+                "prompt: the model's chat template leaves out a message that is plain text, as some for images do. "
+                "Set prompt.chat to false, or give the model a template for text."
+            )
+        # Templates drop the thoughts of earlier turns. An example is there to show them, so they are put in afterwards.
+        withheld: dict[str, str] = {}
+
+        def reply(text: str) -> Message:
+            answer = self.split(text)
+            if answer.thinking:
+                text = f"{_CONTENT}{len(withheld)}{_CONTENT}"
+                withheld[text] = self._with_marks(answer)
+            return {"role": "assistant", "content": text}
+
+        messages = [{"role": "system", "content": system}] if system else []
+        for asked, answered in examples:
+            messages += [{"role": "user", "content": asked}, reply(answered)]
+        messages += map(self._as_earlier_turn, turns)
+        messages += [reply(prefill)] if prefill else []
+        ending = {"continue_final_message": True} if prefill else {"add_generation_prompt": True}
+        text = self._apply(self.control.escape(messages), {**self.control.escape(options), **ending})
+        for placeholder, written in withheld.items():
+            before, _, after = text.partition(placeholder)
+            if self._reply_header and self._reply_header in before:
+                # Without the empty thought that the template may have put there.
+                before = before.rpartition(self._reply_header)[0] + self._reply_header
+            text = before + written + after
+        # The template has written whatever special tokens it wants, BOS included.
+        return self.control.encode(text)
+
+    def _as_earlier_turn(self, turn: Message) -> Message:
+        """Where the tags are control tokens, they are escaped, and the template could not find the thought to drop."""
+        if turn["role"] == "assistant" and END_THINK in self.control.ids:
+            return turn | {"content": self.split(turn["content"]).text}
+        return turn
+
+    def _with_marks(self, answer: Answer) -> str:
+        assert self.marks
+        thought = self.marks.opening + self.control.escape(answer.thoughts)
+        return thought if answer.is_cut_off else str(thought + self.marks.closing + self.control.escape(answer.text))
+
+    def encode_reply(self, prompt_ids: Sequence[int], text: str) -> list[int]:
+        """The ids that the model would sample to give this reply, without the token that ends it."""
+        if not self.marks:
+            return self.control.encode_as_text(text)
+        answer, (prompt, begun) = self.split(text), self._read_prompt(tuple(prompt_ids))
+        opening = self.marks.opening.rstrip()
+        if self._has_open_thought(begun):
+            written = self._with_marks(answer._replace(text=answer.text.lstrip()))
+            written = written.removeprefix(opening if prompt.endswith(opening.lstrip()) else self.marks.opening)
+            # After a prefill, the thought goes on from its last word.
+            is_prefilled = answer.thoughts and not (prompt[-1].isspace() or prompt.endswith(opening.lstrip()))
+            return self.control.encode(f" {written}" if is_prefilled else written)
+        if answer.thinking:
+            return self.control.encode(self._with_marks(answer))
+        return self.control.encode((self.marks.instead if begun == "" else "") + self.control.escape(text))
+
+    # From ids to thoughts and content.
+
+    def split(self, text: str, ids: Sequence[int] = ()) -> Answer:
+        """A reply's thoughts and content. To a model that has no thoughts, think tags are text like any other."""
+        return Answer.split(text, ids) if self.marks else Answer(text, ids)
+
+    def starts_in_thought(self, prompt_ids: Sequence[int]) -> bool:
+        """Whether what is sampled after this prompt is a thought until it is closed."""
+        if not self.marks:
+            return False
+        _, begun = self._read_prompt(tuple(prompt_ids))
+        header = _squeezed(self.marks.header)
+        return self._has_open_thought(begun) or bool(header and begun is not None and header not in begun)
+
+    def _has_open_thought(self, begun: str | None) -> bool:
+        assert self.marks
+        opening, closing = _squeezed(self.marks.opening), _squeezed(self.marks.closing)
+        return begun is not None and begun.rfind(opening) > begun.rfind(closing)
+
+    def _text_and_reply(self, prompt_ids: tuple[int, ...]) -> tuple[str, str | None]:
+        """A prompt's text, and what it has of the reply, without spaces. That is None if it is no chat."""
+        assert self.marks
+        text = self._decode(prompt_ids)
+        # Decoding does not always give back the spaces around a special token.
+        squeezed, header, opening = _squeezed(text), _squeezed(self._reply_header), _squeezed(self.marks.opening)
+        if header and header in squeezed:
+            return text, squeezed.rpartition(header)[2]
+        return text, opening if squeezed.endswith(opening) else None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Sampled ids as text, with think tags for the model's own marks, and without other special tokens."""
+        if not self.marks:
+            return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+        text = ""
+        for is_mark, run in itertools.groupby(ids, self._mark_names.__contains__):
+            if is_mark:
+                text += "".join(self._mark_names[token] for token in run)
+            else:
+                own = self._decode([token for token in run if token not in self._special_ids])
+                text += self._lookalikes.sub(lambda name: f"{name[0][0]}\\{name[0][1:]}", own)
+        return self._any_mark.sub(lambda mark: self._tags[mark[0]], text)
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    @functools.cached_property
+    def _tags(self) -> dict[str, str]:
+        """What stands for each mark. One of a mark's tokens means nothing by itself."""
+        assert self.marks
+        tags = dict.fromkeys(self._mark_names.values(), "")
+        tags |= {self.marks.opening.strip(): THINK, self.marks.closing.strip(): END_THINK}
+        return tags | ({self.marks.header: END_THINK} if self.marks.header else {})
+
+    @functools.cached_property
+    def _any_mark(self) -> re.Pattern[str]:
+        return any_of(self._tags)
+
+    @functools.cached_property
+    def _lookalikes(self) -> re.Pattern[str]:
+        """Text that would pass for a mark, though the model did not sample one. It gets a backslash."""
+        return any_of([*self._mark_names.values(), *({THINK, END_THINK} - self._tags.keys())])
+
+    @functools.cached_property
+    def longest_mark(self) -> int:
+        """The most tokens that it takes to tell that a thought has begun or ended."""
+        assert self.marks
+        # A token has at least one byte.
+        marks = (self.marks.opening.strip(), self.marks.header or self.marks.closing.strip())
+        return max(len(any_of(self._mark_names.values()).sub(".", mark).encode()) for mark in marks)
+
+
+def _between(text: str, start: str, end: str) -> str:
+    """What lies between the two, or nothing if either is missing."""
+    inner, found, _ = text.partition(start)[2].partition(end)
+    return inner if found else ""
+
+
+def _common_start(first: str, second: str) -> str:
+    while not second.startswith(first):
+        first = first[:-1]
+    return first
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
