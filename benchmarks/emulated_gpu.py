@@ -157,7 +157,7 @@ class _Functions(TorchFunctionMode):
             self._usage.bytes_from_host += made.nbytes
         return self._operations.place(made)
 
-    def _moved(self, tensor: torch.Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> torch.Tensor:
+    def _moved(self, tensor: Any, *args: Any, copy: bool = False, **kwargs: Any) -> torch.Tensor:
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
         like = args[0] if args and isinstance(args[0], torch.Tensor) else None
         to_gpu = _is_on_gpu(like) if like is not None else device.type == "cuda" if device else _is_on_gpu(tensor)

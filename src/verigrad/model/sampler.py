@@ -1,22 +1,20 @@
 """What every sampler takes, and the sampler that uses the trainer's own model, in this process and any other ranks."""
 
 import itertools
-import math
 from collections import defaultdict, deque
-from collections.abc import Collection, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field
 from random import Random
 from typing import Protocol
 
 import torch
 
+from verigrad.model.chat_template import template_of
 from verigrad.model.decoding import NextLogits
-from verigrad.model.logprobs import tempered
 from verigrad.model.policy import Policy
-from verigrad.model.tensors import on_device
+from verigrad.model.token_choice import Shaping, choose_tokens
 from verigrad.types import Completion, StopReason
 from verigrad.util import ranks
-from verigrad.util.errors import DivergedError
 from verigrad.util.hashing import derive_seed
 from verigrad.util.memory import TokenBudget
 
@@ -48,31 +46,53 @@ class Sampler(Protocol):
 
 
 class StoppingCriteria:
-    def __init__(self, policy: Policy, limits: Limits) -> None:
+    """Says when one answer ends. It follows that answer's thoughts, so ask it after every token, and of no other."""
+
+    def __init__(self, policy: Policy, limits: Limits, prompt_ids: Sequence[int] = ()) -> None:
         self._tokenizer = policy.tokenizer
+        self._template = template_of(policy.tokenizer)
         self._end_tokens = policy.end_token_ids
         self._limits = limits
         # A token has at least one byte, so this many tokens hold any stop text that has just appeared.
         self._tail = max((len(text.encode()) for text in limits.stop), default=0)
+        self._follows_thoughts = bool(limits.stop and self._template.marks)
+        self._is_thinking = self._follows_thoughts and self._template.starts_in_thought(prompt_ids)
+        # Where the content begins, once it has. Only the content is searched for stop texts.
+        self._content_start = None if self._follows_thoughts else 0
 
     def reason(self, ids: Sequence[int]) -> StopReason:
         """Why a completion with these tokens ends. `length` means that nothing in the last token ends it."""
+        if self._follows_thoughts:
+            self._follow_thoughts(ids)
         if len(ids) <= self._limits.min_new_tokens:
             return "length"
         if ids[-1] in self._end_tokens:
             return "end_token"
-        if self._tail:
-            tail = self._tokenizer.decode(ids[-self._tail :])
+        if self._tail and self._content_start is not None:
+            start = max(self._content_start, len(ids) - self._tail)
+            tail = self._tokenizer.decode(ids[start:])
+            if self._follows_thoughts and start == self._content_start:
+                # The blank line after a thought is no part of the content.
+                tail = tail.lstrip()
             if any(text in tail for text in self._limits.stop):
                 return "stop_text"
         return "length"
+
+    def _follow_thoughts(self, ids: Sequence[int]) -> None:
+        latest = self._template.split(self._template.decode(ids[-self._template.longest_mark :]))
+        if latest.thinking:
+            self._is_thinking = latest.is_cut_off
+        if self._is_thinking:
+            self._content_start = None
+        elif self._content_start is None and latest.text.strip():
+            self._content_start = len(ids) - 1
 
 
 @dataclass(eq=False)
 class _Row:
     prompt_ids: tuple[int, ...]
-    # The request without its prompt and seed: rows that have the same one are drawn together.
-    settings: Request
+    shaping: Shaping
+    stopping: StoppingCriteria
     rng: Random
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -109,9 +129,9 @@ class LocalSampler:
     def _sample(self, requests: Sequence[Request], limits: Limits, budget: int) -> list[list[Completion]]:
         groups = []
         for request in requests:
-            settings = replace(request, prompt_ids=(), count=1, seed=0)
+            prompt, shaping = request.prompt_ids, Shaping(request.temperature, request.top_k, request.top_p)
             rngs = [Random(derive_seed(request.seed, index)) for index in range(request.count)]
-            groups.append([_Row(request.prompt_ids, settings, rng) for rng in rngs])
+            groups.append([_Row(prompt, shaping, StoppingCriteria(self._policy, limits, prompt), rng) for rng in rngs])
         # FSDP keeps the tensors that it gathers into, and those made in inference mode could not be trained with.
         with torch.no_grad() if self._policy.is_sharded else torch.inference_mode():
             _Scheduler(self._policy, list(itertools.chain(*groups)), limits, budget).run()
@@ -135,7 +155,7 @@ class _Scheduler:
     """
 
     def __init__(self, policy: Policy, rows: Sequence[_Row], limits: Limits, budget: int) -> None:
-        self._decoder, self._stopping = policy.decoder(budget), StoppingCriteria(policy, limits)
+        self._decoder = policy.decoder(budget)
         self._end_tokens, self._limits, self._budget = policy.end_token_ids, limits, budget
         self._most_rows = _MOST_ROWS[policy.model.device.type]
         # Equal prompts are side by side, and like ones near: by their beginnings if those are shared, or their lengths.
@@ -184,83 +204,22 @@ class _Scheduler:
 
     def _draw(self, found: NextLogits) -> None:
         """Give each of these rows its next token, and let go of those that it finishes."""
-        alike: dict[tuple[Request, bool], list[int]] = defaultdict(list)
+        alike: dict[tuple[Shaping, bool], list[int]] = defaultdict(list)
         for number in found.index_of_row:
             row = self._rows[number]
-            alike[row.settings, len(row.ids) >= self._limits.min_new_tokens].append(number)
+            alike[row.shaping, len(row.ids) >= self._limits.min_new_tokens].append(number)
         finished = []
-        for (settings, may_stop), numbers in alike.items():
+        for (shaping, may_stop), numbers in alike.items():
             index = [found.index_of_row[number] for number in numbers]
             uniforms = [self._rows[number].rng.random() for number in numbers]
-            drawn = choose_tokens(found.logits, index, uniforms, settings, banned=() if may_stop else self._end_tokens)
+            drawn = choose_tokens(found.logits, index, uniforms, shaping, banned=() if may_stop else self._end_tokens)
             for number, token, logprob in zip(numbers, *drawn, strict=True):
                 row = self._rows[number]
                 row.ids.append(token)
                 row.logprobs.append(logprob)
-                row.stop_reason = self._stopping.reason(row.ids)
+                row.stop_reason = row.stopping.reason(row.ids)
                 if row.stop_reason != "length" or len(row.ids) == self._limits.max_new_tokens:
                     finished.append(number)
         self._finished += len(finished)
         self._finished_tokens += sum(len(self._running.pop(number).ids) for number in finished)
         self._decoder.drop(finished)
-
-
-_STRETCH = 128
-
-
-def choose_tokens(
-    logits: torch.Tensor, index: Sequence[int], uniforms: Sequence[float], request: Request, banned: Collection[int]
-) -> tuple[list[int], list[float]]:
-    """A token and its log-probability for each of B rows, where row b reads `logits[index[b]]`.
-
-    Inverting the cumulative distribution at the row's own uniform number is much quicker than
-    `torch.multinomial`, and makes a sample independent of what else is in the batch.
-    """
-    device, used = logits.device, {number: place for place, number in enumerate(sorted(set(index)))}
-    inverse = on_device([used[number] for number in index], device)
-    if len(used) < len(logits):
-        logits = logits[on_device(list(used), device)]
-    logprobs = allowed = tempered(logits.float(), request.temperature or 1.0)
-    if banned:
-        allowed = logprobs.index_fill(1, on_device(list(banned), device), -torch.inf).log_softmax(-1)
-    if request.temperature == 0:
-        tokens = allowed.argmax(-1)[inverse]
-    else:
-        tokens = _invert(_truncate(allowed.exp(), request.top_k, request.top_p), inverse, uniforms)
-    tokens = tokens.clamp(max=logits.shape[-1] - 1)
-    # The one time in a step that the host waits for a GPU.
-    chosen, found = torch.stack([tokens.double(), logprobs[inverse, tokens].double()]).tolist()
-    if any(map(math.isnan, found)):
-        raise DivergedError("the model's output")
-    return list(map(int, chosen)), found
-
-
-def _invert(probabilities: torch.Tensor, rows: torch.Tensor, uniforms: Sequence[float]) -> torch.Tensor:
-    """Find each row's token at its uniform number: among stretches of the vocabulary first, as one long sum is slow."""
-    missing = -probabilities.shape[-1] % _STRETCH
-    if missing:
-        probabilities = torch.nn.functional.pad(probabilities, (0, missing))
-    stretches = probabilities.unflatten(-1, (-1, _STRETCH))
-    found, left = _locate(stretches.sum(-1)[rows], on_device(uniforms, rows.device, torch.float64))
-    return found * _STRETCH + _locate(stretches[rows, found], left)[0]
-
-
-def _locate(masses: torch.Tensor, shares: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each row, the column in which that share of its mass is reached, and how far into the column."""
-    ends = masses.cumsum(-1, dtype=torch.float64)
-    # Short of the whole, which would lie past the last column that has any mass.
-    targets = shares.clamp(0, 1 - 1e-15)[:, None] * ends[:, -1:]
-    # Masses that are not numbers would be found past the end.
-    found = torch.searchsorted(ends, targets, right=True).clamp(max=masses.shape[-1] - 1)
-    return found[:, 0], (1 - (ends.gather(1, found) - targets) / masses.gather(1, found))[:, 0]
-
-
-def _truncate(probabilities: torch.Tensor, top_k: int | None, top_p: float) -> torch.Tensor:
-    if top_k is None and top_p >= 1:
-        return probabilities
-    vocabulary = probabilities.shape[-1]
-    kept, order = probabilities.topk(min(top_k or vocabulary, vocabulary))
-    if top_p < 1:
-        mass_before = kept.cumsum(-1) - kept
-        kept = kept.masked_fill(mass_before >= top_p * kept.sum(-1, keepdim=True), 0)
-    return torch.zeros_like(probabilities).scatter_(1, order, kept)

@@ -103,9 +103,9 @@ def _shared_blocks(chains: Sequence[Chain], reach: int, masks: _Masks) -> Iterat
         first += queries
     size = _block_size(visible)
     for rows in np.split(visible, range(size, len(visible), size)):
-        seen = rows.any(0)
-        if seen.sum() >= _WORTH_GATHERING * len(keys):
-            seen[:] = True
+        seen = np.flatnonzero(rows.any(0))
+        if len(seen) >= _WORTH_GATHERING * len(keys):
+            seen = np.arange(len(keys))
         yield Block(len(rows), _places(keys[seen]), masks.of(rows[:, seen]))
 
 
