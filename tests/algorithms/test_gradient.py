@@ -219,14 +219,14 @@ def test_a_piece_grows_past_enough_only_to_share_work(shared, sizes):
     assert list(map(len, micro_batches(rows, 1024, shared_prefixes=True))) == [6]
 
 
-def test_a_long_prompt_is_computed_once_in_a_piece_and_a_very_long_one_needs_no_tree(policy):
+def test_a_long_prompt_is_computed_once_however_long_it_is(policy):
     shapes = []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, given, __: shapes.append(given[0].shape))
     with torch.no_grad():
         policy.score([Exchange([5] * 2100, [token] * 3) for token in (7, 8)], 1.0)
     assert shapes == [(1, 2104)]
     rows = [Exchange(range(6000), [token] * 20) for token in range(4)]
-    assert list(map(len, micro_batches(rows, 1024, shared_prefixes=True))) == [1] * 4
+    assert list(map(len, micro_batches(rows, 1024, shared_prefixes=True))) == [4]
 
 
 def test_training_runs_a_prompt_once_and_takes_logits_only_where_needed(policy):
