@@ -209,3 +209,18 @@ def test_the_supervised_gradient_is_that_of_the_answers_mean_surprise(tokenizer,
     found, stats = gradient(policy, [Episode(*row) for row in step], {"name": "sft"}, fast=fast, budget=budget)
     assert relative_gap(found, expected) < 1e-5
     assert stats["loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_the_supervised_gradient_equals_trls_on_the_same_batch(tokenizer, policy, tmp_path):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    step = [row.exchange for row in make_step(policy)]
+    rows = [{"input_ids": [*prompt, *answer], "labels": [-100] * len(prompt) + answer} for prompt, answer in step]
+    settings = {"use_cpu": True, "bf16": False, "report_to": "none", "activation_checkpointing": False}
+    config = SFTConfig(output_dir=tmp_path, dataset_kwargs={"skip_prepare_dataset": True}, **settings)
+    theirs = policy_for(make_model(), tokenizer, fast=False)
+    trainer = SFTTrainer(theirs.model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
+    trainer.compute_loss(trainer.model, trainer.data_collator(rows)).backward()
+    found, _ = gradient(policy, [Episode(*row) for row in step], {"name": "sft"})
+    assert relative_gap(found, take_gradient(theirs)) < 1e-5
