@@ -169,7 +169,7 @@ def _deciders(source: str, rubric: Rubric) -> Iterator[Finding]:
 def _form_of(rubric: Rubric) -> str | None:
     """A form of answer in which a deciding function passes references."""
     found = (each.calibration for each in rubric.deciders if isinstance(each, FunctionScorer))
-    return next((each.form for each in found if each.is_discerning), None)
+    return next((each.trials[0].form for each in found if each.is_discerning), None)
 
 
 def _trials(
