@@ -1,5 +1,6 @@
 """Loading a function or a class from a file of the user's."""
 
+import importlib
 import sys
 from pathlib import Path
 
@@ -27,6 +28,34 @@ def test_each_file_imports_the_modules_beside_it_as_they_now_are(tmp_path, monke
     first, second = load("g1", "one"), load("g2", "two")
     assert [first(), second(), first()] == ["one", "two", "one"]
     assert load("g1", "six")() == "six"
+
+
+LATE = """import importlib
+class Thing:
+    def neighbours(self):
+        import late_wanted
+        return late_wanted.NAME, importlib.import_module("late_" + "computed").NAME
+def make():
+    import late_unrelated_user
+    return Thing()
+"""
+
+
+def test_only_the_neighbours_that_it_imports_hide_an_installed_module(tmp_path, monkeypatch):
+    modules = {
+        "installed": ["late_wanted", "late_unrelated"],
+        "own": ["late_wanted", "late_unrelated", "late_computed"],
+    }
+    for folder, names in modules.items():
+        (tmp_path / folder).mkdir()
+        for name in names:
+            (tmp_path / folder / f"{name}.py").write_text(f"NAME = {folder!r}")
+    (tmp_path / "installed" / "late_unrelated_user.py").write_text("from late_unrelated import NAME")
+    (tmp_path / "own" / "late.py").write_text(LATE)
+    monkeypatch.syspath_prepend(tmp_path / "installed")
+    # As with an environment, what the function returns imports after the function is over.
+    assert load_function(f"{tmp_path}/own/late.py:make")().neighbours() == ("own", "own")
+    assert importlib.import_module("late_unrelated_user").NAME == "installed"
 
 
 MODEL = """from __future__ import annotations

@@ -80,7 +80,7 @@ def _set_up_git_and_dvc(folder: Path) -> None:
     # 1 means inside a repository and not ignored.
     if call("git", "check-ignore", "--quiet", ".dvc/config", check=False).returncode != 1:
         call("git", "init", "--quiet")
-    dvc = (sys.executable, "-m", "dvc", "--quiet")
+    dvc = (sys.executable, "-P", "-m", "dvc", "--quiet")
     if not (folder / ".dvc").is_dir():
         call(*dvc, "init", *([] if (folder / ".git").exists() else ["--subdir"]))
         call(*dvc, "config", "core.analytics", "false")

@@ -252,7 +252,7 @@ def start_subprocess(run: ArmRun, jobs: int, environment: Mapping[str, str] | No
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = {"OMP_NUM_THREADS": str(max(1, cores // jobs))} if jobs > 1 else {}
     return ChildProcess(
-        [sys.executable, "-m", "verigrad", *arguments, *([] if environment else ["--no-prefect"])],
+        [sys.executable, "-P", "-m", "verigrad", *arguments, *([] if environment else ["--no-prefect"])],
         env={**threads, **os.environ, **(environment or {})},
         stdout=subprocess.DEVNULL,
     )
