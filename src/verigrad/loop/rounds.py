@@ -49,7 +49,9 @@ def run_rounds(kind: Kind, runtime: Runtime, ledger: Ledger, validation: pa.Tabl
         metrics |= _checked_row("plateau", stages.check_plateau(runtime, history), number)
         metrics |= ledger.validation.get(number, {})
 
-        figures = {name: value for name, value in metrics.items() if value is not None}
+        # Every file has every phase's columns, since pandas reads a folder with those of its first file.
+        figures = dict.fromkeys(kind.config.metrics)
+        figures |= {name: value for name, value in metrics.items() if value is not None}
         ledger.finish_round(number, make_table("metrics", [figures], kind.config.kind), time.perf_counter() - started)
         yield ledger.metrics[-1]
 
