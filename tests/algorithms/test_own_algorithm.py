@@ -1,10 +1,12 @@
 """A user's class trains as a built-in one does, and its faults are refused by file and line."""
 
 import json
+import logging
 import re
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from gradients import gradient, make_step
 from tiny import (
@@ -21,6 +23,7 @@ from tiny import (
 )
 
 from verigrad.algorithms.registry import BUILT_IN, find_algorithm
+from verigrad.config import pipelines_file
 from verigrad.config.overrides import with_overrides
 from verigrad.experiments.launch import write_reports
 from verigrad.experiments.plans import read_plan, resume_plan, stored_pipeline
@@ -136,7 +139,7 @@ def test_a_run_does_not_go_on_under_an_edited_file(run):
     job = run(algorithm={"name": "mine.py:Median"}, rounds=1, **SMALL)
     assert list(json.loads(job.folder.config.read_text())["inputs"]["algorithm"]) == ["mine.py"]
     Path("mine.py").write_text(MEDIAN.replace("0.5", "0.25"))
-    with pytest.raises(InputError, match=r"other settings \(inputs.mine.py"):
+    with pytest.raises(InputError, match=r"other settings \(mine.py has changed\)"):
         run(algorithm={"name": "mine.py:Median"}, rounds=2, **SMALL)
 
 
@@ -159,6 +162,13 @@ def test_changing_the_name_keeps_the_settings_that_the_class_reads(resolve):
         (HEAD + "    x = 1 / 0", {}, "mine.py:5: ZeroDivisionError"),
         (HEAD + "    metrics = {'accuracy': Metric()}\n" + LOSS, {}, "every run has a metric 'accuracy'"),
         (HEAD + "    metrics = ['size']\n" + LOSS, {}, "`metrics` should be a dictionary"),
+        (HEAD + "    metrics = {'size': Metric('size')}\n" + LOSS, {}, "declares the metric 'size', and never logs it"),
+        (
+            HEAD + LOSS + "    def advantage(self, rewards):\n        advantage = -rewards\n        return advantage",
+            {},
+            "nothing calls its method 'advantage'. Did you mean 'advantages'",
+        ),
+        (HEAD + LOSS + "    @property\n    def draw(self): ...", {}, "method 'draw'. Did you mean 'draws'"),
     ],
 )
 def test_a_faulty_class_or_setting_is_refused_with_its_line(resolve, source, settings, words):
@@ -174,6 +184,10 @@ def test_a_faulty_class_or_setting_is_refused_with_its_line(resolve, source, set
             "mine.py:6: ValueError: 'size' is logged, but is not",
         ),
         ("    def loss(self, batch):\n        return batch.logprobs", "mine.py:Mine: .*one number that has a gradient"),
+        (
+            "    metrics = {'size': Metric()}\n    def loss(self, batch):\n        batch.log('size', batch.logprobs)",
+            "mine.py:7: .*'size' should be logged as one number.*batch.token_mean",
+        ),
         ("    def loss(self, batch):\n        self.steps = 1", "mine.py:6: .*steps would be lost on resume"),
         (LOSS + "    def make_state(self, policy):\n        return {'steps': 0}", "Only tensors and modules"),
         (
@@ -186,6 +200,84 @@ def test_a_fault_while_it_trains_names_the_cause(run, body, words):
     Path("mine.py").write_text(HEAD + body)
     with pytest.raises(InputError, match=words):
         run(algorithm={"name": "mine.py:Mine"}, rounds=1, **SMALL)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "    def helper(self): ...\n    def prepare(self, *_):\n        self.helper()",
+        "    def _spare(self): ...",
+        "    def ranks(self, rewards): ...\n    advantages = ranks",
+        "    @pydantic.field_validator('group_size')\n    @classmethod\n    def even(cls, size):\n        return size",
+        "    @pydantic.model_validator(mode='after')\n    def check(self):\n        return self",
+        "    def model_post_init(self, context): ...",
+        "    metrics = {'kl': Metric('Mine')}",
+        "    metrics = {'a': Metric()}\n    def describe_batch(self, *_):\n        return dict(a=1)",
+        "    metrics = {'top_1': Metric()}\n    def prepare(self, now, _):\n        now.log(f'top_{1}', 0)",
+    ],
+)
+def test_methods_and_metrics_that_something_reaches_are_accepted(resolve, body):
+    source = "import pydantic\n" + HEAD.replace("(Algorithm)", "(Grpo)") + body
+    assert resolve(source, name="mine.py:Mine").method == "Mine"
+
+
+def test_a_base_class_beside_it_is_checked_too(resolve):
+    Path("own_base.py").write_text(HEAD + LOSS + "    def advantage(self, rewards): ...")
+    with pytest.raises(InputError, match="nothing calls its method 'advantage'"):
+        resolve("import own_base\nclass Child(own_base.Mine): ...", name="mine.py:Child")
+
+
+@pytest.mark.parametrize("name", ["mine.py", "mine:Mine", "mine.py:"])
+def test_half_a_reference_is_shown_the_whole_form(resolve, name):
+    with pytest.raises(InputError, match=r"should have the form FILE\.py:Class"):
+        resolve(HEAD + LOSS, name=name)
+
+
+def test_a_later_phases_metric_is_in_the_folder_as_pandas_reads_it(run):
+    Path("mine.py").write_text(FIRST)
+    phases = {"a": {}, "b": {"algorithm": {"name": "mine.py:Reinforce"}}}
+    job = run(phases=phases, rounds=1, **SMALL)
+    assert pd.read_parquet(job.folder.table_folder("metrics"))["surprise"].notna().tolist() == [False, True]
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    pipelines_file._warn_once.cache_clear()
+    # A command that ran earlier in this process has stopped the log short of caplog.
+    monkeypatch.setattr(logging.getLogger(pipelines_file.__name__), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger(pipelines_file.__name__), "propagate", False)
+    return caplog
+
+
+@pytest.mark.parametrize("way", ["--set", "extends", "phase", "arm"])
+def test_settings_that_a_change_of_name_drops_are_named_once(model_folder, warnings, way):
+    Path("mine.py").write_text(HEAD + LOSS)
+    change = {"algorithm": {"name": "mine.py:Mine"}}
+    pipelines = {
+        "base": tiny_settings(model_folder, algorithm={"beta": 0.5, "eps_high": 0.3}),
+        "extends": {"extends": "base", **change},
+        "phase": {"extends": "base", "phases": {"a": change, "b": {}, "c": change}},
+    }
+    comparisons = {"both": {"extends": "base", "samples": 64, "arms": {"same": None, "mine": change}}}
+    Path("pipelines.yaml").write_text(json.dumps({"pipelines": pipelines, "comparisons": comparisons}))
+    name = {"--set": "base", "arm": "both/mine"}.get(way, way)
+    for _ in range(2):
+        Workspace(Path()).pipelines.resolve(name, ["algorithm.name=mine.py:Mine"] if way == "--set" else [])
+    expected = [f"algorithm.{key} is left out, since Mine has no such setting." for key in ("beta", "eps_high")]
+    assert warnings.messages == expected
+
+
+def test_the_shipped_pipelines_drop_nothing_worth_a_warning(warnings):
+    shipped = Workspace(ROOT).pipelines
+    for name in shipped.gather_all():
+        shipped.resolve(name)
+    assert warnings.messages == []
+    shipped.resolve("grpo", ["algorithm.name=dpo"])
+    shipped.resolve("sa-ppo", ["algorithm.name=ppo"])
+    assert warnings.messages == [
+        "algorithm.beta is left out, since DPO does not inherit it from another algorithm.",
+        "algorithm.robustness is left out, since PPO has no such setting.",
+    ]
 
 
 def test_a_preset_lacks_only_the_settings_that_it_ignores():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -150,4 +151,6 @@ class MicroBatch:
 def _as_figure(name: str, value: float | Tensor, metrics: Collection[str]) -> float:
     if name != "loss" and name not in metrics:
         raise ValueError(f"'{name}' is logged, but is not among the class's `metrics`. {suggest(name, metrics)}")
+    if math.prod(getattr(value, "shape", ())) != 1:
+        raise ValueError(f"'{name}' should be logged as one number. Reduce it first, as batch.token_mean(values) does.")
     return float(value if isinstance(value, int | float) else value.item())

@@ -1,5 +1,6 @@
 """Find the class that `algorithm.name` names, and which of its settings it reads."""
 
+import ast
 import functools
 import inspect
 from collections.abc import Iterator
@@ -15,8 +16,8 @@ from verigrad.algorithms.algorithm import Algorithm
 from verigrad.algorithms.robustness import Robustness
 from verigrad.config.values import IS_STORED, ByName
 from verigrad.types import Metric
-from verigrad.util.errors import InputError, RunError
-from verigrad.util.user_code import code_files, describe_failure, load_class, names_function
+from verigrad.util.errors import InputError, RunError, nearest
+from verigrad.util.user_code import code_files, describe_failure, file_of, load_class, names_function
 
 # Each is the class of that name, in the file of that name in this folder.
 BUILT_IN = ("grpo", "dapo", "ppo", "dpo", "sdpo", "sft", "gspo", "cispo", "rloo", "dr-grpo")
@@ -44,6 +45,8 @@ def find_algorithm(name: str) -> type[Algorithm] | None:
         return _without_unread_settings(getattr(module, name.title().replace("-", "")))
     if names_function(name):
         return StoredAlgorithm if IS_STORED.get() else _users_class(name)
+    if ":" in name or name.endswith(".py"):
+        raise InputError(f"'{name}' should have the form FILE.py:Class, such as my_algorithm.py:Reinforce.")
     if name.replace("_", "-") == "sa-ppo":
         raise InputError("sa-ppo needs an environment. For a language model, set algorithm.robustness.")
     return None
@@ -63,38 +66,66 @@ def _users_class(reference: str) -> type[Algorithm]:
             raise InputError(f'{reference}: `metrics` should be a dictionary, such as {{"size": Metric("Size")}}.')
         if taken := sorted(metrics.keys() & RESERVED_METRICS):
             raise InputError(f"{reference}: every run has a metric '{taken[0]}'. Give yours another name.")
-    if unread := sorted(inspect.get_annotations(found).keys() & (found.model_fields.keys() - _settings_read_by(found))):
+    files = code_files(file_of(reference).resolve())
+    used = frozenset(word for path in files for word in _mentions(ast.parse(path.read_bytes())))
+    _refuse_unused_members(reference, found, files, used)
+    trimmed = _without_unread_settings(found, used)
+    if unread := sorted(inspect.get_annotations(found).keys() & (found.model_fields.keys() - trimmed.model_fields)):
         raise InputError(f"{reference}: declares the setting '{unread[0]}', and never reads it.")
-    return _without_unread_settings(found)
+    return trimmed
+
+
+def _refuse_unused_members(reference: str, algorithm: type[Algorithm], files: list[Path], used: frozenset[str]) -> None:
+    """Raise for a public method or a metric of the user's that overrides nothing, and that their files never use."""
+    bases = algorithm.__mro__
+    own = [base for base in bases if Path(getattr(inspect.getmodule(base), "__file__", "")).resolve() in files]
+    inherited = {name for base in bases if base not in own for name in _public_methods(base)}
+    # pydantic calls its validators and serialisers itself.
+    decorated = algorithm.__pydantic_decorators__
+    called = used.union(inherited, *(getattr(decorated, kind) for kind in decorated.__dataclass_fields__))
+    logged = used.union(*(vars(base).get("metrics", ()) for base in bases if base not in own))
+    for base in own:
+        if uncalled := sorted(_public_methods(base) - called):
+            meant = nearest(uncalled[0], inherited)
+            raise InputError(f"{reference}: nothing calls its method '{uncalled[0]}'. Did you mean '{meant}'?")
+        if "<computed>" not in used and (unlogged := sorted(vars(base).get("metrics", {}).keys() - logged)):
+            raise InputError(f"{reference}: declares the metric '{unlogged[0]}', and never logs it.")
+
+
+def _public_methods(base: type) -> set[str]:
+    members = ((name, member) for name, member in vars(base).items() if not name.startswith("_"))
+    return {name for name, member in members if inspect.isroutine(member) or isinstance(member, property)}
+
+
+def _mentions(node: ast.AST, in_function: bool = False) -> Iterator[str]:
+    """The words by which code may reach a setting, a method or a metric. A declaration is none, nor is a variable."""
+    match node:
+        case ast.Dict(values=[ast.Call(ast.Name("Metric")), *_]):
+            return
+        case ast.Attribute(attr=word) | ast.keyword(arg=str(word)) | ast.Constant(str(word)):
+            yield word
+        case ast.Name(word, ast.Load()) if not in_function:
+            yield word
+        case ast.Call(ast.Attribute(attr="log"), [key, _]) | ast.DictComp(key) if not isinstance(key, ast.Constant):
+            # A name that is only known as the code runs may be any metric's.
+            yield "<computed>"
+    for child in ast.iter_child_nodes(node):
+        yield from _mentions(child, in_function or isinstance(node, ast.FunctionDef))
 
 
 @functools.cache
-def _without_unread_settings(algorithm: type[Algorithm]) -> type[Algorithm]:
+def _without_unread_settings(algorithm: type[Algorithm], used: frozenset[str] = frozenset()) -> type[Algorithm]:
     """The class without the inherited settings that it ignores, so that a pipeline which gives one is refused."""
-    unread = algorithm.model_fields.keys() - _settings_read_by(algorithm)
+    # The learner and the stages call what the base class has. A user's class may reach all that is `used` in its files.
+    reached = [*{*vars(Algorithm), *Algorithm.model_fields, *used}]
+    for name in reached:
+        reached += set(_names_in_member(algorithm, name)).difference(reached)
+    unread = algorithm.model_fields.keys() - reached
     if not unread:
         return algorithm
     defaults = {name: algorithm.model_fields[name].default for name in unread}
     body = {"__module__": algorithm.__module__, "__annotations__": dict.fromkeys(unread, ClassVar), **defaults}
     return type(algorithm.__name__, (algorithm,), body)
-
-
-def _settings_read_by(algorithm: type[Algorithm]) -> frozenset[str]:
-    """The settings that its code mentions, leaving out the methods that it has replaced or never calls."""
-    # The learner and the stages call what the base class has.
-    pending = [*vars(Algorithm), *Algorithm.model_fields]
-    for base in algorithm.__mro__:
-        # A user's class may hand itself to any function of its files.
-        module = inspect.getmodule(base)
-        if module and module.__name__.startswith("verigrad_user_"):
-            for path in code_files(Path(module.__file__ or "")):
-                pending += _names_in_functions(compile(path.read_bytes(), path, "exec"))
-    mentioned: set[str] = set()
-    for name in pending:
-        if name not in mentioned:
-            mentioned.add(name)
-            pending += _names_in_member(algorithm, name)
-    return frozenset(mentioned & algorithm.model_fields.keys())
 
 
 def _names_in_member(algorithm: type[Algorithm], name: str) -> Iterator[str]:
@@ -109,14 +140,6 @@ def _names_in_member(algorithm: type[Algorithm], name: str) -> Iterator[str]:
                 return
 
 
-def _names_in_functions(code: CodeType) -> Iterator[str]:
-    if code.co_flags & inspect.CO_NEWLOCALS:
-        yield from _names_in(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in_functions(inner)
-
-
 def _names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
@@ -124,21 +147,6 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
         elif isinstance(constant, str):
             yield constant
-
-
-def inherited_by(name: object, settings: dict[str, Any]) -> dict[str, Any]:
-    """Those of another algorithm's settings that mean the same in this one. A misspelt key stays, to be refused."""
-    if name in (None, settings.get("name", "grpo")):
-        return settings
-    try:
-        old, new = find_algorithm(str(settings.get("name", "grpo"))), find_algorithm(str(name))
-    except InputError:
-        # Validation says what is wrong, and where.
-        return settings
-    if old is None or new is None:
-        return settings
-    dropped = old.model_fields.keys() - new.model_fields.keys() | old.not_inherited | new.not_inherited
-    return {key: value for key, value in settings.items() if key not in dropped}
 
 
 @contextmanager

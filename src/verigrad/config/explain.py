@@ -7,7 +7,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from verigrad.config.schema import Pipeline
-from verigrad.config.values import ByName
+from verigrad.config.values import choice_at
 from verigrad.config.yaml_document import KeyPath
 from verigrad.util.errors import suggest
 
@@ -62,19 +62,15 @@ def _section_at(section: type[BaseModel], key: str, parts: Iterator[int | str]) 
     """The class that a key holds. Where a name chooses it, that name is the next of `parts`."""
     if key not in section.model_fields:
         return None
-    if choice := _choice_at(section, key):
+    if choice := choice_at(section, key):
         name = next(parts, None)
         return None if name is None else choice.find(str(name))
     return next(iter(_sections_in(section.model_fields[key].annotation)), None)
 
 
-def _choice_at(section: type[BaseModel], key: str) -> ByName | None:
-    return next((each for each in section.model_fields[key].metadata if isinstance(each, ByName)), None)
-
-
 def _choices(section: type[BaseModel], key: str) -> dict[str, type[BaseModel]]:
     """The built-in classes that a key may hold, by the name that chooses each."""
-    if choice := _choice_at(section, key):
+    if choice := choice_at(section, key):
         return {name: found for name in choice.names if (found := choice.find(name))}
     return {inner.__name__: inner for inner in _sections_in(section.model_fields[key].annotation)}
 

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from verigrad.config.explain import explain, place_of
 from verigrad.config.schema import Pipeline
-from verigrad.config.values import Section, as_stored
+from verigrad.config.values import Section, as_stored, choice_at
 from verigrad.config.yaml_document import KeyPath, parse_yaml
 from verigrad.util.errors import InputError, suggest
 
@@ -39,7 +39,8 @@ def merge(
         elif not isinstance(inherited, dict) or (path in _LISTS and through[: len(path)] != path):
             merged[key] = value
         elif isinstance(value, dict):
-            kept = schema.inherited_by(value.get("name"), inherited) if key == "algorithm" else inherited
+            choice = choice_at(schema, key)
+            kept = choice.inherited_by(value.get("name"), inherited) if choice else inherited
             merged[key] = merge(kept, value, schema, through, path)
         # Null or false turns this one off, and true keeps it on. Any other is null if its keys are commented out.
         elif value is not (True if key == "robustness" else None):

@@ -1,5 +1,7 @@
 """Read a named pipeline, or a comparison's arm: follow `extends`, apply `--set`, and validate."""
 
+import functools
+import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +23,8 @@ MAX_BYTES = 2**20
 _TOP_LEVEL_KEYS = ("format_version", "experiment", "pipelines", "comparisons")
 # Values, and the place of each.
 _Layer = tuple[dict[str, Any], Origins]
+# A command resolves its pipeline several times.
+_warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 
 class UnpinnedError(InputError):
@@ -45,9 +49,8 @@ class PipelinesFile:
         """`settings_class` gives the class of a pipeline that has these top-level keys."""
         self._path, self._settings_class = path, settings_class
         self._text = read_text(path, MAX_BYTES)
-        data, self._line_of = parse_yaml(self._text, str(path))
-        if not isinstance(data, dict):
-            raise InputError(f"{path}:1: expected a 'pipelines:' section that holds named pipelines.")
+        parsed, self._line_of = parse_yaml(self._text, str(path))
+        data = parsed if isinstance(parsed, dict) else {}
         if str(data.get("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
             raise InputError(
                 f"{self._place('format_version')}: this verigrad reads format_version {FORMAT_VERSION}, "
@@ -78,6 +81,7 @@ class PipelinesFile:
         values, origins = self._gather(name, overrides)
         schema = self._settings_class(values)
         config = validate(schema, values, origins)
+        _warn_of_dropped_keys(config, self._gather(name, overrides, drops=False)[0])
         is_set = origins.get(("rounds",), "").startswith("--set")
         if name not in self._pipelines and not config.phases and not is_set:
             # An arm's budget decides when it stops.
@@ -131,13 +135,14 @@ class PipelinesFile:
         except ValueError as error:
             raise InputError(f"{self._place(section, name)}: {error}.") from error
 
-    def _gather(self, name: str, overrides: Sequence[str]) -> tuple[dict[str, Any], Origins]:
+    def _gather(self, name: str, overrides: Sequence[str], *, drops: bool = True) -> _Layer:
         is_arm = name not in self._pipelines and name.partition("/")[0] in self._comparisons and "/" in name
         values: dict[str, Any] = {}
         origins: Origins = {(): str(self._path)}
         layers = self._layers_of_arm(name) if is_arm else self._layers(name, str(self._path))
         keys = [key for own, _ in layers for key in own] + [parse_override(each)[0][0] for each in overrides]
-        schema = self._settings_class(keys)
+        # The base class chooses no algorithm by name, so it keeps every key.
+        schema = self._settings_class(keys) if drops else Pipeline
         for own, places in layers:
             # A variant of a scheduled pipeline should not start running at night too.
             values.pop("schedule", None)
@@ -182,3 +187,15 @@ class PipelinesFile:
             (own, self._origins(*at, "arms", arm)),
             (fixed, {("max_samples",): self._place(*at, "samples")}),
         ]
+
+
+def _warn_of_dropped_keys(config: Pipeline, stated: dict[str, Any]) -> None:
+    """Name the settings that a change of `algorithm.name` left behind. `stated` still has them."""
+    for name, phase in config.by_phase.items():
+        written = merge(stated, stated["phases"][name] or {}) if name else stated
+        for key, value in (written.get("algorithm") or {}).items():
+            is_its_own = key in type(phase.algorithm).model_fields
+            # A class without a KL penalty does what `beta: 0` asks for.
+            if key not in phase.algorithm.model_fields_set and (is_its_own or (key, value) != ("beta", 0)):
+                cause = "does not inherit it from another algorithm" if is_its_own else "has no such setting"
+                _warn_once(f"algorithm.{key} is left out, since {phase.method} {cause}.")

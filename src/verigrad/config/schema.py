@@ -169,11 +169,6 @@ class Pipeline(Section):
     def metrics(self) -> dict[str, Metric]:
         """The figures that its algorithms add, by column."""
 
-    @staticmethod
-    def inherited_by(name: object, settings: dict[str, Any]) -> dict[str, Any]:
-        """Those of an algorithm's settings that still hold when its name changes to this one."""
-        return settings
-
     @classmethod
     def home_of(cls, key: str, section: type[Section]) -> str | None:
         """A sentence on where a key belongs that `section` does not have, if this kind has one to add."""

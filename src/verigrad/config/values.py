@@ -4,7 +4,7 @@ import difflib
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -103,6 +103,17 @@ class ByName:
         as_it_is = core_schema.simple_ser_schema("any")
         return core_schema.no_info_plain_validator_function(self._validate, serialization=as_it_is)
 
+    def inherited_by(self, name: object, settings: dict[str, Any]) -> dict[str, Any]:
+        """Those of another class's settings that mean the same in this one. A misspelt key stays, to be refused."""
+        old_name = settings.get("name", self.default)
+        # Validation says what is wrong with a name, and where.
+        with suppress(InputError):
+            if name not in (None, old_name) and (old := self.find(str(old_name))) and (new := self.find(str(name))):
+                dropped = old.model_fields.keys() - new.model_fields.keys()
+                dropped.update(getattr(old, "not_inherited", ()), getattr(new, "not_inherited", ()))
+                return {key: value for key, value in settings.items() if key not in dropped}
+        return settings
+
     def _validate(self, value: Any) -> Section:
         if isinstance(value, Section):
             return value
@@ -116,6 +127,11 @@ class ByName:
         # Under its name, so that a fault's location says which class it was found in.
         named = {name: {**value, "name": name} if isinstance(value, dict) else value}
         return _by_name(section).validate_python(named)[name]
+
+
+def choice_at(section: type[BaseModel], key: str) -> ByName | None:
+    marks = section.model_fields[key].metadata if key in section.model_fields else []
+    return next((each for each in marks if isinstance(each, ByName)), None)
 
 
 @functools.cache

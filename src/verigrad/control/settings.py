@@ -144,11 +144,6 @@ class ControlPipeline(Pipeline):
     def metrics(self) -> dict[str, Metric]:
         return {"value_loss": VALUE_LOSS, **Adversary.metrics}
 
-    @staticmethod
-    def inherited_by(name: object, settings: dict[str, Any]) -> dict[str, Any]:
-        leaves_attack = (settings.get("name"), name) == ("sa-ppo", "ppo")
-        return {key: value for key, value in settings.items() if not (leaves_attack and key == "robustness")}
-
     @classmethod
     def home_of(cls, key: str, section: type[Section]) -> str | None:
         if not homes_of(key, cls) and (key in ("group_size", "beta") or homes_of(key, TextSettings)):

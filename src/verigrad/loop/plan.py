@@ -185,7 +185,14 @@ def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
     """Name the first few keys of `wanted` whose stored value is another."""
     old, new = flatten(stored), flatten(wanted)
     changed = [key for key in new if old.get(key) != new[key] and (key in old or new[key] not in ({}, []))]
-    return "; ".join(f"{key} was {old.get(key)}, is {new[key]}" for key in changed[:5])
+    return "; ".join(_describe_change(key, old.get(key), new[key]) for key in changed[:5])
+
+
+def _describe_change(key: str, old: object, new: object) -> str:
+    if key.startswith("inputs."):
+        # The values are hashes, which tell a reader nothing.
+        return f"{key.removeprefix('inputs.')} {'has changed' if old and new else 'is new' if new else 'is not used'}"
+    return f"{key} was {old}, is {new}"
 
 
 def stated_keys(config: Section) -> list[str]:

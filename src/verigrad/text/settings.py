@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self, get_args
 from pydantic import AfterValidator, model_validator
 
 from verigrad.algorithms.grpo import Grpo
-from verigrad.algorithms.registry import AnyAlgorithm, inherited_by
+from verigrad.algorithms.registry import AnyAlgorithm
 from verigrad.algorithms.robustness import Robustness
 from verigrad.config.overrides import merge
 from verigrad.config.text_settings import MAX_TASKS_PER_FAMILY, Perturbation, PhaseTasks, Tasks, TextSettings, Training
@@ -77,8 +77,6 @@ class TextPipeline(TextSettings):
     def needs_own_rollouts(self) -> bool:
         """Whether it trains on the accepted answers of the phases before it."""
         return self.algorithm.given == ("rollouts", None)
-
-    inherited_by = staticmethod(inherited_by)
 
     @classmethod
     def home_of(cls, key: str, section: type[Section]) -> str | None:
