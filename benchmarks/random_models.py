@@ -1,11 +1,11 @@
 """Models of real sizes with random weights, for a machine that can download nothing."""
 
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
+from tokenizers import Tokenizer, models
 
 from verigrad.algorithms.learner import Learner
 from verigrad.config.text_settings import Lora
@@ -32,11 +32,16 @@ def random_model(size: str, dtype: str) -> Any:
     return transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
 
 
+def endless_tokenizer() -> Any:
+    """It has no token that ends an answer."""
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()))
+
+
 def random_policy(size: str, device: str, dtype: str, **options: Any) -> Policy:
     """No token ends an answer, and the adapter is not zero. `options` go to `make_policy`."""
     base = random_model(size, dtype).to(device)
     defaults: dict[str, Any] = {"seed": 0, "fast": True}
-    policy = make_policy(base, SimpleNamespace(eos_token_id=None), Lora(rank=8, alpha=16), **defaults | options)
+    policy = make_policy(base, endless_tokenizer(), Lora(rank=8, alpha=16), **defaults | options)
     policy.load_weights({name: value + 0.003 * torch.randn_like(value) for name, value in policy.weights().items()})
     return policy
 

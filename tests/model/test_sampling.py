@@ -2,10 +2,10 @@ import logging
 import math
 from collections import Counter
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
+from random_models import endless_tokenizer
 from samples import PROMPTS, REQUESTS, assert_trainer_agrees, ids_of, sample
 from tiny import EOS, fix_next_token_probabilities, make_model, policy_for
 from transformers import Cache
@@ -188,7 +188,7 @@ def test_finished_rows_make_room_for_waiting_ones_before_the_longest_ends(tokeni
 @pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
 def test_answers_that_outgrow_the_budget_wait_and_end_as_they_would_have(tokenizer, monkeypatch, fast):
     model = make_model(eos_token_id=None)
-    policy = policy_for(model, SimpleNamespace(eos_token_id=None), fast=fast)
+    policy = policy_for(model, endless_tokenizer(), fast=fast)
     expected = ids_of(sample(policy, questions(3), Limits(170)))
     watched = Watched(policy, monkeypatch)
     assert ids_of(sample(policy, questions(3), Limits(170), batch_tokens=430)) == expected
