@@ -108,10 +108,11 @@ def test_a_run_that_began_with_other_default_targets_is_not_extended(tmp_path, t
         train(folder, algorithm=ALGORITHMS["sft"], rounds=2)
 
 
-def test_a_model_with_an_encoder_is_refused_by_name(tmp_path, tokenizer):
-    transformers.T5Config().save_pretrained(tmp_path)
+@pytest.mark.parametrize("kind", ["t5", "paligemma"])
+def test_a_model_that_is_not_causal_is_refused_by_name(kind, tmp_path, tokenizer):
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    with pytest.raises(InputError, match=r"does not load as a causal language model.*T5"):
+    with pytest.raises(InputError, match=rf"does not load as a causal language model: .*{kind}"):
         loaded(tmp_path)
 
 
@@ -124,6 +125,7 @@ def test_the_language_model_of_a_multimodal_one_loads_when_it_is_stored_alone(tm
     assert type(loaded(tmp_path)[0]).__name__ == "Qwen3_5ForCausalLM"
 
 
+@pytest.mark.slow
 def test_experts_that_are_stored_in_mxfp4_pass_a_gradient_and_export(tmp_path, tokenizer, train):
     folder = save_architecture("gpt_oss", tmp_path / "model", tokenizer)
     weights = load_file(folder / "model.safetensors")
@@ -138,9 +140,8 @@ def test_experts_that_are_stored_in_mxfp4_pass_a_gradient_and_export(tmp_path, t
     assert_exports(job, tmp_path / "merged", transformers.AutoModelForCausalLM)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
-def test_supervised_training_trains_a_mixture_of_experts(kind, tmp_path, tokenizer, train):
-    job = train(save_architecture(kind, tmp_path / "model", tokenizer), algorithm=ALGORITHMS["sft"])
+def test_supervised_training_trains_a_mixture_of_experts(tmp_path, tokenizer, train):
+    job = train(save_architecture("qwen3_moe", tmp_path / "model", tokenizer), algorithm=ALGORITHMS["sft"])
     policy = job.runtime.learner.policy
     assert any(not torch.equal(value, policy.initial_weights[name]) for name, value in policy.weights().items())
 

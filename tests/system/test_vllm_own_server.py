@@ -31,6 +31,8 @@ ON_VLLM = {"sampler": {"name": "vllm", "temperature": 0.7}}
 ANY_NAME = """
 from unittest.mock import MagicMock
 
+__version__ = "0.28.0"
+
 def __getattr__(name):
     if name.startswith("__"):
         raise AttributeError(name)
@@ -130,10 +132,9 @@ def test_the_server_follows_the_trainer(model_folder, tmp_path, use_verifier, ch
 
 def test_the_server_applies_the_adapter_of_a_multimodal_hybrid_model(tmp_path, tokenizer, use_verifier, monkeypatch):
     # vLLM imports torchvision with any multimodal model. Its build for the CPU has none, and text never calls it.
-    (stub := tmp_path / "stubs/torchvision/transforms").mkdir(parents=True)
-    for name in ("__init__.py", "v2.py", "functional.py", "../io.py"):
-        (stub / name).write_text(ANY_NAME)
-    (stub / "../__init__.py").write_text('__version__ = "0.28.0"')
+    for package in ("", "io", "transforms", "transforms/functional", "transforms/v2", "transforms/v2/functional"):
+        (stub := tmp_path / "stubs/torchvision" / package).mkdir(parents=True)
+        (stub / "__init__.py").write_text(ANY_NAME)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "stubs"))
     use_verifier(has_an_e)
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2], "mrope_interleaved": True}

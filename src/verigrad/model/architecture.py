@@ -44,6 +44,11 @@ def cached_values_a_token(model: Any) -> int:
     return int(2 * text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * width)
 
 
+def reads_ahead(config: Any) -> bool:
+    """Whether a text token attends to later ones, as in PaliGemma's prompts. Gemma 4's do so only within an image."""
+    return getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
+
+
 def trainable_form(config: Any) -> dict[str, Any]:
     """Loading options that unpack gpt-oss's MXFP4 experts, whose kernels come from the Hub and have no gradient."""
     stored = getattr(config, "quantization_config", None) or {}

@@ -9,7 +9,7 @@ import transformers
 from verigrad.config.text_settings import Lora
 from verigrad.model import quantization
 from verigrad.model.adapter import with_adapter
-from verigrad.model.architecture import auto_class_for, trainable_form
+from verigrad.model.architecture import auto_class_for, reads_ahead, trainable_form
 from verigrad.model.fast.compiled import is_compilable
 from verigrad.model.fast.lean_modules import use_lean_adapters, use_lean_gates, use_lean_norms, use_quick_products
 from verigrad.model.layers import checkpoint_activations, shard
@@ -30,6 +30,8 @@ def load_base(name: str, revision: str | None, dtype: str, device: str, *, nf4: 
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
         config = transformers.AutoConfig.from_pretrained(name, **source)
+        if reads_ahead(config):
+            raise ValueError(f"{config.model_type} attends in both directions.")
         options = trainable_form(config) | options
         loaded: Any = auto_class_for(config).from_pretrained(
             name, dtype=getattr(torch, dtype), use_safetensors=True, output_loading_info=True, **source, **options
