@@ -8,6 +8,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
+from transformers.utils.quantization_config import Mxfp4Config
 
 
 def auto_class_for(config: Any) -> Any:
@@ -54,4 +55,4 @@ def trainable_form(config: Any) -> dict[str, Any]:
     stored = getattr(config, "quantization_config", None) or {}
     if stored.get("quant_method") != "mxfp4":
         return {}
-    return {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
+    return {"quantization_config": Mxfp4Config(dequantize=True)}
