@@ -19,7 +19,7 @@ from verigrad.store.run_folder import RunFolder
 from verigrad.text.settings import TextPipeline
 from verigrad.text.stages import TEXT_STAGES
 
-LETTERS = "abcdefgh"
+LETTERS = "abcdefghij"
 ROUNDS = 24
 
 
@@ -43,7 +43,7 @@ def save_model(folder):
 
 def write_tasks(path, share_right):
     rng = random.Random(0)
-    rows = sorted({"".join(rng.sample(LETTERS, 5)) for _ in range(6000)})
+    rows = sorted({"".join(rng.sample(LETTERS, 4)) for _ in range(6000)})
     tasks = ({"question": f"{row}?", "answer": row[-1 if rng.random() < share_right else 0]} for row in rows)
     path.write_text("\n".join(map(json.dumps, tasks)))
     return str(path)
@@ -69,10 +69,10 @@ def warm_up(root, device, seed):
         device,
         write_tasks(root / "warm-up.jsonl", share_right=0.4),
         seed,
-        rounds=12,
+        rounds=24,
         lora={"enabled": False},
         algorithm={"name": "sft", "group_size": 1},
-        training={"prompts_per_round": 1024, "minibatches": 16, "learning_rate": 3e-3, "decay_fraction": 0.5},
+        training={"prompts_per_round": 1024, "minibatches": 16, "learning_rate": 2e-3, "decay_fraction": 0.5},
     )
 
 

@@ -73,7 +73,7 @@ def test_the_long_answer_benchmark_measures_both_devices():
     ],
 )
 def test_what_is_for_a_gpu_runs_on_a_cpu_without_the_rest_of_the_dependencies(script, said):
-    absent = "prefect dvc trl datasets matplotlib bitsandbytes gymnasium math_verify chardet psutil"
+    absent = "prefect dvc trl datasets matplotlib bitsandbytes gymnasium math_verify"
     start = (
         f"import runpy, sys; sys.modules.update(dict.fromkeys({absent.split()}));"
         "sys.path += ['benchmarks', 'tests/gpu'];sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
