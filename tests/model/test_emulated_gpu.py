@@ -155,7 +155,9 @@ def test_the_plain_path_trains_rows_of_any_lengths_with_no_mask(tokenizer, gpu):
 def test_token_budgets_follow_the_model_and_the_device(size, gibibytes, sampled, trained):
     with torch.device("meta"):
         base = random_model(size, "bfloat16").requires_grad_(False)
-    model = SimpleNamespace(device=torch.device("cuda"), config=base.config, parameters=base.parameters)
+    model = SimpleNamespace(
+        device=torch.device("cuda"), config=base.config, parameters=base.parameters, get_decoder=base.get_decoder
+    )
     policy, config = SimpleNamespace(model=model, dtype=torch.bfloat16), TextPipeline(model={"name": size})
     with emulated_gpu(gibibytes):
         assert (batch_tokens(policy, config), micro_batch_tokens(policy, config)) == (sampled, trained)

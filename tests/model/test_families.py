@@ -25,7 +25,8 @@ pytestmark = pytest.mark.usefixtures("without_plots")
 ATTENTION = "q_proj k_proj v_proj o_proj"
 DELTA_NET = f"{ATTENTION} in_proj_qkv in_proj_z in_proj_a in_proj_b out_proj"
 TARGETS = {
-    "deepseek_v3": "q_a_proj q_b_proj kv_a_proj_with_mqa kv_b_proj o_proj",
+    # PEFT takes the names of the MLP's layers to mean the experts too, and wraps those twice.
+    "deepseek_v3": "experts base_layer q_a_proj q_b_proj kv_a_proj_with_mqa kv_b_proj o_proj gate_proj up_proj down_proj",
     "qwen3_5": DELTA_NET,
     "qwen3_5_moe": DELTA_NET,
     "qwen3_next": f"{ATTENTION} in_proj_qkvz in_proj_ba out_proj",
@@ -99,13 +100,26 @@ def test_targets_that_peft_cannot_adapt_are_refused(tokenizer):
 
 
 @pytest.mark.slow
-def test_a_run_that_began_with_other_default_targets_is_not_extended(tmp_path, tokenizer, train, monkeypatch):
-    folder = save_architecture("qwen3_next", tmp_path / "model", tokenizer)
+@pytest.mark.parametrize(("kind", "adapter"), [("qwen3_5", True), ("qwen3_5", False), ("gemma3", True)])
+def test_a_run_with_the_first_releases_layers_opens_and_extends(tmp_path, tokenizer, train, monkeypatch, kind, adapter):
+    folder = save_architecture(kind, tmp_path / "model", tokenizer)
+    settings = {"algorithm": ALGORITHMS["sft"], "lora": {"enabled": adapter}, "ema": {"enabled": True}}
     with monkeypatch.context() as patch:
         patch.setattr("verigrad.model.adapter._default_targets", lambda *given: ATTENTION.split())
-        train(folder, algorithm=ALGORITHMS["sft"])
-    with pytest.raises(InputError, match="adapted other layers"):
-        train(folder, algorithm=ALGORITHMS["sft"], rounds=2)
+        patch.setattr("verigrad.model.adapter._towers", lambda *given: None)
+        for module in ("adapter", "build"):
+            patch.setattr(f"verigrad.model.{module}.auto_class_for", lambda _: transformers.AutoModelForCausalLM)
+        old = train(folder, **settings)
+    before, today = old.runtime.learner.policy, make_job(folder, tmp_path / "run", **SMALL | settings).runtime
+    assert before.parameters.keys() != today.learner.policy.parameters.keys()
+
+    auto_class = transformers.AutoModelForImageTextToText
+    export_merged(find_adapter(old.folder.path), tmp_path / "merged")
+    merged = auto_class.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(logits_of(merged), logits_of(before.model), atol=1e-4, rtol=0)
+    today.learner.restore(old.runtime.learner.checkpoint() | {"best": before.weights()})
+    torch.testing.assert_close(logits_of(today.learner.policy.model), logits_of(before.model), atol=1e-5, rtol=0)
+    assert train(folder, **settings, rounds=2).folder.finished_rounds() == 2
 
 
 @pytest.mark.parametrize("kind", ["t5", "paligemma"])

@@ -22,8 +22,10 @@ from verigrad.model.loading import read_adapter
 from verigrad.model.micro_batches import logprobs_of, own_micro_batches
 from verigrad.model.policy import Policy
 from verigrad.model.renderer import Renderer
+from verigrad.model.stored_weights import fitted_checkpoint
 from verigrad.types import Episode, PhaseStart, Row, Stats, Weights, by_group
 from verigrad.util import ranks
+from verigrad.util.errors import InputError
 from verigrad.util.hashing import derive_seed
 from verigrad.util.memory import TokenBudget
 
@@ -189,7 +191,13 @@ class Learner:
             "algorithm": {name: tensor.detach().clone() for name, tensor in self._untrained_state().items()},
         }
 
-    def restore(self, tensors: dict[str, Weights]) -> None:
+    def restore(self, tensors: dict[str, Weights]) -> Weights:
+        tensors = fitted_checkpoint(tensors, self.policy.initial_weights)
+        if lost := sorted(tensors["policy"].keys() - self.optimizer.parameters.keys()):
+            raise InputError(
+                f"lora.targets: the stored rounds also trained {lost[0]}, which today's default leaves out."
+            )
+
         def on_device(part: str) -> Weights:
             return {name: value.to(self.device) for name, value in tensors.get(part, {}).items()}
 
@@ -198,6 +206,7 @@ class Learner:
         self.reference = on_device("reference") or self.reference
         for name, tensor in self._untrained_state().items():
             tensor.data = on_device("algorithm")[name]
+        return tensors["best"]
 
     @property
     def device(self) -> torch.device:

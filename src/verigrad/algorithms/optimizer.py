@@ -8,7 +8,7 @@ import torch
 
 from verigrad.config.schema import Optimiser, Pipeline
 from verigrad.types import Row, Stats, Weights
-from verigrad.util.errors import DivergedError, InputError
+from verigrad.util.errors import DivergedError
 
 _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
@@ -41,11 +41,6 @@ class Optimizer:
 
     @torch.no_grad()
     def restore(self, tensors: dict[str, Weights]) -> None:
-        if missing := sorted(self.parameters.keys() - tensors["policy"].keys()):
-            raise InputError(
-                f"lora.targets: the stored rounds adapted other layers of this model, and lack {missing[0]}. Go on "
-                "with the release that began the run, or start a new one."
-            )
         state = {}
         for index, (name, parameter) in enumerate(self.parameters.items()):
             parameter.copy_(tensors["policy"][name])

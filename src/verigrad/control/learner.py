@@ -171,9 +171,10 @@ class ControlLearner:
     def checkpoint(self) -> dict[str, Weights]:
         return self.optimizer.checkpoint() | {"statistics": dict(self.policy.model.named_buffers())}
 
-    def restore(self, tensors: dict[str, Weights]) -> None:
+    def restore(self, tensors: dict[str, Weights]) -> Weights:
         self.optimizer.restore(tensors)
         self.policy.model.load_state_dict(tensors["statistics"], strict=False)
+        return tensors["best"]
 
     def read_weights(self, folder: Path) -> Weights:
         return self.policy.read(folder)

@@ -143,12 +143,12 @@ def restore_state(
     learner = runtime.learner
     best, reached = learner.policy.weights(), 0
     if checkpoint := newest_checkpoint(folder.checkpoints, histories_of(folder, key, len(metrics))):
-        best, reached = checkpoint.tensors["best"], checkpoint.rounds
+        reached = checkpoint.rounds
         setup = _setup_of(learner)
         if changes := differences(setup | checkpoint.setup, setup):
             logger.warning("The rounding will not be that of the stored rounds (%s).", changes)
         runtime.enter(phase_of(pipeline, metrics[:reached]))
-        learner.restore(checkpoint.tensors)
+        best = learner.restore(checkpoint.tensors)
         learner.version = sum(row["updates"] for row in metrics[:reached])
     if reached < len(metrics):
         logger.info("Rebuilding rounds %d to %d from their stored batches.", reached + 1, len(metrics))

@@ -47,7 +47,8 @@ class AnyLearner(Protocol):
 
     def checkpoint(self) -> dict[str, Weights]: ...
 
-    def restore(self, tensors: dict[str, Weights]) -> None: ...
+    def restore(self, tensors: dict[str, Weights]) -> Weights:
+        """Go to a checkpoint's state, and return its best weights."""
 
     def read_weights(self, folder: Path) -> Weights: ...
 

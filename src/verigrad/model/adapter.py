@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from verigrad.config.text_settings import Lora
 from verigrad.model import quantization
-from verigrad.model.architecture import auto_class_for, has_experts, is_multimodal
+from verigrad.model.architecture import auto_class_for, is_multimodal
 from verigrad.util.errors import InputError, suggest
 
 _ATTENTION_PROJECTIONS = {"q_proj", "k_proj", "v_proj", "o_proj"}
@@ -52,10 +52,10 @@ def with_adapter(base: Any, lora: Lora, seed: int, revision: str | None) -> Any:
 
 
 def _default_targets(base: Any, names: set[str]) -> list[str]:
-    """The projections that mix tokens. A dense model whose attention has other names gets all its linear layers."""
+    """The projections that mix tokens. A model whose attention has other names gets all its linear layers."""
     mixers = [module for module in _text_modules(base).values() if _TOKEN_MIXER.search(type(module).__name__)]
     is_standard = names >= _ATTENTION_PROJECTIONS
-    if not (is_standard or has_experts(base) or any(map(_is_mamba, mixers))):
+    if not (is_standard or any(map(_is_mamba, mixers))):
         return sorted(names)
     targets = set(_ATTENTION_PROJECTIONS) if is_standard else set()
     for mixer in mixers:

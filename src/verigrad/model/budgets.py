@@ -8,6 +8,7 @@ import os
 import torch
 
 from verigrad.config.text_settings import TextSettings
+from verigrad.model.architecture import cached_values_a_token
 from verigrad.model.policy import Policy
 
 # On a CPU, larger batches are hardly faster. It still decodes this many of the longest answers at once.
@@ -42,11 +43,7 @@ def micro_batch_tokens(policy: Policy, config: TextSettings) -> int:
 
 
 def cache_bytes_a_token(policy: Policy) -> int:
-    shape = policy.model.config.get_text_config()
-    heads = getattr(shape, "num_attention_heads", 0)
-    width = getattr(shape, "head_dim", None) or shape.hidden_size // max(heads, 1)
-    key_heads = getattr(shape, "num_key_value_heads", None) or heads
-    return int(2 * shape.num_hidden_layers * key_heads * width * policy.dtype.itemsize)
+    return cached_values_a_token(policy.model) * policy.dtype.itemsize
 
 
 def total_memory(device: torch.device) -> int:

@@ -11,10 +11,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from verigrad.config.text_settings import Model, TextSettings
+from verigrad.model.architecture import is_multimodal
 from verigrad.model.build import load_base, load_dequantized, make_policy
 from verigrad.model.device import choose_device, choose_dtype
 from verigrad.model.pinning import ADAPTER_CONFIG, ADAPTER_WEIGHTS, weights_file
 from verigrad.model.policy import Policy, context_length_of
+from verigrad.model.stored_weights import renamed, without_idle_layers
 from verigrad.store.files import remove_files, replacing_folder, write_json
 from verigrad.store.integrity import checksums_of
 from verigrad.store.run_folder import LINEAGE, adapter_files
@@ -128,6 +130,14 @@ def read_adapter(folder: Path, policy: Policy) -> Weights:
             raise InputError(f"{folder / ADAPTER_CONFIG}: {name} is {found}, but the pipeline's `lora` gives {wanted}.")
     # PEFT leaves the adapter's name out of what it saves.
     names = {name.replace(".default.", "."): name for name in policy.parameters}
+    stored = without_idle_layers(renamed(stored, names), names)
+    # A kind of layer that the adapter has nothing for stays as the base has it.
+    kinds = set(map(_kind_of_layer, stored))
+    stored |= {
+        saved: policy.initial_weights[name].clone()
+        for saved, name in names.items()
+        if _kind_of_layer(saved) not in kinds
+    }
     if unmatched := sorted(stored.keys() ^ names.keys()):
         raise InputError(f"{folder}: adapts other layers than model.name and lora.targets give, as in {unmatched[0]}.")
     for saved, name in names.items():
@@ -136,11 +146,21 @@ def read_adapter(folder: Path, policy: Policy) -> Weights:
     return {name: stored[saved] for saved, name in names.items()}
 
 
+def _kind_of_layer(name: str) -> str:
+    """Such as "q_proj"."""
+    return name.partition(".lora_")[0].rpartition(".")[2]
+
+
 def _read_whole_model(folder: Path, policy: Policy) -> Weights:
     """Read a whole model's weights through transformers, which may name and tie them differently on disk."""
-    stored = {
-        name: value.detach() for name, value in load_base(str(folder), None, "float32", "cpu")[0].named_parameters()
-    }
+    model, _ = load_base(str(folder), None, "float32", "cpu")
+    stored = {name: value.detach() for name, value in model.named_parameters()}
+    if is_multimodal(policy.model.config) and not is_multimodal(model.config):
+        text = set(policy.model.get_decoder().parameters())
+        others = {
+            name: policy.initial_weights[name].clone() for name, each in policy.parameters.items() if each not in text
+        }
+        stored = others | renamed(stored, policy.parameters)
     for name, parameter in policy.parameters.items():
         if name not in stored or stored[name].shape != parameter.shape:
             raise InputError(f"{folder}: is another model than model.name: {name} differs.")
