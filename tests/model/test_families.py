@@ -23,10 +23,11 @@ from verigrad.util.errors import InputError
 pytestmark = pytest.mark.usefixtures("without_plots")
 
 ATTENTION = "q_proj k_proj v_proj o_proj"
+MLP = "gate_proj up_proj down_proj"
 DELTA_NET = f"{ATTENTION} in_proj_qkv in_proj_z in_proj_a in_proj_b out_proj"
 TARGETS = {
     # PEFT takes the names of the MLP's layers to mean the experts too, and wraps those twice.
-    "deepseek_v3": "experts base_layer q_a_proj q_b_proj kv_a_proj_with_mqa kv_b_proj o_proj gate_proj up_proj down_proj",
+    "deepseek_v3": f"q_a_proj q_b_proj kv_a_proj_with_mqa kv_b_proj o_proj {MLP} experts base_layer",
     "qwen3_5": DELTA_NET,
     "qwen3_5_moe": DELTA_NET,
     "qwen3_next": f"{ATTENTION} in_proj_qkvz in_proj_ba out_proj",
