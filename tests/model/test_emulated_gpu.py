@@ -77,8 +77,8 @@ def test_the_gradient_is_the_plain_paths_on_the_cpu(tokenizer, window):
         policy = policy_for(make_model("mistral", sliding_window=window).to("cuda"), tokenizer, trained=False)
         policy.load_weights(plain.weights())
         assert policy.fast
-        found = gradient(policy, step, DAPO)[0].cpu()
-    assert relative_gap(found, expected) < 1e-5
+        found = [gradient(policy, step, DAPO, budget=budget)[0].cpu() for budget in (1, 10_000)]
+    assert max(relative_gap(each, expected) for each in found) < 1e-5
 
 
 def python_calls(work):

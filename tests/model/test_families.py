@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from architectures import ARCHITECTURES, WRAPPERS, make_architecture, save_architecture
+from gradients import gradient
 from peft import AutoPeftModel, AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from samples import REQUESTS, assert_trainer_agrees, sample
@@ -17,7 +18,7 @@ from verigrad.experiments.export import export_merged
 from verigrad.experiments.plans import find_adapter
 from verigrad.model.build import load_base, make_policy
 from verigrad.store.parquet import read_whole_table
-from verigrad.types import Exchange
+from verigrad.types import Episode, Exchange
 from verigrad.util.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("without_plots")
@@ -192,6 +193,16 @@ def test_the_sampler_and_the_gradient_agree_with_the_plain_pass(kind, tmp_path, 
     for row in ROWS:
         plain.score([row], 1.0).logprobs.sum().backward()
     assert relative_gap(take_gradient(policy), take_gradient(plain)) < 1e-4
+
+
+@pytest.mark.parametrize("kind", sorted(ARCHITECTURES.keys() - PLAIN))
+def test_a_prompt_is_run_once_for_a_group_of_several_micro_batches(kind, tokenizer):
+    policy, passes = policy_for(make_architecture(kind), tokenizer), []
+    step = [Episode(range(5, 30), range(first, first + 20)) for first in (40, 41, 42)]
+    expected, _ = gradient(policy, step, ALGORITHMS["sft"], fast=False)
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, given, __: passes.append(given[0].numel()))
+    assert relative_gap(gradient(policy, step, ALGORITHMS["sft"], budget=45)[0], expected) < 1e-4
+    assert passes == [24, 20, 20, 20]
 
 
 @pytest.mark.slow

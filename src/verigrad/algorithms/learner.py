@@ -19,7 +19,7 @@ from verigrad.config.text_settings import TextSettings
 from verigrad.model.budgets import micro_batch_tokens
 from verigrad.model.fast.compiled import compiler_version
 from verigrad.model.loading import read_adapter
-from verigrad.model.micro_batches import logprobs_of, own_micro_batches
+from verigrad.model.micro_batches import by_shared_prompt, logprobs_of, own_micro_batches
 from verigrad.model.policy import Policy
 from verigrad.model.renderer import Renderer
 from verigrad.model.stored_weights import fitted_checkpoint
@@ -92,19 +92,21 @@ class Learner:
         selected = self.algorithm.select(minibatch)
         rows = [[episode.exchange for episode in together] for together in selected]
         parts = []
-        for members in own_micro_batches(self.policy, rows, tokens):
-            episodes = [episode for member in members for episode in selected[member]]
-            batch = MicroBatch(this_round, episodes, minibatch, tokens)
-            loss = self.algorithm.loss(batch)
-            if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
-                raise TypeError("loss should return one number that has a gradient, such as batch.token_mean(...)")
-            loss.backward()
-            parts.append({"loss": loss.item(), **batch.stats, **self._logprob_gap(batch)})
-            # The nodes of a spent graph are small, but they keep the allocator from using the room between them.
-            del batch, loss
+        for prompt, run in by_shared_prompt(rows, own_micro_batches(self.policy, rows, tokens)):
+            with self.policy.sharing(prompt):
+                for members in run:
+                    episodes = [episode for member in members for episode in selected[member]]
+                    parts.append(self._add_gradient(MicroBatch(this_round, episodes, minibatch, tokens)))
         if penalty:
             parts.append(penalty.backward(minibatch, seed, tokens))
         return _added(parts)
+
+    def _add_gradient(self, batch: MicroBatch) -> Stats:
+        loss = self.algorithm.loss(batch)
+        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
+            raise TypeError("loss should return one number that has a gradient, such as batch.token_mean(...)")
+        loss.backward()
+        return {"loss": loss.item(), **batch.stats, **self._logprob_gap(batch)}
 
     def prepare(self, episodes: Sequence[Episode]) -> tuple[Round, Sequence[Episode]]:
         """Work out what has to be known from before the round's first update."""

@@ -82,6 +82,10 @@ def checkpoint_activations(model: Any) -> None:
         layer.forward = partial(_recomputed, layer.forward)
 
 
+def has_checkpointed_activations(model: Any) -> bool:
+    return any(getattr(each.forward, "func", None) is _recomputed for each in model.modules())
+
+
 def _recomputed(forward: Any, *arguments: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*arguments, **options)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from verigrad.model.fast.attention import layout_of, model_inputs
 from verigrad.model.fast.prefix_tree import PrefixTree
+from verigrad.model.fast.shared_prompt import SharedPrompt
 from verigrad.model.head import CHUNK_VALUES, Head, HeadKind, fused_logprobs, head_of
 from verigrad.model.tensors import on_device
 from verigrad.types import Exchange
@@ -131,10 +132,17 @@ def tempered(logits: torch.Tensor, temperature: float) -> torch.Tensor:
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
-def predict(model: Any, rows: Sequence[Exchange], *, fast: bool, head_kind: HeadKind = "inseparable") -> Predictions:
+def predict(
+    model: Any,
+    rows: Sequence[Exchange],
+    *,
+    fast: bool,
+    head_kind: HeadKind = "inseparable",
+    shared: SharedPrompt | None = None,
+) -> Predictions:
     """Run a model over prompts and their completions. Unless the head is inseparable, no logits are computed yet."""
     separable = head_kind != "inseparable"
-    inputs, needed, predictors = (_as_tree if fast else _as_padded_batch)(model, rows)
+    inputs, needed, predictors = _as_tree(model, rows, shared) if fast else _as_padded_batch(model, rows)
     layer = model.get_output_embeddings()
     read = []
 
@@ -143,7 +151,7 @@ def predict(model: Any, rows: Sequence[Exchange], *, fast: bool, head_kind: Head
         return given[0][:, :0] if separable else given[0]
 
     with layer.register_forward_pre_hook(take_states):
-        logits = model(**inputs, use_cache=False).logits
+        logits = model(**inputs, use_cache="cache" in inputs).logits
     features = read[0] if separable else logits[needed]
     return Predictions(
         read[0],
@@ -161,7 +169,8 @@ def predict(model: Any, rows: Sequence[Exchange], *, fast: bool, head_kind: Head
 _Layout = tuple[dict[str, Any], tuple[torch.Tensor, ...] | int, list[int]]
 
 
-def _as_tree(model: Any, rows: Sequence[Exchange]) -> _Layout:
+def _as_tree(model: Any, rows: Sequence[Exchange], shared: SharedPrompt | None) -> _Layout:
+    """A `shared` prompt is that of every row, so its tokens are the first nodes, and are not run."""
     tree = PrefixTree()
     needed: dict[int, int] = {}
     predictors = []
@@ -169,8 +178,10 @@ def _as_tree(model: Any, rows: Sequence[Exchange]) -> _Layout:
         # The last token predicts nothing, so it is not run.
         path = tree.add([*prompt, *completion[:-1]])
         predictors += [needed.setdefault(node, len(needed)) for node in path[len(prompt) - 1 :]]
-    layout = layout_of(tree.chains(0, len(tree)), model.device)
-    return model_inputs(model, tree.tokens, tree.positions, layout, list(needed)), 0, predictors
+    start = shared.length if shared else 0
+    layout, wanted = layout_of(tree.chains(start, len(tree)), model.device), [node - start for node in needed]
+    inputs = model_inputs(model, tree.tokens[start:], tree.positions[start:], layout, wanted)
+    return inputs | ({"cache": shared.cache()} if shared else {}), 0, predictors
 
 
 def _as_padded_batch(model: Any, rows: Sequence[Exchange]) -> _Layout:

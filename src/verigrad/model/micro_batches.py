@@ -1,7 +1,7 @@
 """Cut work on many answers into micro-batches that fit in memory, and share them among ranks."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -41,6 +41,18 @@ def own_micro_batches(policy: Policy, rows: Rows, budget: int) -> list[list[int]
     return [[own[index] for index in part] for part in parts]
 
 
+def by_shared_prompt(rows: Rows, parts: list[list[int]]) -> Iterator[tuple[Sequence[int], list[list[int]]]]:
+    """Runs of micro-batches that all answer one prompt, with that prompt. For any other it is empty."""
+
+    def only_prompt(part: list[int]) -> tuple[int, ...]:
+        prompts = {tuple(side.prompt_ids) for number in part for side in _sides(rows[number])}
+        return prompts.pop() if len(prompts) == 1 else ()
+
+    for prompt, members in itertools.groupby(parts, only_prompt):
+        run = list(members)
+        yield prompt if len(run) > 1 else (), run
+
+
 def _sides(row: Exchange | Sequence[Exchange]) -> Sequence[Exchange]:
     return [row] if isinstance(row, Exchange) else row
 
@@ -49,8 +61,8 @@ def micro_batches(rows: Rows, budget: int, *, shared_prefixes: bool, enough: int
     """Row numbers, in micro-batches of at most `budget` computed tokens, or of one row if that is longer.
 
     A prompt's rows are split only if they exceed the budget by themselves.
-    Where prefixes are shared, a long prompt's answers still have half of the budget, since each one computes the
-    prompt again. One grows past `enough` only to save work.
+    Where prefixes are shared, a long prompt's answers still have half of the budget, since each one attends to
+    the prompt again. One grows past `enough` only to save work.
     """
     sides = list(map(_sides, rows))
     prompts = [tuple(row[0].prompt_ids) for row in sides]

@@ -16,8 +16,9 @@ from peft import PeftModel
 
 from verigrad.model.chat_template import template_of
 from verigrad.model.decoding import PlainBatching, PlainDecoder, TreeDecoder
+from verigrad.model.fast.shared_prompt import SharedPrompt
 from verigrad.model.head import kind_of_head
-from verigrad.model.layers import PassSynchronizer
+from verigrad.model.layers import PassSynchronizer, has_checkpointed_activations
 from verigrad.model.logprobs import Predictions, Scores, predict
 from verigrad.model.precision import precision_of
 from verigrad.types import Exchange, Weights
@@ -59,6 +60,7 @@ class Policy:
             name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
         }
         self.initial_weights = self.weights()
+        self._shared: SharedPrompt | None = None
 
     def wait_for_other_ranks(self) -> None:
         """Wait until no rank has a pass left. Call it after a share of work, and before any other exchange."""
@@ -80,7 +82,23 @@ class Policy:
         return self.predict(rows).scores(temperature, entropy=entropy)
 
     def predict(self, rows: Sequence[Exchange]) -> Predictions:
-        return predict(self.model, rows, fast=self.fast, head_kind=self.head_kind)
+        shared = self._shared if torch.is_grad_enabled() else None
+        if shared and any(tuple(row.prompt_ids) != shared.prompt for row in rows):
+            shared = None
+        return predict(self.model, rows, fast=self.fast, head_kind=self.head_kind, shared=shared)
+
+    @contextmanager
+    def sharing(self, prompt: Sequence[int]) -> Iterator[None]:
+        """Within this, passes with a gradient run the prompt only once. The gradient is whole when it ends."""
+        # FSDP needs each pass's backward pass before the next, and a checkpointed layer would fill the cache twice.
+        if self.fast and len(prompt) > 1 and not (self.is_sharded or has_checkpointed_activations(self.model)):
+            self._shared = SharedPrompt(self.model, prompt)
+        try:
+            yield
+            if self._shared:
+                self._shared.backward()
+        finally:
+            self._shared = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -124,6 +142,7 @@ class Policy:
     def using(self, weights: Weights) -> Iterator[None]:
         """Stand in other weights, leaving the trained ones and their gradients untouched."""
         trained = {name: parameter.data for name, parameter in self.parameters.items()}
+        shared, self._shared = self._shared, None
         try:
             for name, parameter in self.parameters.items():
                 parameter.data = weights[name].to(parameter)
@@ -131,3 +150,4 @@ class Policy:
         finally:
             for name, parameter in self.parameters.items():
                 parameter.data = trained[name]
+            self._shared = shared
