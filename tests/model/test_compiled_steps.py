@@ -240,6 +240,6 @@ def test_packed_weights_change_no_bit_and_are_used_only_if_exact(tokenizer, monk
         for steps_before in (100, 1):
             monkeypatch.setattr(compiled, "_STEPS_BEFORE_PACKING", steps_before)
             were_exact.clear()
-            found.append(torch.stack([logits for _, logits in decode(policy, rows_of(13))]))
+            found.append(torch.stack([logits for _, logits in decode(policy, rows_of(8))]))
         assert set(were_exact) == outcomes
         assert torch.equal(*found)

@@ -27,7 +27,7 @@ _SECONDS_TO_COMPILE = 120
 # In one pass. The activations of more would not stay in a core's cache.
 _ROWS = 48
 # Packing the weights costs about as much as it saves in so many steps, of so many rows at most.
-_STEPS_BEFORE_PACKING, _FEW_ROWS = 24, 16
+_STEPS_BEFORE_PACKING, _FEW_ROWS = 16, 8
 _ATTENTION = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "o_proj"}
 _MLP = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 
@@ -144,9 +144,8 @@ class CompiledSteps:
         """Give the weights their copy of half the size, if it is exact. It is freed with the decoder."""
         matrices = [each for each in self._bases if each.outputs % (2 * _MOST_LANES) == 0]
         self._bases = []
-        sizes = [each.inputs * each.outputs // 2 for each in matrices]
-        # One block, which goes back to the system whole.
-        for matrix, copy in zip(matrices, torch.empty(sum(sizes), dtype=torch.int32).split(sizes), strict=True):
+        for matrix in matrices:
+            copy = torch.empty(matrix.inputs * matrix.outputs // 2, dtype=torch.int32)
             if not self._library.pack(byref(matrix), copy.data_ptr(), torch.get_num_threads()):
                 return
             matrix.packed = self._address(copy)

@@ -16,7 +16,7 @@ enum { LANES = 8, BLOCK = 6, SPAN = 2 };
 enum { LANES = 4, BLOCK = 6, SPAN = 2 };
 #endif
 // Up to so many rows use packed weights, which are fetched so many vectors before their turn.
-enum { FEW_ROWS = 16, AHEAD = 64 };
+enum { FEW_ROWS = 8, AHEAD = 64 };
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int Integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -192,12 +192,6 @@ static void attend_row(const Model *model, const Rows *rows, long row, long grou
         Vector is_real;
         for (int j = 0; j < LANES; j++)
             is_real[j] = j <= last, places[j] = rows->paths[row][j <= last ? last - j : 0] * width;
-        // A path's slots are scattered, so the processor cannot guess the next ones.
-        for (long next = last - LANES; next > last - 2 * LANES && next >= 0; next--)
-            for (long k = 0; k < width; k += 16) {
-                __builtin_prefetch(keys + rows->paths[row][next] * width + k, 0, 2);
-                __builtin_prefetch(values + rows->paths[row][next] * width + k, 0, 2);
-            }
         for (long head = 0; head < group; head++) {
             Vector products[LANES] = {0}, scores;
             for (long k = 0; k < size; k++)

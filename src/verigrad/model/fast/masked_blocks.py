@@ -12,8 +12,8 @@ from verigrad.model.fast.prefix_tree import Chain
 
 # Gathering keys is a copy, which pays only if it leaves out enough of them.
 _WORTH_GATHERING = 0.8
-# Queries in a block.
-_SIZES = (96, 48, 24, 16, 8)
+# Queries in a block that chains share, and in one of a long chain's own.
+_SIZES, _LONG_BLOCK = (96, 48, 24, 16, 8), 128
 # Beside the work of one query on one key: to gather a key, and to start a block.
 _KEY_COST, _BLOCK_COST = 8, 3000
 # A chain with more queries has blocks of its own. Shorter ones share blocks, within stretches of so many queries.
@@ -68,8 +68,8 @@ class MaskedBlocks:
                 continue
             # Every mask of a long chain is a view of one band, so together they take no more room than one.
             for path, queries in chains:
-                for first in range(len(path) - queries, len(path), _SIZES[0]):
-                    stop = min(first + _SIZES[0], len(path))
+                for first in range(len(path) - queries, len(path), _LONG_BLOCK):
+                    stop = min(first + _LONG_BLOCK, len(path))
                     keys = path[max(0, first - reach + 1) : stop]
                     yield Block(stop - first, _places(keys), band(stop - first)[:, -len(keys) :])
 
