@@ -7,7 +7,7 @@ import pytest
 import torch
 from tiny import assert_refused, tiny_settings, write_pipelines
 
-from verigrad.model.device import choose_device
+from verigrad.model.device import allotted_gpus, choose_device
 from verigrad.util.errors import InputError
 
 pytestmark = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="These need torch's build for the CPU.")
@@ -85,3 +85,8 @@ def test_a_control_pipeline_runs_whatever_the_gpu(nvidia_smi, cli, tmp_path, mon
     write_pipelines(tmp_path, pole={"environment": {"name": "CartPole-v1"}, "rounds": 1, **sizes})
     result = cli("run", "pole", "--no-prefect", "--out", "run")
     assert result.returncode == 0, result.stderr
+
+
+def test_a_trainer_on_the_cpu_knows_the_gpus_that_it_can_give_to_vllm(nvidia_smi):
+    nvidia_smi("GPU 0: NVIDIA H100 (UUID: GPU-5f3a)\nGPU 1: NVIDIA H100 (UUID: GPU-77b0)")
+    assert allotted_gpus() == ["0", "1"]

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,7 +19,9 @@ from verigrad.config.text_settings import Lora
 from verigrad.experiments.export import export_merged
 from verigrad.experiments.plans import find_adapter
 from verigrad.model.build import load_base, make_policy
+from verigrad.model.loading import read_adapter
 from verigrad.store.parquet import read_whole_table
+from verigrad.text.stages import TEXT_STAGES
 from verigrad.types import Episode, Exchange
 from verigrad.util.errors import InputError
 
@@ -121,7 +125,28 @@ def test_a_run_with_the_first_releases_layers_opens_and_extends(tmp_path, tokeni
     torch.testing.assert_close(logits_of(merged), logits_of(before.model), atol=1e-4, rtol=0)
     today.learner.restore(old.runtime.learner.checkpoint() | {"best": before.weights()})
     torch.testing.assert_close(logits_of(today.learner.policy.model), logits_of(before.model), atol=1e-5, rtol=0)
-    assert train(folder, **settings, rounds=2).folder.finished_rounds() == 2
+
+    # With no checkpoint, training on the stored batches again would start from other weights.
+    shutil.rmtree(old.folder.work)
+    starts = []
+
+    def noting_the_start(runtime, number, batch):
+        starts.append(logits_of(runtime.learner.policy.model))
+        return TEXT_STAGES.train(runtime, number, batch)
+
+    stages = replace(TEXT_STAGES, train=noting_the_start)
+    make_job(folder, tmp_path / "run", stages, **SMALL | settings | {"rounds": 2}).run()
+    assert len(starts) == 2
+    torch.testing.assert_close(starts[-1], logits_of(before.model), atol=1e-4, rtol=0)
+
+
+def test_the_layers_that_an_adapter_lacks_are_read_as_untrained(tmp_path, tokenizer):
+    fewer = make_policy(make_model(), tokenizer, Lora(rank=4, alpha=8, targets=["q_proj"]), seed=0, fast=False)
+    fewer.save(tmp_path)
+    policy = policy_for(make_model(), tokenizer)
+    policy.start_from(policy.weights())
+    policy.load_weights(read_adapter(tmp_path, policy))
+    torch.testing.assert_close(logits_of(policy.model), logits_of(make_model()))
 
 
 @pytest.mark.parametrize("kind", ["t5", "paligemma"])

@@ -1,3 +1,4 @@
+import copy
 import logging
 import math
 from collections import Counter
@@ -209,3 +210,24 @@ def test_a_model_whose_cache_cannot_lose_rows_goes_without_it(tokenizer, monkeyp
     policy = policy_for(make_model(), tokenizer, fast=False)
     assert policy.plain_batching == "uncached"
     assert_trainer_agrees(policy, REQUESTS, sample(policy))
+
+
+def test_in_bfloat16_a_model_that_reads_a_little_of_its_padding_is_not_padded(tokenizer):
+    model = make_model(initializer_range=0.02).bfloat16()
+    assert policy_for(copy.deepcopy(model), tokenizer, fast=False).plain_batching == "padded"
+    model.model.register_forward_pre_hook(lambda _, __, given: ((), given | {"attention_mask": None}), with_kwargs=True)
+    assert policy_for(model, tokenizer, fast=False).plain_batching == "equal"
+
+
+def test_the_plain_path_reads_a_bounded_number_of_prompt_tokens_at_once(tokenizer):
+    policy, passes = policy_for(make_model(), tokenizer, fast=False), []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, given, __: passes.append(given[0].numel()))
+    sample(policy, [Request((10 + seed,) * 500, 2, seed) for seed in range(20)], Limits(1), batch_tokens=10**6)
+    assert passes == [16 * 500, 4 * 500]
+
+
+def test_a_window_that_the_model_ignores_is_ignored(tokenizer):
+    policy, plain = (policy_for(make_model(sliding_window=20), tokenizer, fast=fast) for fast in (True, False))
+    requests = [Request(tuple(range(10, 60)), 2, 0)]
+    assert policy.fast
+    assert_trainer_agrees(plain, requests, sample(policy, requests))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -14,9 +15,11 @@ from verigrad.loop.resuming import refuse_leak
 from verigrad.loop.runtime import AnyLearner, Runtime
 from verigrad.loop.stopping import phase_of
 from verigrad.store.checkpoint import Checkpoint, histories_of, newest_checkpoint, write_checkpoint
+from verigrad.store.files import read_json
+from verigrad.store.integrity import check_adapter
 from verigrad.store.parquet import read_rounds, read_table, write_table
 from verigrad.store.round_backups import keep_round, make_room
-from verigrad.store.run_folder import RunFolder
+from verigrad.store.run_folder import LINEAGE, RunFolder
 from verigrad.store.schemas import check_table
 from verigrad.store.side_inputs import (
     FilesRead,
@@ -29,6 +32,7 @@ from verigrad.store.side_inputs import (
 from verigrad.store.tables import columns_of, make_table
 from verigrad.types import Row, Weights
 from verigrad.util import ranks
+from verigrad.util.errors import InputError
 from verigrad.util.hashing import digest
 from verigrad.util.memory import peak_memory
 from verigrad.util.rows import group_by
@@ -167,7 +171,22 @@ def restore_state(
             "From round %d the rebuilt weights are not exactly the run's. Another machine or other code made it.",
             inexact[0],
         )
+        best = _take_saved_adapters(
+            learner, folder, best, {"final": len(metrics), "ema": len(metrics), "best": best_round}
+        )
     return best
+
+
+def _take_saved_adapters(learner: AnyLearner, folder: RunFolder, best: Weights, rounds: Mapping[str, int]) -> Weights:
+    """Put the run's own weights in place of rebuilt ones, where it saved those of the same round. Returns the best."""
+    tensors = learner.checkpoint() | {"best": best}
+    for name, part in (("final", "policy"), ("ema", "ema"), ("best", "best")):
+        # One that is missing or damaged is made again from the rebuilt weights.
+        with suppress(InputError):
+            if tensors.get(part) and read_json(folder.adapters[name] / LINEAGE)["round"] == rounds[name]:
+                check_adapter(folder.adapters[name])
+                tensors[part] = tensors[part] | learner.read_weights(folder.adapters[name])
+    return learner.restore(tensors)
 
 
 def train_again(runtime: Runtime, folder: RunFolder, stored: Row) -> pa.Table:

@@ -1,5 +1,8 @@
 """Run a model one token at a time, by the fast path or the plain one. The caller numbers the rows."""
 
+import itertools
+import math
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from inspect import signature
 from typing import Any, Literal, NamedTuple
@@ -16,6 +19,7 @@ from verigrad.model.tensors import on_device
 
 # Prompts go through in chunks, which bounds their activations.
 _PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
+_PLAIN_PREFILL_TOKENS = {"cpu": 8192, "cuda": 2**15}
 
 Texts = Mapping[int, Sequence[int]]
 # What a model's own cache and mask have been shown to allow: rows of any lengths, rows of one length, or no cache.
@@ -95,8 +99,8 @@ class PlainDecoder:
 
     takes_latecomers = False
 
-    def __init__(self, model: Any, batching: PlainBatching) -> None:
-        self._model, self._batching = model, batching
+    def __init__(self, model: Any, batching: PlainBatching, padding: int = 5) -> None:
+        self._model, self._batching, self._padding = model, batching, padding
         self._known = signature(
             (model.get_base_model() if hasattr(model, "get_base_model") else model).forward
         ).parameters
@@ -112,13 +116,17 @@ class PlainDecoder:
     def cost(self, text: Sequence[int], joining: Sequence[Sequence[int]]) -> float:
         longest = max(map(len, joining), default=len(text))
         if self._batching != "padded" and len(text) != longest:
-            return float("inf")
+            return math.inf
+        # The prompts go through in one pass, since not every recurrent layer can take them in chunks.
+        distinct = 1 + sum(itertools.starmap(operator.is_not, itertools.pairwise([*joining, text])))
+        if joining and distinct * max(longest, len(text)) > _PLAIN_PREFILL_TOKENS[self._model.device.type]:
+            return math.inf
         return (len(joining) + 1) * max(longest, len(text)) - len(joining) * longest
 
     def add(self, texts: Texts) -> NextLogits:
         distinct = {text: index for index, text in enumerate(dict.fromkeys(map(tuple, texts.values())))}
         longest, device = max(map(len, distinct)), self._model.device
-        self._ids = on_device([[text[0]] * (longest - len(text)) + list(text) for text in distinct], device)
+        self._ids = on_device([[self._padding] * (longest - len(text)) + list(text) for text in distinct], device)
         self._mask = on_device([[0] * (longest - len(text)) + [1] * len(text) for text in distinct], device)
         self._cache, self._rows = None, list(texts)
         logits, index_of_row = self._run(), {row: distinct[tuple(text)] for row, text in texts.items()}

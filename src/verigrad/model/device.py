@@ -43,7 +43,8 @@ def allotted_gpus() -> list[str]:
     """The run's GPUs, as CUDA_VISIBLE_DEVICES names them. The trainer's ranks have the first."""
     listed = os.environ.get(_ALLOTTED, os.environ.get("CUDA_VISIBLE_DEVICES"))
     if listed is None:
-        return [str(number) for number in range(torch.cuda.device_count())]
+        # A trainer on the CPU may still give GPUs to vLLM.
+        return [str(number) for number in range(torch.cuda.device_count() or _listing().count("(UUID: GPU-"))]
     return [name for name in map(str.strip, listed.split(",")) if name not in _NO_GPUS]
 
 
@@ -59,12 +60,17 @@ def _machine_has_gpu() -> bool:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and visible.strip() in _NO_GPUS:
         return False
+    listing = _listing()
+    # After an update of the driver, it lists nothing until the machine is restarted.
+    return listing.startswith("GPU ") or "version mismatch" in listing
+
+
+def _listing() -> str:
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=_SECONDS_TO_LIST)
     except (OSError, subprocess.TimeoutExpired):
-        return False
-    # After an update of the driver, it lists nothing until the machine is restarted.
-    return listing.stdout.startswith("GPU ") or "version mismatch" in listing.stdout + listing.stderr
+        return ""
+    return listing.stdout + listing.stderr
 
 
 def _gpu_obstacle() -> str | None:

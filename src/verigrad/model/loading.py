@@ -133,11 +133,9 @@ def read_adapter(folder: Path, policy: Policy) -> Weights:
     stored = without_idle_layers(renamed(stored, names), names)
     # A kind of layer that the adapter has nothing for stays as the base has it.
     kinds = set(map(_kind_of_layer, stored))
-    stored |= {
-        saved: policy.initial_weights[name].clone()
-        for saved, name in names.items()
-        if _kind_of_layer(saved) not in kinds
-    }
+    for saved in (each for each in names if _kind_of_layer(each) not in kinds):
+        start = policy.initial_weights[names[saved]]
+        stored[saved] = start.new_zeros(start.shape) if ".lora_B." in saved else start.clone()
     if unmatched := sorted(stored.keys() ^ names.keys()):
         raise InputError(f"{folder}: adapts other layers than model.name and lora.targets give, as in {unmatched[0]}.")
     for saved, name in names.items():

@@ -1,5 +1,6 @@
 """Try a model on a few tokens, to find which quick ways compute what its plain forward pass does."""
 
+import math
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -57,10 +58,23 @@ def find_plain_batching(model: Any) -> PlainBatching:
     def works(batching: PlainBatching) -> bool:
         rows = _UNEVEN if batching == "padded" else _SHARING
         expected = _logprobs(model, rows, fast=False)
-        return not _obstacle(model, batching, lambda: _decoding_gap(PlainDecoder(model, batching), rows, expected))
+
+        def gap() -> float:
+            if batching == "padded" and _reads_padding(model):
+                return math.inf
+            return _decoding_gap(PlainDecoder(model, batching), rows, expected)
+
+        return not _obstacle(model, batching, gap)
 
     *quick, slow = get_args(PlainBatching)
     return next(filter(works, quick), slow)
+
+
+def _reads_padding(model: Any) -> bool:
+    """Whether the padding's token changes any logit at all. In bfloat16, a tolerance would hide a small leak."""
+    texts = {number: row.prompt_ids for number, row in enumerate(_UNEVEN)}
+    first, second = (PlainDecoder(model, "padded", padding).add(texts).logits for padding in (5, 6))
+    return not torch.equal(first, second)
 
 
 def _obstacle(model: Any, way: str, measure: Callable[[], float]) -> str | None:

@@ -48,7 +48,10 @@ def model_inputs(
 def windows_of(config: Any) -> list[int | None]:
     """For each layer, how many tokens it attends to, its own included. None is all of them."""
     window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
-    return [window if kind == "sliding_attention" else None for kind in kinds] if kinds else [window]
+    if kinds:
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+    # A stored configuration may have the key though its model has no windows, and ignores it.
+    return [window if hasattr(type(config), "sliding_window") else None]
 
 
 def _attend(
@@ -63,7 +66,7 @@ def _attend(
     if tree_layout is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     windows = windows_of(getattr(module, "config", None))
-    window = windows[module.layer_idx if len(windows) > 1 else 0]
+    window = windows[module.layer_idx if len(windows) > 1 else 0] or options.get("sliding_window")
     # In mixed precision, the rotation by position leaves queries and keys in float32.
     return tree_layout.attend(query.to(value.dtype), key.to(value.dtype), value, window, options.get("scaling")), None
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, causal_lower_right
 from torch.nn.functional import embedding, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -117,8 +117,15 @@ def _attend(
     if window:
         output = attend(attn_mask=torch.ones(queries, keys, dtype=torch.bool, device=key.device).tril(window).triu(1))
     else:
-        output = attend(is_causal=True) if queries == keys else attend(attn_mask=causal_lower_right(queries, keys))
+        output = attend(is_causal=True) if queries == keys else attend(attn_mask=_lower_right(queries, keys))
     return output.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+def _lower_right(queries: int, keys: int) -> CausalBias:
+    # Given its sizes at once, the class would reserve host memory for every pair of them, and never use it.
+    bias = causal_lower_right(0, 0)
+    bias.seq_len_q, bias.seq_len_kv = queries, keys
+    return bias
 
 
 def _take(states: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
