@@ -121,6 +121,69 @@ def test_a_mark_that_is_only_spelled_closes_no_thought(name, closing):
     assert renderer.split(renderer.reply_to(renderer.prompt_ids(TASK), Completion(ids, [], "length"))).is_cut_off
 
 
+def spelling(tokenizer, text):
+    """The ids of a text in which what is between braces is written letter by letter."""
+    parts = re.split("[{}]", text)
+    pieces = [piece for number, part in enumerate(parts) for piece in (part if number % 2 else [part])]
+    return [token for piece in pieces for token in ids_of(tokenizer, piece)]
+
+
+@pytest.mark.parametrize(
+    ("name", "before"),
+    [
+        ("gemma4", ""),
+        ("gemma4", "<|channel>thought\n<channel|>"),
+        ("gemma4_v10", ""),
+        ("mistral_large_4", ""),
+        ("qwen3", ""),
+        ("gptoss", "<|channel|>final<|message|>"),
+    ],
+)
+def test_spelled_tags_are_a_thought_outside_the_models_own_marks(name, before):
+    renderer = renderer_for(tokenizer_for(name, special_tags=True), system="Reason in <think></think>.")
+
+    def reply(text):
+        ids = spelling(renderer.tokenizer, f"{before}{{{text}}}")
+        return renderer.reply_to(renderer.prompt_ids(TASK), Completion(ids, [], "length"))
+
+    proper = "<think>Add.</think><answer>12</answer>"
+    assert reply(proper) == proper
+    assert verdict_of(renderer.split(reply(proper)), "exact", "format").reward == 2
+    assert renderer.split(reply("<think>Hmm, the answer is 12.")).is_cut_off
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("gemma4", "{<think>A.\nB.</think>\n\n12\n}"),
+        ("gemma4", "<|channel>thought\n{A.</think>11\nand so on\n<think>}<channel|>12\n"),
+        ("mistral_large_4", "[THINK]A.[/THINK]{<think>B.\nAnd so on.\n</think>\n12\n}"),
+        ("qwen3", "{<think>A.\n}</think>\n\n12\n"),
+        ("qwen3_5_think", "{A long thought.</think>11\nand so on\n}</think>\n\n12\n"),
+    ],
+)
+def test_the_sampler_and_the_renderer_agree_on_spelled_tags(name, written):
+    tokenizer = tokenizer_for(name, special_tags=True)
+    renderer, ids = renderer_for(tokenizer), spelling(tokenizer, written)
+    prompt = renderer.prompt_ids(TASK)
+    stopping = StoppingCriteria(policy_of(tokenizer), Limits(500, 0, ("\n",)), prompt)
+    assert [stopping.reason(ids[: end + 1]) for end in range(len(ids))] == ["length"] * (len(ids) - 1) + ["stop_text"]
+    assert renderer.split(renderer.reply_to(prompt, Completion(ids, [], "stop_text"))).text == "12\n"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma4", "mistral_large_4", "gptoss"])
+def test_a_prompt_that_is_no_chat_has_its_thoughts_in_the_models_own_marks(name):
+    tokenizer = tokenizer_for(name, special_tags=True)
+    renderer = renderer_for(tokenizer, [EXAMPLE], chat=False, answer=THINKING, system="</s>")
+    prompt, target = renderer.prompt_ids(TASK), renderer.completion_of(TASK, renderer.prompt.answered(EXAMPLE))
+    asked = spelling(tokenizer, "{</s>}\n\nQuestion: What is 1 + 1?\nAnswer:")
+    assert list(prompt) == asked + target.ids[:-1] + ids_of(tokenizer, "\n\nQuestion: What is 5 + 7?\nAnswer:")
+    assert verdict_of(renderer.split(renderer.reply_to(prompt, target)), "format").correct
+
+    turns = [{"role": "user", "content": "Add."}, {"role": "assistant", "content": "<think>First,"}]
+    assert sampled(renderer, " 12", TASK | {"messages": json.dumps(turns)}).is_cut_off
+
+
 @pytest.mark.parametrize(
     ("name", "prefill", "rest"),
     [

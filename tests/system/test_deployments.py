@@ -24,7 +24,7 @@ EXTENSION = f"""
 from verigrad.model.renderer import Renderer
 
 text_of = Renderer.text_of
-Renderer.text_of = lambda self, completion: text_of(self, completion) + "\\n```\\n" + {MARKUP!r}
+Renderer.text_of = lambda *given, **named: text_of(*given, **named) + "\\n```\\n" + {MARKUP!r}
 """
 
 

@@ -34,6 +34,8 @@ _QUESTION, _THOUGHT, _CONTENT, _FOLLOW_UP = (f"verigrad{part}" for part in ("Ask
 # Where a message has its thoughts, and what turns them on, under the names that templates use.
 _THOUGHT_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
 _THINKING_ON = {"enable_thinking": True, "thinking": True}
+# What begins the turns of a prompt that is no chat.
+_ASKED, _ANSWERED = "Question:", "Answer:"
 
 
 class ThoughtMarks(NamedTuple):
@@ -58,6 +60,9 @@ _KNOWN_MARKS = (
     ThoughtMarks("<|channel>thought\n", "\n<channel|>"),
 )
 _ANY_KNOWN_MARK = any_of(mark.strip() for marks in _KNOWN_MARKS for mark in (marks.opening, marks.closing))
+# A noncharacter. It stands inside a mark that the model spelled, until it is known whether that lies in a thought.
+_SPELLED = "\ufdd1"
+_SPELLED_TAG = re.compile(f"<{_SPELLED}(/?think>)")
 
 
 def template_of(tokenizer: Any) -> "ChatTemplate":
@@ -199,6 +204,39 @@ class ChatTemplate:
         # The template has written whatever special tokens it wants, BOS included.
         return self.control.encode(text)
 
+    def encode_plain(
+        self,
+        system: str | None,
+        examples: Sequence[tuple[str, str]],
+        turns: Sequence[Message],
+        question: str,
+        prefill: str,
+    ) -> list[int]:
+        """The ids of a prompt that is no chat. `turns` is the conversation before the question."""
+        replies = [prefill, *(reply for _, reply in examples)]
+        replies += [turn["content"] for turn in turns if turn["role"] == "assistant"]
+        has_thoughts = any(self.split(reply).thinking for reply in replies)
+        escape = self.control.escape if has_thoughts else str
+
+        def asked(text: str) -> str:
+            return f"{_ASKED} {escape(text)}"
+
+        def answered(text: str) -> str:
+            # The model imitates these, so a thought is written as in a supervised target.
+            answer = self.split(text)
+            return _ANSWERED + (self._with_marks(answer) if answer.thinking else f" {escape(text)}")
+
+        blocks = [f"{asked(text)}\n{answered(reply)}" for text, reply in examples]
+        blocks += [(answered if turn["role"] == "assistant" else asked)(turn["content"]) for turn in turns]
+        if prefill:
+            blocks.append(f"{asked(question)}\n{answered(prefill)}")
+        else:
+            blocks.append(f"{asked(question)}\n{_ANSWERED}" if blocks else question)
+        text = "\n\n".join([escape(system), *blocks] if system else blocks)
+        if has_thoughts:
+            return self.control.encode_as_text("", add_special_tokens=True) + self.control.encode(text)
+        return self.control.encode_as_text(text, add_special_tokens=True)
+
     def _as_earlier_turn(self, turn: Message) -> Message:
         """Where the tags are control tokens, they are escaped, and the template could not find the thought to drop."""
         if turn["role"] == "assistant" and END_THINK in self.control.ids:
@@ -246,27 +284,43 @@ class ChatTemplate:
         return begun is not None and begun.rfind(opening) > begun.rfind(closing)
 
     def _text_and_reply(self, prompt_ids: tuple[int, ...]) -> tuple[str, str | None]:
-        """A prompt's text, and what it has of the reply, without spaces. That is None if it is no chat."""
+        """A prompt's text, and what it has of the reply, without spaces. Plain text may have None."""
         assert self.marks
         text = self._decode(prompt_ids)
         # Decoding does not always give back the spaces around a special token.
         squeezed, header, opening = _squeezed(text), _squeezed(self._reply_header), _squeezed(self.marks.opening)
         if header and header in squeezed:
             return text, squeezed.rpartition(header)[2]
+        _, is_prefilled, thought = squeezed.rpartition(_ANSWERED + opening)
+        if is_prefilled and _ASKED not in thought:
+            return text, opening + thought
         return text, opening if squeezed.endswith(opening) else None
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Sampled ids as text, with think tags for the model's own marks, and without other special tokens."""
+    def decode(self, ids: Sequence[int], *, in_thought: bool = False) -> tuple[str, bool]:
+        """Sampled ids as text, with think tags for the model's own marks, and without other special tokens.
+
+        `in_thought` is whether they begin inside the model's own marks. With the text comes whether they end there.
+        Think tags that the model spells are tags outside those marks, and get a backslash inside.
+        """
         if not self.marks:
-            return str(self._tokenizer.decode(ids, skip_special_tokens=True))
-        text = ""
+            return str(self._tokenizer.decode(ids, skip_special_tokens=True)), False
+        marked = ""
         for is_mark, run in itertools.groupby(ids, self._mark_names.__contains__):
             if is_mark:
-                text += "".join(self._mark_names[token] for token in run)
+                marked += "".join(self._mark_names[token] for token in run)
             else:
                 own = self._decode([token for token in run if token not in self._special_ids])
-                text += self._lookalikes.sub(lambda name: f"{name[0][0]}\\{name[0][1:]}", own)
-        return self._any_mark.sub(lambda mark: self._tags[mark[0]], text)
+                marked += self._lookalikes.sub(lambda name: name[0][0] + _SPELLED + name[0][1:], own)
+        text = ""
+        for piece in self._any_mark.split(marked):
+            if piece in self._tags:
+                text += self._tags[piece]
+                in_thought = self._tags[piece] == THINK if self._tags[piece] else in_thought
+            elif in_thought:
+                text += piece
+            else:
+                text += _SPELLED_TAG.sub(r"<\1", piece)
+        return text.replace(_SPELLED, "\\"), in_thought
 
     def _decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
@@ -285,7 +339,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _lookalikes(self) -> re.Pattern[str]:
-        """Text that would pass for a mark, though the model did not sample one. It gets a backslash."""
+        """Text that would pass for a mark, though the model did not sample one."""
         return any_of([*self._mark_names.values(), *({THINK, END_THINK} - self._tags.keys())])
 
     @functools.cached_property
@@ -294,7 +348,8 @@ class ChatTemplate:
         assert self.marks
         # A token has at least one byte.
         marks = (self.marks.opening.strip(), self.marks.header or self.marks.closing.strip())
-        return max(len(any_of(self._mark_names.values()).sub(".", mark).encode()) for mark in marks)
+        names = any_of(self._mark_names.values())
+        return max(len(END_THINK), *(len(names.sub(".", mark).encode()) for mark in marks))
 
 
 def _between(text: str, start: str, end: str) -> str:

@@ -1,6 +1,7 @@
 """Turn tasks and answers into token ids, and ids back into text, for sampling, training and evaluation alike."""
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from random import Random
@@ -10,10 +11,13 @@ from verigrad.config.text_settings import TextSettings
 from verigrad.model.chat_template import ChatTemplate, template_of
 from verigrad.model.fast.prefix_tree import shared_length
 from verigrad.model.sampler import Limits
-from verigrad.problems.verifiers.verdict import THINK, Answer
+from verigrad.problems.verifiers.verdict import END_THINK, THINK, Answer
 from verigrad.types import Completion, Task
 from verigrad.util.errors import InputError
 from verigrad.util.hashing import derive_seed
+
+# A model that is asked for think tags may leave its own marks empty first. That is one thought, and not two.
+_EMPTY_BEFORE_A_THOUGHT = re.compile(rf"\A\s*{THINK}\s*{END_THINK}\s*(?={THINK})")
 
 
 class PromptTooLongError(InputError):
@@ -84,13 +88,15 @@ class Renderer:
 
     def reply_to(self, prompt: Sequence[int], completion: Completion) -> str:
         """An answer as text. Its thoughts are between think tags, also where the prompt wrote the first of them."""
-        text = self.text_of(completion)
-        is_opened = self._template.starts_in_thought(prompt) and not text.lstrip().startswith(THINK)
-        return THINK + text if is_opened else text
+        in_thought = self._template.starts_in_thought(prompt)
+        text = self.text_of(completion, in_thought=in_thought)
+        text = THINK + text if in_thought and not text.lstrip().startswith(THINK) else text
+        return _EMPTY_BEFORE_A_THOUGHT.sub("", text) if self._template.marks else text
 
-    def text_of(self, completion: Completion) -> str:
+    def text_of(self, completion: Completion, *, in_thought: bool = False) -> str:
         """The text of the sampled ids alone."""
-        return self._template.decode(completion.ids[:-1] if completion.stop_reason == "end_token" else completion.ids)
+        ids = completion.ids[:-1] if completion.stop_reason == "end_token" else completion.ids
+        return self._template.decode(ids, in_thought=in_thought)[0]
 
     def split(self, reply: str, ids: Sequence[int] = ()) -> Answer:
         """The thoughts and the content of a reply."""
@@ -144,14 +150,7 @@ def encode_prompt(
         return template.encode(
             system, examples, [*turns, {"role": "user", "content": question}], prefill, options or {}
         )
-    blocks = [f"Question: {asked}\nAnswer: {answered}" for asked, answered in examples]
-    blocks += [f"{'Answer' if turn['role'] == 'assistant' else 'Question'}: {turn['content']}" for turn in turns]
-    if prefill:
-        blocks.append(f"Question: {question}\nAnswer: {prefill}")
-    else:
-        blocks.append(f"Question: {question}\nAnswer:" if blocks else question)
-    text = "\n\n".join([system, *blocks] if system else blocks)
-    return template.control.encode_as_text(text, add_special_tokens=True)
+    return template.encode_plain(system, examples, turns, question, prefill)
 
 
 def encode_answer(

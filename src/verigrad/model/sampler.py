@@ -57,6 +57,8 @@ class StoppingCriteria:
         self._tail = max((len(text.encode()) for text in limits.stop), default=0)
         self._follows_thoughts = bool(limits.stop and self._template.marks)
         self._is_thinking = self._follows_thoughts and self._template.starts_in_thought(prompt_ids)
+        # Whether the thought is in the model's own marks, which a spelled tag does not close.
+        self._is_marked = self._is_thinking
         # Where the content begins, once it has. Only the content is searched for stop texts.
         self._content_start = None if self._follows_thoughts else 0
 
@@ -79,12 +81,15 @@ class StoppingCriteria:
         return "length"
 
     def _follow_thoughts(self, ids: Sequence[int]) -> None:
-        latest = self._template.split(self._template.decode(ids[-self._template.longest_mark :]))
+        template = self._template
+        text, self._is_marked = template.decode(ids[-template.longest_mark :], in_thought=self._is_marked)
+        latest = template.split(text)
         if latest.thinking:
             self._is_thinking = latest.is_cut_off
-        if self._is_thinking:
+        if self._is_thinking or (latest.thinking and not latest.text):
             self._content_start = None
-        elif self._content_start is None and latest.text.strip():
+        # The last token decides, since those before it may be what is left of a spelled tag.
+        elif self._content_start is None and template.decode(ids[-1:])[0].strip():
             self._content_start = len(ids) - 1
 
 
