@@ -71,7 +71,14 @@ def test_every_template_that_trl_ships(name, monkeypatch):
     assert (plain.stop_reason, plain.ids[-1]) == ("end_token", after[end])
     assert (parsed(plain.ids, "end_token").thoughts, parsed(plain.ids, "end_token").text) == ("", "12")
 
-    target = renderer.completion_of(TASK, "<think>The answer is 12.</think>12")
+    try:
+        target = renderer.completion_of(TASK, "<think>The answer is 12.</think>12")
+    except InputError as error:
+        # Thinking is off unless it is asked for, and the error says how.
+        option = re.search(r"template_options: \{(\w+): true\}", str(error))[1]
+        renderer = renderer_for(tokenizer, [EXAMPLE], template_options={option: True})
+        prompt = renderer.prompt_ids(TASK)
+        target = renderer.completion_of(TASK, "<think>The answer is 12.</think>12")
     answer = parsed(target.ids, target.stop_reason)
     if HAS_THOUGHTS.search(source):
         assert (answer.thoughts, answer.text) == ("The answer is 12.", "12")
@@ -248,6 +255,25 @@ def test_template_options_reach_the_template():
     assert prompt_of(renderer).endswith("<think>\n\n</think>\n\n")
     assert sampled(renderer, "12").text == "12"
     assert renderer.tokenizer.decode(renderer.completion_of(TASK, "12").ids) == "12<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "prefill", "advice"),
+    [
+        ("qwen3", {"enable_thinking": False}, "", "{enable_thinking: true}"),
+        ("gemma4_v10", {}, "", "{enable_thinking: true}"),
+        ("deepseekv3_v5", {}, "", "{thinking: true}"),
+        ("gptoss", {}, "It is", "prefill"),
+        ("qwen3", {}, "<think>Easy.</think>It is", "prefill"),
+    ],
+)
+def test_a_target_cannot_think_after_a_prompt_that_has_closed_the_thought(name, options, prefill, advice):
+    renderer = renderer_for(tokenizer_for(name), template_options=options)
+    turns = [{"role": "user", "content": "Add."}, {"role": "assistant", "content": prefill}]
+    task = TASK | {"messages": json.dumps(turns)} if prefill else TASK
+    with pytest.raises(InputError, match=re.escape(advice)):
+        renderer.completion_of(task, "<think>Add.</think>12")
+    assert renderer.completion_of(task, "<think></think>12") == renderer.completion_of(task, "12")
 
 
 @pytest.mark.parametrize(

@@ -248,7 +248,7 @@ class ChatTemplate:
         thought = self.marks.opening + self.control.escape(answer.thoughts)
         return thought if answer.is_cut_off else str(thought + self.marks.closing + self.control.escape(answer.text))
 
-    def encode_reply(self, prompt_ids: Sequence[int], text: str) -> list[int]:
+    def encode_reply(self, prompt_ids: Sequence[int], text: str, *, chat: bool) -> list[int]:
         """The ids that the model would sample to give this reply, without the token that ends it."""
         if not self.marks:
             return self.control.encode_as_text(text)
@@ -260,9 +260,33 @@ class ChatTemplate:
             # After a prefill, the thought goes on from its last word.
             is_prefilled = answer.thoughts and not (prompt[-1].isspace() or prompt.endswith(opening.lstrip()))
             return self.control.encode(f" {written}" if is_prefilled else written)
-        if answer.thinking:
+        if answer.thinking and chat and begun and _squeezed(self.marks.header or self.marks.closing) in begun:
+            if answer.thoughts or answer.is_cut_off:
+                raise self._second_thought(begun)
+            text = text[: len(text) - len(text.lstrip())] + answer.text
+        elif answer.thinking:
             return self.control.encode(self._with_marks(answer))
         return self.control.encode((self.marks.instead if begun == "" else "") + self.control.escape(text))
+
+    def _second_thought(self, begun: str) -> InputError:
+        """For an answer that has a thought, after a prompt that has closed one."""
+        assert self.marks
+        question = [{"role": "user", "content": _QUESTION}]
+        switches = [
+            name
+            for name in _THINKING_ON
+            if len({self._try(question, add_generation_prompt=True, **{name: on}) for on in (True, False)}) > 1
+        ]
+        if not _squeezed(self.marks.opening + self.marks.closing).endswith(begun):
+            advice = "End the task's prefill inside its thought"
+        elif switches:
+            advice = f"Turn thinking on with `prompt.template_options: {{{switches[0]}: true}}`"
+        else:
+            advice = "Turn thinking on in prompt.template_options, if the template allows it"
+        return InputError(
+            f"prompt: an answer to train on has a thought, but its prompt has already closed one. {advice}, "
+            "or leave the thoughts out of the answers and prompt.answer."
+        )
 
     # From ids to thoughts and content.
 

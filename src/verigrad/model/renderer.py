@@ -168,4 +168,4 @@ def encode_answer(
     # A turn may end in another token than a text does.
     ends = [*(template.turn_end_ids if chat else ()), tokenizer.eos_token_id]
     text = answer.strip() if chat and not after_prefill else f" {answer.strip()}".rstrip()
-    return [*template.encode_reply(prompt, text), *[token for token in ends if token in end_token_ids][:1]]
+    return [*template.encode_reply(prompt, text, chat=chat), *[token for token in ends if token in end_token_ids][:1]]
