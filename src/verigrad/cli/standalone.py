@@ -179,7 +179,7 @@ def _read(file: Path, mapping: Mapping[str, str], verifiers: Sequence[str]) -> I
             except RowError as error:
                 raise InputError(f"{name}:{number}: {error}") from error
             ids = row.get("completion_ids")
-            answer = Answer(str(text), ids if isinstance(ids, list) else ())
+            answer = Answer.split(str(text), ids if isinstance(ids, list) else ())
             yield for_functions(interpreter, Prompt(), for_table(task)), answer
     if not rows:
         raise InputError(f"{name}: has no rows.")
