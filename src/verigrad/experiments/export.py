@@ -10,7 +10,7 @@ import re
 import shutil
 from contextlib import suppress
 from pathlib import Path, PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -22,6 +22,9 @@ from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.text.view import accuracy_cell
 from verigrad.util.errors import InputError
 from verigrad.util.redaction import hide
+
+if TYPE_CHECKING:
+    from verigrad.model.policy import Policy
 
 logger = logging.getLogger(__name__)
 
@@ -68,8 +71,7 @@ def export_merged(adapter: TrainedAdapter, out: Path) -> None:
         # Under another name than an adapter's, since this folder is a model.
         write_json(staged / "adapter_lineage.json", names.lineage())
         write_json(staged / "examples.json", {"examples": examples})
-        chat = config.prompt.chat and bool(policy.tokenizer.chat_template)
-        card = model_card(adapter, names, chat=chat, auto_class=auto_class_for(merged.config).__name__)
+        card = model_card(adapter, names, policy, auto_class=auto_class_for(merged.config).__name__)
         (staged / "README.md").write_text(card, encoding="utf-8")
         for settings in staged.glob("*config.json"):
             _drop_local_paths(settings)
@@ -155,9 +157,12 @@ def _last_name(match: re.Match[str]) -> str:
     return path if match["url"] or is_name or re.fullmatch(r"[\d/.]+", path) else PurePath(path).name
 
 
-def model_card(adapter: TrainedAdapter, names: PublicNames, *, chat: bool, auto_class: str) -> str:
+def model_card(adapter: TrainedAdapter, names: PublicNames, policy: "Policy", *, auto_class: str) -> str:
     """The README.md of an exported model."""
-    config, lineage = adapter.config, adapter.lineage
+    from verigrad.model.chat_template import TODAY, template_of
+
+    config, lineage, template = adapter.config, adapter.lineage, template_of(policy.tokenizer)
+    chat = config.prompt.chat and bool(template.source)
     summary = read_json(adapter.run.summary) if adapter.run and adapter.run.summary.exists() else {}
     scores = summary.get(lineage["policy"])
     environment = Environment(
@@ -175,6 +180,9 @@ def model_card(adapter: TrainedAdapter, names: PublicNames, *, chat: bool, auto_
         after=scores if scores and scores["round"] == lineage["round"] else None,
         accuracy=accuracy_cell,
         chat=chat,
+        thinks=bool(template.marks),
+        fixed_day=f"{TODAY:%d %B %Y}" if chat and "strftime_now" in template.source else None,
+        end_token_ids=sorted(policy.end_token_ids),
         auto_class=auto_class,
         sample=adapter.split("validation").slice(0, 1).to_pylist()[0],
     )
