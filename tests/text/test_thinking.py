@@ -1,6 +1,8 @@
 """Models that think, through a run's stages: sampling, rewards, supervised training and SDPO's reprompts."""
 
 import itertools
+import json
+import re
 from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,9 +10,10 @@ from types import SimpleNamespace
 import pytest
 from judging import SUMS, pipeline_of, write_rows
 from templates import ids_of, tokenizer_for
-from tiny import fix_next_token_probabilities, make_model, one_batch, policy_for, tiny_settings
+from tiny import fix_next_token_probabilities, make_model, one_batch, policy_for, tiny_settings, write_pipelines
 
 from verigrad.algorithms.sdpo import Hints, Reprompt, hints_for, teacher_prompt
+from verigrad.cli.standalone import print_verdicts
 from verigrad.envs.rewards.judge import Judge
 from verigrad.envs.sources.mix import task_source
 from verigrad.model.sampler import Limits, LocalSampler, Request
@@ -101,6 +104,19 @@ def test_reward_functions_get_the_content_and_can_ask_for_the_thoughts(thinker, 
     assert [found.headline for found in check_verifiers(config, judge, thorough=False) if found.alarm] == []
 
 
+@pytest.mark.parametrize(("verifier", "rewards"), [("r.py:has_it", [0, 0, 1]), ("tags.py:tagged", [0, 1, 1])])
+def test_the_score_command_judges_thoughts_as_a_run_does(verifier, rewards, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("r.py").write_text("def has_it(completion, answer):\n    return float(answer in completion)\n")
+    Path("tags.py").write_text(READS_TAGS.replace("10.0", "1.0"))
+    texts = ["<think>maybe 7", "<think>7?</think>8", "<think>8?</think>7"]
+    file = write_rows([{"question": "3 + 4?", "answer": "7", "completion": text} for text in texts])
+    print_verdicts(Path(file), [verifier], [], [], 10, steps=False)
+    verdicts = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert [each["reward"] for each in verdicts] == rewards
+    assert verdicts[0]["status"] == "malformed"
+
+
 def test_to_a_model_without_thoughts_think_tags_are_text(runtime_with):
     assert runtime_with().renderer.split("<think>a</think>b <think>") == Answer("<think>a</think>b <think>")
 
@@ -112,6 +128,20 @@ def test_supervised_targets_close_the_thought_and_the_turn(start, form, thought)
     text = runtime.renderer.tokenizer.decode(row["prompt_ids"] + row["completion_ids"])
     assert text.endswith(f"assistant\n<think>\n{thought}\n</think>\n\n12<|im_end|>")
     assert row["shaped_reward"] == 1
+
+
+def test_the_model_cards_code_ends_with_the_turn_and_never_inside_a_thought(thinker, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_pipelines(tmp_path, tiny=tiny_settings(thinker, rounds=1, sampler={"max_new_tokens": 4, "stop": ["\n"]}))
+    assert cli("run", "tiny", "--no-prefect", "--out", "run").returncode == 0
+    assert cli("export", "run", "merged").returncode == 0
+    monkeypatch.chdir("merged")
+    card = Path("README.md").read_text()
+    exec(re.search("```python\n(.*)```", card, re.DOTALL)[1], names := {})
+    ends = json.loads(re.search(r"eos_token_id=(\[.*?\])", card)[1])
+    assert names["tokenizer"].convert_tokens_to_ids("<|im_end|>") in ends
+    assert "stop_strings" not in card
+    assert "lets the chat template drop them" in card
 
 
 def test_a_reprompt_has_no_thoughts_and_no_forged_turn(start):
@@ -166,8 +196,10 @@ def test_vllm_is_told_the_turns_end_and_its_answers_are_cut_after_the_thought(st
         [Request(runtime.renderer.encode({}, "Add.", []), 1, 0)], Limits(60, stop=("\n",))
     )
     assert (tokenizer.decode(completion.ids), completion.stop_reason) == ("A.\nB.</think>\n\n12\n", "stop_text")
-    assert not bodies[0]["stop"]
-    assert tokenizer.convert_tokens_to_ids("<|im_end|>") in bodies[0]["stop_token_ids"]
+    # The adapter's probes have other limits.
+    (body,) = [each for each in bodies if each["max_tokens"] == 60]
+    assert not body["stop"]
+    assert tokenizer.convert_tokens_to_ids("<|im_end|>") in body["stop_token_ids"]
 
 
 @pytest.mark.parametrize("generated", [[], ["syllogism"]])
