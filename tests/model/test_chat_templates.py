@@ -71,7 +71,14 @@ def test_every_template_that_trl_ships(name, monkeypatch):
     assert (plain.stop_reason, plain.ids[-1]) == ("end_token", after[end])
     assert (parsed(plain.ids, "end_token").thoughts, parsed(plain.ids, "end_token").text) == ("", "12")
 
-    target = renderer.completion_of(TASK, "<think>The answer is 12.</think>12")
+    try:
+        target = renderer.completion_of(TASK, "<think>The answer is 12.</think>12")
+    except InputError as error:
+        # Thinking is off unless it is asked for, and the error says how.
+        option = re.search(r"template_options: \{(\w+): true\}", str(error))[1]
+        renderer = renderer_for(tokenizer, [EXAMPLE], template_options={option: True})
+        prompt = renderer.prompt_ids(TASK)
+        target = renderer.completion_of(TASK, "<think>The answer is 12.</think>12")
     answer = parsed(target.ids, target.stop_reason)
     if HAS_THOUGHTS.search(source):
         assert (answer.thoughts, answer.text) == ("The answer is 12.", "12")
@@ -119,6 +126,69 @@ def test_a_mark_that_is_only_spelled_closes_no_thought(name, closing):
     renderer = renderer_for(tokenizer_for(name))
     ids = [token for letter in f"Hm.</think>{closing}12" for token in ids_of(renderer.tokenizer, letter)]
     assert renderer.split(renderer.reply_to(renderer.prompt_ids(TASK), Completion(ids, [], "length"))).is_cut_off
+
+
+def spelling(tokenizer, text):
+    """The ids of a text in which what is between braces is written letter by letter."""
+    parts = re.split("[{}]", text)
+    pieces = [piece for number, part in enumerate(parts) for piece in (part if number % 2 else [part])]
+    return [token for piece in pieces for token in ids_of(tokenizer, piece)]
+
+
+@pytest.mark.parametrize(
+    ("name", "before"),
+    [
+        ("gemma4", ""),
+        ("gemma4", "<|channel>thought\n<channel|>"),
+        ("gemma4_v10", ""),
+        ("mistral_large_4", ""),
+        ("qwen3", ""),
+        ("gptoss", "<|channel|>final<|message|>"),
+    ],
+)
+def test_spelled_tags_are_a_thought_outside_the_models_own_marks(name, before):
+    renderer = renderer_for(tokenizer_for(name, special_tags=True), system="Reason in <think></think>.")
+
+    def reply(text):
+        ids = spelling(renderer.tokenizer, f"{before}{{{text}}}")
+        return renderer.reply_to(renderer.prompt_ids(TASK), Completion(ids, [], "length"))
+
+    proper = "<think>Add.</think><answer>12</answer>"
+    assert reply(proper) == proper
+    assert verdict_of(renderer.split(reply(proper)), "exact", "format").reward == 2
+    assert renderer.split(reply("<think>Hmm, the answer is 12.")).is_cut_off
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("gemma4", "{<think>A.\nB.</think>\n\n12\n}"),
+        ("gemma4", "<|channel>thought\n{A.</think>11\nand so on\n<think>}<channel|>12\n"),
+        ("mistral_large_4", "[THINK]A.[/THINK]{<think>B.\nAnd so on.\n</think>\n12\n}"),
+        ("qwen3", "{<think>A.\n}</think>\n\n12\n"),
+        ("qwen3_5_think", "{A long thought.</think>11\nand so on\n}</think>\n\n12\n"),
+    ],
+)
+def test_the_sampler_and_the_renderer_agree_on_spelled_tags(name, written):
+    tokenizer = tokenizer_for(name, special_tags=True)
+    renderer, ids = renderer_for(tokenizer), spelling(tokenizer, written)
+    prompt = renderer.prompt_ids(TASK)
+    stopping = StoppingCriteria(policy_of(tokenizer), Limits(500, 0, ("\n",)), prompt)
+    assert [stopping.reason(ids[: end + 1]) for end in range(len(ids))] == ["length"] * (len(ids) - 1) + ["stop_text"]
+    assert renderer.split(renderer.reply_to(prompt, Completion(ids, [], "stop_text"))).text == "12\n"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma4", "mistral_large_4", "gptoss"])
+def test_a_prompt_that_is_no_chat_has_its_thoughts_in_the_models_own_marks(name):
+    tokenizer = tokenizer_for(name, special_tags=True)
+    renderer = renderer_for(tokenizer, [EXAMPLE], chat=False, answer=THINKING, system="</s>")
+    prompt, target = renderer.prompt_ids(TASK), renderer.completion_of(TASK, renderer.prompt.answered(EXAMPLE))
+    asked = spelling(tokenizer, "{</s>}\n\nQuestion: What is 1 + 1?\nAnswer:")
+    assert list(prompt) == asked + target.ids[:-1] + ids_of(tokenizer, "\n\nQuestion: What is 5 + 7?\nAnswer:")
+    assert verdict_of(renderer.split(renderer.reply_to(prompt, target)), "format").correct
+
+    turns = [{"role": "user", "content": "Add."}, {"role": "assistant", "content": "<think>First,"}]
+    assert sampled(renderer, " 12", TASK | {"messages": json.dumps(turns)}).is_cut_off
 
 
 @pytest.mark.parametrize(
@@ -185,6 +255,25 @@ def test_template_options_reach_the_template():
     assert prompt_of(renderer).endswith("<think>\n\n</think>\n\n")
     assert sampled(renderer, "12").text == "12"
     assert renderer.tokenizer.decode(renderer.completion_of(TASK, "12").ids) == "12<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "prefill", "advice"),
+    [
+        ("qwen3", {"enable_thinking": False}, "", "{enable_thinking: true}"),
+        ("gemma4_v10", {}, "", "{enable_thinking: true}"),
+        ("deepseekv3_v5", {}, "", "{thinking: true}"),
+        ("gptoss", {}, "It is", "prefill"),
+        ("qwen3", {}, "<think>Easy.</think>It is", "prefill"),
+    ],
+)
+def test_a_target_cannot_think_after_a_prompt_that_has_closed_the_thought(name, options, prefill, advice):
+    renderer = renderer_for(tokenizer_for(name), template_options=options)
+    turns = [{"role": "user", "content": "Add."}, {"role": "assistant", "content": prefill}]
+    task = TASK | {"messages": json.dumps(turns)} if prefill else TASK
+    with pytest.raises(InputError, match=re.escape(advice)):
+        renderer.completion_of(task, "<think>Add.</think>12")
+    assert renderer.completion_of(task, "<think></think>12") == renderer.completion_of(task, "12")
 
 
 @pytest.mark.parametrize(
