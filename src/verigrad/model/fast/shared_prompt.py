@@ -42,4 +42,4 @@ class SharedPrompt:
     def backward(self) -> None:
         reached = [(states, end.grad) for states, end in vars(self).pop("_states", ()) if end.grad is not None]
         if reached:
-            torch.autograd.backward(*zip(*reached, strict=True))
+            torch.autograd.backward([states for states, _ in reached], [gradient for _, gradient in reached])
