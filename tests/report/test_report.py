@@ -50,7 +50,7 @@ def test_the_page_and_the_closing_table_show_the_summarys_figures(finished, caps
 
 
 def test_model_text_stays_text_and_the_page_needs_no_other_file(finished, monkeypatch):
-    monkeypatch.setattr(Renderer, "text_of", lambda self, completion: MARKUP)
+    monkeypatch.setattr(Renderer, "text_of", lambda self, completion, **_: MARKUP)
     page = Page(finished().report)
     assert MARKUP in page.text
     assert not [tag for tag, _ in page.tags if tag in ("script", "link", "iframe")]

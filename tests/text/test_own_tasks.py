@@ -30,7 +30,7 @@ def test_a_changed_file_is_never_resumed_over(cli, name):
     assert cli("run", "own", "--no-prefect", "--set", "rounds=1").returncode == 0
     with Path(name).open("a") as file:
         file.write("#,1,e\n")
-    assert_refused(cli("run", "own", "--no-prefect"), f"inputs.{name} was")
+    assert_refused(cli("run", "own", "--no-prefect"), f"{name} has changed")
 
 
 def test_a_training_row_that_is_too_long_is_skipped(model_folder, caplog):
