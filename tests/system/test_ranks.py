@@ -1,6 +1,8 @@
 """Two real CPU ranks do what one does, under DDP and FSDP."""
 
 import json
+import os
+import sys
 
 import pyarrow.parquet as pq
 import pytest
@@ -24,7 +26,15 @@ def without_gpus():
 @pytest.fixture(scope="module")
 def launched(model_folder, tmp_path_factory):
     out = tmp_path_factory.mktemp("ranks")
-    result = command(*TWO_RANKS, "tests/support/on_two_ranks.py", model_folder, out, program="torchrun", timeout=600)
+    result = command(
+        *TWO_RANKS,
+        "tests/support/on_two_ranks.py",
+        model_folder,
+        out,
+        program="torchrun",
+        timeout=600,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
     assert result.returncode == 0, result.stderr
     return out
 
