@@ -175,7 +175,7 @@ def test_a_run_that_stored_its_key_is_exported_without_it_and_resumes(root, mode
     )
     write(KEYS["literal"])
     with monkeypatch.context() as as_in_the_first_release:
-        as_in_the_first_release.setattr("verigrad.config.credentials.hide", lambda options: options)
+        as_in_the_first_release.setattr("verigrad.config.credentials.hide", lambda options, **_: options)
         assert cli("run", "tiny", "--no-prefect", "--out", "old").returncode == 0
     assert "adapter/lineage.json" in leaks(texts_in(Path("old")))
 
