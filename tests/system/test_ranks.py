@@ -62,7 +62,7 @@ def test_two_ranks_give_one_ranks_samples_and_gradient(
 def test_two_ranks_resume_exactly(launched, parallel):
     resumed = files_of(launched / f"{parallel}-resumed")
     assert resumed == files_of(launched / f"{parallel}-unbroken")
-    assert json.loads(resumed["training.json"]).items() >= {"ranks": 2, "rounds": 4}.items()
+    assert json.loads(resumed["training.json"]).items() >= {"ranks": 2, "rounds": 6}.items()
 
 
 def test_a_run_that_torchrun_began_is_finished_by_accelerate_as_an_unbroken_one(model_folder, tmp_path):
