@@ -93,7 +93,7 @@ class StoppingCriteria:
             self._content_start = len(ids) - 1
 
 
-@dataclass(eq=False)
+@dataclass
 class _Row:
     prompt_ids: tuple[int, ...]
     shaping: Shaping

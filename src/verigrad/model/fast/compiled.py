@@ -129,9 +129,10 @@ class CompiledSteps:
 
         `stores` has each layer's keys and values, with the earlier tokens' entries and room for these.
         """
-        self._steps_of_few_rows += len(tokens) <= _FEW_ROWS
-        if self._steps_of_few_rows == _STEPS_BEFORE_PACKING:
-            self._pack()
+        if len(tokens) <= _FEW_ROWS:
+            self._steps_of_few_rows += 1
+            if self._steps_of_few_rows == _STEPS_BEFORE_PACKING:
+                self._pack()
         for layer, (keys, values) in zip(self._layers, stores, strict=True):
             layer.keys, layer.values, layer.capacity = keys.data_ptr(), values.data_ptr(), keys.shape[-2]
         logits = stores[0][0].new_empty(len(tokens), self._model.head.base.outputs)
@@ -142,9 +143,7 @@ class CompiledSteps:
 
     def _pack(self) -> None:
         """Give the weights their copy of half the size, if it is exact. It is freed with the decoder."""
-        matrices = [each for each in self._bases if each.outputs % (2 * _MOST_LANES) == 0]
-        self._bases = []
-        for matrix in matrices:
+        for matrix in (each for each in self._bases if each.outputs % (2 * _MOST_LANES) == 0):
             copy = torch.empty(matrix.inputs * matrix.outputs // 2, dtype=torch.int32)
             if not self._library.pack(byref(matrix), copy.data_ptr(), torch.get_num_threads()):
                 return

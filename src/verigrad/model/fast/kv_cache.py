@@ -12,7 +12,7 @@ from transformers import Cache, DynamicLayer
 from verigrad.model.fast.attention import Layout
 from verigrad.model.fast.masked_blocks import MaskedBlocks
 from verigrad.model.fast.prefix_tree import Chain
-from verigrad.model.tensors import on_device, padded_length
+from verigrad.model.tensors import additive_mask, on_device, padded_length
 
 # The length limit is no guide to the size, since most answers end far short of it.
 _GROWTH = 1.5
@@ -178,7 +178,7 @@ class GatheredRows:
             lines, lengths = self._rows[:, first:stop]
             distances = torch.arange(width, device=device)
             hidden = distances >= (lengths.clamp(max=window) if window else lengths)
-            mask = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, torch.finfo(dtype).min)
+            mask = additive_mask(hidden, dtype)
             batches.append((self._table[lines, (lengths - 1 - distances).clamp(min=0)], mask[:, None, None]))
             first = stop
         return batches

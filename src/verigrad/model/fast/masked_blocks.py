@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from verigrad.model.fast.prefix_tree import Chain
+from verigrad.model.tensors import additive_mask
 
 # Gathering keys is a copy, which pays only if it leaves out enough of them.
 _WORTH_GATHERING = 0.8
@@ -79,8 +80,7 @@ class _Masks(NamedTuple):
     dtype: torch.dtype
 
     def of(self, visible: np.ndarray) -> torch.Tensor:
-        hidden = torch.from_numpy(~visible).repeat(self.copies, 1)
-        return torch.zeros(hidden.shape, dtype=self.dtype).masked_fill_(hidden, torch.finfo(self.dtype).min)
+        return additive_mask(torch.from_numpy(~visible).repeat(self.copies, 1), self.dtype)
 
 
 def _visible(queries: int, keys: int, reach: int) -> np.ndarray:

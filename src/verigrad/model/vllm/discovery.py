@@ -75,6 +75,7 @@ def _has_room_beside_trainer(config: AnyText) -> bool:
     import torch
     import transformers
 
+    from verigrad.model.budgets import total_memory
     from verigrad.model.device import choose_dtype
     from verigrad.model.vllm.gpu_memory import ModelSize
 
@@ -92,5 +93,5 @@ def _has_room_beside_trainer(config: AnyText) -> bool:
         trainer = size.weights * (_SHARE_IN_FOUR_BITS if model.quantization else 1)
     else:
         trainer = size.weights / getattr(torch, dtype).itemsize * _BYTES_A_TRAINED_WEIGHT
-    total = torch.cuda.get_device_properties(0).total_memory
+    total = total_memory(torch.device("cuda", 0))
     return trainer + vllm.servers * size.without_cache() <= _MOST_FOR_WEIGHTS * total
