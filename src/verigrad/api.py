@@ -17,7 +17,7 @@ from verigrad.experiments.workspace import Workspace
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_whole_table
 from verigrad.store.run_folder import ROUND_TABLES, RunFolder
-from verigrad.util.errors import InputError, suggest
+from verigrad.util.errors import InputError, repeat_lost_stops, suggest
 from verigrad.util.paths import find_root
 from verigrad.util.telemetry import turn_off_telemetry
 from verigrad.util.terminal import show_log
@@ -73,6 +73,7 @@ def run(
     """Run or resume a pipeline of pipelines.yaml, as `verigrad run` does."""
     turn_off_telemetry()
     show_log()
+    repeat_lost_stops()
     settings, folder = as_overrides(overrides), None if out is None else Path(out).expanduser().resolve()
     root = find_root(None if workspace is None else Path(workspace).expanduser())
 

@@ -28,6 +28,7 @@ from verigrad.orchestration.workspace_stages import with_stages
 from verigrad.report.comparison_view import as_markdown, write_comparison
 from verigrad.report.view import escape
 from verigrad.store.files import read_json
+from verigrad.util.errors import repeat_lost_stops
 from verigrad.util.redaction import redact
 from verigrad.util.terminal import show_log
 
@@ -60,6 +61,7 @@ def training(
     continual: bool = False,
 ) -> Iterator[Training]:
     show_log()
+    repeat_lost_stops()
     settings, folder = give_back(as_overrides(overrides)), Path(out).expanduser() if out else None
     with Artifacts(pipeline) as artifacts:
         workspace, deployed = Workspace.enter(), bool(deployment.id)
@@ -90,6 +92,7 @@ def run_name() -> str:
 class Comparison:
     def __init__(self, name: str) -> None:
         show_log()
+        repeat_lost_stops()
         self._arms = Arms(Workspace.enter(), name)
 
     def run(self, jobs: int = 1, *, workers: bool = False) -> None:

@@ -1,9 +1,14 @@
 """The errors that the command line prints without a traceback, and the stop that becomes one."""
 
 import difflib
+import functools
+import os
 import signal
+import sys
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from verigrad.util.redaction import redact
 
@@ -39,13 +44,31 @@ def stop_behind(error: BaseException) -> BaseException | None:
         if isinstance(each, KeyboardInterrupt) or type(each).__name__ == "TerminationSignal":
             return each
         faults = each.errors() if type(each).__module__.startswith("pydantic") and hasattr(each, "errors") else []
-        inner = [each.__cause__, *(fault.get("ctx", {}).get("error") for fault in faults)]
+        inner = [each.__cause__, each.__context__, *(fault.get("ctx", {}).get("error") for fault in faults)]
         pending += [cause for cause in inner if isinstance(cause, BaseException) and cause not in pending]
     return None
 
 
+@functools.cache
+def repeat_lost_stops() -> None:
+    """Send a stop again if it lands in a finalizer, where Python ignores it, as one during garbage collection may."""
+    report = sys.unraisablehook
+
+    def hook(lost: Any) -> None:
+        if not (stop := lost.exc_value and stop_behind(lost.exc_value)):
+            report(lost)
+            return
+        # A background job ignores Ctrl-C itself.
+        as_ctrl_c = signal.SIGTERM if signal.getsignal(signal.SIGINT) == signal.SIG_IGN else signal.SIGINT
+        # Later, or it would land in this hook, and be ignored too.
+        threading.Timer(0.1, os.kill, (os.getpid(), getattr(stop, "signal", as_ctrl_c))).start()
+
+    sys.unraisablehook = hook
+
+
 def stop_like_ctrl_c() -> None:
     """Make `kill` and a closed terminal act as Ctrl-C, so that a run notes its status and takes its server down."""
+    repeat_lost_stops()
     for number in (signal.SIGTERM, signal.SIGHUP):
         # Under `nohup` it is ignored, and should stay so.
         if signal.getsignal(number) != signal.SIG_IGN:
