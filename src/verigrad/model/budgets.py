@@ -16,8 +16,14 @@ _CPU_BATCH, _CPU_ROWS, _CPU_MICRO_BATCH = 8192, 16, 1024
 _LEAST, _LARGEST_BATCH, _LARGEST_MICRO_BATCH = 512, 2**19, 2**14
 # Of the memory that the weights leave. The rest is for logits, the allocator's gaps, and a vLLM server if there is one.
 _SHARE = 0.3
-# A trained weight also has a gradient, Adam's two moments, the reference policy and perhaps an average.
-_COPIES_OF_TRAINED = 6
+
+# The copies of a trained weight, each in float32. None of these counts the best round's, or a later phase's reference.
+BYTES_A_COPY = torch.float32.itemsize
+# Its gradient and Adam's two moments, which the first step allocates.
+OPTIMIZER_COPIES = 3
+# Those, the weight itself, and its initial value, which is the reference policy.
+TRAINING_COPIES = OPTIMIZER_COPIES + 2
+_TRAINING_COPIES_WITH_AVERAGE = TRAINING_COPIES + 1
 
 
 def batch_tokens(policy: Policy, config: TextSettings) -> int:
@@ -56,6 +62,6 @@ def _fitting(policy: Policy, bytes_a_token: int) -> int:
     """A power of two."""
     # Of a sharded weight, only this rank's slice is here.
     held = ((getattr(each, "_local_tensor", each), each.requires_grad) for each in policy.model.parameters())
-    weights = sum(values.nbytes * (_COPIES_OF_TRAINED if is_trained else 1) for values, is_trained in held)
+    weights = sum(values.nbytes * (_TRAINING_COPIES_WITH_AVERAGE if is_trained else 1) for values, is_trained in held)
     tokens = int(_SHARE * (total_memory(policy.model.device) - weights) / max(1, bytes_a_token))
     return 1 << (max(tokens, _LEAST).bit_length() - 1)

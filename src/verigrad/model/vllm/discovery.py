@@ -9,8 +9,6 @@ from verigrad.util.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-# Its value, its first value, its gradient and Adam's two moments, in float32.
-_BYTES_A_TRAINED_WEIGHT = 20
 _SHARE_IN_FOUR_BITS = 0.3
 # Of a GPU's memory. The rest is for the server's cache and the trainer's activations.
 _MOST_FOR_WEIGHTS = 0.8
@@ -75,7 +73,7 @@ def _has_room_beside_trainer(config: AnyText) -> bool:
     import torch
     import transformers
 
-    from verigrad.model.budgets import total_memory
+    from verigrad.model.budgets import BYTES_A_COPY, TRAINING_COPIES, total_memory
     from verigrad.model.device import choose_dtype
     from verigrad.model.vllm.gpu_memory import ModelSize
 
@@ -92,6 +90,6 @@ def _has_room_beside_trainer(config: AnyText) -> bool:
     if config.lora.enabled:
         trainer = size.weights * (_SHARE_IN_FOUR_BITS if model.quantization else 1)
     else:
-        trainer = size.weights / getattr(torch, dtype).itemsize * _BYTES_A_TRAINED_WEIGHT
+        trainer = size.weights / getattr(torch, dtype).itemsize * (TRAINING_COPIES * BYTES_A_COPY)
     total = total_memory(torch.device("cuda", 0))
     return trainer + vllm.servers * size.without_cache() <= _MOST_FOR_WEIGHTS * total

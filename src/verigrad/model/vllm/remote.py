@@ -16,7 +16,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from verigrad.config.text_settings import TextSettings
-from verigrad.model.budgets import micro_batch_tokens
+from verigrad.model.budgets import BYTES_A_COPY, OPTIMIZER_COPIES, micro_batch_tokens
 from verigrad.model.build import load_dequantized
 from verigrad.model.chat_template import template_of
 from verigrad.model.micro_batches import ask_for_logprobs
@@ -208,6 +208,6 @@ class VllmSampler:
         return snapshots, pool
 
     def _demand(self, dtype: str, longest_prompt: int) -> Demand:
-        # A gradient and Adam's two moments, in float32.
-        growth = 12 * sum(parameter.numel() for parameter in self._policy.parameters.values())
+        trained = sum(parameter.numel() for parameter in self._policy.parameters.values())
+        growth = trained * OPTIMIZER_COPIES * BYTES_A_COPY
         return Demand(ModelSize.of(self._policy.model.config, dtype), longest_prompt, growth)
