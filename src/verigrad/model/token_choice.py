@@ -34,11 +34,12 @@ def choose_tokens(
         logits = logits[on_device(list(used), device)]
     logprobs = allowed = tempered(logits.float(), shaping.temperature or 1.0)
     if banned:
-        allowed = logprobs.index_fill(1, on_device(list(banned), device), -torch.inf).log_softmax(-1)
+        allowed = logprobs.index_fill(1, on_device(list(banned), device), -torch.inf)
     if shaping.temperature == 0:
         tokens = allowed.argmax(-1)[inverse]
     else:
-        tokens = _invert(_truncate(allowed.exp(), shaping.top_k, shaping.top_p), inverse, uniforms)
+        probabilities = allowed.softmax(-1) if banned else allowed.exp()
+        tokens = _invert(_truncate(probabilities, shaping.top_k, shaping.top_p), inverse, uniforms)
     tokens = tokens.clamp(max=logits.shape[-1] - 1)
     # The one time in a step that the host waits for a GPU.
     chosen, found = torch.stack([tokens.double(), logprobs[inverse, tokens].double()]).tolist()

@@ -26,8 +26,8 @@ _MOST_LANES = 16
 _SECONDS_TO_COMPILE = 120
 # In one pass. The activations of more would not stay in a core's cache.
 _ROWS = 48
-# Packing the weights costs about as much as it saves in so many steps, of so many rows at most.
-_STEPS_BEFORE_PACKING, _FEW_ROWS = 16, 8
+# Packing the weights costs about as much as it saves in so many steps of few rows.
+_STEPS_BEFORE_PACKING = 16
 _ATTENTION = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "o_proj"}
 _MLP = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 
@@ -77,7 +77,8 @@ def library() -> ctypes.CDLL:
         raise CompileError(f"`cc` could not compile the decoder ({cause})") from error
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CompileError(f"the decoder could not be compiled and loaded ({error})") from error
-    found.lanes.restype, found.compiler.restype, found.decode_step.restype = c_long, c_char_p, None
+    found.lanes.restype = found.few_rows.restype = c_long
+    found.compiler.restype, found.decode_step.restype = c_char_p, None
     found.pack.restype, found.pack.argtypes = c_long, [c_void_p, c_void_p, c_long]
     found.decode_step.argtypes = [*[c_void_p] * 5, c_long]
     return found
@@ -129,7 +130,7 @@ class CompiledSteps:
 
         `stores` has each layer's keys and values, with the earlier tokens' entries and room for these.
         """
-        if len(tokens) <= _FEW_ROWS:
+        if len(tokens) <= self._library.few_rows():
             self._steps_of_few_rows += 1
             if self._steps_of_few_rows == _STEPS_BEFORE_PACKING:
                 self._pack()
@@ -161,14 +162,12 @@ class CompiledSteps:
             torch.nn.functional.pad(each.reshape(count, -1).T, (0, tiles * lanes - count)).contiguous()
             for each in (embeddings, *angles)
         )
-        scratch, found = (
-            logits.new_zeros(5 * self._model.widest, tiles * lanes),
-            logits.new_empty(logits.shape[1], tiles * lanes),
-        )
+        activations = 5 * self._model.widest
+        scratch = logits.new_empty(activations + logits.shape[1], tiles * lanes)
+        scratch[:activations].zero_()
         rows = _Rows(paths.data_ptr(), positions.data_ptr(), count, tiles, cosines.data_ptr(), sines.data_ptr())
-        buffers = states.data_ptr(), scratch.data_ptr(), found.data_ptr()
+        buffers = states.data_ptr(), scratch.data_ptr(), logits.data_ptr()
         self._library.decode_step(byref(self._model), byref(rows), *buffers, torch.get_num_threads())
-        logits.copy_(found.T[:count])
 
     def _layer(self, layer: Any) -> Any:
         of_heads = (getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm"))

@@ -17,6 +17,8 @@ enum { LANES = 4, BLOCK = 6, SPAN = 2 };
 #endif
 // Up to so many rows use packed weights, which are fetched so many vectors before their turn.
 enum { FEW_ROWS = 8, AHEAD = 64 };
+// So many rows attend together.
+enum { IN_STEP = 4 };
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int Integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -174,48 +176,70 @@ static void rotate(Vector *x, long heads, long width, const Rows *rows) {
         }
 }
 
-// One row's `group` heads, which share their keys, over its path. The query is overwritten.
-static void attend_row(const Model *model, const Rows *rows, long row, long group, float *query, const float *keys,
-                       const float *values) {
-    const long width = model->head_width, size = width / LANES, stride = rows->tiles * LANES;
-    Vector queries[group][size], sums[group][size], masses[group];
-    float highest[group];
-    memset(sums, 0, sizeof sums);
+// A softmax so far: its greatest score, and its masses relative to that.
+typedef struct { Vector masses; float highest; } Softmax;
+
+// Take in LANES tokens of a path, for `group` heads that share their keys. A head has `size` vectors.
+// The next tokens' entries are fetched bit by bit meanwhile: all at once, they would hold up the arithmetic.
+static inline __attribute__((always_inline)) void attend_stretch(
+    const long *path, long start, long last, long group, long size, const Vector *queries, const Vector *keys,
+    const Vector *values, Softmax *softmaxes, Vector *sums) {
+    long places[2 * LANES];
+    Vector is_real;
+    // Past the last token it is repeated, with no weight.
+    for (int j = 0; j < 2 * LANES; j++) places[j] = path[start + j <= last ? start + j : last] * size;
+    for (int j = 0; j < LANES; j++) is_real[j] = start + j <= last;
     for (long head = 0; head < group; head++) {
-        masses[head] = (Vector){0}, highest[head] = -INFINITY;
-        for (long k = 0; k < width; k++)
-            ((float *)queries[head])[k] = query[(head * width + k) * stride] * model->scale;
-    }
-    for (long last = rows->positions[row]; last >= 0; last -= LANES) {
-        // The next LANES tokens, going back. Past the first it is repeated, with no weight.
-        long places[LANES];
-        Vector is_real;
-        for (int j = 0; j < LANES; j++)
-            is_real[j] = j <= last, places[j] = rows->paths[row][j <= last ? last - j : 0] * width;
-        for (long head = 0; head < group; head++) {
-            Vector products[LANES] = {0}, scores;
-            for (long k = 0; k < size; k++)
-                for (int j = 0; j < LANES; j++)
-                    products[j] += queries[head][k] * ((const Vector *)(keys + places[j]))[k];
-            float top = highest[head];
-            for (int j = 0; j < LANES; j++) {
-                scores[j] = sum_of_lanes(products[j]);
-                top = scores[j] > top ? scores[j] : top;
-            }
-            const float fade = top > highest[head] ? expf(fmaxf(highest[head] - top, -60.0f)) : 1.0f;
-            const Vector shares = exponential(scores - top) * is_real;
-            masses[head] = masses[head] * fade + shares, highest[head] = top;
-            for (long k = 0; k < size; k++) {
-                Vector sum = sums[head][k] * fade;
-                for (int j = 0; j < LANES; j++) sum += shares[j] * ((const Vector *)(values + places[j]))[k];
-                sums[head][k] = sum;
-            }
+        Vector products[LANES] = {0}, scores;
+        for (long k = 0; k < size; k++) {
+            for (int j = 0; j < LANES; j++) products[j] += queries[head * size + k] * keys[places[j] + k];
+            for (long j = head; j < LANES; j += group) __builtin_prefetch(keys + places[LANES + j] + k, 0, 2);
+        }
+        Softmax *softmax = softmaxes + head;
+        float top = softmax->highest;
+        for (int j = 0; j < LANES; j++) {
+            scores[j] = sum_of_lanes(products[j]);
+            top = scores[j] > top ? scores[j] : top;
+        }
+        const float fade = top > softmax->highest ? expf(fmaxf(softmax->highest - top, -60.0f)) : 1.0f;
+        const Vector shares = exponential(scores - top) * is_real;
+        *softmax = (Softmax){softmax->masses * fade + shares, top};
+        for (long k = 0; k < size; k++) {
+            Vector sum = sums[head * size + k] * fade;
+            for (int j = 0; j < LANES; j++) sum += shares[j] * values[places[j] + k];
+            for (long j = head; j < LANES; j += group) __builtin_prefetch(values + places[LANES + j] + k, 0, 2);
+            sums[head * size + k] = sum;
         }
     }
-    for (long head = 0; head < group; head++) {
-        const float inverse = 1 / sum_of_lanes(masses[head]);
-        for (long k = 0; k < width; k++) query[(head * width + k) * stride] = ((float *)sums[head])[k] * inverse;
+}
+
+// Some rows' `group` heads, over their paths. The queries are overwritten.
+// The rows keep in step, since their entries for one position are the same or lie side by side.
+static inline __attribute__((always_inline)) void attend_rows(
+    const Model *model, const Rows *rows, long first, long count, long group, long width, float *query,
+    const Vector *keys, const Vector *values) {
+    const long size = width / LANES, stride = rows->tiles * LANES, *positions = rows->positions + first;
+    Vector queries[count][group * size], sums[count][group * size];
+    Softmax softmaxes[count][group];
+    memset(sums, 0, sizeof sums);
+    long last = 0;
+    for (long row = 0; row < count; row++) {
+        last = positions[row] > last ? positions[row] : last;
+        for (long head = 0; head < group; head++) softmaxes[row][head] = (Softmax){{0}, -INFINITY};
+        for (long k = 0; k < group * width; k++)
+            ((float *)queries[row])[k] = query[k * stride + first + row] * model->scale;
     }
+    for (long start = 0; start <= last; start += LANES)
+        for (long row = 0; row < count; row++)
+            if (start <= positions[row])
+                attend_stretch(rows->paths[first + row], start, positions[row], group, size, queries[row], keys,
+                               values, softmaxes[row], sums[row]);
+    for (long row = 0; row < count; row++)
+        for (long head = 0; head < group; head++) {
+            const float inverse = 1 / sum_of_lanes(softmaxes[row][head].masses);
+            for (long k = head * width; k < (head + 1) * width; k++)
+                query[k * stride + first + row] = ((float *)sums[row])[k] * inverse;
+        }
 }
 
 static void attend(const Model *model, const Layer *layer, const Rows *rows, Vector *query, Vector *key,
@@ -229,26 +253,43 @@ static void attend(const Model *model, const Layer *layer, const Rows *rows, Vec
     // No row is another's ancestor, so each needs only its own new entry.
 #pragma omp for collapse(2) schedule(static)
     for (long head = 0; head < key_heads; head++)
-        for (long row = 0; row < rows->count; row++) {
-            const long slot = rows->paths[row][rows->positions[row]];
+        for (long first = 0; first < rows->count; first += IN_STEP) {
+            const long count = rows->count - first < IN_STEP ? rows->count - first : IN_STEP;
             const long start = head * layer->capacity * width, group = heads / key_heads;
             float *keys = layer->keys + start, *values = layer->values + start;
-            for (long k = 0; k < width; k++) {
-                keys[slot * width + k] = ((float *)key)[(head * width + k) * stride + row];
-                values[slot * width + k] = ((float *)value)[(head * width + k) * stride + row];
+            for (long row = first; row < first + count; row++) {
+                const long slot = rows->paths[row][rows->positions[row]];
+                for (long k = 0; k < width; k++) {
+                    keys[slot * width + k] = ((float *)key)[(head * width + k) * stride + row];
+                    values[slot * width + k] = ((float *)value)[(head * width + k) * stride + row];
+                }
             }
-            attend_row(model, rows, row, group, (float *)query + head * group * width * stride + row, keys, values);
+            float *own = (float *)query + head * group * width * stride;
+            // With the commonest width as a constant, its loops unroll.
+            if (width == 64) attend_rows(model, rows, first, count, group, 64, own, (Vector *)keys, (Vector *)values);
+            else attend_rows(model, rows, first, count, group, width, own, (Vector *)keys, (Vector *)values);
         }
 }
 
 long lanes(void) { return LANES; }
+long few_rows(void) { return FEW_ROWS; }
 const char *compiler(void) { return __VERSION__; }
 
-// `states` holds the embeddings, and is overwritten. `scratch` has room for five of the model's widest activation.
-void decode_step(const Model *model, const Rows *rows, Vector *states, Vector *scratch, Vector *logits, long threads) {
+// From [feature][row] to [row][feature], in stretches that stay in the cache.
+static void transpose(const float *x, float *y, long features, const Rows *rows) {
+    const long stride = rows->tiles * LANES, stretch = 64;
+#pragma omp for schedule(static)
+    for (long first = 0; first < features; first += stretch)
+        for (long row = 0; row < rows->count; row++)
+            for (long k = first; k < first + stretch && k < features; k++) y[row * features + k] = x[k * stride + row];
+}
+
+// `states` holds the embeddings, and is overwritten. `logits` is [row][token].
+// `scratch` has room for five of the model's widest activation, and then for its logits.
+void decode_step(const Model *model, const Rows *rows, Vector *states, Vector *scratch, float *logits, long threads) {
     const long tiles = rows->tiles, width = model->head.base.inputs, room = model->widest * tiles;
     Vector *normed = scratch, *narrow = scratch + room, *query = narrow + room;
-    Vector *key = query + room, *value = key + room, *gate = query, *up = key;
+    Vector *key = query + room, *value = key + room, *gate = query, *up = key, *by_token = value + room;
 #pragma omp parallel num_threads(threads)
     {
         for (const Layer *layer = model->layers; layer < model->layers + model->depth; layer++) {
@@ -268,6 +309,7 @@ void decode_step(const Model *model, const Rows *rows, Vector *states, Vector *s
             project(&layer->down, up, states, narrow, rows, 1);
         }
         normalise(&model->norm, states, normed, 1, width, tiles);
-        project(&model->head, normed, logits, narrow, rows, 0);
+        project(&model->head, normed, by_token, narrow, rows, 0);
+        transpose((float *)by_token, logits, model->head.base.outputs, rows);
     }
 }

@@ -175,10 +175,33 @@ class _OnCpu(torch.autograd.Function):
         parts = (_folded(each, key.shape[1], context.blocks) for each in by_head)
         for block, log_mass, gradients, queries, outputs in zip(context.blocks, log_masses, *parts, strict=True):
             given = gradients, queries, block.among(key), block.among(value), outputs, log_mass
-            own, *shared = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *given, dropout_p=0.0, is_causal=False, attn_mask=block.mask, scale=context.scale
-            )
+            own, *shared = _block_gradients(*given, block.mask, context.scale)
             of_queries.append(own)
             for total, part in zip((of_key, of_value), shared, strict=True):
                 block.add_to(total, part)
         return _joined(of_queries, query.shape[1]).transpose(1, 2), of_key, of_value, None, None
+
+
+def _block_gradients(
+    gradient: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    output: torch.Tensor,
+    log_mass: torch.Tensor,
+    mask: torch.Tensor,
+    scale: float | None,
+) -> Sequence[torch.Tensor]:
+    """The gradients of a block's queries, keys and values."""
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    options = {"dropout_p": 0.0, "is_causal": False, "scale": scale}
+    heads, queries = query.shape[1:3]
+    if heads % 2 == 0 or queries % 2 or queries < _LONG_BLOCK:
+        return kernel(gradient, query, key, value, output, log_mass, attn_mask=mask, **options)
+    # The kernel gives each thread whole heads, so with an odd number one would wait. Each half becomes a batch's row.
+    gradient, query, output, log_mass = (
+        each[0].unflatten(1, (2, -1)).transpose(0, 1) for each in (gradient, query, output, log_mass)
+    )
+    key, value, mask = key.expand(2, -1, -1, -1), value.expand(2, -1, -1, -1), mask.unflatten(0, (2, 1, -1))
+    own, of_key, of_value = kernel(gradient, query, key, value, output, log_mass, attn_mask=mask, **options)
+    return own.transpose(0, 1).flatten(1, 2)[None], of_key[:1] + of_key[1:], of_value[:1] + of_value[1:]
