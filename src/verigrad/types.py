@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 if TYPE_CHECKING:
@@ -11,6 +13,8 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 # A row of the `split` table: a question, its answer and where it came from.
 Task = dict[str, Any]
+# One message of a conversation, in OpenAI's form. `Episode.transcript` says which keys each role has.
+Message = dict[str, Any]
 # A value for each trained parameter, by its name.
 Weights = dict[str, "torch.Tensor"]
 # Figures of an update, by their column of the `metrics` table.
@@ -22,6 +26,9 @@ KindName = Literal["text", "control"]
 Split = Literal["train", "validation", "holdout"]
 SPLITS: tuple[Split, ...] = get_args(Split)
 StopReason = Literal["end_token", "stop_text", "length"]
+# Why an episode ended. An environment that has "crashed" failed on the model's action, and is no fault of the model's
+# if it has "not_started".
+Ending = Literal["finished", "out_of_turns", "out_of_tokens", "crashed", "not_started"]
 Status = Literal["ok", "malformed", "error", "timeout"]
 FAILURES: tuple[Status, ...] = ("error", "timeout")
 AggregationMode = Literal["sequence_mean", "token_mean", "constant_length"]
@@ -34,17 +41,46 @@ class Exchange(NamedTuple):
 
     prompt_ids: Sequence[int]
     completion_ids: Sequence[int]
+    # For each of the completion's ids, whether it is the model's own. None means that all are.
+    sampled: Sequence[bool] | None = None
+
+    @property
+    def own_ids(self) -> Sequence[int]:
+        """The model's own tokens, which are the only ones that are predicted and trained on."""
+        return self.completion_ids if self.sampled is None else list(compress(self.completion_ids, self.sampled))
 
 
 @dataclass(frozen=True)
 class Completion:
-    """What a sampler drew after one prompt."""
+    """What a sampler drew after one prompt: one turn."""
 
     # Through the token that ended it.
     ids: list[int]
     # At the request's temperature and before any truncation, which is what the trainer computes.
     logprobs: list[float]
     stop_reason: StopReason
+
+
+class ToolCall(NamedTuple):
+    """A call that the model wrote."""
+
+    name: str
+    arguments: dict[str, Any]
+    # Why it could not be read, in words for the model. Such a call is not made.
+    fault: str | None = None
+
+
+class Outcome(NamedTuple):
+    """What an environment said of an episode."""
+
+    # The sum of its steps' rewards, or what `get_reward` gave. None if it gives none, or has failed.
+    reward: float | None = None
+    # None if it did not say.
+    correct: bool | None = None
+    # If it has failed, this is why.
+    feedback: str = ""
+    # Its public attributes that are plain data, for reward functions that take `environments`.
+    state: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +100,8 @@ class Verdict:
 class Episode:
     """One attempt at one task. Each stage fills in more of it, and stores its part in a table.
 
-    The episodes of one task form a group.
+    It is one row of ids that only grows: a prompt, and then the model's turns with what it was told between them.
+    A single answer is an episode of one turn. The episodes of one task form a group.
     """
 
     # From `roll_out`, in the `rollouts` table.
@@ -74,15 +111,26 @@ class Episode:
     group: int = 0
     sample: int = 0
     task_id: str = ""
-    # None for an answer that was given, and not sampled.
+    # For each of `completion_ids`, whether it is the model's own. None means that all are.
+    sampled: Sequence[bool] | None = None
+    turns: int = 1
+    # One for each of `own_ids`. None for an answer that was given, and not sampled.
     sampler_logprobs: Sequence[float] | None = None
+    # Of the last turn, or "length" if the episode ran out of tokens.
     stop_reason: StopReason = "end_token"
     # How many optimiser steps the policy had taken when it answered.
     policy_version: int = 0
 
-    # The answer as text, the task, and what `verify` said. The batch leaves these out, so a loss cannot read them.
+    # The last turn as text, the task, and what `verify` said. The batch leaves these out, so a loss cannot read them.
     # Whatever marks a model's thoughts, in the text they are between <think> and </think>.
     completion: str | None = None
+    ending: Ending = "finished"
+    # With tools or an environment, all that followed the prompt, as a JSON list of messages. The model's have
+    # `content` and perhaps `tool_calls`, each with a `function` of `name` and `arguments`. A tool's have `name`,
+    # `content` and `is_error`. An environment's have the role "user", `content` and `reward`.
+    transcript: str | None = None
+    # An `Outcome` as a JSON object.
+    outcome: str | None = None
     task: Task | None = None
     verdict: Verdict | None = None
 
@@ -94,14 +142,19 @@ class Episode:
     teacher_prompt_ids: Sequence[int] | None = None
     pair: int | None = None
 
-    # From `train`, and not stored: each token's log-probability before the round's first update, and any other
-    # value for each token that the algorithm has prepared.
+    # From `train`, and not stored: the log-probability of each of `own_ids` before the round's first update, and
+    # any other value for each of them that the algorithm has prepared.
     old_logprobs: Sequence[float] | None = None
     per_token: Mapping[str, "torch.Tensor"] = field(default_factory=dict)
 
     @property
     def exchange(self) -> Exchange:
-        return Exchange(self.prompt_ids, self.completion_ids)
+        has_others = self.sampled is not None and not all(self.sampled)
+        return Exchange(self.prompt_ids, self.completion_ids, self.sampled if has_others else None)
+
+    @cached_property
+    def own_ids(self) -> Sequence[int]:
+        return self.exchange.own_ids
 
     @property
     def judged(self) -> Verdict:

@@ -216,7 +216,7 @@ def test_the_supervised_gradient_equals_trls_on_the_same_batch(tokenizer, policy
     from trl import SFTConfig, SFTTrainer
 
     step = [row.exchange for row in make_step(policy)]
-    rows = [{"input_ids": [*prompt, *answer], "labels": [-100] * len(prompt) + answer} for prompt, answer in step]
+    rows = [{"input_ids": [*prompt, *answer], "labels": [-100] * len(prompt) + answer} for prompt, answer, _ in step]
     settings = {"use_cpu": True, "bf16": False, "report_to": "none", "activation_checkpointing": False}
     config = SFTConfig(output_dir=tmp_path, dataset_kwargs={"skip_prepare_dataset": True}, **settings)
     theirs = policy_for(make_model(), tokenizer, fast=False)

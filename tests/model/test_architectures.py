@@ -42,7 +42,7 @@ def plain_logprobs(folder, adapter, rows, temperature):
     model = PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"), adapter
     )
-    for prompt, ids in rows:
+    for prompt, ids, *_ in rows:
         logits = model(torch.tensor([[*prompt, *ids]])).logits[0, len(prompt) - 1 : -1]
         yield (logits / temperature).log_softmax(-1)[range(len(ids)), ids].tolist()
 

@@ -50,7 +50,7 @@ def attack_on(policy, radius=RADIUS, tokens=1000, seed=0):
 def plain_kl(policy, shift):
     """One row at a time, through `inputs_embeds`."""
     total, shifts = 0, dict(zip(STARTS, shift.split([3, 2]), strict=True))
-    for prompt, answer in ROWS:
+    for prompt, answer, _ in ROWS:
         embedded = policy.model.get_input_embeddings()(torch.tensor([*prompt, *answer[:-1]]))
         added = torch.nn.functional.pad(shifts[prompt], (0, 0, 2, len(answer) - 1))
         clean, moved = (
@@ -125,7 +125,7 @@ def test_a_step_gains_the_gradient_of_the_weighted_mean_kl(runtime_with, monkeyp
     runtime = runtime_with(algorithm={"robustness": rule}, sampler={"temperature": 0.7})
     runtime.learner.policy = policy = policy_for(make_model(), runtime.learner.policy.tokenizer)
     monkeypatch.setattr(EmbeddingAttack, "worst_shift", lambda attack: shift_for(attack._starts))
-    step = [Episode(prompt, answer, group=hash(tuple(prompt))) for prompt, answer in ROWS]
+    step = [Episode(prompt, answer, group=hash(tuple(prompt))) for prompt, answer, _ in ROWS]
 
     def shift_for(prompts):
         return torch.cat(

@@ -50,7 +50,7 @@ class Round:
 
 
 class MicroBatch:
-    """Some episodes of one optimiser step. Its tensors are [B, T], and zero past the end of each completion."""
+    """Some episodes of one optimiser step. Its tensors are [B, T], over the model's own tokens, and zero past those."""
 
     def __init__(
         self, this_round: Round, episodes: Sequence[Episode], minibatch: Sequence[Episode], token_budget: int
@@ -117,7 +117,7 @@ class MicroBatch:
     @cached_property
     def mask(self) -> Tensor:
         """True at the completions' tokens."""
-        return self.padded([[1.0] * len(episode.completion_ids) for episode in self.episodes]).bool()
+        return self.padded([[1.0] * len(episode.own_ids) for episode in self.episodes]).bool()
 
     def per_token(self, name: str) -> Tensor:
         """The values that `prepare` left in each episode's `per_token`."""
@@ -132,8 +132,8 @@ class MicroBatch:
     def aggregation(self, mode: AggregationMode, lengths: Sequence[int] | None = None) -> Aggregation:
         """A mean over the whole step. `lengths` says how many tokens of each of its episodes count."""
         if lengths is None:
-            lengths = [len(episode.completion_ids) * episode.in_loss for episode in self.minibatch]
-        return Aggregation.for_step(mode, lengths, self.round.config.sampler.max_new_tokens)
+            lengths = [len(episode.own_ids) * episode.in_loss for episode in self.minibatch]
+        return Aggregation.for_step(mode, lengths, self.round.config.most_own_tokens)
 
     def token_mean(self, values: Tensor) -> Tensor:
         """This micro-batch's part of the mean over all of the step's tokens."""

@@ -15,7 +15,7 @@ from verigrad.algorithms.losses import ratio_of
 from verigrad.model.logprobs import Chunk, Predictions, pick, tempered
 from verigrad.model.micro_batches import micro_batches_for
 from verigrad.model.tensors import on_device
-from verigrad.types import Exchange, Weights
+from verigrad.types import Weights
 
 
 class Divergence(NamedTuple):
@@ -44,8 +44,10 @@ class Teacher:
         policy, episodes = batch.round.policy, batch.episodes
         self._student_share, self._divergence, self._temperature = student_share, divergence, batch.temperature
         taught = [row for row, episode in enumerate(episodes) if episode.teacher_prompt_ids is not None]
-        reprompted = [Exchange(episodes[row].teacher_prompt_ids or (), episodes[row].completion_ids) for row in taught]
-        predictors = [torch.full((len(each.completion_ids),), -1) for each in episodes]
+        reprompted = [
+            episodes[row].exchange._replace(prompt_ids=episodes[row].teacher_prompt_ids or ()) for row in taught
+        ]
+        predictors = [torch.full((len(each.own_ids),), -1) for each in episodes]
         teachers: list[Predictions] = []
         students: list[Predictions] = []
         # Reprompts differ from row to row, so they have micro-batches of their own.

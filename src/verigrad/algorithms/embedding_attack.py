@@ -100,7 +100,7 @@ class EmbeddingAttack:
     ) -> None:
         self._policy, self._starts, self._settings = policy, starts, settings
         self.prompts = ShiftedPrompts(policy, starts)
-        shifted = [Exchange(self.prompts.ids[tuple(prompt)], completion) for prompt, completion in rows]
+        shifted = [row._replace(prompt_ids=self.prompts.ids[tuple(row.prompt_ids)]) for row in rows]
         with torch.no_grad():
             self._micro_batches = [
                 (policy.predict([rows[number] for number in numbers]), [shifted[number] for number in numbers])
@@ -147,12 +147,12 @@ class RobustPenalty:
         attacked = Random(seed).sample(groups, self._settings.attacked_of(len(groups)))
         if attacked and strength.epsilon:
             rows = [episode.exchange for group in attacked for episode in group]
-            starts = {tuple(prompt): self._renderer.question_start(prompt) for prompt, _ in rows}
+            starts = {tuple(prompt): self._renderer.question_start(prompt) for prompt, *_ in rows}
             scale, width = embedding_size(self._policy)
             step_size = self._settings.step_size
             pgd = Pgd(strength.epsilon * scale, width, strength.pgd_steps, step_size, self._temperature, seed)
             attack = EmbeddingAttack(self._policy, rows, starts, pgd, micro_batch_tokens)
-            tokens = sum(len(row.completion_ids) for row in rows)
+            tokens = sum(len(row.own_ids) for row in rows)
             for total in attack.divergences(attack.worst_shift()):
                 (strength.robust_kl_coef * total / tokens).backward()
                 divergence += total.item() / tokens

@@ -34,11 +34,11 @@ class PolicyGradient(Algorithm):
     metrics = {"kl": Metric(), "clip_fraction": Metric()}
 
     def shape(self, group: Group, config: TextSettings) -> list[Episode]:
-        limit, cache = config.sampler.max_new_tokens, self.overlong_cache_of(config)
+        limit, cache = config.most_own_tokens, self.overlong_cache_of(config)
         shaped = []
         for episode in super().shape(group, config):
             if self.overlong_punishment and episode.shaped_reward is not None:
-                penalty = overlong_penalty(len(episode.completion_ids), limit, cache)
+                penalty = overlong_penalty(len(episode.own_ids), limit, cache)
                 episode = replace(episode, shaped_reward=episode.shaped_reward + penalty)
             if self.overlong_filtering and episode.stop_reason == "length":
                 episode = replace(episode, in_loss=False)
@@ -47,7 +47,7 @@ class PolicyGradient(Algorithm):
 
     def overlong_cache_of(self, config: TextSettings) -> int:
         """A fifth of the limit unless stated, as in DAPO's published settings."""
-        return max(1, config.sampler.max_new_tokens // 5) if self.overlong_cache is None else self.overlong_cache
+        return max(1, config.most_own_tokens // 5) if self.overlong_cache is None else self.overlong_cache
 
     def loss(self, batch: MicroBatch) -> Tensor:
         reference = batch.reference_logprobs if self.beta else None
@@ -73,9 +73,10 @@ class PolicyGradient(Algorithm):
         return self.robustness
 
     def conflicts(self, config: TextSettings) -> dict[str, str]:
-        limit = config.sampler.max_new_tokens
+        limit = config.most_own_tokens
         if (self.overlong_cache or 0) > limit:
-            return {"overlong_cache": f"it is over sampler.max_new_tokens ({limit})"}
+            name = "the most tokens of an episode" if config.has_turns else "sampler.max_new_tokens"
+            return {"overlong_cache": f"it is over {name} ({limit})"}
         return {}
 
 

@@ -30,7 +30,7 @@ class Rloo(Grpo):
             return episodes
         references = zip(active, this_round.reference_logprobs(active), strict=True)
         kl = {episode: sum(episode.old_logprobs or ()) - sum(reference) for episode, reference in references}
-        this_round.log("kl", sum(kl.values()) / sum(len(episode.completion_ids) for episode in active))
+        this_round.log("kl", sum(kl.values()) / sum(len(episode.own_ids) for episode in active))
         penalised = {}
         for group in by_group(active).values():
             leads = self.advantages(torch.tensor([kl[episode] for episode in group])).tolist()

@@ -272,7 +272,7 @@ class Sdpo(Grpo):
             batch.entropy = entropies[0]
 
         mask = student.by_row(teacher.predictors >= 0).to(per_token.device)
-        lengths = [len(episode.completion_ids) * _is_taught(episode) for episode in batch.minibatch]
+        lengths = [len(episode.own_ids) * _is_taught(episode) for episode in batch.minibatch]
         loss = batch.aggregation(self.distill_aggregation, lengths)(per_token * batch.sampler_weights, mask)
         if mask.any():
             batch.log("distill_loss", loss)

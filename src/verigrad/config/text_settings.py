@@ -39,7 +39,7 @@ from verigrad.problems.verifiers import BUILT_IN
 from verigrad.problems.verifiers.cells import RowError, as_passage, follow, plain_name
 from verigrad.util.errors import suggest
 from verigrad.util.redaction import REDACTED, hide
-from verigrad.util.user_code import names_function
+from verigrad.util.user_code import names_class, names_function
 
 # Braces after a LaTeX command are its argument, as in \boxed{x}.
 _SLOT = re.compile(r"\\[A-Za-z]+\{(?!question\})[^{}]*\}|\{(\w[\w .-]*)\}")
@@ -145,6 +145,37 @@ class Reward(Section):
     timeout: Annotated[Number, Field(gt=0, le=3600)] = 10.0
     retry_seconds: Annotated[Number, Field(ge=0, le=86400)] = 60.0
     partial_credit: Fraction = 1.0
+    concurrency: Annotated[Integer, Field(ge=1, le=256)] = 16
+
+
+# The tool that ships with verigrad.
+PYTHON_TOOL = "python"
+
+
+def _known_tool(name: str) -> str:
+    if name != PYTHON_TOOL and not names_function(name):
+        raise ValueError(f"give a function as FILE.py:function, or `{PYTHON_TOOL}` for the one that runs code")
+    return name
+
+
+def _names_a_class(name: str) -> str:
+    if not names_function(name):
+        raise ValueError("give a class as FILE.py:Class")
+    return name
+
+
+class Episodes(Section):
+    max_turns: Annotated[Integer, Field(ge=1, le=1000)] = 8
+    max_tokens: Count | None = None
+    tools: Annotated[list[Annotated[Text, AfterValidator(_known_tool)]], *Listed] = []
+    environment: Annotated[Text, AfterValidator(_names_a_class)] | None = None
+    examples: Text | None = None
+    timeout: Annotated[Number, Field(gt=0, le=3600)] = 30.0
+    max_result_characters: Annotated[Integer, Field(ge=100, le=1_000_000)] = 4000
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment)
 
 
 def _server_url(url: str) -> str:
@@ -279,6 +310,10 @@ class SourceEntry(Section):
     @property
     def is_generated(self) -> bool:
         return self.name in FAMILIES or names_function(self.name)
+
+    @property
+    def is_environment(self) -> bool:
+        return names_class(self.name)
 
     @model_validator(mode="after")
     def _file_keys_go_with_files(self) -> Self:
@@ -439,6 +474,7 @@ class TextSettings(Pipeline):
     lora: Lora = Lora()
     tasks: Tasks = Tasks()
     reward: Reward = Reward()
+    episodes: Episodes = Episodes()
     curriculum: Curriculum = Curriculum()
     prompt: Prompt = Prompt()
     sampler: Sampler = Sampler()
@@ -462,6 +498,19 @@ class TextSettings(Pipeline):
     @property
     def saved_policies(self) -> tuple[str, ...]:
         return ("final", "best", "ema") if self.ema.enabled else ("final", "best")
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether tools or an environment may answer the model, so that an episode can have several turns."""
+        return self.episodes.has_tools or any(entry.is_environment for entry in self.tasks.entries)
+
+    @property
+    def most_own_tokens(self) -> int:
+        """The most tokens that the model may sample in one episode."""
+        if not self.has_turns:
+            return self.sampler.max_new_tokens
+        in_all_turns = self.episodes.max_turns * self.sampler.max_new_tokens
+        return min(in_all_turns, self.episodes.max_tokens or in_all_turns)
 
     @property
     def retention_prompt(self) -> Prompt:

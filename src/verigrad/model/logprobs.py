@@ -1,11 +1,12 @@
 """Log-probabilities of given completions, by the fast path or the plain one.
 
-Shapes: B rows, T completion positions, N positions that need logits, V the vocabulary.
+Shapes: B rows, T of the model's own tokens in a completion, N positions that need logits, V the vocabulary.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -159,8 +160,8 @@ def predict(
         head_of(model) if separable else torch.nn.Identity(),
         max(1, CHUNK_VALUES[logits.device.type] // logits.shape[-1]),
         on_device(predictors, logits.device),
-        on_device([token for row in rows for token in row.completion_ids], logits.device),
-        [len(row.completion_ids) for row in rows],
+        on_device([token for row in rows for token in row.own_ids], logits.device),
+        [len(row.own_ids) for row in rows],
         layer if fast and head_kind == "linear" else None,
     )
 
@@ -174,10 +175,11 @@ def _as_tree(model: Any, rows: Sequence[Exchange], shared: SharedPrompt | None) 
     tree = PrefixTree()
     needed: dict[int, int] = {}
     predictors = []
-    for prompt, completion in rows:
+    for prompt, completion, sampled in rows:
         # The last token predicts nothing, so it is not run.
         path = tree.add([*prompt, *completion[:-1]])
-        predictors += [needed.setdefault(node, len(needed)) for node in path[len(prompt) - 1 :]]
+        before_own = compress(path[len(prompt) - 1 :], sampled or repeat(True))
+        predictors += [needed.setdefault(node, len(needed)) for node in before_own]
     start = shared.length if shared else 0
     layout, wanted = layout_of(tree.chains(start, len(tree)), model.device), [node - start for node in needed]
     inputs = model_inputs(model, tree.tokens[start:], tree.positions[start:], layout, wanted)
@@ -185,11 +187,13 @@ def _as_tree(model: Any, rows: Sequence[Exchange], shared: SharedPrompt | None) 
 
 
 def _as_padded_batch(model: Any, rows: Sequence[Exchange]) -> _Layout:
-    sequences = [torch.tensor([*prompt, *completion[:-1]]) for prompt, completion in rows]
-    ids = pad_sequence(sequences, batch_first=True)
-    present = completion_mask([len(sequence) for sequence in sequences])
-    in_prompt = torch.arange(ids.shape[1]) < torch.tensor([len(row.prompt_ids) - 1 for row in rows])[:, None]
-    ids, needed = on_device(ids, model.device), (present & ~in_prompt).nonzero()
+    sequences = [torch.tensor([*prompt, *completion[:-1]]) for prompt, completion, _ in rows]
+    predicts_own = [
+        torch.tensor([False] * (len(prompt) - 1) + list(sampled or [True] * len(completion)))
+        for prompt, completion, sampled in rows
+    ]
+    ids = on_device(pad_sequence(sequences, batch_first=True), model.device)
+    needed = pad_sequence(predicts_own, batch_first=True).nonzero()
     # The padding comes last, where no token sees it. A mask that hid it would rule out the causal kernels.
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     return inputs, tuple(on_device(needed.T, model.device)), list(range(len(needed)))

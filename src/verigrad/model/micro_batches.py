@@ -66,7 +66,7 @@ def micro_batches(rows: Rows, budget: int, *, shared_prefixes: bool, enough: int
     """
     sides = list(map(_sides, rows))
     prompts = [tuple(row[0].prompt_ids) for row in sides]
-    sequences = [[(*prompt, *completion[:-1]) for prompt, completion in row] for row in sides]
+    sequences = [[(*prompt, *completion[:-1]) for prompt, completion, _ in row] for row in sides]
 
     def cost(part: Sequence[int]) -> int:
         ordered = sorted(sequence for row in part for sequence in sequences[row])
@@ -109,7 +109,7 @@ def for_each_token(
     mine = budget.spend(own_share)
     policy.wait_for_other_ranks()
     by_row = {index: values for share in ranks.gather(mine) for index, values in share}
-    return [by_row[index][: len(row.completion_ids)] for index, row in enumerate(rows)]
+    return [by_row[index][: len(row.own_ids)] for index, row in enumerate(rows)]
 
 
 def logprobs_of(policy: Policy, rows: Sequence[Exchange], temperature: float, budget: TokenBudget) -> list[list[float]]:

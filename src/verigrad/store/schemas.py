@@ -4,20 +4,22 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
+import numpy as np
 import pandera.pyarrow as pandera
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from verigrad.store.files import TableError
 from verigrad.store.tables import NULLABLE, OPEN_TABLES, columns_of, kind_of
-from verigrad.types import FAILURES, KindName, Status, StopReason
+from verigrad.types import FAILURES, Ending, KindName, Status, StopReason
 
 _SHARES = ("signal_share", "accuracy", "well_formed", "cut_off", "validation_accuracy", "teacher_coverage")
 # By column: what its values must be, and the test of that.
 _VALUES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "stop_reason": ("a reason to stop", lambda cells: pc.is_in(cells, pa.array(get_args(StopReason)))),
+    "ending": ("an ending", lambda cells: pc.is_in(cells, pa.array([*get_args(Ending), None]))),
     "status": ("a status", lambda cells: pc.is_in(cells, pa.array(get_args(Status)))),
-    "difficulty": ("at least 1", lambda cells: pc.greater_equal(cells, 1)),
+    **dict.fromkeys(("difficulty", "turns"), ("at least 1", lambda cells: pc.greater_equal(cells, 1))),
     "question": ("some text", lambda cells: pc.not_equal(cells, "")),
     **dict.fromkeys(
         ("round", "group", "sample", "policy_version"), ("at least 0", lambda cells: pc.greater_equal(cells, 0))
@@ -65,8 +67,7 @@ def _rules(table: pa.Table) -> Iterator[tuple[str, Any]]:
     if "sampler_logprobs" in table.column_names:
         valid = _each_entry(table, "sampler_logprobs", lambda each: pc.and_(pc.is_finite(each), pc.less_equal(each, 0)))
         yield "sampler_logprobs must be finite and at most 0", valid
-        lengths = (pc.list_value_length(table[name]) for name in ("sampler_logprobs", "completion_ids"))
-        yield "sampler_logprobs must have one entry for each of completion_ids", pc.equal(*lengths)
+        yield from _rules_of_lengths(table)
     if "pair" in table.column_names:
         yield (
             "a row with a pair must have an advantage",
@@ -79,6 +80,20 @@ def _rules(table: pa.Table) -> Iterator[tuple[str, Any]]:
             "an answer whose status is error or timeout must not be correct",
             pc.invert(pc.and_(table["correct"], failed)),
         )
+
+
+def _rules_of_lengths(table: pa.Table) -> Iterator[tuple[str, Any]]:
+    logprobs, ids, flags = (
+        pc.list_value_length(table[name]) for name in ("sampler_logprobs", "completion_ids", "sampled")
+    )
+    sampled = table["sampled"].combine_chunks()
+    is_other = pc.invert(pc.fill_null(pc.list_flatten(sampled), False))
+    others = pa.array(np.bincount(pc.list_parent_indices(sampled).filter(is_other), minlength=len(table)))
+    # Flags that are all true say nothing, so a stage that cuts a single answer short need not cut them too.
+    yield "sampled must have one flag for each of completion_ids", pc.or_(pc.equal(others, 0), pc.equal(flags, ids))
+    yield "sampled must be true for some token", pc.or_(pc.equal(others, 0), pc.less(others, ids))
+    rule = "sampler_logprobs must have one entry for each of completion_ids that was sampled"
+    yield rule, pc.equal(logprobs, pc.subtract(ids, others))
 
 
 def _keeps_rules(data: pandera.PyArrowData) -> bool:

@@ -24,9 +24,11 @@ _TASK = {
     "difficulty": _INT,
     "source": _TEXT,
     "reasoning_steps": _TEXT,
-    # These two are JSON.
+    # These three are JSON.
     "messages": _TEXT,
     "row": _TEXT,
+    "transcript": _TEXT,
+    "environment_seed": _INT,
 }
 _KEY = {"round": _INT, "group": _INT, "sample": _INT, "task_id": _TEXT}
 _TOKENS = {
@@ -35,7 +37,11 @@ _TOKENS = {
     "sampler_logprobs": pa.list_(pa.float32()),
     "stop_reason": _TEXT,
     "policy_version": _INT,
+    "sampled": pa.list_(_BOOL),
+    "turns": _INT,
 }
+# The last two are JSON.
+_PLAYED = {"ending": _TEXT, "transcript": _TEXT, "outcome": _TEXT}
 _VERDICT = {"reward": _FLOAT, "correct": _BOOL, "status": _TEXT, "feedback": _TEXT, "extracted": _TEXT}
 _ROBUSTNESS = {
     "sa_ppo/kl_method": _TEXT,
@@ -64,6 +70,13 @@ _UPDATE = {
 }
 _EMA = {"ema_distance": _FLOAT}
 _PLATEAU = {"validation_range": _FLOAT, "plateau": _BOOL}
+_OF_EPISODES = {
+    "mean_turns": _FLOAT,
+    "tool_calls": _INT,
+    "bad_calls": _INT,
+    "out_of_turns": _FLOAT,
+    "environment_failures": _INT,
+}
 _SAMPLING = {
     "groups": _INT,
     "groups_in_batch": _INT,
@@ -85,12 +98,13 @@ _SAMPLING = {
     "teacher_coverage": _FLOAT,
     "pairs": _INT,
     "dropped_pairs": _INT,
+    **_OF_EPISODES,
 }
 
 COLUMNS: dict[str, dict[str, pa.DataType]] = {
     "split": _TASK,
-    "tasks": {"round": _INT, "group": _INT, **_TASK, "given": pa.list_(_TEXT)},
-    "rollouts": {**_KEY, **_TOKENS, "completion": _TEXT},
+    "tasks": {"round": _INT, "group": _INT, **_TASK, "given": pa.list_(_TEXT), "given_episodes": _TEXT},
+    "rollouts": {**_KEY, **_TOKENS, "completion": _TEXT, **_PLAYED},
     "verdicts": {**_KEY, **_VERDICT},
     "batch": {
         **_KEY,
@@ -130,6 +144,8 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "completion": _TEXT,
         "stop_reason": _TEXT,
         **_VERDICT,
+        "turns": _INT,
+        **_PLAYED,
     },
 }
 
@@ -190,10 +206,10 @@ RESERVED_METRICS = (
     - _OF_ALGORITHMS.keys()
     - {"kl", "clip_fraction", "teacher_coverage", "pairs", "dropped_pairs"}
 )
-_NULLABLE = frozenset(_UPDATE.keys() - {"updates"}) | frozenset(
+_NULLABLE = frozenset((_UPDATE.keys() - {"updates"}) | {*_OF_EPISODES, *_PLAYED}) | frozenset(
     "reward shaped_reward extracted ema_distance validation_accuracy validation_range mean_reward accuracy well_formed "
     "reasoning_steps messages row sampler_logprobs entropy advantage teacher_prompt_ids pair phase teacher_coverage "
-    "pairs dropped_pairs given".split()
+    "pairs dropped_pairs given given_episodes environment_seed sampled turns".split()
 )
 NULLABLE: dict[KindName, frozenset[str]] = {
     "text": _NULLABLE,
@@ -250,10 +266,25 @@ def _column(values: Any, kind: pa.DataType) -> Any:
     return pa.array(values, kind)
 
 
+def as_first_stored(tasks: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Tasks to hash, without the empty columns that their tables have gained, which would change a stored hash."""
+    later = ("transcript", "environment_seed", "given_episodes")
+    return [{key: value for key, value in task.items() if key not in later or value is not None} for task in tasks]
+
+
 def with_later_columns(name: str, table: pa.Table) -> pa.Table:
-    """A stored table with the nullable columns that it lacks, each empty and in its place."""
+    """A stored table with the nullable columns that it lacks, each in its place. Most are left empty."""
     kind = kind_of(table)
     for index, field in enumerate(arrow_schema(name, kind)):
         if field.name not in table.column_names and field.name in NULLABLE[kind]:
-            table = table.add_column(min(index, table.num_columns), field, pa.nulls(len(table), field.type))
+            table = table.add_column(min(index, table.num_columns), field, _filling(field, table))
     return table
+
+
+def _filling(field: pa.Field, table: pa.Table) -> pa.Array:
+    """What was stored without these columns is an answer of one turn."""
+    if field.name == "sampled" and pa.field("completion_ids", _IDS) in list(table.schema):
+        lengths = pc.list_value_length(table["completion_ids"]).to_pylist()
+        return pa.array([[True] * (length or 0) for length in lengths], field.type)
+    value = {"turns": 1, "ending": "finished"}.get(field.name)
+    return pa.repeat(pa.scalar(value, field.type), len(table))

@@ -15,6 +15,7 @@ from verigrad.loop.runtime import Stages
 from verigrad.model.vllm.discovery import require_vllm, with_chosen_sampler
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
+from verigrad.store.tables import as_first_stored
 from verigrad.text import progress
 from verigrad.text.inputs import pin_inputs, pin_policy
 from verigrad.text.settings import TextPipeline
@@ -36,6 +37,7 @@ _FOR_TASKS = {
     # Their questions are kept out of the splits.
     "retention": {"sources"},
     "prompt": {"examples"},
+    "episodes": {"environment", "examples"},
     "evaluation": {"size", "validation_size"},
 }
 _FOR_HOLDOUT = {
@@ -43,6 +45,7 @@ _FOR_HOLDOUT = {
     "model": True,
     "prompt": True,
     "sampler": True,
+    "episodes": True,
     "reward": True,
     "retention": True,
     "benchmarks": True,
@@ -79,7 +82,8 @@ class TextKind(Kind):
         config = self.config
         settings = super().settings(step)
         settings.get("sampler", {}).pop("vllm", None)
-        settings.get("reward", {}).pop("retry_seconds", None)
+        for key in ("retry_seconds", "concurrency"):
+            settings.get("reward", {}).pop(key, None)
         if step == "holdout" and config.perturbations:
             settings["evaluation"]["epsilon"] = config.evaluation.epsilon
             settings["perturbations"] = config.perturbations
@@ -113,9 +117,9 @@ class TextKind(Kind):
         for number in range(1, rounds + 1):
             tasks = read_table(folder.round_table("tasks", number), "tasks").to_pylist()
             data["tasks_drawn"] += len(tasks)
-            data["tasks"] = digest(data["tasks"] or "", tasks)
+            data["tasks"] = digest(data["tasks"] or "", as_first_stored(tasks))
         for name in ("examples", "validation"):
-            data[name] = digest(read_table(folder.split(name), "split").to_pylist())
+            data[name] = digest(as_first_stored(read_table(folder.split(name), "split").to_pylist()))
         return {"parent": parent and {"adapter": self.config.lora.start, "weights": parent}, "data": data}
 
     @property

@@ -15,6 +15,7 @@ from verigrad.problems.verifiers.cells import RowError, as_text, plain_name
 from verigrad.store.files import read_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
+from verigrad.store.tables import as_first_stored
 from verigrad.types import Task
 from verigrad.util.errors import InputError
 from verigrad.util.hashing import digest
@@ -128,4 +129,4 @@ def pin_rollouts(run: str) -> str:
     accepted = accepted_rollouts(folder, folder.finished_rounds())
     if not accepted:
         raise InputError(f"{run}: has no finished round with a sampled answer that was right.")
-    return digest(accepted)
+    return digest(as_first_stored(accepted))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from verigrad.types import Verdict
+from verigrad.types import Message, Verdict
 
 THINK, END_THINK = "<think>", "</think>"
 # The feedback of an answer that no verifier is asked about.
@@ -19,6 +19,9 @@ class Answer(NamedTuple):
     ids: Sequence[int] = ()
     # All that comes before the content, with its think tags.
     thinking: str = ""
+    # Of an episode with tools or an environment, whose last turn is `text`: its messages, and its outcome's fields.
+    transcript: Sequence[Message] = ()
+    outcome: Mapping[str, Any] | None = None
 
     @classmethod
     def split(cls, completion: str, ids: Sequence[int] = ()) -> "Answer":
@@ -40,7 +43,7 @@ class Answer(NamedTuple):
 
     def joined(self) -> "Answer":
         """With the thoughts in its text, for a verifier that reads think tags itself."""
-        return Answer(self.thinking + self.text, self.ids)
+        return self._replace(text=self.thinking + self.text, thinking="")
 
 
 Verifier = Callable[[Mapping[str, Any], str], Verdict]

@@ -28,6 +28,23 @@ def names_function(name: str) -> bool:
     return bool(_REFERENCE.fullmatch(name))
 
 
+def names_class(name: str) -> bool:
+    """Whether `file.py:name` is a class, found without running the file. What it does not define goes by its case."""
+    if not names_function(name):
+        return False
+    member = name.rpartition(":")[2]
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        return _definitions(file_of(name).read_bytes()).get(member, member[0].isupper())
+    return member[0].isupper()
+
+
+@functools.lru_cache(maxsize=16)
+def _definitions(source: bytes) -> dict[str, bool]:
+    """For each function and class of a file, whether it is a class."""
+    nodes = (node for node in ast.parse(source).body if isinstance(node, ast.ClassDef | ast.FunctionDef))
+    return {node.name: isinstance(node, ast.ClassDef) for node in nodes}
+
+
 def file_of(reference: str) -> Path:
     return Path(reference.rpartition(":")[0])
 
