@@ -1,8 +1,9 @@
 """What every sampler takes, and the sampler that uses the trainer's own model, in this process and any other ranks."""
 
+import contextlib
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field
 from random import Random
 from typing import Protocol
@@ -20,6 +21,19 @@ from verigrad.util.memory import TokenBudget
 
 
 @dataclass(frozen=True)
+class Limits:
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    stop: tuple[str, ...] = ()
+
+    def within(self, room: int | None) -> "Limits":
+        """These limits, for an answer that has room for only so many tokens."""
+        if room is None or room >= self.max_new_tokens:
+            return self
+        return Limits(room, min(room, self.min_new_tokens), self.stop)
+
+
+@dataclass(frozen=True)
 class Request:
     prompt_ids: tuple[int, ...]
     count: int
@@ -28,18 +42,27 @@ class Request:
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_new_tokens: int
-    min_new_tokens: int = 0
-    stop: tuple[str, ...] = ()
+    # So many leading ids are an earlier request's prompt and completion, in this hold. The model was told the rest.
+    known: int = 0
+    # The most new tokens, if that is under the limits'. At least 1.
+    room: int | None = None
+    # A group's requests stay on one rank or server, where their cache is.
+    group: int | None = None
 
 
 class Sampler(Protocol):
+    @property
+    def capacity(self) -> int | None:
+        """How many tokens it can keep from turn to turn, if it knows."""
+
     def sample(self, requests: Sequence[Request], limits: Limits) -> list[list[Completion]]:
         """Each request's completions, in order, from the adapter weights that the policy holds now."""
+
+    def holding(self) -> contextlib.AbstractContextManager[None]:
+        """Within this the weights must not change, and what was computed for one turn is kept for the next."""
+
+    def forget(self, texts: Iterable[Sequence[int]]) -> None:
+        """Free what is kept for episodes that have ended. Give each one's last prompt and completion, as one text."""
 
     def close(self) -> None:
         """Stop whatever it has started."""
@@ -97,6 +120,7 @@ class StoppingCriteria:
 class _Row:
     prompt_ids: tuple[int, ...]
     shaping: Shaping
+    limits: Limits
     stopping: StoppingCriteria
     rng: Random
     ids: list[int] = field(default_factory=list)
@@ -117,6 +141,17 @@ class LocalSampler:
         self._is_alone = is_alone
         self._budget = TokenBudget(batch_tokens, "sampler.batch_tokens", can_retry=not policy.is_sharded)
 
+    @property
+    def capacity(self) -> int:
+        return self._budget.tokens * (1 if self._is_alone else ranks.count())
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        yield
+
+    def forget(self, texts: Iterable[Sequence[int]]) -> None:
+        """Every turn is read afresh."""
+
     def sample(self, requests: Sequence[Request], limits: Limits) -> list[list[Completion]]:
         if self._is_alone or ranks.count() == 1:
             return self._budget.spend(lambda tokens: self._sample(requests, limits, tokens))
@@ -136,7 +171,10 @@ class LocalSampler:
         for request in requests:
             prompt, shaping = request.prompt_ids, Shaping(request.temperature, request.top_k, request.top_p)
             rngs = [Random(derive_seed(request.seed, index)) for index in range(request.count)]
-            groups.append([_Row(prompt, shaping, StoppingCriteria(self._policy, limits, prompt), rng) for rng in rngs])
+            own = limits.within(request.room)
+            groups.append(
+                [_Row(prompt, shaping, own, StoppingCriteria(self._policy, own, prompt), rng) for rng in rngs]
+            )
         # FSDP keeps the tensors that it gathers into, and those made in inference mode could not be trained with.
         with torch.no_grad() if self._policy.is_sharded else torch.inference_mode():
             _Scheduler(self._policy, list(itertools.chain(*groups)), limits, budget).run()
@@ -204,15 +242,15 @@ class _Scheduler:
 
     def _expected_growth(self, row: _Row) -> float:
         usual = max(_LEAST_GUESS, self._finished_tokens / self._finished) if self._finished else _FIRST_GUESS
-        length = max(usual, self._limits.min_new_tokens, _STILL_TO_GROW * len(row.ids))
-        return min(length, self._limits.max_new_tokens) - len(row.ids)
+        length = max(usual, row.limits.min_new_tokens, _STILL_TO_GROW * len(row.ids))
+        return min(length, row.limits.max_new_tokens) - len(row.ids)
 
     def _draw(self, found: NextLogits) -> None:
         """Give each of these rows its next token, and let go of those that it finishes."""
         alike: dict[tuple[Shaping, bool], list[int]] = defaultdict(list)
         for number in found.index_of_row:
             row = self._rows[number]
-            alike[row.shaping, len(row.ids) >= self._limits.min_new_tokens].append(number)
+            alike[row.shaping, len(row.ids) >= row.limits.min_new_tokens].append(number)
         finished = []
         for (shaping, may_stop), numbers in alike.items():
             index = [found.index_of_row[number] for number in numbers]
@@ -223,7 +261,7 @@ class _Scheduler:
                 row.ids.append(token)
                 row.logprobs.append(logprob)
                 row.stop_reason = row.stopping.reason(row.ids)
-                if row.stop_reason != "length" or len(row.ids) == self._limits.max_new_tokens:
+                if row.stop_reason != "length" or len(row.ids) == row.limits.max_new_tokens:
                     finished.append(number)
         self._finished += len(finished)
         self._finished_tokens += sum(len(self._running.pop(number).ids) for number in finished)

@@ -220,6 +220,7 @@ class Server:
 
 def as_body(request: Request, limits: Limits, end_tokens: frozenset[int]) -> dict[str, Any]:
     """A request for /v1/completions. Every setting is stated, so that none of a server's own defaults applies."""
+    limits = limits.within(request.room)
     return {
         "prompt": request.prompt_ids,
         "n": request.count,

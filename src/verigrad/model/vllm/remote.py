@@ -7,7 +7,7 @@ import tempfile
 import uuid
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import chain
@@ -60,6 +60,9 @@ class Pending(NamedTuple):
 class VllmSampler:
     """Samples on vLLM. Nothing is started until it is first asked. `work` is the folder for its servers' logs."""
 
+    # A server decides for itself what it keeps.
+    capacity = None
+
     def __init__(self, policy: Policy, config: TextSettings, work: Path | None) -> None:
         self._policy, self._config, self._settings, self._work = policy, config, config.sampler.vllm, work
         # A resumed run knows its earlier adapters by this, and leaves those of other runs alone.
@@ -73,6 +76,13 @@ class VllmSampler:
 
     def sample(self, requests: Sequence[Request], limits: Limits) -> list[list[Completion]]:
         return self.collect(self._submit(requests, limits, None)) if requests else []
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        yield
+
+    def forget(self, texts: Iterable[Sequence[int]]) -> None:
+        """A server gives up what it has not used for longest."""
 
     def begin(self, requests: Sequence[Request], limits: Limits) -> Pending:
         """Start sampling, and return at once. The policy may be trained before `collect`."""
@@ -141,7 +151,7 @@ class VllmSampler:
 
     def _groups(self, requests: Sequence[Request], limits: Limits, answers: Sequence[Answer]) -> list[_Group]:
         def ending(request: Request) -> StoppingCriteria:
-            return StoppingCriteria(self._policy, limits, request.prompt_ids)
+            return StoppingCriteria(self._policy, limits.within(request.room), request.prompt_ids)
 
         return [
             _Group(answer.url, request, [as_completion(choice, ending(request)) for choice in answer.choices])
