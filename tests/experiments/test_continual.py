@@ -207,7 +207,7 @@ def test_a_generation_waits_for_a_reward_that_is_down_however_long(root, monkeyp
         raise RewardDownError("The judge is down.")
 
     with monkeypatch.context() as patch:
-        patch.setattr("verigrad.envs.rewards.judge.Judge.__call__", down)
+        patch.setattr("verigrad.envs.rewards.judge.Judge.many", down)
         for _ in range(4):
             with pytest.raises(RewardDownError):
                 generation(root, rounds=1)

@@ -102,7 +102,9 @@ class Prompt(Section):
         return cells
 
 
-BUILT_IN_VERIFIERS = ("auto", *BUILT_IN, *FAMILIES)
+# The verifier that gives an environment's own reward.
+ENVIRONMENT = "environment"
+BUILT_IN_VERIFIERS = ("auto", *BUILT_IN, ENVIRONMENT, *FAMILIES)
 TRL_REWARD = re.compile(r"trl\.rewards[.:](\w+)")
 
 
@@ -112,8 +114,12 @@ def _known_verifier(name: str) -> str:
     return name
 
 
+def _takes_a_pass_mark(name: object) -> bool:
+    return name == ENVIRONMENT or name not in BUILT_IN_VERIFIERS
+
+
 def _one_is_no_mark_if_built_in(mark: float | None, info: ValidationInfo) -> float | None:
-    return None if mark == 1 and info.data.get("name") in BUILT_IN_VERIFIERS else mark
+    return None if mark == 1 and not _takes_a_pass_mark(info.data.get("name")) else mark
 
 
 class VerifierEntry(FunctionEntry):
@@ -130,9 +136,9 @@ class VerifierEntry(FunctionEntry):
     def _takes_what_it_is_given(self) -> Self:
         if self.options and self.name == "auto":
             raise ValueError("'auto' takes no options. Name the verifier that they are for, such as exact")
-        if self.options and self.name in FAMILIES:
+        if self.options and self.name in (ENVIRONMENT, *FAMILIES):
             raise ValueError(f"the {self.name} verifier takes no options")
-        if self.pass_mark is not None and self.name in BUILT_IN_VERIFIERS:
+        if self.pass_mark is not None and not _takes_a_pass_mark(self.name):
             raise ValueError(f"pass_mark is for a reward function, and '{self.name}' says itself what is right")
         return self
 

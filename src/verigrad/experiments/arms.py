@@ -14,7 +14,8 @@ from typing import Any, Protocol
 
 from verigrad.config.schema import Pipeline
 from verigrad.config.text_settings import VerifierEntry
-from verigrad.envs.rewards.judge import Judge, verifiers_of
+from verigrad.envs.rewards.judge import Judge
+from verigrad.envs.rewards.listing import verifiers_of
 from verigrad.experiments.plans import continuing, require_text, resolve_plan, variant_folder
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan, flatten

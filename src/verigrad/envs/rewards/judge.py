@@ -7,13 +7,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from verigrad.config.text_settings import BUILT_IN_VERIFIERS, Prompt, SourceEntry, TextSettings, VerifierEntry
+from verigrad.config.text_settings import BUILT_IN_VERIFIERS, Prompt, TextSettings, VerifierEntry
 from verigrad.envs.rewards.calibration import TaskSample
-from verigrad.envs.rewards.protocol import AS_ASKED, AS_WRITTEN, Score, has_failed
+from verigrad.envs.rewards.listing import verifiers_of
+from verigrad.envs.rewards.protocol import AS_ASKED, AS_WRITTEN, Group, Score, has_failed
 from verigrad.envs.rewards.scorers import Evidence, FunctionScorer, Scorer, VerifierProcesses, built_in_scorer
 from verigrad.envs.sources.mix import task_source
 from verigrad.envs.sources.row_reader import RowReader
-from verigrad.problems import FAMILIES
 from verigrad.problems.task_source import OutOfTasksError, TaskSource
 from verigrad.problems.verifiers.cells import row_of
 from verigrad.problems.verifiers.verdict import CUT_OFF_THOUGHT, Answer, spelling
@@ -180,16 +180,15 @@ class Judge:
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Verdict]:
         """Judge the answers to one task."""
-        if prepare := self._preparers.get(task["source"]):
-            task = prepare(task)
-        return self.rubrics[task["source"]](task, answers)
+        return self.many([(task, answers)])[0]
 
+    def many(self, groups: Sequence[Group]) -> list[list[Verdict]]:
+        """Judge the answers to several tasks. The verdicts are those that judging one task after another gives."""
+        return [self.rubrics[task["source"]](self._prepared(task), answers) for task, answers in groups]
 
-def verifiers_of(source: SourceEntry, config: TextSettings) -> list[VerifierEntry]:
-    """The verifiers of a source. For a task family, `auto` is its own verifier."""
-    entries = source.verifiers or config.reward.verifiers
-    own = {"name": source.name if source.name in FAMILIES else "auto"}
-    return [entry.model_copy(update=own) if entry.name == "auto" else entry for entry in entries]
+    def _prepared(self, task: Mapping[str, Any]) -> Mapping[str, Any]:
+        prepare = self._preparers.get(task["source"])
+        return prepare(task) if prepare else task
 
 
 def make_rubric(

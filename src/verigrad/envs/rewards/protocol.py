@@ -28,6 +28,10 @@ class Calling(NamedTuple):
     columns: tuple[str, ...] = ()
 
 
+# A task, and answers to it.
+Group = tuple[Mapping[str, Any], Sequence[Answer]]
+
+
 class Score(NamedTuple):
     """What one verifier gave one answer."""
 

@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from verigrad.config.text_settings import Reward, VerifierEntry
+from verigrad.config.text_settings import ENVIRONMENT, Reward, VerifierEntry
 from verigrad.envs.rewards import forms
 from verigrad.envs.rewards.calibration import TaskSample, calibrate, other_tasks, passes, value_of, wrong_answer_for
 from verigrad.envs.rewards.functions import answer_columns
+from verigrad.envs.rewards.outcomes import judged_by_environment
 from verigrad.envs.rewards.protocol import AS_WRITTEN, Calling, Reply, Score, judged_by
 from verigrad.envs.rewards.retrying import RetryingVerifier
 from verigrad.envs.rewards.verifier_process import VerifierProcess
@@ -39,6 +40,7 @@ class Evidence(enum.IntEnum):
     STATED = enum.auto()
     DISCERNING = enum.auto()
     LENIENT = enum.auto()
+    ENVIRONMENT = enum.auto()
     HAS_PASS_MARK = enum.auto()
     NAMED_SO = enum.auto()
     READS_TASK = enum.auto()
@@ -97,6 +99,20 @@ class AutoScorer(Scorer):
         counts = Counter(self._choose(with_columns(task)) for task in self._sample.tasks).most_common()
         shares = [name if len(counts) == 1 else f"{name} for {n} of {len(self._sample.tasks)}" for name, n in counts]
         return f"auto, which chooses {', '.join(shares)} from the references"
+
+
+class EnvironmentScorer(Scorer):
+    """`environment`: the reward that an episode's environment gave."""
+
+    # Its reward may only shape, so a verifier that compares with the reference knows better what is right.
+    evidence = Evidence.ENVIRONMENT
+
+    def __init__(self, entry: VerifierEntry) -> None:
+        super().__init__(entry, functools.partial(judged_by_environment, entry.pass_mark))
+
+    def describe(self) -> str:
+        mark = 1 if self.entry.pass_mark is None else self.entry.pass_mark
+        return f"the environment, or where it does not say, by a reward of {mark:g} or more"
 
 
 class FunctionScorer(Scorer):
@@ -219,6 +235,8 @@ class FunctionScorer(Scorer):
 def built_in_scorer(entry: VerifierEntry, processes: VerifierProcesses, sample: TaskSample, *, steps: bool) -> Scorer:
     if entry.name == "auto":
         return AutoScorer(entry, processes, sample)
+    if entry.name == ENVIRONMENT:
+        return EnvironmentScorer(entry)
     scorer = Scorer(entry, _built_in(entry, processes, steps=steps))
     scorer.reads_tags = entry.name == "format" or "think>" in str(entry.options.get("pattern"))
     if entry.name == "format":
