@@ -78,7 +78,8 @@ def _generated(entry: SourceEntry, difficulty: int | None, split: Split, seed: i
         raise InputError(f"--difficulty {difficulty}: the levels are 1 to {max(LEVELS)}.")
     source = generated_source(entry, steps=steps)
     for task in TaskSource([source], LEVELS if difficulty is None else [difficulty]).stream(split, seed):
-        yield _shown(task | {name: json.loads(task.get(name) or "null") for name in ("row", "messages")}, set(_FIELDS))
+        parsed = {name: json.loads(task.get(name) or "null") for name in ("row", "messages", "transcript")}
+        yield _shown(task | parsed, set(_FIELDS))
 
 
 def _of_file(entry: SourceEntry) -> Iterator[Task]:
@@ -90,13 +91,14 @@ def _of_file(entry: SourceEntry) -> Iterator[Task]:
     logger.info("%s rows: %s.", f"{len(file.rows):,}", ", ".join(f"{n:,} {name}" for name, n in file.sizes().items()))
     for index, number in enumerate(file.splits.tolist()):
         task = file.task(index)
-        used = file.rows.reader.layout(task["row"]).used
+        layout = file.rows.reader.layout(task["row"])
+        used = layout.used | (layout.with_transcripts if "transcript" in task else set())
         yield _shown(task, used) | {"split": None if number == LEFT_OUT else SPLITS[number]}
 
 
 def _shown(task: Task, used: set[str]) -> dict[str, Any]:
     own = {name: task[name] for name in _FIELDS}
-    own |= {name: task[name] for name in ("reasoning_steps", "messages") if task.get(name)}
+    own |= {name: task[name] for name in ("reasoning_steps", "messages", "transcript") if task.get(name)}
     others = {plain_name(column): value for column, value in (task["row"] or {}).items() if column not in used}
     return own | {name: value for name, value in others.items() if name not in own}
 

@@ -261,7 +261,7 @@ class Sampler(Section):
 
 _ROLES = (
     "id system context question choices prefill answer answer_from_0 answer_from_1 answer_text answer_any_of "
-    "reasoning_steps difficulty category split unused"
+    "reasoning_steps transcript difficulty category split unused"
 ).split()
 Share = Annotated[Number, Field(gt=0, lt=1)]
 

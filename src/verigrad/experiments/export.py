@@ -60,6 +60,7 @@ def export_merged(adapter: TrainedAdapter, out: Path) -> None:
             "source": names.of(task["source"]),
             "question": config.prompt.asked(task),
             "answer": config.prompt.answered(task),
+            **({"transcript": json.loads(task["transcript"])} if task["transcript"] else {}),
         }
         for task in adapter.split("examples").to_pylist()
     ]

@@ -1,30 +1,102 @@
-"""Draw a text run's solved examples, validation tasks and hold-out."""
+"""Draw a text run's solved examples, validation tasks and hold-out, and say which tasks a split may not have."""
+
+import itertools
+from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
+from verigrad.config.text_settings import SourceEntry, TextSettings
+from verigrad.envs.sources.examples import questions_in, read_examples
 from verigrad.envs.sources.locate import Snapshot
-from verigrad.envs.sources.mix import task_source
+from verigrad.envs.sources.mix import files_of, retention_files, task_source
+from verigrad.envs.sources.row_reader import content_key
 from verigrad.envs.sources.task_rows import NoRowsError
 from verigrad.problems.task_source import EXAMPLES_SEED, TaskSource
+from verigrad.problems.verifiers import NEED_AN_ANSWER
 from verigrad.store.parquet import read_table
 from verigrad.store.tables import make_table
 from verigrad.text.settings import TextPipeline
+from verigrad.types import Split, Task
+from verigrad.util.errors import InputError
+
+# After this many in a row, a source has no other question.
+_MOST_SHOWN = 10_000
 
 
 def draw_split(config: TextPipeline, name: str) -> pa.Table:
-    source, sizes = task_source(config), config.evaluation
-    if name == "examples" and config.tasks.snapshot and (kept := Snapshot(config.tasks.snapshot).examples).exists():
-        tasks = read_table(kept, "split").to_pylist()
-    elif name == "examples":
-        alone = (TaskSource([each], source.levels) for each in source.sources)
-        drawn = [task for each in alone for task in each.take("train", EXAMPLES_SEED, config.prompt.examples)]
-        # A small file repeats itself, and a task with no answer is no example.
-        tasks = list({task["id"]: task for task in drawn if task["answer"]}.values())
-    elif name == "validation":
-        tasks = source.take("validation", config.evaluation_seed, sizes.validation_size)
-    else:
-        tasks = source.take("holdout", config.evaluation_seed, sizes.size)
-    if not tasks and name != "examples":
-        names = ", ".join(each.name for each in source.sources)
+    _refuse_unscored_rows(config)
+    if name == "examples":
+        return make_table("split", _examples(config))
+    split: Split = "validation" if name == "validation" else "holdout"
+    size = config.evaluation.validation_size if split == "validation" else config.evaluation.size
+    tasks = take_held_back(config, split, config.evaluation_seed, size)
+    if not tasks:
+        names = ", ".join(entry.label for entry in config.tasks.entries)
+        if task_source(config).take(split, config.evaluation_seed, 1):
+            raise NoRowsError(
+                f"{names}: every row of the {name} split ends in a call or is in episodes.examples, so none can be "
+                "scored. Add rows that end in an answer, or give a reward function that judges calls."
+            )
         raise NoRowsError(f"{names}: no row is in the {name} split. Add rows, or raise the source's {name}_share.")
     return make_table("split", tasks)
+
+
+def _examples(config: TextPipeline) -> list[Task]:
+    source = task_source(config)
+    if config.tasks.snapshot and (kept := Snapshot(config.tasks.snapshot).examples).exists():
+        return list(read_table(kept, "split").to_pylist())
+    if config.episodes.examples:
+        return read_examples(config)
+    alone = (TaskSource([each], source.levels) for each in source.sources)
+    drawn = [task for each in alone for task in each.take("train", EXAMPLES_SEED, config.prompt.examples)]
+    # A small file repeats itself, and a task that nothing solves is no example.
+    return list({task["id"]: task for task in drawn if task["answer"] or task.get("transcript")}.values())
+
+
+def take_held_back(config: TextPipeline, split: Split, seed: int, size: int) -> list[Task]:
+    return list(itertools.islice(scorable(config, task_source(config).stream(split, seed)), size))
+
+
+def scorable(config: TextPipeline, tasks: Iterable[Task]) -> Iterator[Task]:
+    """Leave out the tasks that `episodes.examples` solves, and those that end in a call where an answer is needed."""
+    needy = {entry.label for entry in config.tasks.entries if _needing_answers(config, entry)}
+    for task in without_examples(config, read_examples(config), tasks):
+        if task["answer"] or not (task.get("transcript") and task["source"] in needy):
+            yield task
+
+
+def without_examples(config: TextSettings, examples: Iterable[Task], tasks: Iterable[Task]) -> Iterator[Task]:
+    """Leave out the tasks whose solution `episodes.examples` shows.
+
+    An environment's tasks all stay. They differ by what it keeps hidden, and may all open with the same words.
+    """
+    shown = questions_in([example for example in examples if example["source"] == config.episodes.examples])
+    played = {entry.label for entry in config.tasks.entries if entry.is_environment}
+    in_a_row = 0
+    for task in tasks:
+        is_shown = bool(shown) and task["source"] not in played and content_key(task["question"]) in shown
+        in_a_row = in_a_row + 1 if is_shown else 0
+        if not is_shown:
+            yield task
+        elif in_a_row > _MOST_SHOWN:
+            raise NoRowsError(f"{task['source']}: has no question but those of {config.episodes.examples}.")
+
+
+def _needing_answers(config: TextSettings, entry: SourceEntry) -> list[str]:
+    """The verifiers of a source that compare a reply with the task's answer."""
+    return [each.name for each in entry.verifiers or config.reward.verifiers if each.name in NEED_AN_ANSWER]
+
+
+def _refuse_unscored_rows(config: TextPipeline) -> None:
+    """A row that ends in a call can be taught, but what a model says to it cannot be compared with an answer."""
+    files = files_of(config) | retention_files(config)
+    sampled = [
+        entry for phase in config.by_phase.values() if not phase.algorithm.given for entry in phase.tasks.entries
+    ]
+    for entry in (*sampled, *config.retention.sources):
+        place = files[entry.label].rows.ending_in_a_call() if entry.label in files else None
+        if place and (needy := _needing_answers(config, entry)):
+            raise InputError(
+                f"{place}: the row ends in a call, so it has no answer, which the {needy[0]} verifier needs. "
+                "Add the final reply, or a column of answers. Only supervised training can do without."
+            )

@@ -1,6 +1,7 @@
 """The tasks that a run trains on: drawn from its sources, or read together with the answers to train on."""
 
 import itertools
+import json
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
@@ -8,7 +9,8 @@ from pathlib import Path
 from random import Random
 
 from verigrad.algorithms.algorithm import GivenAnswers
-from verigrad.envs.sources.given import accepted_rollouts, read_pairs
+from verigrad.envs.sources.conversations import final_reply
+from verigrad.envs.sources.given import accepted_rollouts, prompts_alike, read_pairs
 from verigrad.envs.sources.locate import Snapshot, read_keys
 from verigrad.envs.sources.mix import files_of, retention_sets, task_source
 from verigrad.envs.sources.row_reader import content_key
@@ -18,9 +20,11 @@ from verigrad.problems.task_source import CurriculumState, TaskSource
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.settings import TextPipeline
+from verigrad.text.splits import take_held_back, without_examples
 from verigrad.types import PhaseStart, Row, Split, Task
 from verigrad.util.errors import InputError
 from verigrad.util.hashing import derive_seed
+from verigrad.util.user_code import names_class
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +109,8 @@ class TaskStream:
     def _drawn_from(self, start: int, seed: int) -> Iterator[Task]:
         exclude = [example["id"] for example in self._examples]
         level = self.curriculum.level if self.curriculum else None
-        return self.source.stream("train", seed, start=start, exclude=exclude, level=level)
+        tasks = self.source.stream("train", seed, start=start, exclude=exclude, level=level)
+        return without_examples(self._pipeline, self._examples, tasks)
 
     def follow_curriculum(self, round_number: int, answers: Sequence[Row]) -> dict[str, int]:
         """Return the sources whose level this validation raises, with their new levels."""
@@ -126,6 +131,12 @@ class TaskStream:
         return TaskSource([by_name[each.label] for each in tasks.entries], tasks.levels, weights)
 
     def _with_reference(self, task: Task) -> Task:
+        if task.get("transcript"):
+            transcript = json.loads(task["transcript"])
+            return task | {
+                "given": [final_reply(transcript)],
+                "given_episodes": json.dumps([{"transcript": transcript}]),
+            }
         if not task["answer"]:
             raise InputError(f"{task['source']}, task {task['id']}: has no answer, which supervised training needs.")
         return task | {"given": [self._config.prompt.answered(task)]}
@@ -144,13 +155,14 @@ class TaskStream:
         assert self._config.algorithm.given
         name, tasks = self._read(self._config.algorithm.given)
         held_back = self._held_back_keys()
-        kept = [task for task in tasks if content_key(task["question"]) not in held_back]
+        kept = [task for task in tasks if self._key_of(task) not in held_back]
         if len(kept) < len(tasks):
             logger.warning(
                 "%s: %d of its questions are this run's validation, hold-out or retention tasks, and are left out.",
                 name,
                 len(tasks) - len(kept),
             )
+        kept = list(without_examples(self._pipeline, self._examples, kept))
         if not kept:
             learner = f"the phase {self._phase.name}" if self._phase.name else "this run"
             raise InputError(f"{name}: has no accepted answer or pair on the tasks that {learner} may train on.")
@@ -167,9 +179,14 @@ class TaskStream:
             ]
         folder = RunFolder.existing(Path(given.path)) if given.path else self._folder
         assert folder
-        tasks = accepted_rollouts(folder, folder.finished_rounds() if given.path else self._phase.rounds_before)
-        most = self._config.algorithm.group_size
-        return str(folder.path), [task | {"given": task["given"][:most]} for task in tasks]
+        rounds = folder.finished_rounds() if given.path else self._phase.rounds_before
+        with_ids = not given.path or prompts_alike(folder, self._config)
+        return str(folder.path), accepted_rollouts(folder, rounds, self._config.algorithm.group_size, with_ids=with_ids)
+
+    def _key_of(self, task: Task) -> bytes:
+        """An environment's tasks may all open with the same words, and then only their seeds tell them apart."""
+        is_played = names_class(task["source"])
+        return content_key(f"{task['question']} {task.get('environment_seed')}" if is_played else task["question"])
 
     def _held_back_keys(self) -> set[bytes]:
         config = self._pipeline
@@ -177,7 +194,7 @@ class TaskStream:
             *self._split("validation", config.evaluation.validation_size),
             *self._split("holdout", config.evaluation.size),
         ]
-        keys = {content_key(task["question"]) for task in tasks}
+        keys = set(map(self._key_of, tasks))
         # A promotion test draws on the rest of a file's held-back rows.
         for file in files_of(config).values():
             keys |= {key.to_bytes(8) for key in file.question_keys[file.splits > 0].tolist()}
@@ -189,4 +206,4 @@ class TaskStream:
         """The run's own, if it has a folder: after an upgrade, they may not be those that would be drawn now."""
         if self._folder and self._folder.split(split).exists():
             return list(read_table(self._folder.split(split), "split").to_pylist())
-        return task_source(self._pipeline).take(split, self._pipeline.evaluation_seed, size)
+        return take_held_back(self._pipeline, split, self._pipeline.evaluation_seed, size)

@@ -94,12 +94,38 @@ def _values(column: Any, names: list[str] | None) -> list[Any]:
         # By way of its text, so that a float32 0.1 does not become 0.10000000149.
         column = column.cast("string").cast("double")
     values: list[Any] = column.to_pylist()
+    if "arguments: " in str(column.type):
+        return [_with_own_arguments(value) for value in values]
     if not names:
         return values
     labels = {value: ClassLabel(value) for value in column.unique().to_pylist() if isinstance(value, int)}
     for label in labels.values():
         label.names = names
     return [labels.get(value, value) for value in values]
+
+
+def _with_own_arguments(value: Any, *, in_call: bool = False) -> Any:
+    """A column has one type, so each tool call in it comes back with a null for every argument of the others."""
+    if isinstance(value, list):
+        return [_with_own_arguments(item, in_call=in_call) for item in value]
+    if not isinstance(value, dict):
+        return value
+    own = {}
+    for key, item in value.items():
+        if in_call and key == "arguments":
+            # Arrow gives a map as a list of pairs.
+            is_map = isinstance(item, list) and all(isinstance(pair, tuple) for pair in item)
+            own[key] = dict(item) if is_map else without_nulls(item)
+        else:
+            own[key] = _with_own_arguments(item, in_call=in_call or key in ("tool_calls", "function_call"))
+    return own
+
+
+def without_nulls(value: Any) -> Any:
+    """The value without the keys that hold null, at any depth."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 _DELTAS = {"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"}

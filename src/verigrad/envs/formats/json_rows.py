@@ -66,6 +66,8 @@ def _unwrapped(objects: Iterator[_Object], name: str, score: HeaderScore, allowa
     # A list with a known name is a part of this one row, as its options or its messages are.
     lists = {key: value for key, value in whole.items() if _holds_rows(value) and not score([key])}
     lists = {key: value for key, value in lists.items() if score(list(value[0])) >= score(list(whole))}
+    # Each of a conversation's tools has a `type`, which is also a name for a task's category.
+    lists.pop("tools", None)
     if len(lists) > 1:
         raise InputError(f"{name}: holds several lists of rows ({', '.join(lists)}). Put each in its own file.")
     if not lists:

@@ -52,7 +52,7 @@ def benchmark_tasks(config: TextSettings) -> pa.Table:
     for entry in config.benchmarks.sets:
         published = BENCHMARKS[entry.name]
         rows = TaskRows(entry.name, benchmark_files(entry), RowReader({}, entry.name))
-        if place := rows.without_answer():
+        if place := rows.without_answer() or rows.ending_in_a_call():
             raise InputError(f"{place}: the row has no answer.")
         if len(rows) != published.rows:
             counts = f"{len(rows):,} rows, and {published.title} has {published.rows:,}"

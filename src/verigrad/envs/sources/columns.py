@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from verigrad.envs.sources.conversations import is_transcript
 from verigrad.problems.verifiers.cells import RowError, as_passage, as_text, follow, listed, plain_name, structure_in
 from verigrad.util.errors import suggest
 
@@ -94,6 +95,8 @@ MATERIAL = re.compile(
 # Beside a list named `answers`, such a column says which of them is right.
 PICKS = re.compile(r"label|(?:correct|right|gold)(?:_\w+)?|answer_(?:index|idx)")
 REPLIES = ("completion", "response", "output")
+# Where a row may keep how its task is solved. Any but the first has to hold a tool call to be read so.
+TRANSCRIPTS = ("transcript", "messages", "conversations", "conversation", *REPLIES)
 MEDIA = frozenset("image images img picture figure diagram audio video".split())
 
 
@@ -156,12 +159,14 @@ class ColumnLayout:
                 self._find_by_words(part)
         self._find_picked_answers(row, mapping)
         self._find_options(row)
+        free = self._free()
+        self._transcripts = [] if self.has("transcript") else [free[name] for name in TRANSCRIPTS if name in free]
         self._find_context(row, mapping, shown)
         self._find_feedback(mapping)
         self._direct = [(part, path[0]) for part, path in self._paths.items() if len(path) == 1]
         self._nested = [(part, path) for part, path in self._paths.items() if len(path) > 1]
         extras = (self._nested, self._templates, self._lists, self._rivals, self._other_answers, self._may_be_feedback)
-        self._is_simple = not any(extras)
+        self._is_simple = not (any(extras) or self._transcripts)
 
     def has(self, part: str) -> bool:
         return part in self._paths or part in self._templates or part in self._lists
@@ -180,6 +185,11 @@ class ColumnLayout:
     def used(self) -> set[str]:
         """The columns that are read whole."""
         return {path[0] for path in self._all_paths() if len(path) == 1}
+
+    @property
+    def with_transcripts(self) -> set[str]:
+        """The columns, apart from the question's and the answer's, that a transcript has been read from."""
+        return {*self._paths.get("transcript", ())[:1], *self._stood_in.intersection(self._transcripts)}
 
     @property
     def left_out(self) -> list[str]:
@@ -219,6 +229,11 @@ class ColumnLayout:
             if self._reply:
                 found["reply"] = row[self._reply]
                 self._stood_in.add(self._reply)
+        for column in self._transcripts:
+            if is_transcript(row[column], needs_calls=plain_name(column) != "transcript"):
+                found["transcript"] = row[column]
+                self._stood_in.add(column)
+                break
         return found
 
     def _all_paths(self) -> list[list[str]]:

@@ -11,38 +11,27 @@ from typing import Any, NamedTuple
 
 from verigrad.envs.formats.arrow_rows import ClassLabel
 from verigrad.envs.sources.choices import READINGS, AnswerKey, Options, read_options, shuffled_options
-from verigrad.envs.sources.columns import ColumnLayout
+from verigrad.envs.sources.columns import REPLIES, ColumnLayout
+from verigrad.envs.sources.conversations import (
+    Messages,
+    Turns,
+    as_messages,
+    as_transcript,
+    final_reply,
+    has_calls,
+    read_messages,
+    role_of,
+    turns_in,
+)
 from verigrad.problems.verifiers.cells import RowError, as_passage, as_text, from_cell, listed, plain_name, structure_in
 from verigrad.problems.verifiers.stated import final_box
 from verigrad.types import Task
 
-Messages = list[dict[str, str]]
-
 BROKEN_CHAT = re.compile(r"""\[\{['"](?:role|content|from|value)['"]:""")
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 # A reply that stops at an opening tag or a colon was written to be continued.
 _UNFINISHED = re.compile(r"(?:<\w+>|:)$")
 _CLOSING_TAG = re.compile(r"</\w+>")
 _LONGEST_PREFILL = 200
-
-
-def as_messages(value: Any) -> Messages | None:
-    """Each turn with a role and its text, or None if the cell holds no conversation."""
-    turns = from_cell(value)
-    if not (turns and isinstance(turns, list)):
-        return None
-    if not all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns):
-        return None
-    return [_message(turn) for turn in turns]
-
-
-def _message(turn: dict[str, Any]) -> dict[str, str]:
-    role = as_text(turn.get("role", turn.get("from"))).lower()
-    content = turn.get("content", turn.get("value", turn.get("text")))
-    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    if not all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
-        raise RowError("a message holds something other than text.")
-    return {"role": _ROLES.get(role, role), "content": "\n".join(as_text(part.get("text")) for part in parts)}
 
 
 def earlier_turns(history: Any) -> Messages:
@@ -94,7 +83,7 @@ _MOST_CLASSES_LISTED = 200
 # A shorter text may be in the question by chance.
 _SHORTEST_REPEAT = 20
 _BESIDE_THE_QUESTION = frozenset(
-    ("context", "input", "choices", "wrong_options", "system", "history", "prefill", "is_good")
+    ("context", "input", "choices", "wrong_options", "system", "history", "prefill", "is_good", "transcript")
 )
 
 
@@ -117,14 +106,26 @@ class ParsedRow(NamedTuple):
     remark: Remark | None = None
     # Why the answer could be either of two options, for all that the rows so far have shown.
     doubt: str | None = None
+    # The messages after the question, if the row is solved in an episode.
+    transcript: Messages | None = None
 
 
 class RowReader:
-    """Reads the rows of one source, and holds what they share. `shown` are the columns that the prompt names."""
+    """Reads the rows of one source, and holds what they share. `shown` are the columns that the prompt names.
+
+    With `whole_episodes`, a conversation's question is its first user message, and not its last.
+    """
 
     def __init__(
-        self, mapping: Mapping[str, str], category: str, *, needs_question: bool = True, shown: Sequence[str] = ()
+        self,
+        mapping: Mapping[str, str],
+        category: str,
+        *,
+        needs_question: bool = True,
+        shown: Sequence[str] = (),
+        whole_episodes: bool = False,
     ) -> None:
+        self._whole_episodes = whole_episodes
         self.mapping = mapping
         self._category = category
         self._needs_question = needs_question
@@ -172,6 +173,7 @@ class RowReader:
             "reasoning_steps": (steps and ("\n".join(listed(steps)) or as_text(steps))) or found.working,
             "messages": found.messages,
             "row": row,
+            **({"transcript": found.transcript} if found.transcript else {}),
         }
 
     def category(self, parts: Mapping[str, Any]) -> str:
@@ -190,7 +192,14 @@ class RowReader:
         if isinstance(stem, dict) and "stem" in stem:
             asked = stem["stem"]
             parts = {"choices": stem.get("choices"), **parts}
-        question, turns, reply = (as_text(asked), None, None) if is_text else _asked(asked)
+        transcript = None
+        if episode := self._episode_in(asked, parts, layout):
+            question, turns, transcript = episode
+            reply: str | None = final_reply(transcript)
+            if turns_in([cell] if isinstance(cell, dict) else cell):
+                cell = None
+        else:
+            question, turns, reply = (as_text(asked), None, None) if is_text else _asked(asked)
         # A passage with options to go on with asks its own question.
         needs_no_question = "question" not in parts and parts.get("choices") and parts.get("context")
         if self._needs_question and not (question or needs_no_question):
@@ -199,8 +208,10 @@ class RowReader:
             question = _with_context(question, parts, layout)
 
         prefill = as_text(parts["prefill"]) if "prefill" in parts else ""
-        is_good = parts.get("is_good") if reply or "reply" in parts else None
-        if is_good is not None:
+        is_good = parts.get("is_good") if reply or transcript or "reply" in parts else None
+        if transcript and is_good is not False:
+            cell = reply if is_good or cell in (None, "") else cell
+        elif is_good is not None:
             cell = parts.get("reply", reply) if is_good else None
         elif reply and is_prefill(reply, split_answer(cell)[0], column=layout.column_of("question")):
             prefill = reply
@@ -214,7 +225,41 @@ class RowReader:
             found = found._replace(remark=Remark.REJECTED)
         if turns is not None or prefill or "system" in parts or "history" in parts:
             found = found._replace(messages=_conversation(turns, found.question, prefill, parts))
-        return found
+        return found._replace(transcript=transcript) if transcript else found
+
+    def _episode_in(
+        self, asked: Any, parts: Mapping[str, Any], layout: ColumnLayout
+    ) -> tuple[str, Messages | None, Messages] | None:
+        """The question, any turns before it and the transcript after it, or None for a row that has no transcript."""
+        own, is_chat = turns_in(asked), True
+        if own is None:
+            if isinstance(asked, list | dict | bytes) or not as_text(asked):
+                return None
+            own, is_chat = [{"role": "user", "content": asked}], False
+        rest = _continuation(own, parts, layout, is_episode=self._whole_episodes)
+        if rest and role_of(rest[0]) in ("system", "user"):
+            if _users(own) and read_messages([own[_users(own)[-1]]])[0] not in read_messages(rest):
+                raise RowError("the row has a question and a whole conversation, which does not ask that question.")
+            own, rest, is_chat = rest, [], True
+        if not (rest or has_calls(own) or self._whole_episodes):
+            return None
+
+        messages = read_messages([*own, *rest])
+        if not _users(own):
+            raise RowError("the conversation has no user's message.")
+        # Any user's message in the continuation is an environment's reply, and no question.
+        start = _users(messages)[0 if self._whole_episodes else len(_users(own)) - 1]
+        after = messages[start + 1 :]
+        is_one_reply = len(after) == 1 and after[0]["role"] == "assistant" and not has_calls(after)
+        if not after or (is_one_reply and "transcript" not in parts and not self._whole_episodes):
+            return None
+        if any(turn.get("weight") == 0 for turn in [*own, *rest][_users(own)[0 if self._whole_episodes else -1] :]):
+            raise RowError("a message after the question has `weight: 0`, but all the assistant's turns are taught.")
+        solved_in = layout.with_transcripts | ({layout.column_of("question")} if len(after) > len(rest) else set())
+        for name in self.shown:
+            if plain_name(name.partition(".")[0]) in map(plain_name, solved_in):
+                raise RowError(f"{{{name}}} in prompt.question would show the model how the task is solved.")
+        return messages[start]["content"], messages[:start] if is_chat else None, as_transcript(after)
 
     def _answered(self, question: str, cell: Any, parts: Mapping[str, Any], column: str) -> ParsedRow:
         """Read the answer. Any options go into the question, and the answer is then the letter of one."""
@@ -250,6 +295,28 @@ class RowReader:
             letters.append(options.letter(place))
             doubt = doubt or own_doubt
         return ParsedRow(question, None, ", ".join(sorted(letters)), working, doubt=doubt)
+
+
+def _users(turns: Turns) -> list[int]:
+    return [place for place, turn in enumerate(turns) if role_of(turn) == "user"]
+
+
+def _continuation(own: Turns, parts: Mapping[str, Any], layout: ColumnLayout, *, is_episode: bool) -> Turns:
+    """The turns that another column adds to those of the question's, or a whole conversation that it holds."""
+    if parts.get("transcript") not in (None, "", []):
+        turns = turns_in(parts["transcript"])
+        if not turns:
+            cause = f"the transcript should be messages with a role and content, not {parts['transcript']!r:.60}."
+            raise RowError(cause)
+        return turns
+    cell = parts.get("reply", parts.get("answer"))
+    turns = turns_in([cell] if isinstance(cell, dict) else cell) or []
+    is_asked_again = is_episode and role_of(own[-1]) == "user" and len(_users(own)) > 1
+    awaits_reply = is_asked_again or role_of(own[-1]) == "tool"
+    if turns:
+        return turns if is_episode or awaits_reply or has_calls(turns) else []
+    is_reply = is_asked_again or "reply" in parts or plain_name(layout.column_of("answer")) in REPLIES
+    return [{"role": "assistant", "content": cell}] if awaits_reply and is_reply and as_text(cell) else []
 
 
 def _place_of_class(label: ClassLabel, options: Options) -> int | None:
@@ -365,7 +432,8 @@ def content_key(text: str) -> bytes:
 
 
 def for_table(task: Task) -> Task:
-    as_json = {name: task[name] and json.dumps(task[name], default=str) for name in ("messages", "row")}
+    names = ("messages", "row", "transcript")
+    as_json = {name: task[name] and json.dumps(task[name], default=str) for name in names if name in task}
     return task | as_json
 
 

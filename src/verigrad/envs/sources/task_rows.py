@@ -21,6 +21,7 @@ from verigrad.util.errors import InputError
 UNSTATED = -1
 _SPLIT_NAMES = [re.compile(names) for names in ("train", "val|dev", "test|hold|eval")]
 _NO_ANSWER = "the row has no answer."
+_ENDS_IN_A_CALL = "the row ends in a call, so it has no answer."
 # What data sets write where they keep a label to themselves.
 _PLACEHOLDERS = ("", "-1", "-", "?", "hidden", "HIDDEN")
 _SAMPLE = 200
@@ -57,6 +58,7 @@ class TaskRows:
         self._oddities: dict[str, array[int]] = {}
         self._doubtful = array("q")
         self._lists_of_one = 0
+        self.has_calls = False
         allowance = Allowance(file.path for file in files)
         score = functools.partial(header_score, reader.mapping)
         for file, shown_as in zip(files, self._files, strict=True):
@@ -100,6 +102,11 @@ class TaskRows:
         found = self._oddities.get(_NO_ANSWER)
         return self.place(found[0]) if found else None
 
+    def ending_in_a_call(self) -> str | None:
+        """The place of the first row that has a transcript and no answer."""
+        found = self._oddities.get(_ENDS_IN_A_CALL)
+        return self.place(found[0]) if found else None
+
     @property
     def answer_columns(self) -> set[str]:
         return {layout.column_of("answer") for layout in self._layouts}
@@ -137,11 +144,15 @@ class TaskRows:
         layout = self.reader.layout(row)
         try:
             parts = layout.parts(row)
-            question, messages, answer, _, _, remark, doubt = self.reader.parse(parts, layout, may_guess=False)
+            found = self.reader.parse(parts, layout, may_guess=False)
         except RowError:
             if any(value not in (None, "") for value in row.values()):
                 raise
             return
+        question, messages, answer, _, _, remark, doubt, transcript = found
+        self.has_calls = self.has_calls or any(
+            "tool_calls" in turn for turn in (*(messages or ()), *(transcript or ()))
+        )
         if layout not in self._layouts:
             self._layouts[layout] = len(self)
         if doubt:
@@ -149,7 +160,7 @@ class TaskRows:
         if remark:
             self._note(remark)
         elif not answer:
-            self._note(_NO_ANSWER)
+            self._note(_ENDS_IN_A_CALL if transcript else _NO_ANSWER)
         elif answer.startswith("["):
             self._count_list(parts.get("answer"))
         if "difficulty" in parts and level_of(parts["difficulty"]) is None:
@@ -228,6 +239,7 @@ class TaskRows:
         answers, stated = np.asarray(self.answers), np.asarray(self.stated)
         is_placeholder = np.isin(answers, [hash(text) for text in _PLACEHOLDERS])
         hidden = np.zeros(len(self), bool)
+        is_placeholder[list(self._oddities.get(_ENDS_IN_A_CALL, ()))] = False
         if not is_placeholder.any():
             return hidden
         is_label = all(plain_name(column).endswith("label") for column in self.answer_columns)

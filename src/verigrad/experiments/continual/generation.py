@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from verigrad.envs.sources.locate import read_keys
-from verigrad.envs.sources.mix import files_of, task_source
+from verigrad.envs.sources.mix import files_of
 from verigrad.envs.sources.row_reader import for_table
 from verigrad.envs.sources.task_file import key_of_task, shuffled
 from verigrad.envs.sources.task_rows import NoRowsError
@@ -36,7 +36,7 @@ from verigrad.store.files import TableError, read_json, write_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
 from verigrad.text.settings import TextPipeline
-from verigrad.text.splits import draw_split
+from verigrad.text.splits import draw_split, scorable, take_held_back
 from verigrad.types import Task
 from verigrad.util.errors import DivergedError, InputError, RewardDownError, RunError
 from verigrad.util.hashing import derive_seed, digest
@@ -67,7 +67,7 @@ def draw_promotion_tasks(
     """Draw a test's tasks. `earlier` are those of the incumbent's test, and `first` of each category's first test."""
     seed = derive_seed(config.training_seed, "promotion")
     size = config.promotion.size
-    sample = task_source(config).take("validation", seed, size)
+    sample = take_held_back(config, "validation", seed, size)
     ages = defaultdict(int, dict.fromkeys(map(key_of_task, earlier), 1) | dict.fromkeys(map(key_of_task, first), 2))
     counts = Counter((task["category"], ages[key_of_task(task)]) for task in sample)
     taken = set(map(key_of_task, sample))
@@ -84,6 +84,7 @@ def draw_promotion_tasks(
     # The categories with the fewest tasks come first.
     wanted.sort(key=lambda each: each[0])
     extra = [for_table(file.task(index)) | {"source": file.name} for _, file, index in wanted[: _MOST_EXTRA * size]]
+    extra = list(scorable(config, extra))
     return PromotionTasks(sample, extra, {task["id"]: ages[key_of_task(task)] for task in (*sample, *extra)})
 
 

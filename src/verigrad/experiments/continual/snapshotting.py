@@ -40,7 +40,8 @@ def names_to_copy(config: TextPipeline) -> list[tuple[str, str | None]]:
     """The name and the subset of every file or data set that the pipeline reads tasks from."""
     entries = [entry for entry in (*config.tasks.entries, *config.retention.sources) if not entry.is_generated]
     names = [name for entry in entries for name in entry.locations]
-    return list(dict.fromkeys([*names, *((name, None) for name in _pair_files(config))]))
+    others = [*_pair_files(config), *filter(None, [config.episodes.examples])]
+    return list(dict.fromkeys([*names, *((name, None) for name in others)]))
 
 
 def reading(snapshot: Snapshot, config: TextPipeline) -> TextPipeline:
@@ -157,6 +158,9 @@ def _trained_on(run: RunFolder) -> Iterator[int]:
 
 def examples_of_line(config: TextPipeline, runs: Sequence[RunFolder]) -> list[Task]:
     """The line's solved examples: those of the first of `runs` that has any, and new ones for new sources."""
+    # A file of examples is read as it is now, like a mended answer.
+    if config.episodes.examples:
+        return list(draw_split(config, "examples").to_pylist())
     run = next((run for run in runs if run.split("examples").exists() and run.config.exists()), None)
     kept = []
     if run and read_json(run.config)["config"]["prompt"]["examples"] == config.prompt.examples:
@@ -180,4 +184,4 @@ def _as_in(file: TaskFile, example: Task) -> Task | None:
     """The example as the file has it now, so that a mended answer reaches the prompt."""
     found = file.rows_of(example)
     task = file.task(found[0]) if len(found) else None
-    return for_table(task) | {"source": file.name} if task and task["answer"] else None
+    return for_table(task) | {"source": file.name} if task and (task["answer"] or "transcript" in task) else None

@@ -99,4 +99,7 @@ def with_columns(task: Mapping[str, Any]) -> dict[str, Any]:
     row = row_of(task)
     messages = {"messages": json.loads(task["messages"])} if task.get("messages") else {}
     own = {key: value for key, value in task.items() if key not in ("row", "messages", "source", "round", "group")}
+    # A file's own column of that name may hold something else, such as the words of a recording.
+    if own.get("transcript") is None:
+        own.pop("transcript", None)
     return {**row, **{plain_name(key): value for key, value in row.items()}, **own, **messages}
