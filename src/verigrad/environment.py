@@ -44,9 +44,12 @@ class LogicEnv(gymnasium.Env[str, str]):
         self.action_space = Text(_LONGEST_TEXT, min_length=0, charset=string.printable)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
+        """Draw a question, at `options["level"]` if that is one of the environment's levels."""
         super().reset(seed=seed)
         task_seed, position = self.np_random.integers(2**62, size=2).tolist()
-        (self._task,) = self._source.take(self._split, task_seed, 1, start=position)
+        asked = (options or {}).get("level")
+        level = (lambda name, turn: asked) if asked in self._source.levels else None
+        (self._task,) = self._source.take(self._split, task_seed, 1, start=position, level=level)
         return self._task["question"], {name: self._task[name] for name in ("id", "category", "difficulty")}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
@@ -59,6 +62,7 @@ class LogicEnv(gymnasium.Env[str, str]):
             "correct": verdict.correct,
             "status": verdict.status,
             "explanation": verdict.feedback,
+            "feedback": verdict.feedback,
         }
         return task["question"], verdict.reward, True, False, info
 

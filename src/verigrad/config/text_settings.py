@@ -493,6 +493,19 @@ class TextSettings(Pipeline):
     schedule: Schedule = Schedule()
     promotion: Promotion = Promotion()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _environment_is_the_source(cls, values: Any) -> Any:
+        """As in TRL, `episodes.environment` makes the tasks where nothing else is named to."""
+        if not isinstance(values, dict):
+            return values
+        episodes, tasks = values.get("episodes"), values.get("tasks") or {}
+        environment = episodes.get("environment") if isinstance(episodes, dict) else None
+        if not (isinstance(environment, str) and names_function(environment) and isinstance(tasks, dict)):
+            return values
+        has_tasks = tasks.get("sources") or tasks.get("families")
+        return values if has_tasks else values | {"tasks": tasks | {"sources": [environment]}}
+
     @property
     def groups_a_round(self) -> int:
         return self.training.prompts_per_round

@@ -6,7 +6,7 @@ from typing import Any
 
 from verigrad.algorithms.algorithm import Algorithm
 from verigrad.config.pipelines_file import UnpinnedError, pinning
-from verigrad.config.text_settings import SourceEntry
+from verigrad.config.text_settings import Episodes, SourceEntry
 from verigrad.envs.rewards.verifier_process import pin_verifier
 from verigrad.envs.sources.benchmarks import benchmark_files
 from verigrad.envs.sources.given import pin_rollouts, read_pairs
@@ -30,6 +30,7 @@ def pin_inputs(config: TextPipeline) -> Inputs:
         _pin_source(config, "tasks", source, inputs)
     for source in config.retention.sources:
         _pin_source(config, "retention", source, inputs)
+    _pin_episodes(config.episodes, inputs)
     for entry in config.benchmarks.sets:
         with pinning("benchmarks", "sets"):
             inputs["benchmarks"][entry.path or entry.name] = pin_files(benchmark_files(entry))
@@ -51,6 +52,18 @@ def _pin_source(config: TextPipeline, section: str, source: SourceEntry, inputs:
     with pinning(*((section, "sources") if source.verifiers else ("reward", "verifiers"))):
         for verifier in source.verifiers or config.reward.verifiers:
             inputs["reward"] |= pin_verifier(verifier)
+
+
+def _pin_episodes(episodes: Episodes, inputs: Inputs) -> None:
+    """Tools change only what the model is told and paid. The environment and the examples are parts of the tasks."""
+    with pinning("episodes", "tools"):
+        inputs["reward"] |= {str(file_of(tool)): pin_code(tool) for tool in episodes.tools if names_function(tool)}
+    if episodes.environment:
+        with pinning("episodes", "environment"):
+            inputs["tasks"][str(file_of(episodes.environment))] = pin_code(episodes.environment)
+    if episodes.examples:
+        with pinning("episodes", "examples"):
+            inputs["tasks"].setdefault(episodes.examples, pin_files(locate(episodes.examples, None)))
 
 
 def pin_policy(config: TextPipeline) -> tuple[TextPipeline, str | None]:

@@ -12,6 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from verigrad.config.text_settings import SourceEntry, TextSettings, VerifierEntry
+from verigrad.envs.episodes.environment_rows import EnvironmentRows
+from verigrad.envs.episodes.environment_tasks import EnvironmentSource, Resetter, WithEnvironment
+from verigrad.envs.episodes.host import About
 from verigrad.envs.sources.columns import how_to_map
 from verigrad.envs.sources.locate import DataFile, Snapshot, locate_in, pin_files, read_keys
 from verigrad.envs.sources.row_reader import RowReader, content_key, for_table, whole_prompt
@@ -44,13 +47,30 @@ def task_source(config: TextSettings) -> TaskSource:
     all_files = list((files | retention_files(config)).values())
     sources: list[Source] = []
     for entry in entries:
+        source: Source
         if entry.label in files:
-            _refuse_unfit(files[entry.label], entry.verifiers or config.reward.verifiers, config.prompt.columns)
-            sources.append(files[entry.label])
+            source = files[entry.label]
+            _refuse_unfit(files[entry.label], entry.verifiers or config.reward.verifiers, config)
+        elif entry.is_environment:
+            may_be_silent = bool(config.prompt.system) or config.prompt.question != "{question}"
+            source = EnvironmentSource(entry.name, Resetter.of(config), may_be_silent)
         else:
             source = generated_source(entry, steps=config.tasks.steps, shown=config.prompt.columns)
-            sources.append(WithoutRowsOf(all_files, source) if all_files else source)
+        if all_files and entry.is_generated:
+            source = WithoutRowsOf(all_files, source)
+        sources.append(with_environment(source, config))
     return TaskSource(sources, config.tasks.levels, [entry.weight for entry in entries])
+
+
+def with_environment(source: Source, config: TextSettings) -> Source:
+    """The source, with any text that `episodes.environment` returns from `reset` added to each of its tasks."""
+    return (
+        source if config.episodes.environment in (None, source.name) else WithEnvironment(source, Resetter.of(config))
+    )
+
+
+def _about_environment(config: TextSettings) -> About | None:
+    return Resetter.of(config).host.about if config.episodes.environment else None
 
 
 class WithoutRowsOf:
@@ -72,7 +92,10 @@ def files_of(config: TextSettings) -> dict[str, TaskFile]:
     # The retention sets are scored as the sources of a pipeline of their own.
     if any(entry.label in retained for entry in config.tasks.entries):
         return retained
-    return task_files(config.tasks.entries, config.prompt.columns, config.tasks.snapshot, tuple(retained.values()))
+    entries = config.tasks.entries
+    about = None if all(entry.is_generated for entry in entries) else _about_environment(config)
+    for_reset = None if about is None else tuple(about.reset_reads)
+    return task_files(entries, config.prompt.columns, config.tasks.snapshot, tuple(retained.values()), for_reset)
 
 
 def retention_files(config: TextSettings) -> dict[str, TaskFile]:
@@ -95,10 +118,12 @@ def task_files(
     shown: tuple[str, ...] = (),
     snapshot: str | None = None,
     retained: tuple[TaskFile, ...] = (),
+    for_reset: tuple[str, ...] | None = None,
 ) -> dict[str, TaskFile]:
     """Read the files among the sources, and report their faults, once for as long as they stay the same.
 
     They are given by label. `shown` are the columns that the prompt names, and `retained` the retention sets' files.
+    With `episodes.environment`, `for_reset` are the columns that its `reset` reads.
     """
     files = [entry for entry in entries if not entry.is_generated]
     if not files:
@@ -107,7 +132,7 @@ def task_files(
     inputs = [_data_files(entry, snapshot) for entry in files]
     if snapshot:
         inputs.append([DataFile(Snapshot(snapshot).trained)])
-    return _read(dumped, shown, len(entries) > 1, snapshot, retained, tuple(map(pin_files, inputs)))
+    return _read(dumped, shown, len(entries) > 1, snapshot, retained, for_reset, tuple(map(pin_files, inputs)))
 
 
 @functools.lru_cache(maxsize=4)
@@ -117,14 +142,19 @@ def _read(
     is_mixed: bool,
     snapshot: str | None,
     retained: tuple[TaskFile, ...],
+    for_reset: tuple[str, ...] | None,
     pins: tuple[str, ...],
 ) -> dict[str, TaskFile]:
     files = []
     for entry in map(SourceEntry.model_validate_json, entries):
         # In a mix, ids must not clash, and the report should show each source apart.
         prefix, category = (f"{entry.label}#", Path(entry.label).name) if is_mixed else ("", "general")
-        rows = _rows_of(entry, category, shown, snapshot)
-        files.append(TaskFile(entry.label, rows, prefix, (entry.holdout_share, entry.validation_share)))
+        rows = _rows_of(entry, category, shown, snapshot, needs_question=for_reset is None)
+        shares = (entry.holdout_share, entry.validation_share)
+        if for_reset is None:
+            files.append(TaskFile(entry.label, rows, prefix, shares))
+        else:
+            files.append(EnvironmentRows(entry.label, rows, prefix, shares, for_reset))
     leave_out_repeats(files)
     for file in files:
         for other in retained:
@@ -146,8 +176,10 @@ def _read_unsplit(dumped: str, shown: tuple[str, ...], snapshot: str | None, pin
     return file
 
 
-def _rows_of(entry: SourceEntry, category: str, shown: tuple[str, ...], snapshot: str | None) -> TaskRows:
-    reader = RowReader(entry.columns, category, shown=shown)
+def _rows_of(
+    entry: SourceEntry, category: str, shown: tuple[str, ...], snapshot: str | None, *, needs_question: bool = True
+) -> TaskRows:
+    reader = RowReader(entry.columns, category, needs_question=needs_question, shown=shown)
     return TaskRows(entry.name, _data_files(entry, snapshot), reader, entry.encoding)
 
 
@@ -170,24 +202,31 @@ def _data_files(entry: SourceEntry, snapshot: str | None) -> list[DataFile]:
     return [*own, *(file._replace(split="holdout") for files in held_out for file in files)]
 
 
-def _refuse_unfit(file: TaskFile, verifiers: Sequence[VerifierEntry], shown: Sequence[str]) -> None:
+def _refuse_unfit(file: TaskFile, verifiers: Sequence[VerifierEntry], config: TextSettings) -> None:
+    about = _about_environment(config)
     needy = [verifier.name for verifier in verifiers if verifier.name in NEED_AN_ANSWER]
+    if about and about.gives_reward:
+        # It then stands for the environment's reward.
+        needy = [name for name in needy if name != "auto"]
     place = file.rows.without_answer()
     if place and needy:
         raise InputError(
             f"{place}: the row has no answer, which the {needy[0]} verifier needs. Fill it in. "
             f"If its column has an unusual name: {how_to_map('answer', 'NAME')}"
         )
-    for name in shown:
+    for name in config.prompt.columns:
         if plain_name(name) in map(plain_name, file.rows.answer_columns):
             raise InputError(f"prompt.question: {{{name}}} would show the model the answers of {file.name}.")
-    refuse_lost_columns(file.rows, columns_for_rewards(verifiers))
+    for_reset = {plain_name(name) for name in about.reset_reads} if about else set()
+    refuse_lost_columns(file.rows, columns_for_rewards(verifiers) | for_reset)
     if not file.sizes()["train"]:
         raise NoRowsError(f"{file.name}: none of its {len(file.rows):,} rows is in the training split. Add rows.")
 
 
 def generated_source(entry: SourceEntry, *, steps: bool, shown: Sequence[str] = ()) -> Source:
-    """A built-in family, or a user's function."""
+    """A built-in family, a user's function, or a text environment."""
+    if entry.is_environment:
+        return EnvironmentSource(entry.name, Resetter.for_source(entry))
     if entry.name not in FAMILIES:
         return Generator(entry.name, entry.columns, shown)
     # Partial credit changes rewards, and no task.
@@ -267,7 +306,10 @@ def _draw(source: Source, config: TextSettings) -> tuple[list[Task], list[Task]]
 
 
 def _as_asked(config: TextSettings) -> TextSettings:
-    """The pipeline's own prompt, limits and reward, but for what `retention` states. A family judges its own tasks."""
+    """The pipeline's own prompt, limits and reward, but for what `retention` states. A family judges its own tasks.
+
+    There are no tools, since a set measures what the model can still do by itself.
+    """
     retention = config.retention
     own_verifier = {"verifiers": [VerifierEntry(name="auto")]}
     entries = [
@@ -278,6 +320,7 @@ def _as_asked(config: TextSettings) -> TextSettings:
     changes = {
         "tasks": config.tasks.model_copy(update={"families": None, "sources": entries}),
         "prompt": config.retention_prompt,
+        "episodes": config.episodes.model_copy(update={"tools": [], "environment": None, "examples": None}),
         "sampler": config.sampler.model_copy(update={**limits, "min_new_tokens": 0}),
         "phases": {},
     }

@@ -72,11 +72,14 @@ def code_files(file: Path) -> list[Path]:
     return files
 
 
-def load_function(reference: str) -> Callable[..., Any]:
-    """Run the file afresh, as Python would run a script, and return the function. The files that it uses are noted."""
+def load_function(reference: str, *, afresh: bool = True) -> Callable[..., Any]:
+    """Run the file, as Python would run a script, and return the function. The files that it uses are noted.
+
+    Unless it is run `afresh`, the function shares its module with the file's other functions and classes.
+    """
     pin = pin_code(reference)
     neighbours = _neighbours_of(file_of(reference).resolve(), pin)
-    module = _run_file(reference, f"verigrad_user_{pin}", neighbours)
+    module = _run_file(reference, f"verigrad_user_{pin}", neighbours) if afresh else _shared_module(reference)
     function = _member_of(module, reference, "function", callable)
 
     @functools.wraps(function, updated=())
@@ -93,12 +96,15 @@ def load_class(reference: str) -> type[Any]:
 
     Its methods are not wrapped, so it should import the modules beside it at the top of its file.
     """
+    found: type[Any] = _member_of(_shared_module(reference), reference, "class", inspect.isclass)
+    return found
+
+
+def _shared_module(reference: str) -> ModuleType:
     pin = pin_code(reference)
     file = file_of(reference).resolve()
     name = f"verigrad_user_{digest([str(file), pin])}"
-    module = sys.modules.get(name) or _run_file(reference, name, _neighbours_of(file, pin))
-    found: type[Any] = _member_of(module, reference, "class", inspect.isclass)
-    return found
+    return sys.modules.get(name) or _run_file(reference, name, _neighbours_of(file, pin))
 
 
 def _run_file(reference: str, module_name: str, neighbours: LocalModules) -> ModuleType:

@@ -1,0 +1,1 @@
+from verigrad.environment import LogicEnv  # noqa: F401
