@@ -43,9 +43,9 @@ def policy_of(tokenizer):
     return policy
 
 
-def renderer_for(tokenizer, examples=(), **prompt):
-    config = TextPipeline(model={"name": "unused"}, prompt=prompt, sampler={"max_new_tokens": 500})
-    return Renderer(config, examples, tokenizer, None, policy_of(tokenizer).end_token_ids)
+def renderer_for(tokenizer, examples=(), *, tools=(), stop=(), **prompt):
+    config = TextPipeline(model={"name": "unused"}, prompt=prompt, sampler={"max_new_tokens": 500, "stop": list(stop)})
+    return Renderer(config, examples, tokenizer, None, policy_of(tokenizer).end_token_ids, tools)
 
 
 def ids_of(tokenizer, text):

@@ -16,8 +16,9 @@ from verigrad.algorithms.batch import MicroBatch
 from verigrad.algorithms.grpo import Grpo
 from verigrad.config.text_settings import TextSettings
 from verigrad.config.values import Count, Fraction, Number, Positive, Section, holding
+from verigrad.model.plain_calls import transcript_text
 from verigrad.problems.verifiers.verdict import CUT_OFF_THOUGHT
-from verigrad.types import FAILURES, AggregationMode, Episode, Metric, Stats, Task
+from verigrad.types import FAILURES, AggregationMode, Episode, Message, Metric, Stats, Task
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -102,7 +103,9 @@ def hints_for(group: Sequence[Episode], settings: Reprompt) -> list[Hints | None
 def teacher_prompt(renderer: Renderer, task: Task, hints: Hints, settings: Reprompt) -> Sequence[int] | None:
     """The ids of a task's prompt with these hints, or None if even a little of them does not fit."""
 
-    def content(reply: str) -> str:
+    def content(reply: str | Sequence[Message]) -> str:
+        if not isinstance(reply, str):
+            return transcript_text([message | {"content": content(message["content"] or "")} for message in reply])
         return renderer.split(reply).text if settings.remove_thinking else reply
 
     def encode(shown: Hints) -> Sequence[int]:

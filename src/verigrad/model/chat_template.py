@@ -8,15 +8,17 @@ import inspect
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from verigrad.model.control_tokens import ControlTokens, any_of
 from verigrad.problems.verifiers.verdict import END_THINK, THINK, Answer
+from verigrad.types import Message
 from verigrad.util.errors import InputError, suggest
 
-Message = dict[str, str]
+# A solved example: its question, and the reply or the messages of an episode.
+Solved = tuple[str, str | Sequence[Message]]
 
 # What a template is told that today is. Llama 3's templates fall back on this day.
 TODAY = datetime(2024, 7, 26)
@@ -30,12 +32,12 @@ _FIXED_CLOCK = (
     + " }}{% endmacro %}\n"
 )
 
-_QUESTION, _THOUGHT, _CONTENT, _FOLLOW_UP = (f"verigrad{part}" for part in ("Asks", "Thinks", "Says", "AsksAgain"))
+QUESTION, _THOUGHT, CONTENT, _FOLLOW_UP = (f"verigrad{part}" for part in ("Asks", "Thinks", "Says", "AsksAgain"))
 # Where a message has its thoughts, and what turns them on, under the names that templates use.
 _THOUGHT_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
 _THINKING_ON = {"enable_thinking": True, "thinking": True}
 # What begins the turns of a prompt that is no chat.
-_ASKED, _ANSWERED = "Question:", "Answer:"
+ASKED, ANSWERED = "Question:", "Answer:"
 
 
 class ThoughtMarks(NamedTuple):
@@ -91,24 +93,28 @@ class ChatTemplate:
             if token.special or re.fullmatch(r"[^\w\s]\S+[^\w\s]", token.content)
         }
 
-        question, reply = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _CONTENT}
-        asking = self._try([question], add_generation_prompt=True)
-        answered = self._try([question, reply])
-        continued = self._try([question, reply, {"role": "user", "content": _FOLLOW_UP}])
-        self._drops_text = bool(asking) and _QUESTION not in asking
+        question, reply = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": CONTENT}
+        asking = self.attempt([question], add_generation_prompt=True)
+        answered = self.attempt([question, reply])
+        continued = self.attempt([question, reply, {"role": "user", "content": _FOLLOW_UP}])
+        self._drops_text = bool(asking) and QUESTION not in asking
         # What lies between a question and its reply, whether or not the model is to think.
-        before_marks = _ANY_KNOWN_MARK.split(asking.partition(_QUESTION)[2])[0]
-        self._reply_header = _common_start(before_marks, _between(continued, _QUESTION, _CONTENT))
+        before_marks = _ANY_KNOWN_MARK.split(asking.partition(QUESTION)[2])[0]
+        self._reply_header = _common_start(before_marks, _between(continued, QUESTION, CONTENT))
         # None for a model that has no thoughts.
-        self.marks = self._find_marks(self._try([question, reply | _THOUGHT_FIELDS], **_THINKING_ON), answered, names)
+        self.marks = self._find_marks(
+            self.attempt([question, reply | _THOUGHT_FIELDS], **_THINKING_ON), answered, names
+        )
 
         in_marks = "".join(self.marks or ())
         self._mark_names = {number: name for name, number in names.items() if name in in_marks}
         # A turn may end otherwise when it is the last. GLM's ends only where the user's begins.
-        after_reply = (answered.partition(_CONTENT)[2], _between(continued, _CONTENT, _FOLLOW_UP))
+        after_reply = (answered.partition(CONTENT)[2], _between(continued, CONTENT, _FOLLOW_UP))
         candidates = any_of(name for name in names if name not in in_marks and name in "".join(after_reply))
         ends = filter(None, map(candidates.search, after_reply))
-        self.turn_end_ids = tuple(dict.fromkeys(names[end[0]] for end in ends))
+        self.turn_end_names = tuple(dict.fromkeys(end[0] for end in ends))
+        self.turn_end_ids = tuple(names[name] for name in self.turn_end_names)
+        self._after_last_reply = after_reply[0]
 
         control = {
             name: number
@@ -116,17 +122,20 @@ class ChatTemplate:
             if number in self._special_ids or (name in asking + continued and not _ANY_KNOWN_MARK.fullmatch(name))
         }
         self.control = ControlTokens(tokenizer, control)
+        # For what a tool or an environment says, which may not even spell <think> or </tool_response> as a token.
+        self.strict = ControlTokens(tokenizer, names)
         # The answers of a group ask about one prompt, one after another.
         self._read_prompt = functools.lru_cache(maxsize=8)(self._text_and_reply)
 
-    def _try(self, messages: list[Message], **options: bool) -> str:
+    def attempt(self, messages: list[Message], **options: Any) -> str:
         """A made-up conversation as text. If the template refuses it, `encode` will say why for a real one."""
         try:
-            return self._apply(messages, options) if self.source else ""
+            return self.apply(messages, options) if self.source else ""
         except InputError:
             return ""
 
-    def _apply(self, messages: list[Message], options: Mapping[str, Any]) -> str:
+    def apply(self, messages: list[Message], options: Mapping[str, Any]) -> str:
+        """A conversation as text. Whatever came from outside must have been escaped."""
         try:
             return str(
                 self._tokenizer.apply_chat_template(messages, chat_template=self._runnable, tokenize=False, **options)
@@ -136,9 +145,9 @@ class ChatTemplate:
             raise InputError(f"prompt: the model's chat template refuses these messages: {error}") from error
 
     def _find_marks(self, with_thought: str, without: str, names: Mapping[str, int]) -> ThoughtMarks | None:
-        start = _QUESTION + self._reply_header
-        opening, closing = _between(with_thought, start, _THOUGHT), _between(with_thought, _THOUGHT, _CONTENT)
-        instead = _between(without, start, _CONTENT)
+        start = QUESTION + self._reply_header
+        opening, closing = _between(with_thought, start, _THOUGHT), _between(with_thought, _THOUGHT, CONTENT)
+        instead = _between(without, start, CONTENT)
         instead = instead if instead.strip() else ""
         if opening.strip() and closing.strip():
             return ThoughtMarks(opening, closing, instead)
@@ -147,6 +156,17 @@ class ChatTemplate:
             if known.opening.strip() in self.source or closing in self.source or closing in names:
                 return known._replace(instead=instead)
         return None
+
+    @functools.cached_property
+    def takes_system(self) -> bool:
+        """Whether the template shows a system message."""
+        return CONTENT in self.attempt([{"role": "system", "content": CONTENT}, {"role": "user", "content": QUESTION}])
+
+    def closes_turn(self, text: str) -> bool:
+        """Whether the token that begins this text closes a turn, and is not the header of the next message."""
+        _, end, gap, *others = self.strict.split(text)
+        is_followed = bool(others) and not gap.strip() and self.strict.ids[others[0]] in self._special_ids
+        return end in self._after_last_reply or is_followed
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         """Refuse an option that would do nothing, or that would change how the template is called."""
@@ -167,74 +187,107 @@ class ChatTemplate:
     def encode(
         self,
         system: str | None,
-        examples: Sequence[tuple[str, str]],
+        examples: Sequence[Solved],
         turns: Sequence[Message],
         prefill: str,
         options: Mapping[str, Any],
+        *,
+        strict: bool = False,
     ) -> list[int]:
-        """The ids of a prompt. `turns` ends with the question, and `prefill` is the start of the reply."""
+        """The ids of a prompt. `turns` ends with the question, and `prefill` is the start of the reply.
+
+        Give `strict` if any of the texts has been through `self.strict.escape`.
+        """
         if self._drops_text:
             raise InputError(
                 "prompt: the model's chat template leaves out a message that is plain text, as some for images do. "
                 "Set prompt.chat to false, or give the model a template for text."
             )
         # Templates drop the thoughts of earlier turns. An example is there to show them, so they are put in afterwards.
-        withheld: dict[str, str] = {}
+        withheld: dict[str, tuple[Answer, bool]] = {}
+        messages: list[Message] = [{"role": "system", "content": system}] if system else []
 
-        def reply(text: str) -> Message:
-            answer = self.split(text)
-            if answer.thinking:
-                text = f"{_CONTENT}{len(withheld)}{_CONTENT}"
-                withheld[text] = self._with_marks(answer)
-            return {"role": "assistant", "content": text}
+        def add(message: Message) -> None:
+            answer = self.split(message["content"])
+            if message["role"] == "assistant" and answer.thinking:
+                message = message | {"content": f"{CONTENT}{len(withheld)}{CONTENT}"}
+                withheld[message["content"]] = answer, messages[-1]["role"] == "tool"
+            messages.append(message)
 
-        messages = [{"role": "system", "content": system}] if system else []
         for asked, answered in examples:
-            messages += [{"role": "user", "content": asked}, reply(answered)]
+            for message in [{"role": "user", "content": asked}, *_as_messages(answered)]:
+                add(message)
         messages += map(self._as_earlier_turn, turns)
-        messages += [reply(prefill)] if prefill else []
+        if prefill:
+            add({"role": "assistant", "content": prefill})
         ending = {"continue_final_message": True} if prefill else {"add_generation_prompt": True}
-        text = self._apply(self.control.escape(messages), {**self.control.escape(options), **ending})
-        for placeholder, written in withheld.items():
+        text = self.apply(self.control.escape(messages), {**self.control.escape(options), **ending})
+        for placeholder, (answer, follows_result) in withheld.items():
             before, _, after = text.partition(placeholder)
-            if self._reply_header and self._reply_header in before:
-                # Without the empty thought that the template may have put there.
-                before = before.rpartition(self._reply_header)[0] + self._reply_header
-            text = before + written + after
+            # Calls follow a thought at once.
+            after = after.lstrip("\n") if strict and not answer.text else after
+            text = self._without_empty_thought(before, follows_result) + self._with_marks(answer) + after
         # The template has written whatever special tokens it wants, BOS included.
-        return self.control.encode(text)
+        return (self.strict if strict else self.control).encode(text)
+
+    def _without_empty_thought(self, text: str, follows_result: bool) -> str:
+        """A text that ends where a reply's content begins, without what the template put in place of a thought."""
+        assert self.marks
+        if follows_result:
+            # The header may differ from the one after a question, or be missing.
+            opening, closing = (re.escape(mark.strip()) for mark in (self.marks.opening, self.marks.closing))
+            bare = re.sub(rf"(?:{opening}\s*)?{closing}\s*\Z", "", text)
+            space = self.marks.opening.removesuffix(self.marks.opening.lstrip())
+            return text.removesuffix(self.marks.instead) if self.marks.header else bare.removesuffix(space)
+        if self._reply_header and self._reply_header in text:
+            return text.rpartition(self._reply_header)[0] + self._reply_header
+        return text
 
     def encode_plain(
         self,
         system: str | None,
-        examples: Sequence[tuple[str, str]],
+        examples: Sequence[Solved],
         turns: Sequence[Message],
         question: str,
         prefill: str,
+        *,
+        strict: bool = False,
     ) -> list[int]:
         """The ids of a prompt that is no chat. `turns` is the conversation before the question."""
-        replies = [prefill, *(reply for _, reply in examples)]
-        replies += [turn["content"] for turn in turns if turn["role"] == "assistant"]
-        has_thoughts = any(self.split(reply).thinking for reply in replies)
-        escape = self.control.escape if has_thoughts else str
+        messages = [*(message for _, reply in examples for message in _as_messages(reply)), *turns]
+        replies = [prefill, *(message["content"] for message in messages if message["role"] == "assistant")]
+        is_escaped = strict or any(self.split(reply).thinking for reply in replies)
+        escape = self.control.escape if is_escaped else str
 
         def asked(text: str) -> str:
-            return f"{_ASKED} {escape(text)}"
+            return f"{ASKED} {escape(text)}"
 
         def answered(text: str) -> str:
             # The model imitates these, so a thought is written as in a supervised target.
             answer = self.split(text)
-            return _ANSWERED + (self._with_marks(answer) if answer.thinking else f" {escape(text)}")
+            return ANSWERED + (self._with_marks(answer) if answer.thinking else f" {escape(text)}")
 
-        blocks = [f"{asked(text)}\n{answered(reply)}" for text, reply in examples]
-        blocks += [(answered if turn["role"] == "assistant" else asked)(turn["content"]) for turn in turns]
+        def written(messages: Sequence[Message], before_answer: str) -> str:
+            text = ""
+            for message in messages:
+                if message["role"] == "assistant":
+                    text += before_answer + answered(message["content"])
+                elif message["role"] == "tool":
+                    text += f"\n{escape(message['content'])}"
+                else:
+                    text += f"\n\n{asked(message['content'])}"
+            return text
+
+        blocks = [asked(text) + written(_as_messages(reply), "\n") for text, reply in examples]
+        blocks += [written(turns, "\n" if strict else "\n\n").lstrip("\n")] if turns else []
         if prefill:
             blocks.append(f"{asked(question)}\n{answered(prefill)}")
         else:
-            blocks.append(f"{asked(question)}\n{_ANSWERED}" if blocks else question)
+            blocks.append(f"{asked(question)}\n{ANSWERED}" if blocks else question)
         text = "\n\n".join([escape(system), *blocks] if system else blocks)
-        if has_thoughts:
-            return self.control.encode_as_text("", add_special_tokens=True) + self.control.encode(text)
+        if is_escaped:
+            control = self.strict if strict else self.control
+            return control.encode_as_text("", add_special_tokens=True) + control.encode(text)
         return self.control.encode_as_text(text, add_special_tokens=True)
 
     def _as_earlier_turn(self, turn: Message) -> Message:
@@ -271,11 +324,11 @@ class ChatTemplate:
     def _second_thought(self, begun: str) -> InputError:
         """For an answer that has a thought, after a prompt that has closed one."""
         assert self.marks
-        question = [{"role": "user", "content": _QUESTION}]
+        question = [{"role": "user", "content": QUESTION}]
         switches = [
             name
             for name in _THINKING_ON
-            if len({self._try(question, add_generation_prompt=True, **{name: on}) for on in (True, False)}) > 1
+            if len({self.attempt(question, add_generation_prompt=True, **{name: on}) for on in (True, False)}) > 1
         ]
         if not _squeezed(self.marks.opening + self.marks.closing).endswith(begun):
             advice = "End the task's prefill inside its thought"
@@ -315,17 +368,27 @@ class ChatTemplate:
         squeezed, header, opening = _squeezed(text), _squeezed(self._reply_header), _squeezed(self.marks.opening)
         if header and header in squeezed:
             return text, squeezed.rpartition(header)[2]
-        _, is_prefilled, thought = squeezed.rpartition(_ANSWERED + opening)
-        if is_prefilled and _ASKED not in thought:
+        _, is_prefilled, thought = squeezed.rpartition(ANSWERED + opening)
+        if is_prefilled and ASKED not in thought:
             return text, opening + thought
         return text, opening if squeezed.endswith(opening) else None
 
-    def decode(self, ids: Sequence[int], *, in_thought: bool = False) -> tuple[str, bool]:
+    def decode(
+        self,
+        ids: Sequence[int],
+        *,
+        in_thought: bool = False,
+        keep: Collection[int] = (),
+        channel: re.Pattern[str] | None = None,
+    ) -> tuple[str, bool]:
         """Sampled ids as text, with think tags for the model's own marks, and without other special tokens.
 
         `in_thought` is whether they begin inside the model's own marks. With the text comes whether they end there.
         Think tags that the model spells are tags outside those marks, and get a backslash inside.
+        The special tokens in `keep` are written out. So is all from where `channel` matches, which ends a thought.
         """
+        if keep and not self.marks:
+            return self._decode([token for token in ids if token in keep or token not in self._special_ids]), False
         if not self.marks:
             return str(self._tokenizer.decode(ids, skip_special_tokens=True)), False
         marked = ""
@@ -333,9 +396,11 @@ class ChatTemplate:
             if is_mark:
                 marked += "".join(self._mark_names[token] for token in run)
             else:
-                own = self._decode([token for token in run if token not in self._special_ids])
+                own = self._decode([token for token in run if token in keep or token not in self._special_ids])
                 marked += self._lookalikes.sub(lambda name: name[0][0] + _SPELLED + name[0][1:], own)
-        text = ""
+        text = rest = ""
+        if channel and (begun := channel.search(marked)):
+            marked, rest = marked[: begun.start()] + self.marks.instead, marked[begun.start() :]
         for piece in self._any_mark.split(marked):
             if piece in self._tags:
                 text += self._tags[piece]
@@ -344,7 +409,7 @@ class ChatTemplate:
                 text += piece
             else:
                 text += _SPELLED_TAG.sub(r"<\1", piece)
-        return text.replace(_SPELLED, "\\"), in_thought
+        return (text + rest).replace(_SPELLED, "\\"), in_thought
 
     def _decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
@@ -374,6 +439,10 @@ class ChatTemplate:
         marks = (self.marks.opening.strip(), self.marks.header or self.marks.closing.strip())
         names = any_of(self._mark_names.values())
         return max(len(END_THINK), *(len(names.sub(".", mark).encode()) for mark in marks))
+
+
+def _as_messages(reply: str | Sequence[Message]) -> Sequence[Message]:
+    return [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
 
 
 def _between(text: str, start: str, end: str) -> str:

@@ -27,7 +27,7 @@ class ControlTokens:
     def escape(self, value: Any) -> Any:
         """Guard the names of control tokens in a text, or in all the texts of a list or a mapping."""
         if isinstance(value, Mapping):
-            return {key: self.escape(each) for key, each in value.items()}
+            return {self.escape(key): self.escape(each) for key, each in value.items()}
         if isinstance(value, list):
             return list(map(self.escape, value))
         # Names may overlap, and one pass finds only the first of those.
@@ -35,11 +35,15 @@ class ControlTokens:
             value = self._names.sub(lambda name: name[0][0] + _GUARD + name[0][1:], value)
         return value
 
+    def split(self, text: str) -> list[str]:
+        """A text in pieces, of which every second is the name of a control token."""
+        return self._names.split(text)
+
     def encode(self, text: str) -> list[int]:
         """The tokenizer's own ids for a text in which nothing is guarded. It adds no token of its own."""
         ids: list[int] = []
         unguarded = ""
-        for piece in self._names.split(text):
+        for piece in self.split(text):
             if _GUARD in piece:
                 ids += self._tokenize(unguarded) + self.encode_as_text(piece.replace(_GUARD, ""))
                 unguarded = ""

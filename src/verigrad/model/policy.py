@@ -21,6 +21,7 @@ from verigrad.model.head import kind_of_head
 from verigrad.model.layers import PassSynchronizer, has_checkpointed_activations
 from verigrad.model.logprobs import Predictions, Scores, predict
 from verigrad.model.precision import precision_of
+from verigrad.model.tool_forms import call_end_ids
 from verigrad.types import Exchange, Weights
 
 
@@ -72,7 +73,10 @@ class Policy:
         """The tokens that end an answer: the tokenizer's, the generation config's, and those that end a turn."""
         configured = getattr(self.model.generation_config, "eos_token_id", None)
         ids = [*(configured if isinstance(configured, list) else [configured]), self.tokenizer.eos_token_id]
-        return frozenset(token for token in ids if token is not None).union(template_of(self.tokenizer).turn_end_ids)
+        template = template_of(self.tokenizer)
+        return frozenset(token for token in ids if token is not None).union(
+            template.turn_end_ids, call_end_ids(template)
+        )
 
     @property
     def context_length(self) -> int | None:
