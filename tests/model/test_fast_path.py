@@ -23,7 +23,7 @@ from verigrad.config.text_settings import Lora
 from verigrad.model.build import make_policy
 from verigrad.model.fast import lean_modules
 from verigrad.model.head import CHUNK_VALUES, fused_logprobs
-from verigrad.model.token_choice import Shaping, choose_tokens
+from verigrad.model.token_choice import choose_tokens
 
 
 @pytest.mark.parametrize("on_onednn", [True, False], ids=["onednn", "torch"])
@@ -99,7 +99,7 @@ def test_a_token_is_where_the_running_sum_passes_the_uniform_number(vocabulary, 
     logits[:, 1:][torch.rand(3, vocabulary - 1, generator=generator) < 0.5] = -torch.inf
     uniforms += [0.0, 1 - 2**-53]
     rows = [number % 3 for number in range(len(uniforms))]
-    tokens, logprobs = choose_tokens(logits, rows, uniforms, Shaping(), banned=())
+    tokens, logprobs = choose_tokens(logits, rows, uniforms, 1.0, top_k=None, top_p=1.0, banned=())
     probabilities = logits.double().softmax(-1)
     for row, uniform, token, logprob in zip(rows, uniforms, tokens, logprobs, strict=True):
         assert probabilities[row, token] > 0

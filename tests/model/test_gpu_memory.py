@@ -11,6 +11,7 @@ import transformers
 from architectures import make_architecture
 from tiny import make_model, tiny_settings
 
+from verigrad.config.text_settings import Episodes
 from verigrad.model.device import keep_one_gpu
 from verigrad.model.sampler import Limits, Request
 from verigrad.model.vllm import discovery, gpu_memory, remote
@@ -104,6 +105,28 @@ def test_the_share_follows_the_model_and_the_batch(servers):
     # Four groups of 16 answers.
     assert 1 <= option(long, "kv-cache-memory-bytes") / (size_of("0.6B").cache_a_token * 64 * 2048) < 1.1
     assert option(long, "max-num-seqs") == 64
+
+
+def with_episodes(config, **episodes):
+    return config.model_copy(update={"episodes": Episodes(tools=["python"], **episodes)})
+
+
+def test_a_servers_cache_holds_whole_episodes(monkeypatch, tmp_path):
+    monkeypatch.setattr(gpu_memory, "measure_gpus", lambda gpus: dict.fromkeys(gpus, GpuMemory(80 * GIB, 80 * GIB)))
+    monkeypatch.setattr(gpu_memory, "total_memory", lambda _: 32 * GIB)
+    size = size_of("0.6B")
+
+    def tokens(device, **episodes):
+        config = with_episodes(pipeline(), **episodes)
+        (server,) = own_processes(config, "model", "bfloat16", device, tmp_path, Demand(size, 200, 0))
+        return option(server, "kv-cache-memory-bytes") / size.cache_a_token
+
+    # Four groups of 16 episodes.
+    assert 1 <= tokens("cuda", max_tokens=2048) / (64 * 2048) < 1.1
+    assert 20_000 < tokens("cpu", max_tokens=20_000) < size.context < tokens("cpu") < 1.2 * size.context
+    monkeypatch.setattr(gpu_memory, "total_memory", lambda _: 4 * GIB)
+    with pytest.raises(InputError, match=r"an episode of 32,768 tokens.*episodes\.max_tokens"):
+        tokens("cpu")
 
 
 def test_a_server_leaves_room_for_the_trainer_unless_the_gpu_is_its_own(servers):

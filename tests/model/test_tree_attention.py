@@ -91,7 +91,8 @@ def test_decoded_rows_of_any_lengths_give_the_dense_result(window):
 def test_a_slot_comes_free_when_the_last_row_that_has_it_finishes():
     cache = SlotCache(CPU, usual_size=100)
     prompt = cache.take(3)
-    cache.begin({0: prompt.copy(), 1: prompt.copy()})
+    cache.begin([0, 1])
+    cache.append({0: np.array(prompt), 1: np.array(prompt)})
     first, second = cache.take(2)
     cache.extend({0: first, 1: second})
     cache.drop([0])

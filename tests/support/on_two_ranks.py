@@ -1,9 +1,11 @@
 """Run by torchrun for test_ranks.py: every case in one launch, since a launch takes longer than they do."""
 
 import itertools
+import json
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
@@ -12,6 +14,7 @@ from gradients import gradient_of
 from safetensors.torch import save_file
 from tiny import Killed, counting_rollouts, has_an_e, make_job, one_batch, tiny_settings
 from torch.distributed.fsdp import FSDPModule
+from turns import play
 
 from verigrad.experiments.torchrun import led_by_first_rank
 from verigrad.model.micro_batches import ask_for_logprobs
@@ -20,6 +23,7 @@ from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.types import Exchange
+from verigrad.util import ranks
 
 ALGORITHMS = {
     "grpo": {"beta": 0.1},
@@ -79,7 +83,28 @@ def noting_whether_passes_are_sharded():
         yield found
 
 
+def play_turns(runtime):
+    """Episodes after a hold that an error ended and a change of weights, with this rank's count of its work."""
+    sampler, policy, tokens = runtime.sampler.engine, runtime.learner.policy, []
+
+    def fail(_):
+        raise Killed
+
+    with pytest.raises(Killed):
+        play(sampler, after_turn=fail)
+    policy.load_weights({name: 2 * value for name, value in policy.weights().items()})
+    with (
+        policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: tokens.append(ids[0].numel())),
+        mock.patch.object(ranks, "copy_leaders", wraps=ranks.copy_leaders) as copying,
+    ):
+        episodes = list(map(vars, play(sampler)))
+    return {"episodes": episodes, "tokens": sum(tokens), "copies": copying.call_count, "capacity": sampler.capacity}
+
+
 def lead(model_folder, out):
+    for parallel in ("ddp", "fsdp"):
+        played = play_turns(runtime_for(model_folder, parallel, "grpo", 1))
+        (out / f"{parallel}-turns.json").write_text(json.dumps(played))
     for case in CASES:
         with noting_whether_passes_are_sharded() as were_sharded:
             runtime, name = runtime_for(model_folder, *case), "-".join(map(str, case))

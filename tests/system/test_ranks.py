@@ -8,9 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from gradients import gradient_of
-from on_two_ranks import CASES, logprobs_asked_of, runtime_for
+from on_two_ranks import CASES, logprobs_asked_of, play_turns, runtime_for
 from safetensors.torch import load_file
 from tiny import BY_LENGTH, command, files_of, has_an_e, one_batch, relative_gap, tiny_settings, write_pipelines
+from turns import Played, assert_same_episodes
 
 pytestmark = pytest.mark.slow
 TWO_RANKS = ("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2)
@@ -56,6 +57,23 @@ def test_two_ranks_give_one_ranks_samples_and_gradient(
     whole = sum(each.numel() for each in alone.learner.policy.model.parameters())
     assert (shared.pop("held") < whole) == (parallel == "fsdp")
     torch.testing.assert_close(shared, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_ranks_play_one_ranks_episodes_and_each_keeps_its_groups(launched, model_folder, parallel):
+    shared = json.loads((launched / f"{parallel}-turns.json").read_text())
+    alone = json.loads(json.dumps(play_turns(runtime_for(model_folder, parallel, "grpo", 1))))
+    episodes, expected = ([Played(**each) for each in played["episodes"]] for played in (shared, alone))
+    assert_same_episodes(episodes, expected)
+    assert (shared["copies"], shared["capacity"]) == (1, 2 * alone["capacity"])
+    if parallel == "ddp":
+        # The second group begins while the first rank is busy, and the third while both are.
+        own = (
+            [each.text for each in episodes if each.group in (0, 2)],
+            [each.text for each in episodes if each.group == 0],
+        )
+        counts = [len({tuple(text[:end]) for text in texts for end in range(1, len(text))}) for texts in own]
+        assert shared["tokens"] in counts
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])

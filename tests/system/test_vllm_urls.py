@@ -1,16 +1,19 @@
 """Sampling on real vLLM servers that the run is given."""
 
 import json
+import re
 import socket
 from contextlib import closing
 from dataclasses import replace
 from random import Random
 
+import httpx
 import pytest
 import torch
 from gradients import gradient_of
 from safetensors.torch import load_file, save_file
 from tiny import Killed, counting_rollouts, has_an_e, make_job, one_batch, relative_gap, tiny_settings
+from turns import assert_same_episodes, play
 from vllm_servers import KEY, adapters_on, ensure_running, make_servers, processes_of, save_model
 
 from verigrad.config.overrides import merge
@@ -313,6 +316,24 @@ def test_with_overlap_a_round_is_sampled_from_the_weights_before_the_last_rounds
         (4, 4),
     }
     assert [row["mean_logprob_gap"] > 0.01 for row in metrics] == [False, True, True, True]
+
+
+def cached_tokens_on(server):
+    metrics = httpx.get(f"{server.url}/metrics", trust_env=False).text
+    return float(re.search(r"^vllm:prefix_cache_hits_total\S* (\S+)", metrics, re.MULTILINE)[1])
+
+
+def test_episodes_load_the_weights_once_and_go_on_from_a_servers_cache(on, start, servers, monkeypatch):
+    runtime, real, loaded = start(on(*servers)), Server.hold, []
+    sampler, policy, played = runtime.sampler.engine, runtime.learner.policy, {"prompts": PROMPTS[:2], "temperature": 0}
+    play(sampler, turns=2, **played)
+    update(policy)
+    monkeypatch.setattr(Server, "hold", lambda server, snapshot: loaded.append(server.url) or real(server, snapshot))
+    before = list(map(cached_tokens_on, servers))
+    assert_same_episodes(play(sampler, **played), play(LocalSampler(policy, 10_000), **played), 1e-3)
+    assert sorted(loaded) == sorted(server.url for server in servers)
+    # Each has a group's 11 later turns, whose prompts fill two blocks of 32 tokens.
+    assert all(cached_tokens_on(server) - earlier >= 11 * 64 for server, earlier in zip(servers, before, strict=True))
 
 
 def test_retries_are_bounded(on, start):

@@ -13,6 +13,8 @@ from verigrad.model.policy import Policy
 
 # On a CPU, larger batches are hardly faster. It still decodes this many of the longest answers at once.
 _CPU_BATCH, _CPU_ROWS, _CPU_MICRO_BATCH = 8192, 16, 1024
+# Episodes keep their tokens from turn to turn, and few of a round would fit in the usual batch.
+_CPU_EPISODES_BATCH = 2**15
 _LEAST, _LARGEST_BATCH, _LARGEST_MICRO_BATCH = 512, 2**19, 2**14
 # Of the memory that the weights leave. The rest is for logits, the allocator's gaps, and a vLLM server if there is one.
 _SHARE = 0.3
@@ -29,8 +31,12 @@ _TRAINING_COPIES_WITH_AVERAGE = TRAINING_COPIES + 1
 def batch_tokens(policy: Policy, config: TextSettings) -> int:
     if config.sampler.batch_tokens:
         return config.sampler.batch_tokens
-    on_cpu = policy.model.device.type == "cpu"
-    enough = max(_CPU_BATCH, _CPU_ROWS * config.sampler.max_new_tokens) if on_cpu else _LARGEST_BATCH
+    if policy.model.device.type != "cpu":
+        enough = _LARGEST_BATCH
+    elif config.has_turns:
+        enough = max(_CPU_EPISODES_BATCH, _CPU_ROWS * (config.episodes.max_tokens or config.most_own_tokens))
+    else:
+        enough = max(_CPU_BATCH, _CPU_ROWS * config.sampler.max_new_tokens)
     return min(enough, _fitting(policy, cache_bytes_a_token(policy)))
 
 

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from inspect import signature
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +14,7 @@ from transformers import Cache
 from verigrad.model.fast.attention import layout_of, model_inputs
 from verigrad.model.fast.compiled import CompiledSteps
 from verigrad.model.fast.kv_cache import SlotCache
+from verigrad.model.fast.prefix_cache import PrefixCache
 from verigrad.model.fast.prefix_tree import Chain, PrefixTree, shared_length
 from verigrad.model.tensors import on_device
 
@@ -41,33 +42,49 @@ class TreeDecoder:
         self._model = model
         self._compiled = CompiledSteps(model) if compiled else None
         self._slots = SlotCache(model.device, budget)
+        self.kept = PrefixCache(self._slots, budget)
 
     @property
     def tokens(self) -> int:
-        """How many the cache holds."""
+        """How many the running rows hold."""
         return len(self._slots)
 
-    def cost(self, text: Sequence[int], joining: Sequence[Sequence[int]]) -> float:
-        """How many more it would hold for this text, after the others that are about to join."""
-        if not joining:
-            return len(text)
-        return 0 if text == joining[-1] else len(text) - shared_length(text, joining[-1])
+    def costs(self, texts: Iterable[Sequence[int]]) -> Iterator[float]:
+        """How many more they would hold for each of these texts, if it joined after those before it."""
+        for before, text in itertools.pairwise(itertools.chain([()], texts)):
+            yield 0 if text == before else len(text) - shared_length(text, before)
 
     def add(self, texts: Texts) -> NextLogits:
-        """Begin these rows, and give their logits."""
+        """Begin these rows, and give their logits. What a kept row has of their beginnings is not computed."""
         tree, device = PrefixTree(), self._model.device
-        paths = {text: tree.add(text) for text in dict.fromkeys(map(tuple, texts.values()))}
-        slots = np.array(self._slots.take(len(tree)))
-        self._slots.begin({row: slots[paths[tuple(text)]].tolist() for row, text in texts.items()})
-        ends, chunks = sorted(path[-1] for path in paths.values()), []
+        rows_of_text: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for row, text in texts.items():
+            rows_of_text[tuple(text)].append(row)
+        stems: dict[int, np.ndarray] = {}
+        nodes: dict[int, list[int]] = {}
+        for text, rows in rows_of_text.items():
+            stem = self.kept.stem_of(text)
+            stems |= dict.fromkeys(rows, stem)
+            # In the tree, a kept slot goes by its complement, which is negative.
+            nodes |= dict.fromkeys(rows, tree.add(text[len(stem) :], ~stem))
+        self._slots.begin(texts)
+        # First, so that making room frees none of them.
+        self._slots.append(stems)
+        slots = np.array(self._take(len(tree)))
+        self._slots.append({row: slots[own] for row, own in nodes.items()})
+        ends, chunks = sorted({own[-1] for own in nodes.values()}), []
         for start in range(0, len(tree), _PREFILL_TOKENS[device.type]):
             stop = start + _PREFILL_TOKENS[device.type]
-            layout = layout_of([Chain(slots[path], queries) for path, queries in tree.chains(start, stop)], device)
+            chains = [
+                Chain(np.where(path < 0, ~path, slots[path.clip(0)]), queries)
+                for path, queries in tree.chains(start, stop)
+            ]
+            layout = layout_of(chains, device)
             wanted = [node - start for node in ends if start <= node < stop]
             inputs = model_inputs(self._model, tree.tokens[start:stop], tree.positions[start:stop], layout, wanted)
             chunks.append(self._run(inputs, slots[start:stop].tolist()))
         index_of_node = {node: index for index, node in enumerate(ends)}
-        index_of_row = {row: index_of_node[paths[tuple(text)][-1]] for row, text in texts.items()}
+        index_of_row = {row: index_of_node[nodes[row][-1]] for row in texts}
         return NextLogits(torch.cat(chunks) if len(chunks) > 1 else chunks[0], index_of_row)
 
     def advance(self, token_of_row: Mapping[int, int]) -> NextLogits:
@@ -76,7 +93,7 @@ class TreeDecoder:
         first_to_take: dict[tuple[int, int], int] = {}
         twin = {row: first_to_take.setdefault((paths[row][-1], token), row) for row, token in token_of_row.items()}
         rows = list(first_to_take.values())
-        index, slots = {row: number for number, row in enumerate(rows)}, self._slots.take(len(rows))
+        index, slots = {row: number for number, row in enumerate(rows)}, self._take(len(rows))
         tokens, positions = [token_of_row[row] for row in rows], [len(paths[row]) for row in rows]
         self._slots.extend({row: slots[index[first]] for row, first in twin.items()})
         if self._compiled:
@@ -89,6 +106,10 @@ class TreeDecoder:
     def drop(self, rows: Collection[int]) -> None:
         self._slots.drop(rows)
 
+    def _take(self, count: int) -> list[int]:
+        self.kept.make_room(count)
+        return self._slots.take(count)
+
     def _run(self, inputs: dict[str, Any], slots: Sequence[int]) -> torch.Tensor:
         self._slots.write_to(slots)
         return self._model(**inputs, cache=self._slots.cache, use_cache=True).logits[0]
@@ -98,6 +119,8 @@ class PlainDecoder:
     """Decodes an ordinary batch, padded on the left, with the model's own cache. Rows leave it, but none joins late."""
 
     takes_latecomers = False
+    # It keeps nothing of a finished row.
+    kept = None
 
     def __init__(self, model: Any, batching: PlainBatching, padding: int = 5) -> None:
         self._model, self._batching, self._padding = model, batching, padding
@@ -113,15 +136,16 @@ class PlainDecoder:
     def tokens(self) -> int:
         return len(self._rows) * self._mask.shape[1]
 
-    def cost(self, text: Sequence[int], joining: Sequence[Sequence[int]]) -> float:
-        longest = max(map(len, joining), default=len(text))
-        if self._batching != "padded" and len(text) != longest:
-            return math.inf
-        # The prompts go through in one pass, since not every recurrent layer can take them in chunks.
-        distinct = 1 + sum(itertools.starmap(operator.is_not, itertools.pairwise([*joining, text])))
-        if joining and distinct * max(longest, len(text)) > _PLAIN_PREFILL_TOKENS[self._model.device.type]:
-            return math.inf
-        return (len(joining) + 1) * max(longest, len(text)) - len(joining) * longest
+    def costs(self, texts: Iterable[Sequence[int]]) -> Iterator[float]:
+        longest = distinct = 0
+        for joined, (before, text) in enumerate(itertools.pairwise(itertools.chain([()], texts))):
+            distinct += text is not before
+            width = max(longest, len(text))
+            is_uneven = self._batching != "padded" and len(text) != longest
+            # The prompts go through in one pass, since not every recurrent layer can take them in chunks.
+            is_too_much = distinct * width > _PLAIN_PREFILL_TOKENS[self._model.device.type]
+            yield math.inf if joined and (is_uneven or is_too_much) else (joined + 1) * width - joined * longest
+            longest = width
 
     def add(self, texts: Texts) -> NextLogits:
         distinct = {text: index for index, text in enumerate(dict.fromkeys(map(tuple, texts.values())))}

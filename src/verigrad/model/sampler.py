@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections import defaultdict, deque
+import math
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field
 from random import Random
@@ -11,9 +12,10 @@ from typing import Protocol
 import torch
 
 from verigrad.model.chat_template import template_of
-from verigrad.model.decoding import NextLogits
+from verigrad.model.decoding import NextLogits, PlainDecoder, TreeDecoder
+from verigrad.model.placement import Placement
 from verigrad.model.policy import Policy
-from verigrad.model.token_choice import Shaping, choose_tokens
+from verigrad.model.token_choice import choose_tokens
 from verigrad.types import Completion, StopReason
 from verigrad.util import ranks
 from verigrad.util.hashing import derive_seed
@@ -48,6 +50,11 @@ class Request:
     room: int | None = None
     # A group's requests stay on one rank or server, where their cache is.
     group: int | None = None
+
+    @property
+    def latest_ids(self) -> tuple[int, ...]:
+        """The end of the prompt that opens this turn, which shows whether it begins in a thought."""
+        return self.prompt_ids[self.known :] or self.prompt_ids
 
 
 class Sampler(Protocol):
@@ -118,8 +125,9 @@ class StoppingCriteria:
 
 @dataclass
 class _Row:
-    prompt_ids: tuple[int, ...]
-    shaping: Shaping
+    request: Request
+    # The request's place in the call.
+    place: int
     limits: Limits
     stopping: StoppingCriteria
     rng: Random
@@ -129,7 +137,37 @@ class _Row:
 
     @property
     def text(self) -> tuple[int, ...]:
-        return (*self.prompt_ids, *self.ids) if self.ids else self.prompt_ids
+        return (*self.request.prompt_ids, *self.ids) if self.ids else self.request.prompt_ids
+
+    @property
+    def history(self) -> tuple[int, ...]:
+        """The text of its episode's last turn."""
+        return self.request.prompt_ids[: self.request.known]
+
+
+class _Hold:
+    """What the local sampler keeps from turn to turn. Every rank counts all episodes, and has the rows of its own."""
+
+    def __init__(self) -> None:
+        self.decoder: TreeDecoder | PlainDecoder | None = None
+        self.placement: Placement[int] = Placement()
+        self.turns = 0
+        # How many episodes may go on from each text.
+        self._episodes: Counter[tuple[int, ...]] = Counter()
+
+    def end_turn(self, requests: Sequence[Request], groups: Sequence[Sequence[Completion]]) -> None:
+        self.turns += 1
+        for request, group in zip(requests, groups, strict=True):
+            self._episodes.update((*request.prompt_ids, *each.ids) for each in group)
+        self.forget(each.prompt_ids[: each.known] for each in requests if each.known for _ in range(each.count))
+
+    def forget(self, texts: Iterable[tuple[int, ...]]) -> None:
+        for text in texts:
+            self._episodes[text] -= 1
+            if self._episodes[text] <= 0:
+                del self._episodes[text]
+                if self.decoder and self.decoder.kept:
+                    self.decoder.kept.forget(text)
 
 
 class LocalSampler:
@@ -140,45 +178,87 @@ class LocalSampler:
         self._policy = policy
         self._is_alone = is_alone
         self._budget = TokenBudget(batch_tokens, "sampler.batch_tokens", can_retry=not policy.is_sharded)
+        self._hold: _Hold | None = None
+
+    @property
+    def _ranks(self) -> int:
+        return 1 if self._is_alone else ranks.count()
 
     @property
     def capacity(self) -> int:
-        return self._budget.tokens * (1 if self._is_alone else ranks.count())
+        return self._budget.tokens * self._ranks
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
-        yield
+        if self._hold:
+            yield
+            return
+        if self._ranks > 1:
+            ranks.announce("hold")
+            ranks.copy_leaders(self._policy.parameters.values())
+        self._hold = _Hold()
+        try:
+            yield
+        finally:
+            self._hold = None
+        # Not after an error, when the other ranks may be in the middle of an exchange.
+        if self._ranks > 1:
+            ranks.announce("release")
 
     def forget(self, texts: Iterable[Sequence[int]]) -> None:
-        """Every turn is read afresh."""
+        ended = list(map(tuple, texts))
+        if self._hold and ended:
+            if self._ranks > 1:
+                ranks.announce("forget", ended)
+            self._hold.forget(ended)
 
     def sample(self, requests: Sequence[Request], limits: Limits) -> list[list[Completion]]:
-        if self._is_alone or ranks.count() == 1:
-            return self._budget.spend(lambda tokens: self._sample(requests, limits, tokens))
-        ranks.announce("sample", list(map(astuple, requests)), astuple(limits))
-        ranks.copy_leaders(self._policy.parameters.values())
-        own = ranks.share([len(each.prompt_ids) + each.count * limits.max_new_tokens for each in requests])
-        groups = self._budget.spend(lambda tokens: self._sample([requests[index] for index in own], limits, tokens))
+        groups = self._sample_on_ranks(requests, limits) if self._ranks > 1 else self._sample_here(requests, limits)
+        if self._hold:
+            self._hold.end_turn(requests, groups)
+        return groups
+
+    def close(self) -> None:
+        """Outside a hold, it has nothing but the policy."""
+
+    def _sample_on_ranks(self, requests: Sequence[Request], limits: Limits) -> list[list[Completion]]:
+        ranks.announce("turn" if self._hold else "sample", list(map(vars, requests)), astuple(limits))
+        costs = [len(each.prompt_ids) + each.count * limits.max_new_tokens for each in requests]
+        if self._hold:
+            places = self._hold.placement.place([each.group for each in requests], costs, range(self._ranks))
+            own = [index for index, rank in enumerate(places) if rank == ranks.own()]
+        else:
+            ranks.copy_leaders(self._policy.parameters.values())
+            own = ranks.share(costs)
+        groups = self._sample_here([requests[index] for index in own], limits)
         self._policy.wait_for_other_ranks()
         shares = ranks.gather([(index, list(map(astuple, group))) for index, group in zip(own, groups, strict=True)])
         return [[Completion(*each) for each in group] for _, group in sorted(itertools.chain(*shares))]
 
-    def close(self) -> None:
-        """It holds nothing but the policy."""
+    def _sample_here(self, requests: Sequence[Request], limits: Limits) -> list[list[Completion]]:
+        def attempt(budget: int) -> list[list[Completion]]:
+            groups = [self._rows_of(request, place, limits) for place, request in enumerate(requests)]
+            # FSDP keeps the tensors that it gathers into, and those made in inference mode could not be trained with.
+            with torch.no_grad() if self._policy.is_sharded else torch.inference_mode():
+                self._decode(list(itertools.chain(*groups)), budget)
+            return [[Completion(row.ids, row.logprobs, row.stop_reason) for row in group] for group in groups]
 
-    def _sample(self, requests: Sequence[Request], limits: Limits, budget: int) -> list[list[Completion]]:
-        groups = []
-        for request in requests:
-            prompt, shaping = request.prompt_ids, Shaping(request.temperature, request.top_k, request.top_p)
-            rngs = [Random(derive_seed(request.seed, index)) for index in range(request.count)]
-            own = limits.within(request.room)
-            groups.append(
-                [_Row(prompt, shaping, own, StoppingCriteria(self._policy, own, prompt), rng) for rng in rngs]
-            )
-        # FSDP keeps the tensors that it gathers into, and those made in inference mode could not be trained with.
-        with torch.no_grad() if self._policy.is_sharded else torch.inference_mode():
-            _Scheduler(self._policy, list(itertools.chain(*groups)), limits, budget).run()
-        return [[Completion(row.ids, row.logprobs, row.stop_reason) for row in group] for group in groups]
+        return self._budget.spend(attempt)
+
+    def _rows_of(self, request: Request, place: int, limits: Limits) -> list[_Row]:
+        own, latest = limits.within(request.room), request.latest_ids
+        rngs = (Random(derive_seed(request.seed, index)) for index in range(request.count))
+        return [_Row(request, place, own, StoppingCriteria(self._policy, own, latest), rng) for rng in rngs]
+
+    def _decode(self, rows: Sequence[_Row], budget: int) -> None:
+        hold = self._hold
+        if not hold:
+            _Scheduler(self._policy, self._policy.decoder(budget), rows, budget).run()
+            return
+        # The hold gets it back only if all goes well, so an attempt after memory ran out starts from nothing.
+        decoder, hold.decoder = hold.decoder or self._policy.decoder(budget), None
+        _Scheduler(self._policy, decoder, rows, budget, hold.turns).run()
+        hold.decoder = decoder
 
 
 # Each row has a whole vocabulary of logits at every step.
@@ -197,20 +277,32 @@ class _Scheduler:
     It learns nothing from one call for the next, so a resumed run makes the same batches.
     """
 
-    def __init__(self, policy: Policy, rows: Sequence[_Row], limits: Limits, budget: int) -> None:
-        self._decoder = policy.decoder(budget)
-        self._end_tokens, self._limits, self._budget = policy.end_token_ids, limits, budget
+    def __init__(
+        self,
+        policy: Policy,
+        decoder: TreeDecoder | PlainDecoder,
+        rows: Sequence[_Row],
+        budget: int,
+        turn: int | None = None,
+    ) -> None:
+        """Given the number of a `turn` in a hold, it keeps the rows that finish."""
+        self._decoder, self._end_tokens, self._budget = decoder, policy.end_token_ids, budget
+        self._kept, self._turn = None if turn is None else decoder.kept, turn or 0
         self._most_rows = _MOST_ROWS[policy.model.device.type]
         # Equal prompts are side by side, and like ones near: by their beginnings if those are shared, or their lengths.
-        self._rows = sorted(rows, key=lambda row: (0 if policy.fast else len(row.prompt_ids), row.prompt_ids))
+        self._rows = sorted(rows, key=lambda row: (0 if policy.fast else len(row.text), row.text))
         self._waiting = deque(range(len(rows)))
         # In the order that they began. Each has drawn a token that the decoder has yet to be given.
         self._running: dict[int, _Row] = {}
         self._finished = self._finished_tokens = 0
 
     def run(self) -> None:
+        # Kept rows are given up in this order: those that a running row has gone on from, those of paused episodes,
+        # those that have had this turn, and those that wait for it. Among equals, the last to be asked for goes first.
+        self._prioritize_histories(reversed(self._waiting), math.inf)
         while self._waiting or self._running:
             if joining := self._admit():
+                self._prioritize_histories(joining, -math.inf)
                 self._draw(self._decoder.add(joining))
             while len(self._running) > 1 and self._decoder.tokens + len(self._running) > self._budget:
                 # It keeps its tokens, and reads them as part of its prompt when it begins again.
@@ -228,17 +320,23 @@ class _Scheduler:
         places = self._most_rows - len(self._running)
         if self._running and min(room / self._budget, places / self._most_rows) < _WORTH_A_PASS:
             return {}
-        numbers: list[int] = []
-        texts: list[tuple[int, ...]] = []
-        while self._waiting and len(numbers) < places:
-            row = self._rows[self._waiting[0]]
-            room -= self._decoder.cost(row.text, texts) + self._expected_growth(row)
-            if room < 0 and self._running:
+        joining: dict[int, tuple[int, ...]] = {}
+        for number, cost in zip(
+            self._waiting, self._decoder.costs(self._rows[each].text for each in self._waiting), strict=True
+        ):
+            row = self._rows[number]
+            room -= cost + self._expected_growth(row)
+            if len(joining) == places or (room < 0 and self._running):
                 break
-            numbers.append(self._waiting.popleft())
-            texts.append(row.text)
-            self._running[numbers[-1]] = row
-        return dict(zip(numbers, texts, strict=True))
+            joining[number], self._running[number] = row.text, row
+        for _ in joining:
+            self._waiting.popleft()
+        return joining
+
+    def _prioritize_histories(self, numbers: Iterable[int], level: float) -> None:
+        if self._kept:
+            for number in numbers:
+                self._kept.prioritize(self._rows[number].history, (level, -number))
 
     def _expected_growth(self, row: _Row) -> float:
         usual = max(_LEAST_GUESS, self._finished_tokens / self._finished) if self._finished else _FIRST_GUESS
@@ -247,15 +345,17 @@ class _Scheduler:
 
     def _draw(self, found: NextLogits) -> None:
         """Give each of these rows its next token, and let go of those that it finishes."""
-        alike: dict[tuple[Shaping, bool], list[int]] = defaultdict(list)
+        alike: dict[tuple[float, int | None, float, bool], list[int]] = defaultdict(list)
         for number in found.index_of_row:
             row = self._rows[number]
-            alike[row.shaping, len(row.ids) >= row.limits.min_new_tokens].append(number)
+            may_stop = len(row.ids) >= row.limits.min_new_tokens
+            alike[row.request.temperature, row.request.top_k, row.request.top_p, may_stop].append(number)
         finished = []
-        for (shaping, may_stop), numbers in alike.items():
+        for (temperature, top_k, top_p, may_stop), numbers in alike.items():
             index = [found.index_of_row[number] for number in numbers]
             uniforms = [self._rows[number].rng.random() for number in numbers]
-            drawn = choose_tokens(found.logits, index, uniforms, shaping, banned=() if may_stop else self._end_tokens)
+            banned = () if may_stop else self._end_tokens
+            drawn = choose_tokens(found.logits, index, uniforms, temperature, top_k, top_p, banned)
             for number, token, logprob in zip(numbers, *drawn, strict=True):
                 row = self._rows[number]
                 row.ids.append(token)
@@ -263,6 +363,10 @@ class _Scheduler:
                 row.stop_reason = row.stopping.reason(row.ids)
                 if row.stop_reason != "length" or len(row.ids) == row.limits.max_new_tokens:
                     finished.append(number)
-        self._finished += len(finished)
-        self._finished_tokens += sum(len(self._running.pop(number).ids) for number in finished)
+        for number in finished:
+            row = self._running.pop(number)
+            self._finished += 1
+            self._finished_tokens += len(row.ids)
+            if self._kept:
+                self._kept.keep(number, row.text, (self._turn, -row.place))
         self._decoder.drop(finished)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -13,15 +12,14 @@ from verigrad.util.errors import DivergedError
 _STRETCH = 128
 
 
-class Shaping(NamedTuple):
-    # Zero takes the likeliest token.
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float = 1.0
-
-
 def choose_tokens(
-    logits: torch.Tensor, index: Sequence[int], uniforms: Sequence[float], shaping: Shaping, banned: Collection[int]
+    logits: torch.Tensor,
+    index: Sequence[int],
+    uniforms: Sequence[float],
+    temperature: float,
+    top_k: int | None,
+    top_p: float,
+    banned: Collection[int],
 ) -> tuple[list[int], list[float]]:
     """A token and its log-probability for each of B rows, where row b reads `logits[index[b]]`.
 
@@ -32,14 +30,14 @@ def choose_tokens(
     inverse = on_device([used[number] for number in index], device)
     if len(used) < len(logits):
         logits = logits[on_device(list(used), device)]
-    logprobs = allowed = tempered(logits.float(), shaping.temperature or 1.0)
+    logprobs = allowed = tempered(logits.float(), temperature or 1.0)
     if banned:
         allowed = logprobs.index_fill(1, on_device(list(banned), device), -torch.inf)
-    if shaping.temperature == 0:
+    if temperature == 0:
         tokens = allowed.argmax(-1)[inverse]
     else:
         probabilities = allowed.softmax(-1) if banned else allowed.exp()
-        tokens = _invert(_truncate(probabilities, shaping.top_k, shaping.top_p), inverse, uniforms)
+        tokens = _invert(_truncate(probabilities, top_k, top_p), inverse, uniforms)
     tokens = tokens.clamp(max=logits.shape[-1] - 1)
     # The one time in a step that the host waits for a GPU.
     chosen, found = torch.stack([tokens.double(), logprobs[inverse, tokens].double()]).tolist()

@@ -1,5 +1,6 @@
 """What the ranks other than the first do: their share of each job that it announces."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from verigrad.model.micro_batches import ask_for_logprobs
@@ -14,13 +15,22 @@ from verigrad.util import ranks
 
 def follow() -> Any:
     """Returns what the leader's work came to."""
+    hold = ExitStack()
     while True:
-        match ranks.next_job():
+        job, arguments = ranks.next_job()
+        # A leader that met an error in a hold has not said that it is over.
+        if job not in ("turn", "forget", "score"):
+            hold.close()
+        match job, arguments:
             case "load", [settings, examples]:
                 runtime = TextRuntime(TextPipeline.model_validate(settings), TEXT_STAGES, examples)
                 learner = runtime.learner
-            case "sample", [requests, [longest, shortest, stop]]:
-                asked = [Request(tuple(prompt), *rest) for prompt, *rest in requests]
+            case "hold", []:
+                hold.enter_context(runtime.sampler.engine.holding())
+            case "forget", [texts]:
+                runtime.sampler.engine.forget(texts)
+            case "sample" | "turn", [requests, [longest, shortest, stop]]:
+                asked = [Request(**each | {"prompt_ids": tuple(each["prompt_ids"])}) for each in requests]
                 runtime.sampler.engine.sample(asked, Limits(longest, shortest, tuple(stop)))
             case "score", [rows, temperature]:
                 ask_for_logprobs(learner.policy, [Exchange(*row) for row in rows], temperature, learner.budget)

@@ -1,6 +1,6 @@
 """The local sampler's key-value cache: a pool of slots, of which rows share some and give back all when they finish."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,10 @@ class SlotCache:
         """The pool grows past `usual_size` only as far as it must."""
         self._device, self._usual_size = device, usual_size
         self._free: list[int] = []
+        # For each slot, how many running rows have it, and how many finished rows that are kept.
         self._users = np.zeros(0, dtype=np.int64)
+        self._keepers = np.zeros(0, dtype=np.int64)
+        self._in_use = 0
         self.paths: dict[int, list[int]] = {}
         # The paths again, on the device, so that a step sends it only what is new. Each row has a line.
         self._table = torch.zeros(0, 0, dtype=torch.long, device=device)
@@ -36,29 +39,45 @@ class SlotCache:
         self.cache: Any = Cache(layer_class_to_replicate=partial(_PooledLayer, self._next))  # type: ignore[arg-type]
 
     def __len__(self) -> int:
-        """The slots in use."""
+        """The slots of running rows."""
+        return self._in_use
+
+    @property
+    def filled(self) -> int:
+        """Those, and the slots that are only kept."""
         return len(self._users) - len(self._free)
 
     def take(self, count: int) -> list[int]:
         """Free slots, for the caller to put on paths."""
         if count > len(self._free):
-            size, needed = len(self._users), len(self) + count
+            size, needed = len(self._users), self.filled + count
             grown = int(needed * _GROWTH)
             self._next.capacity = min(grown, self._usual_size) if needed <= self._usual_size else needed + needed // 8
             self._free = [*reversed(range(size, self._next.capacity)), *self._free]
             self._users = np.pad(self._users, (0, self._next.capacity - size))
+            self._keepers = np.pad(self._keepers, (0, self._next.capacity - size))
         return [self._free.pop() for _ in range(count)]
 
-    def begin(self, paths: dict[int, list[int]]) -> None:
-        """Add rows, with the paths of their texts so far."""
-        self._make_room(len(self.paths) + len(paths), max(map(len, paths.values())))
+    def begin(self, rows: Collection[int]) -> None:
+        """Add rows, with empty paths."""
+        self._make_room(len(self.paths) + len(rows), 0)
         unused = sorted(set(range(len(self._table))) - set(self._lines.values()))
-        for line, (row, path) in zip(unused, paths.items(), strict=False):
-            self.paths[row], self._lines[row] = path, line
-            self._users[path] += 1
-            self._table[line, : len(path)] = on_device(path, self._device)
+        for line, row in zip(unused, rows, strict=False):
+            self.paths[row], self._lines[row] = [], line
+
+    def append(self, slots_of_row: Mapping[int, np.ndarray]) -> None:
+        """Put any number of slots on each row's path. Other rows may have them already."""
+        self._make_room(len(self.paths), max(len(self.paths[row]) + len(own) for row, own in slots_of_row.items()))
+        for row, slots in slots_of_row.items():
+            if len(slots):
+                start = len(self.paths[row])
+                self._table[self._lines[row], start : start + len(slots)] = on_device(slots, self._device)
+                self.paths[row] += slots.tolist()
+                self._in_use += int(np.count_nonzero(self._users[slots] == 0))
+                self._users[slots] += 1
 
     def extend(self, slot_of_row: dict[int, int]) -> None:
+        """Put one new slot on each row's path."""
         places = [(self._lines[row], len(self.paths[row]), slot) for row, slot in slot_of_row.items()]
         self._make_room(len(self.paths), max(position for _, position, _ in places) + 1)
         lines, positions, slots = on_device(places, self._device).T
@@ -66,13 +85,28 @@ class SlotCache:
         for row, slot in slot_of_row.items():
             self.paths[row].append(slot)
             self._users[slot] += 1
+        self._in_use += len(set(slot_of_row.values()))
 
     def drop(self, rows: Iterable[int]) -> None:
         for row in rows:
             del self._lines[row]
             path = np.array(self.paths.pop(row))
             self._users[path] -= 1
-            self._free += path[self._users[path] == 0][::-1].tolist()
+            self._in_use -= int(np.count_nonzero(self._users[path] == 0))
+            self._free_unclaimed(path)
+
+    def keep(self, row: int) -> np.ndarray:
+        """A row's path, whose slots stay filled after it is dropped, until they are released."""
+        path = np.array(self.paths[row])
+        self._keepers[path] += 1
+        return path
+
+    def release(self, path: np.ndarray) -> None:
+        self._keepers[path] -= 1
+        self._free_unclaimed(path)
+
+    def _free_unclaimed(self, path: np.ndarray) -> None:
+        self._free += path[self._users[path] + self._keepers[path] == 0][::-1].tolist()
 
     def _make_room(self, rows: int, length: int) -> None:
         lines, columns = self._table.shape

@@ -1,11 +1,13 @@
 """Token sequences stored once per shared prefix, and the chains in which attention sees them."""
 
+import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-_ROOT = -1
+_NO_STEM = np.zeros(0, dtype=np.int64)
 
 
 class Chain(NamedTuple):
@@ -24,22 +26,26 @@ class PrefixTree:
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self._chains: list[Chain] = []
-        self._children: dict[tuple[int, int], int] = {}
+        self._children: dict[tuple[int | None, int], int] = {}
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def add(self, tokens: Iterable[int]) -> list[int]:
-        """The nodes of a sequence, made where they are missing."""
-        path, node, known = [], _ROOT, len(self)
-        for position, token in enumerate(tokens):
+    def add(self, tokens: Iterable[int], stem: np.ndarray = _NO_STEM) -> list[int]:
+        """The nodes of a sequence, made where they are missing.
+
+        It may go on from a `stem` of tokens that are not in the tree. The caller gives those negative numbers.
+        """
+        path, known = [], len(self)
+        node = int(stem[-1]) if len(stem) else None
+        for position, token in enumerate(tokens, len(stem)):
             node = self._children.setdefault((node, token), len(self.tokens))
             if node == len(self.tokens):
                 self.tokens.append(token)
                 self.positions.append(position)
             path.append(node)
         if len(self) > known:
-            self._chains.append(Chain(np.array(path), len(self) - known))
+            self._chains.append(Chain(np.concatenate([stem, path]), len(self) - known))
         return path
 
     def chains(self, start: int, stop: int) -> list[Chain]:
@@ -55,6 +61,5 @@ class PrefixTree:
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """How many leading tokens two sequences have in common."""
-    return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
+    differences = itertools.compress(itertools.count(), map(operator.ne, first, second))
+    return next(differences, min(len(first), len(second)))

@@ -13,6 +13,8 @@ import torch
 
 from verigrad.config.text_settings import TextSettings
 from verigrad.model.architecture import auto_class_for, cached_values_a_token, has_experts
+from verigrad.model.budgets import total_memory
+from verigrad.model.policy import context_length_of
 from verigrad.util.errors import InputError
 
 _GIB = 2**30
@@ -26,6 +28,9 @@ _LEAST_PROMPT_TOKENS = 1024
 # How much of the memory that the weights leave may go to caches. A trainer needs the rest for its activations.
 _SHARE_BESIDE_TRAINER = 0.5
 _SHARE_ALONE = 0.9
+_CPU_CACHE_BYTES = _GIB
+# vLLM keeps some of a cache back.
+_WITH_RESERVE = 1.125
 _ATTENTION_ALONE = {"full_attention", "sliding_attention", "chunked_attention"}
 _ASK_CUDA = "import torch; print([list(torch.cuda.mem_get_info(n)) for n in range(torch.cuda.device_count())])"
 
@@ -38,6 +43,7 @@ class ModelSize(NamedTuple):
     # Whether some layers keep a state for each sequence, which vLLM pads to sizes of its own.
     is_hybrid: bool
     has_experts: bool
+    context: int | None
 
     @classmethod
     def of(cls, config: Any, dtype: str) -> "ModelSize":
@@ -48,7 +54,12 @@ class ModelSize(NamedTuple):
         cached = cached_values_a_token(model)
         is_hybrid = not cached or bool(set(getattr(text, "layer_types", None) or ()) - _ATTENTION_ALONE)
         return cls(
-            model.num_parameters() * value_bytes, cached * value_bytes, text.vocab_size, is_hybrid, has_experts(model)
+            model.num_parameters() * value_bytes,
+            cached * value_bytes,
+            text.vocab_size,
+            is_hybrid,
+            has_experts(model),
+            context_length_of(config),
         )
 
     def without_cache(self, sequences: int = _MOST_SEQUENCES, gpus: int = 1) -> int:
@@ -78,7 +89,7 @@ def memory_options(
     """
     model, tenants = demand.model, Counter(gpu for gpus in placement for gpu in gpus)
     memory = measure_gpus(list(tenants))
-    sequences, tokens, longest = _batch(config, max(demand.longest_prompt, _LEAST_PROMPT_TOKENS))
+    sequences, tokens, longest = _batch(config, demand)
     fixed = model.without_cache(sequences, len(placement[0]))
 
     room = {}
@@ -91,7 +102,7 @@ def memory_options(
                 f"sampler.vllm: GPU {gpu} has {memory[gpu].free / _GIB:.1f} GiB free, which is too little for "
                 f"{count} x {fixed / _GIB:.1f} GiB of vLLM's weights and workspace, a cache of {longest:,} tokens"
                 f"{' and training' if is_shared else ''}. Give vLLM other or more GPUs in sampler.vllm.gpus, or its "
-                "share in sampler.vllm.gpu_memory, or set sampler.name: local."
+                f"share in sampler.vllm.gpu_memory, or set sampler.name: local.{_advice_on_episodes(config)}"
             )
 
     options = []
@@ -106,15 +117,50 @@ def memory_options(
     return options
 
 
-def _batch(config: TextSettings, prompt: int) -> tuple[int, int, int]:
+def cpu_cache_bytes(config: TextSettings, demand: Demand) -> int:
+    """The cache of a server on the CPU. vLLM takes no text longer than its cache, so a whole episode must fit."""
+    if not config.has_turns:
+        return _CPU_CACHE_BYTES
+    _, _, longest = _batch(config, demand)
+    needed = int(_WITH_RESERVE * longest * demand.model.cache_a_token)
+    is_given = any(word.startswith("--kv-cache-memory") for word in config.sampler.vllm.arguments)
+    if not is_given and needed * config.sampler.vllm.servers > _SHARE_BESIDE_TRAINER * total_memory(
+        torch.device("cpu")
+    ):
+        raise InputError(
+            f"sampler.vllm: a server needs a cache of {needed / _GIB:.1f} GiB for an episode of {longest:,} tokens, "
+            f"and the servers may take only half of this machine's memory.{_advice_on_episodes(config)}"
+        )
+    return max(_CPU_CACHE_BYTES, needed)
+
+
+def _advice_on_episodes(config: TextSettings) -> str:
+    return (
+        " A lower episodes.max_tokens needs less. Without it, an episode may fill the model's context."
+        if config.has_turns
+        else ""
+    )
+
+
+def _after_prompt(config: TextSettings, prompt: int, context: int | None) -> int:
+    """The most tokens that may follow a prompt, in all turns."""
+    if not config.has_turns:
+        return config.sampler.max_new_tokens
+    limits = [config.episodes.max_tokens, context and max(context - prompt, config.sampler.max_new_tokens)]
+    # With neither, what the model is told is taken to be as long as what it says.
+    return min(filter(None, limits), default=2 * config.most_own_tokens)
+
+
+def _batch(config: TextSettings, demand: Demand) -> tuple[int, int, int]:
     """The most sequences that a server decodes at once, the tokens that they may come to, and the longest text."""
     vllm, phases = config.sampler.vllm, config.by_phase.values()
+    prompt, context = max(demand.longest_prompt, _LEAST_PROMPT_TOKENS), demand.model.context
     # As groups, the answers in a group, and the tokens in an answer.
     batches = [
-        (each.groups_a_round, each.samples_a_draw // each.groups_a_round, each.sampler.max_new_tokens)
+        (each.groups_a_round, each.samples_a_draw // each.groups_a_round, _after_prompt(each, prompt, context))
         for each in phases
     ]
-    batches += [(each.evaluation.size, each.evaluation.k, each.sampler.max_new_tokens) for each in phases]
+    batches += [(each.evaluation.size, each.evaluation.k, _after_prompt(each, prompt, context)) for each in phases]
     if config.benchmarks.sets:
         batches.append((vllm.concurrency * vllm.servers, 1, config.benchmarks.max_new_tokens))
     most_sequences = most_tokens = 0

@@ -12,13 +12,12 @@ from pathlib import Path
 from verigrad.config.text_settings import TextSettings, Vllm
 from verigrad.model.device import allotted_gpus
 from verigrad.model.vllm.discovery import require_vllm
-from verigrad.model.vllm.gpu_memory import Demand, memory_options
+from verigrad.model.vllm.gpu_memory import Demand, cpu_cache_bytes, memory_options
 from verigrad.util import ranks
 from verigrad.util.errors import InputError
 from verigrad.util.processes import ChildProcess
 
 _ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_CPU_CACHE_BYTES = 2**30
 # A Unix socket's path may have 107 bytes. vLLM's names for them take 37, and that of their folder 18.
 _LONGEST_TEMPORARY_FOLDER = 52
 # It shares the cores with the trainer, so it needs no worker process that is bound to some of them.
@@ -113,7 +112,8 @@ def own_processes(
             raise InputError(
                 "sampler.name: on a CPU, vLLM takes no adapter for a mixture of experts. Use the local sampler."
             )
-        command += ["--enforce-eager", "--block-size", "32", "--kv-cache-memory-bytes", str(_CPU_CACHE_BYTES)]
+        command += ["--enforce-eager", "--block-size", "32"]
+        command += ["--kv-cache-memory-bytes", str(cpu_cache_bytes(config, demand))]
         # On a CPU, vLLM dies when it splits the prompt of a request that has a seed.
         command += ["--no-enable-chunked-prefill"]
         if demand.model.is_hybrid:

@@ -7,7 +7,7 @@ import tempfile
 import uuid
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import chain
@@ -26,7 +26,7 @@ from verigrad.model.vllm.adapter_probe import AdapterProbe, growing_adapters, ra
 from verigrad.model.vllm.client import Server, Snapshots, as_body, as_completion
 from verigrad.model.vllm.gpu_memory import Demand, ModelSize
 from verigrad.model.vllm.own_server import own_processes
-from verigrad.model.vllm.pool import Answer, Answers, Pool
+from verigrad.model.vllm.pool import Answer, Answers, Hold, Pool
 from verigrad.types import Completion, Exchange, Weights
 from verigrad.util.errors import RunError
 from verigrad.util.hashing import digest
@@ -54,6 +54,7 @@ class Pending(NamedTuple):
     weights: Weights | None
     # A server's log-probabilities are those after truncation, so untruncated probes are compared in their place.
     probes: Sequence[Request]
+    hold: Hold
     answers: Future[Answers]
 
 
@@ -71,30 +72,53 @@ class VllmSampler:
         self._budget = TokenBudget(tokens, "training.micro_batch_tokens", can_retry=not policy.is_sharded)
         self._engine: tuple[Snapshots, Pool] | None = None
         self._is_adapter_proven = False
+        self._is_holding = False
+        # The latest turn of the hold.
+        self._turn: Pending | None = None
         self._started = contextlib.ExitStack()
         weakref.finalize(self, self._started.close)
 
     def sample(self, requests: Sequence[Request], limits: Limits) -> list[list[Completion]]:
-        return self.collect(self._submit(requests, limits, None)) if requests else []
+        if not requests:
+            return []
+        if not self._is_holding:
+            return self.collect(self._submit(requests, limits))
+        groups = {number: request.group for number, request in enumerate(requests) if request.group is not None}
+        self._turn = self._submit(requests, limits, self._turn.hold if self._turn else None, groups)
+        return self.collect(self._turn)
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
-        yield
+        if self._is_holding:
+            yield
+            return
+        self._is_holding = True
+        try:
+            yield
+            # A server that was restarted between turns has no adapter and says so, but has whole weights of its own.
+            if self._turn and self._settings.urls and not self._policy.has_adapter:
+                self._check_again(self._turn)
+        finally:
+            self._is_holding, self._turn = False, None
 
     def forget(self, texts: Iterable[Sequence[int]]) -> None:
         """A server gives up what it has not used for longest."""
 
     def begin(self, requests: Sequence[Request], limits: Limits) -> Pending:
         """Start sampling, and return at once. The policy may be trained before `collect`."""
-        return self._submit(requests, limits, self._policy.weights())
+        return self._submit(requests, limits)._replace(weights=self._policy.weights())
 
     def collect(self, pending: Pending) -> list[list[Completion]]:
         policy, answers, brief = self._policy, pending.answers.result(), self._probe_limits(pending.limits)
         groups = self._groups(pending.requests, pending.limits, answers.to_requests)
         probed = [group for own in answers.to_probes for group in self._groups(pending.probes, brief, own)]
         with policy.using(pending.weights) if pending.weights else contextlib.nullcontext():
-            self._refuse_disagreement(probed or groups)
-            if not probed:
+            unchecked = [
+                each for each in (probed if pending.probes else groups) if each.url not in pending.hold.checked
+            ]
+            self._refuse_disagreement(unchecked)
+            pending.hold.checked.update(group.url for group in unchecked)
+            if not pending.probes:
                 return [group.completions for group in groups]
             sampled = [(group.request, each.ids) for group in groups for each in group.completions]
             logprobs = iter(self._trainers_logprobs(sampled))
@@ -104,7 +128,13 @@ class VllmSampler:
         self._started.close()
         self._engine = None
 
-    def _submit(self, requests: Sequence[Request], limits: Limits, weights: Weights | None) -> Pending:
+    def _submit(
+        self,
+        requests: Sequence[Request],
+        limits: Limits,
+        hold: Hold | None = None,
+        groups: Mapping[int, int] | None = None,
+    ) -> Pending:
         self._engine = self._engine or self._open(max(len(request.prompt_ids) for request in requests))
         snapshots, pool = self._engine
         if self._policy.has_adapter and not self._is_adapter_proven:
@@ -112,13 +142,24 @@ class VllmSampler:
             self._is_adapter_proven = True
         probes = []
         if limits.min_new_tokens or any(request.top_k or request.top_p < 1 for request in requests):
-            probes = [replace(request, count=1, top_k=None, top_p=1.0) for request in requests[:_PROBES_A_SERVER]]
+            probes = list(map(_as_probe, requests[:_PROBES_A_SERVER]))
         ends = self._policy.end_token_ids
         # A server would end an answer at a stop text inside a thought. `as_completion` cuts it at the right one.
         on_server = replace(limits, stop=()) if template_of(self._policy.tokenizer).marks else limits
         bodies = [as_body(request, on_server, ends) for request in requests]
         probing = [as_body(probe, self._probe_limits(limits), ends) for probe in probes]
-        return Pending(requests, limits, weights, probes, pool.submit(snapshots.of(self._policy), bodies, probing))
+        hold = hold or Hold(snapshots.of(self._policy))
+        return Pending(requests, limits, None, probes, hold, pool.submit(hold, bodies, probing, groups))
+
+    def _check_again(self, turn: Pending) -> None:
+        """Raise unless every server still has the hold's weights."""
+        assert self._engine
+        _, pool = self._engine
+        probe, brief = _as_probe(turn.requests[0]), self._probe_limits(turn.limits)
+        body = as_body(probe, brief, self._policy.end_token_ids)
+        turn.hold.checked.clear()
+        answers = list(chain(*pool.submit(turn.hold, [body], [body]).result().to_probes))
+        self._refuse_disagreement(self._groups([probe] * len(answers), brief, answers))
 
     def _prove_adapter(self, snapshots: Snapshots, pool: Pool, prompt: tuple[int, ...]) -> None:
         """Raise unless a large adapter changes each server's log-probabilities as it changes the trainer's."""
@@ -133,7 +174,7 @@ class VllmSampler:
         for adapter in growing_adapters(policy):
             with policy.using(adapter):
                 snapshot = snapshots.of(policy)
-            answers = list(chain(*pool.submit(snapshot, [body], [body]).result().to_probes))
+            answers = list(chain(*pool.submit(Hold(snapshot), [body], [body]).result().to_probes))
             probes = []
             for group in self._groups([request] * len(answers), limits, answers):
                 served = [value for each in group.completions for value in each.logprobs]
@@ -151,7 +192,7 @@ class VllmSampler:
 
     def _groups(self, requests: Sequence[Request], limits: Limits, answers: Sequence[Answer]) -> list[_Group]:
         def ending(request: Request) -> StoppingCriteria:
-            return StoppingCriteria(self._policy, limits.within(request.room), request.prompt_ids)
+            return StoppingCriteria(self._policy, limits.within(request.room), request.latest_ids)
 
         return [
             _Group(answer.url, request, [as_completion(choice, ending(request)) for choice in answer.choices])
@@ -221,3 +262,7 @@ class VllmSampler:
         trained = sum(parameter.numel() for parameter in self._policy.parameters.values())
         growth = trained * OPTIMIZER_COPIES * BYTES_A_COPY
         return Demand(ModelSize.of(self._policy.model.config, dtype), longest_prompt, growth)
+
+
+def _as_probe(request: Request) -> Request:
+    return replace(request, count=1, top_k=None, top_p=1.0)
