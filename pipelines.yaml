@@ -146,6 +146,39 @@ pipelines:
       all-tasks:
         rounds: 4
 
+  # Questions that take one or two calls of a tool. See docs/tutorial-agent.md.
+  agent:
+    seed: 0
+    rounds: 20
+    model:
+      name: HuggingFaceTB/SmolLM2-135M-Instruct
+    tasks:
+      sources: examples/tasks/directory.py:question
+      levels: [1]
+    episodes:
+      environment: examples/tasks/directory.py:Directory
+      examples: examples/tasks/directory_examples.jsonl
+      max_turns: 4
+    reward:
+      verifiers: exact
+    sampler:
+      name: local
+      max_new_tokens: 12
+      stop: ["\n"]
+    algorithm:
+      name: grpo
+      group_size: 8
+      beta: 0
+    training:
+      prompts_per_round: 16
+      minibatches: 4
+      learning_rate: 5e-4
+    evaluation:
+      size: 300
+      validation_size: 96
+      every: 5
+      k: 1
+
   # A pipeline with an environment trains a small network to act in it. See docs/control.md.
   sa-ppo:
     rounds: 40

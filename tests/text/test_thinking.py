@@ -19,8 +19,9 @@ from verigrad.envs.sources.mix import task_source
 from verigrad.model.sampler import Limits, LocalSampler, Request
 from verigrad.model.vllm.remote import VllmSampler
 from verigrad.problems.verifiers.verdict import Answer
+from verigrad.text.actor import Actor
 from verigrad.text.checks.reward_quality import check_verifiers
-from verigrad.text.runtime import Actor, TextRuntime
+from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
 from verigrad.text.stages import TEXT_STAGES as STAGES
 from verigrad.text.stages import judged_groups

@@ -54,7 +54,7 @@ class Dpo(Algorithm):
             for better, worse in match_by_reward([episode.shaped_reward for episode in shaped]):
                 chosen, rejected = shaped[better], shaped[worse]
                 sides = (renderer.split(side.completion or "") for side in (chosen, rejected))
-                has_text = all(side.text.strip() or side.thoughts for side in sides)
+                has_text = all(side.text.strip() or side.thoughts for side in sides) or bool(chosen.transcript)
                 is_usable = has_text and chosen.completion_ids != rejected.completion_ids
                 pair = next(numbers)
                 shaped[better] = replace(chosen, pair=pair, advantage=1.0, in_loss=is_usable)

@@ -16,7 +16,7 @@ from verigrad.algorithms.batch import MicroBatch
 from verigrad.algorithms.grpo import Grpo
 from verigrad.config.text_settings import TextSettings
 from verigrad.config.values import Count, Fraction, Number, Positive, Section, holding
-from verigrad.model.plain_calls import transcript_text
+from verigrad.model.plain_calls import transcript_text, whole_text
 from verigrad.problems.verifiers.verdict import CUT_OFF_THOUGHT
 from verigrad.types import FAILURES, AggregationMode, Episode, Message, Metric, Stats, Task
 
@@ -88,7 +88,7 @@ def hints_for(group: Sequence[Episode], settings: Reprompt) -> list[Hints | None
     found: list[Hints | None] = []
     for episode in group:
         peers = (peer for peer in successes if peer is not episode or not settings.exclude_self)
-        solution = next((peer.completion for peer in peers), None)
+        solution = next((whole_text(peer.completion, peer.transcript) for peer in peers), None)
         if solution and settings.remove_thinking:
             solution = _THINKING.sub("", solution)
         verdict = episode.judged
@@ -96,7 +96,9 @@ def hints_for(group: Sequence[Episode], settings: Reprompt) -> list[Hints | None
         feedback = verdict.feedback if is_wanted and (verdict.feedback or "").strip() else None
         # An answer that no reward applies to is not trained on.
         is_blank = verdict.reward is None or (solution is None and feedback is None)
-        found.append(None if is_blank else Hints(solution, feedback, episode.completion or ""))
+        found.append(
+            None if is_blank else Hints(solution, feedback, whole_text(episode.completion, episode.transcript))
+        )
     return found
 
 

@@ -116,11 +116,13 @@ def print_prompts(name: str, count: int, overrides: list[str], *, continual: boo
     else:
         examples = draw_split(config, "examples").to_pylist()
 
+    from verigrad.envs.episodes.worlds import describe
     from verigrad.model.loading import load_tokenizer
     from verigrad.model.renderer import Renderer
     from verigrad.text.task_stream import TaskStream
 
-    renderer, stream = Renderer(config, examples, *load_tokenizer(config.model)), TaskStream(config, examples)
+    renderer = Renderer(config, examples, *load_tokenizer(config.model), tools=describe(config).tools)
+    stream = TaskStream(config, examples)
     tasks = (task for number in itertools.count(1) for task in stream.draw(number, 0, renderer))
     for task in itertools.islice(tasks, count):
         ids = renderer.prompt_ids(task)

@@ -47,6 +47,7 @@ class Replay:
 
     def rollout(self) -> tuple[pa.Table, pa.Table]:
         self._go_to(self._number - 1)
+        self._plan.kind.answer_as_stored(self._runtime, self._stored("rollouts"))
         return self._stored("rollouts"), pa.concat_tables(self._stages.roll_out(self._runtime, d) for d in self._draws)
 
     def verify(self) -> tuple[pa.Table, pa.Table]:
@@ -73,6 +74,7 @@ class Replay:
             every = self._plan.config.evaluation.every
             raise InputError(f"--round {self._number}: that round did not validate. evaluation.every is {every}.")
         self._go_to(self._number)
+        self._plan.kind.answer_as_stored(self._runtime, self._stored("evaluation"))
         tasks = read_table(self._folder.split("validation"), "split")
         return self._stored("evaluation"), self._stages.evaluate(self._runtime, self._number, tasks, "current", 0)
 

@@ -113,6 +113,9 @@ class Kind(ABC):
     def refuse_long_prompts(self, runtime: Any, holdout: pa.Table) -> None:  # noqa: B027 - a kind may have no prompts
         """Raise if something that is to be scored does not fit. After training, the cure might cost its rounds."""
 
+    def answer_as_stored(self, runtime: Any, stored: pa.Table) -> None:  # noqa: B027 - a kind may have no tools
+        """For a replay: have what these episodes were told stand in for the tools, which may have side effects."""
+
     @abstractmethod
     def round_metrics(self, phase: str | None, drawn: Mapping[str, pa.Table], batch: pa.Table) -> Row:
         """The figures of a round's samples. `budget_used` is this round's part of it."""

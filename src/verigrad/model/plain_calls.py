@@ -55,6 +55,11 @@ def transcript_text(transcript: Sequence[Message]) -> str:
     return "\n".join(filter(None, lines))
 
 
+def whole_text(completion: str | None, transcript: str | None) -> str:
+    """All that followed an episode's prompt, from its columns of these names."""
+    return transcript_text(json.loads(transcript)) if transcript else completion or ""
+
+
 def describe_tools(tools: Tools) -> str:
     """What a system message says of the tools."""
     lines = [f"To use a tool, write a line such as {CALL} name(arguments)", "Tools:"]

@@ -171,6 +171,11 @@ class TextKind(Kind):
 
         refuse_long_prompts(runtime, holdout)
 
+    def answer_as_stored(self, runtime: TextRuntime, stored: pa.Table) -> None:
+        # A validation has one greedy answer a task, in the order of its groups.
+        rows = enumerate(stored.to_pylist())
+        runtime.player.recorded = {(row.get("group", number), row["sample"]): row for number, row in rows}
+
     def round_metrics(self, phase: str | None, drawn: Mapping[str, pa.Table], batch: pa.Table) -> Row:
         from verigrad.text.stages import sampling_metrics
 

@@ -13,8 +13,9 @@ from verigrad.model.micro_batches import micro_batches_for
 from verigrad.model.renderer import PromptTooLongError
 from verigrad.model.sampler import LocalSampler, Request
 from verigrad.store.tables import make_table
+from verigrad.text.actor import Actor
 from verigrad.text.evaluation.scores import as_perturbed
-from verigrad.text.runtime import Actor, TextRuntime
+from verigrad.text.runtime import TextRuntime
 from verigrad.types import Exchange, Row
 from verigrad.util.hashing import derive_seed
 

@@ -1,61 +1,35 @@
-"""What stays in memory from stage to stage: a task stream, a renderer, a sampler, a judge and a learner."""
+"""What stays in memory from stage to stage: a task stream, a renderer, a sampler, a player, a judge and a learner."""
 
 import copy
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Self
 
 from verigrad.algorithms.learner import Learner
 from verigrad.algorithms.registry import blaming
 from verigrad.config.text_settings import TextSettings
+from verigrad.envs.episodes.worlds import describe
 from verigrad.envs.rewards.judge import Judge
 from verigrad.loop.runtime import Stages
 from verigrad.model.budgets import batch_tokens
 from verigrad.model.loading import load_policy
 from verigrad.model.renderer import Renderer
-from verigrad.model.sampler import LocalSampler, Request, Sampler
+from verigrad.model.sampler import LocalSampler, Request
 from verigrad.model.vllm.discovery import with_chosen_sampler
-from verigrad.model.vllm.remote import Pending, VllmSampler
+from verigrad.model.vllm.remote import VllmSampler
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
+from verigrad.text.actor import Actor
+from verigrad.text.playing import Player
 from verigrad.text.settings import TextPipeline
 from verigrad.text.task_stream import TaskStream
-from verigrad.types import Completion, PhaseStart, Row, Task
+from verigrad.types import PhaseStart, Row, Task
 from verigrad.util import ranks
 from verigrad.util.hashing import derive_seed
 
 logger = logging.getLogger(__name__)
-
-# How many answers a row of the `tasks` table gets after its prompt, how they are drawn, and from which seed.
-Decoding = Callable[[Row, tuple[int, ...]], Request]
-
-
-class Actor:
-    def __init__(self, engine: Sampler, decoding: Decoding) -> None:
-        self.engine, self.decoding = engine, decoding
-        # The next round's answers, if they are being sampled already, and the version that they are sampled from.
-        self._ahead: tuple[Pending, int] | None = None
-
-    def sample(
-        self, tasks: Sequence[Row], prompts: Sequence[tuple[int, ...]], renderer: Renderer, version: int
-    ) -> tuple[list[list[Completion]], int]:
-        """Each task's answers, and the version of the policy that gave them. `version` is today's."""
-        requests = list(map(self.decoding, tasks, prompts))
-        ahead, self._ahead = self._ahead, None
-        if ahead and isinstance(self.engine, VllmSampler):
-            pending, earlier = ahead
-            # The curriculum may have changed the tasks since.
-            if pending.requests == requests:
-                return self.engine.collect(pending), earlier
-            pending.answers.cancel()
-        return self.engine.sample(requests, renderer.limits), version
-
-    def begin(self, tasks: Sequence[Row], renderer: Renderer, version: int) -> None:
-        """Have the servers sample these tasks while the policy is trained."""
-        if isinstance(self.engine, VllmSampler):
-            requests = [self.decoding(task, renderer.prompt_ids(task)) for task in tasks]
-            self._ahead = self.engine.begin(requests, renderer.limits), version
 
 
 # Not a dataclass: Prefect would walk through one, model and all, on every task call.
@@ -79,6 +53,7 @@ class TextRuntime:
         self.is_scoring = False
         self._examples, self._folder, self._read_only = examples, folder, read_only
         self.tasks = TaskStream(self.pipeline, examples, folder)
+        self._started = ExitStack()
 
     @cached_property
     def learner(self) -> Learner:
@@ -101,13 +76,23 @@ class TextRuntime:
         return Actor(LocalSampler(policy, batch_tokens(policy, config)), self._for_training)
 
     @cached_property
+    def player(self) -> Player:
+        return self._player_for(self.pipeline)
+
+    @cached_property
     def judge(self) -> Judge:
         path = self._folder and self._folder.split("validation")
         return Judge.of(self.pipeline, read_table(path, "split").to_pylist() if path and path.exists() else ())
 
     def _renderer_for(self, config: TextSettings, examples: Sequence[Task]) -> Renderer:
         policy = self.learner.policy
-        return Renderer(config, examples, policy.tokenizer, policy.context_length, policy.end_token_ids)
+        tools = describe(config).tools
+        return Renderer(config, examples, policy.tokenizer, policy.context_length, policy.end_token_ids, tools)
+
+    def _player_for(self, config: TextSettings) -> Player:
+        player = Player(config)
+        self._started.callback(player.worlds.close)
+        return player
 
     def _for_training(self, task: Row, prompt: tuple[int, ...]) -> Request:
         config, sampler = self.config, self.config.sampler
@@ -116,16 +101,16 @@ class TextRuntime:
 
     def replacing(self, **parts: object) -> Self:
         """A runtime with the same policy, and some other parts."""
-        shared = {
-            name: getattr(self, name) for name in ("judge", "learner", "renderer", "sampler") if name not in parts
-        }
+        names = ("judge", "learner", "renderer", "sampler", "player")
+        shared = {name: getattr(self, name) for name in names if name not in parts}
         other = copy.copy(self)
         vars(other).update(shared | parts)
         return other
 
     def asking(self, config: TextSettings, examples: Sequence[Task] = ()) -> Self:
-        """The same policy, with another pipeline's prompts, limits and verifiers."""
-        return self.replacing(judge=Judge.of(config), renderer=self._renderer_for(config, examples))
+        """The same policy, with another pipeline's prompts, limits, tools and verifiers."""
+        judge, renderer = Judge.of(config), self._renderer_for(config, examples)
+        return self.replacing(judge=judge, renderer=renderer, player=self._player_for(config))
 
     def prompting(self, prompts: Mapping[str, tuple[int, ...]]) -> Self:
         """The same policy, given these prompts for the tasks that have these ids."""
@@ -153,5 +138,6 @@ class TextRuntime:
             self.sampler.begin(self.tasks.draw(round_number, 0, self.renderer), self.renderer, self.learner.version)
 
     def close(self) -> None:
+        self._started.close()
         if "sampler" in vars(self):
             self.sampler.engine.close()

@@ -141,6 +141,10 @@ class TextPipeline(TextSettings):
             "embedding" in self.perturbations or any(phase.robustness for phase in self.by_phase.values())
         ):
             return {("model", "parallel"): "fsdp does not go with an attack on the embeddings"}
+        if self.sampler.overlap and self.has_turns:
+            return {
+                ("sampler", "overlap"): "an episode's turns would come from different weights, so it cannot overlap"
+            }
         if self.sampler.overlap and self.sampler.name == "local":
             return {("sampler", "overlap"): "the local sampler is the trainer's own model. It needs vLLM"}
         return {}

@@ -1,28 +1,35 @@
 """The stages of a language model's round, in the order that they run."""
 
-import logging
+import itertools
+import json
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from verigrad.algorithms.algorithm import GivenAnswers
 from verigrad.algorithms.registry import blaming
 from verigrad.loop.runtime import Stages, check_plateau, update_ema
 from verigrad.model.sampler import Request
-from verigrad.problems.verifiers.verdict import right, wrong
+from verigrad.problems.verifiers.verdict import Answer, right, wrong
 from verigrad.store.schemas import check_table
 from verigrad.store.tables import make_table
+from verigrad.text.actor import Actor, Decoding
+from verigrad.text.evaluation.episodes import episode_metrics
 from verigrad.text.evaluation.scores import is_well_formed
-from verigrad.text.runtime import Actor, Decoding, TextRuntime
+from verigrad.text.given_episodes import given_episodes
+from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
 from verigrad.types import FAILURES, Episode, Row, Task, Verdict, by_group
 from verigrad.util import ranks
-from verigrad.util.errors import InputError
+from verigrad.util.errors import InputError, RunError
 from verigrad.util.hashing import derive_seed
 from verigrad.util.rows import group_by, mean_or_none
 
-logger = logging.getLogger(__name__)
+# The share of a draw's episodes whose environment may fail to start. In a score they would count as wrong.
+_MOST_FAILED_IN_TRAINING, _MOST_FAILED_IN_SCORING = 0.5, 0.02
+_RAN_OUT = {"out_of_turns": "The episode ran out of turns.", "out_of_tokens": "The episode ran out of tokens."}
 
 
 def generate_tasks(runtime: TextRuntime, round_number: int, draw: int) -> pa.Table:
@@ -31,55 +38,74 @@ def generate_tasks(runtime: TextRuntime, round_number: int, draw: int) -> pa.Tab
 
 
 def roll_out(runtime: TextRuntime, tasks: pa.Table) -> pa.Table:
-    """Stage 2: sample a group of answers to each task, or take those that it came with."""
+    """Stage 2: play a group of episodes of each task, or take those that it came with."""
     rows, renderer, version = tasks.to_pylist(), runtime.renderer, runtime.learner.version
-    prompts = list(map(renderer.prompt_ids, rows))
     if runtime.config.algorithm.given and not runtime.is_scoring:
-        groups = [[renderer.completion_of(task, answer) for answer in task["given"]] for task in rows]
-        if early := [answer for task in rows for answer in task["given"] if renderer.stops_early(answer)]:
-            logger.warning("sampler.stop would end %d given answers too soon, such as %r.", len(early), early[0][:80])
+        episodes = given_episodes(renderer, rows, runtime.config.episodes.max_tokens, version)
     else:
-        groups, version = runtime.sampler.sample(rows, prompts, renderer, version)
-    episodes = (
-        Episode(
-            prompt,
-            completion.ids,
-            round=task["round"],
-            group=task["group"],
-            sample=sample,
-            task_id=task["id"],
-            sampler_logprobs=completion.logprobs or None,
-            stop_reason=completion.stop_reason,
-            policy_version=version,
-            completion=renderer.reply_to(prompt, completion),
-        )
-        for task, prompt, group in zip(rows, prompts, groups, strict=True)
-        for sample, completion in enumerate(group)
-    )
+        episodes = runtime.player.play(runtime.sampler, renderer, rows, version)
+        _refuse_failed_starts(episodes, _MOST_FAILED_IN_SCORING if runtime.is_scoring else _MOST_FAILED_IN_TRAINING)
     return make_table("rollouts", map(vars, episodes))
 
 
+def _refuse_failed_starts(episodes: Sequence[Episode], share: float) -> None:
+    failed = [episode for episode in episodes if episode.ending == "not_started"]
+    if len(failed) > share * len(episodes):
+        raise RunError(
+            f"The environment could not start {len(failed)} of {len(episodes)} episodes: {_cause_of(vars(failed[0]))}\n"
+            "Nothing is lost. Once it works again, run the same command to resume."
+        )
+
+
+def _cause_of(failed: Row) -> str:
+    return str(json.loads(failed["outcome"])["feedback"])
+
+
 def verify(runtime: TextRuntime, tasks: pa.Table, rollouts: pa.Table) -> pa.Table:
-    """Stage 3: give every answer a reward and feedback."""
+    """Stage 3: give every episode a reward and feedback. No tool or environment is called."""
     given = None if runtime.is_scoring else runtime.config.algorithm.given
     task_of = {task["group"]: task for task in tasks.to_pylist()}
-    rows = []
-    for number, group in group_by(
-        rollouts.drop_columns(["prompt_ids", "sampler_logprobs"]).to_pylist(), "group"
-    ).items():
-        if given and given.source != "references":
-            # These were judged where they were made. The second of a pair is its rejected side.
-            verdicts = [
-                wrong("Given as rejected.", row["completion"])
-                if given.source == "pairs" and row["sample"]
-                else right("Given as right.", row["completion"])
-                for row in group
-            ]
-        else:
-            answers = [runtime.renderer.split(row["completion"], row["completion_ids"]) for row in group]
-            verdicts = runtime.judge(task_of[number], answers)
-        rows += [row | asdict(verdict) for row, verdict in zip(group, verdicts, strict=True)]
-    return make_table("verdicts", rows)
+    stored = rollouts.drop_columns(["prompt_ids", "sampler_logprobs", "sampled"]).to_pylist()
+    rows = [row for group in group_by(stored, "group").values() for row in group]
+    settled = [_settled_verdict(row, given) for row in rows]
+    groups = group_by((row for row, verdict in zip(rows, settled, strict=True) if not verdict), "group")
+    asked = [(task_of[number], [_answer_in(runtime, row) for row in group]) for number, group in groups.items()]
+    judged = itertools.chain(*runtime.judge.many(asked)) if asked else iter(())
+    verdicts = (verdict or _with_ending(next(judged), row) for row, verdict in zip(rows, settled, strict=True))
+    return make_table("verdicts", (row | asdict(verdict) for row, verdict in zip(rows, verdicts, strict=True)))
+
+
+def _settled_verdict(row: Row, given: GivenAnswers | None) -> Verdict | None:
+    """The verdict of an episode that no verifier is asked about."""
+    if row.get("ending") == "not_started":
+        # With no reward, it is left out of its group's baseline and of the loss.
+        return Verdict(None, False, "error", f"The environment could not start: {_cause_of(row)}")
+    if given and (given.source != "references" or row.get("transcript")):
+        # These were judged where they were made. The second of a pair is its rejected side.
+        is_rejected = given.source == "pairs" and row["sample"]
+        return (
+            wrong("Given as rejected.", row["completion"])
+            if is_rejected
+            else right("Given as right.", row["completion"])
+        )
+    return None
+
+
+def _answer_in(runtime: TextRuntime, row: Row) -> Answer:
+    """An episode as verifiers see it. One whose last turn is a call has given no final answer."""
+    answer = runtime.renderer.split(row["completion"], row["completion_ids"])
+    if not row.get("transcript"):
+        return answer
+    transcript = json.loads(row["transcript"])
+    last = next(message for message in reversed(transcript) if message["role"] == "assistant")
+    text = "" if last.get("tool_calls") else answer.text
+    return answer._replace(text=text, transcript=transcript, outcome=json.loads(row["outcome"] or "null"))
+
+
+def _with_ending(verdict: Verdict, row: Row) -> Verdict:
+    if verdict.correct or row.get("ending") not in _RAN_OUT:
+        return verdict
+    return replace(verdict, feedback=f"{_RAN_OUT[row['ending']]} {verdict.feedback}".strip())
 
 
 def filter_groups(runtime: TextRuntime, tasks: pa.Table, rollouts: pa.Table, verdicts: pa.Table) -> pa.Table:
@@ -164,17 +190,21 @@ def sampling_metrics(
     config: TextPipeline, tasks: pa.Table, rollouts: pa.Table, verdicts: pa.Table, batch: pa.Table
 ) -> Row:
     """What a round's samples looked like, over all of its draws."""
-    algorithm, judged = config.algorithm, verdicts.to_pylist()
+    algorithm = config.algorithm
     groups, kept = judged_groups(tasks, rollouts, verdicts), [Episode(**row) for row in batch.to_pylist()]
     with blaming(algorithm):
         own = algorithm.describe_batch(groups, kept)
-    # The reward of an answer that was given says nothing of the model.
-    sampled = [] if algorithm.given else judged
     accepted = (each.judged.correct and each.stop_reason != "length" for group in groups for each in group)
-    tokens = len(pc.list_flatten(rollouts["completion_ids"]))
+    tokens = sum(len(episode.own_ids) for group in groups for episode in group)
+    played = episode_metrics([vars(each) for group in groups for each in group]) if not algorithm.given else {}
+    # An episode that never started has an error for its status, and is no fault of the verifier or the model.
+    started = [asdict(each.judged) for group in groups for each in group if each.ending != "not_started"]
+    # The reward of an answer that was given says nothing of the model.
+    sampled = [] if algorithm.given else started
     logprob = pc.mean(pc.list_flatten(rollouts["sampler_logprobs"])).as_py()
     return {
         **own,
+        **played,
         "groups": len(groups),
         "groups_in_batch": len(batch["group"].unique()),
         "samples": len(rollouts),
@@ -182,8 +212,8 @@ def sampling_metrics(
         "completion_tokens": tokens,
         "accepted": 0 if algorithm.given else sum(accepted),
         "masked_samples": sum(not episode.in_loss for episode in kept),
-        "verifier_errors": sum(row["status"] in FAILURES for row in judged),
-        "verifier_timeouts": sum(row["status"] == "timeout" for row in judged),
+        "verifier_errors": sum(row["status"] in FAILURES for row in started),
+        "verifier_timeouts": sum(row["status"] == "timeout" for row in started),
         "mean_reward": mean_or_none(row["reward"] for row in sampled if row["reward"] is not None),
         "accuracy": mean_or_none(row["correct"] for row in sampled),
         "well_formed": mean_or_none(map(is_well_formed, sampled)),

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
+from verigrad.model.plain_calls import whole_text
 from verigrad.report.view import RolloutFilter, escape, fenced
 from verigrad.store.parquet import read_table, read_whole_table
 from verigrad.store.run_folder import RunFolder
@@ -24,12 +25,17 @@ _OUTCOMES = {
     (True, True): "Still right",
 }
 _FROM_TASK = ("category", "difficulty", "question", "answer")
+_OF_EPISODES = ("turns", "ending", "transcript")
 _FROM_VERDICT = ("reward", "correct", "status", "feedback")
 
 
 def verdict_word(row: Row) -> str:
     """right, wrong, malformed, error or timeout."""
     return "right" if row["correct"] else "wrong" if row["status"] == "ok" else str(row["status"])
+
+
+def as_read(row: Row) -> str:
+    return whole_text(row["completion"], row.get("transcript"))
 
 
 def read_rollouts(folder: RunFolder, number: int) -> list[Row]:
@@ -49,6 +55,7 @@ def read_rollouts(folder: RunFolder, number: int) -> list[Row]:
                 **{name: rollout[name] for name in ("round", "group", "sample", "task_id")},
                 **{name: tasks[rollout["group"]][name] for name in _FROM_TASK},
                 **{name: rollout[name] for name in ("completion", "stop_reason")},
+                **{name: rollout[name] for name in _OF_EPISODES if rollout["transcript"]},
                 "verdict": verdict_word(verdicts[key]),
                 **{name: verdicts[key][name] for name in _FROM_VERDICT},
                 "advantage": advantages.get(key),
@@ -73,8 +80,12 @@ def print_rollouts(folder: RunFolder, wanted: RolloutFilter, *, as_json: bool) -
     for _, group in itertools.groupby(itertools.islice(matching, wanted.limit), itemgetter("round", "group")):
         rows = list(group)
         shown += len(rows)
-        print("\n".join(map(json.dumps, rows) if as_json else _for_reading(rows)))
+        print("\n".join(map(_as_json, rows) if as_json else _for_reading(rows)))
     logger.info("%d rollout%s shown.", shown, "" if shown == 1 else "s")
+
+
+def _as_json(row: Row) -> str:
+    return json.dumps(row | {"transcript": json.loads(row["transcript"])} if "transcript" in row else row)
 
 
 def _for_reading(group: Sequence[Row]) -> Iterator[str]:
@@ -84,7 +95,12 @@ def _for_reading(group: Sequence[Row]) -> Iterator[str]:
     for row in group:
         advantage = "-" if row["advantage"] is None else f"{row['advantage']:+.2f}"
         feedback = "" if row["correct"] else f"  ({printable(row['feedback'])})"
-        yield f"  {row['sample']:>3} {row['verdict']:<9} {advantage:>5}  {printable(row['completion'])}{feedback}"
+        start = f"  {row['sample']:>3} {row['verdict']:<9} {advantage:>5}  "
+        if "transcript" in row:
+            yield f"{start}{row['turns']} turn{'' if row['turns'] == 1 else 's'}{feedback}"
+            yield from (" " * len(start) + printable(line) for line in as_read(row).split("\n"))
+        else:
+            yield f"{start}{printable(row['completion'])}{feedback}"
     yield ""
 
 
@@ -96,7 +112,7 @@ def rollout_samples(folder: RunFolder) -> str:
             first.setdefault((-number, row["category"], row["verdict"]), row)
     return "\n\n".join(
         f"### Round {row['round']}, {escape(row['category'])}: {row['verdict']}\n\n"
-        f"{escape(row['question'])}\n\n{fenced(row['completion'])}\n\n{escape(row['feedback'])}"
+        f"{escape(row['question'])}\n\n{fenced(as_read(row))}\n\n{escape(row['feedback'])}"
         for _, row in sorted(first.items())
     )
 

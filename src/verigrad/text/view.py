@@ -34,7 +34,12 @@ _CURVES = (
         is_share=True,
     ),
     Curve("Entropy", "Nats per sampled token. Near zero, the model has stopped exploring.", {"entropy": ""}),
-    Curve("Length", "Mean tokens in an answer.", {"mean_length": ""}),
+    Curve("Length", "Mean tokens that the model sampled for an answer.", {"mean_length": ""}),
+    Curve("Turns", "The model's mean turns in an episode.", {"mean_turns": ""}),
+    Curve(
+        "Tool calls", "All of a round's calls, and those that got an error.", {"tool_calls": "all", "bad_calls": "bad"}
+    ),
+    Curve("Out of turns", "Episodes that ran out of turns before they ended.", {"out_of_turns": ""}, is_share=True),
     Curve(
         "Format",
         "Training answers that the verifier could read, and those that hit the length limit.",
@@ -61,6 +66,7 @@ class TextView(View[TextPipeline]):
         retention = (summary.get("retention") or {}).items()
         retention_rows = [_before_and_after("Retention set", name, scores) for name, scores in retention]
         tables = {
+            "episodes": Table("The hold-out's episodes, before and after", _episode_rows(summary)),
             "promotion": Table("Right answers in the promotion test", _promotion_rows(summary["promotion"] or {})),
             "retention": Table("Retention sets, before and after", retention_rows),
             "perturbations": Table("The hold-out, reworded and attacked", _perturbation_rows(summary)),
@@ -85,6 +91,7 @@ class TextView(View[TextPipeline]):
             **{name: sum(row[name] for row in metrics[1:]) for name in ("verifier_errors", "verifier_timeouts")},
             "levels": sorted(levels, key=int),
             "samples": transcripts.holdout_samples(folder),
+            "as_read": transcripts.as_read,
             "percent": percent,
             "points": points,
         }
@@ -159,6 +166,23 @@ def _score_rows(summary: Summary) -> Rows:
     if any(scores["verifier_errors"] for scores in policies):
         lines.append(["Verifier errors", *(str(scores["verifier_errors"]) for scores in policies), ""])
     return [dict(zip(["Hold-out", *headings.values(), "Change, points"], line, strict=True)) for line in lines]
+
+
+def _episode_rows(summary: Summary) -> Rows:
+    before, after = (summary[name].get("episodes") for name in ("baseline", "final"))
+    if not (before and after):
+        return []
+    lines = [["Turns", *(f"{each['turns']:.2f}" for each in (before, after))]]
+    for tool in sorted(before["calls_by_tool"] | after["calls_by_tool"]):
+        lines.append([f"Calls of {tool}", *(f"{each['calls_by_tool'].get(tool, 0):.2f}" for each in (before, after))])
+    shares = {
+        "bad_calls": "Share of calls that failed",
+        "out_of_turns": "Ran out of turns",
+        "out_of_tokens": "Ran out of tokens",
+        "failures": "The environment failed",
+    }
+    lines += [[label, percent(before[key]), percent(after[key])] for key, label in shares.items()]
+    return [dict(zip(("An episode", "Before", "After"), line, strict=True)) for line in lines]
 
 
 def _at_k(k: int) -> dict[str, str]:

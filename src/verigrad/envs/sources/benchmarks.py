@@ -76,6 +76,8 @@ def as_benchmarks_are_asked(config: AnyText) -> AnyText:
             examples=0, question=_QUESTION, **config.prompt.model_dump(include={"chat", "template_options"})
         ),
         "sampler": sampler,
+        # An environment needs its own tasks' rows, while a tool such as Python serves any task.
+        "episodes": config.episodes.model_copy(update={"environment": None, "examples": None}),
     }
     return config.model_copy(update=changes)
 

@@ -15,7 +15,14 @@ import scipy
 from verigrad.envs.sources.mix import retention_sets
 from verigrad.model.sampler import Request
 from verigrad.text.checks.reward_quality import within
-from verigrad.text.evaluation.diagnosis import LITTLE_SIGNAL, MANY_CUT_OFF, MANY_UNSCORED, MASTERED, lost_to_the_limit
+from verigrad.text.evaluation.diagnosis import (
+    LITTLE_SIGNAL,
+    MANY_CUT_OFF,
+    MANY_UNSCORED,
+    MASTERED,
+    limit_to_raise,
+    lost_to_the_limit,
+)
 from verigrad.text.evaluation.scores import is_well_formed
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.stages import judged_groups, play
@@ -54,7 +61,7 @@ class Probe(NamedTuple):
 def probe(runtime: TextRuntime) -> Probe:
     """Run the first three stages on a few tasks at a time, for as long as a check may take."""
     config, stages = runtime.config, runtime.stages
-    size = max(1, TOKENS_A_CALL // (config.algorithm.group_size * config.sampler.max_new_tokens))
+    size = max(1, TOKENS_A_CALL // (config.algorithm.group_size * config.most_own_tokens))
 
     def few_tasks() -> Iterator[pa.Table]:
         for number in range(1, 1 + math.ceil(_MOST_GROUPS / config.training.prompts_per_round)):
@@ -91,19 +98,24 @@ def check_answers(runtime: TextRuntime, found: Probe) -> Iterator[Finding]:
         yield _signal(runtime.config.algorithm.has_signal(found.groups), rows)
 
     cut = [row for row in rows if row["stop_reason"] == "length"]
-    evidence = f"{len(cut)} of {len(rows)} hit the limit of {runtime.config.sampler.max_new_tokens} tokens."
+    evidence = f"{len(cut)} of {len(rows)} hit {_limit_of(runtime)}."
     if lost_to_the_limit(rows) >= MANY_CUT_OFF:
-        advice = "Raise sampler.max_new_tokens, or end answers sooner with sampler.stop or prompt.examples."
+        advice = f"Raise {limit_to_raise(rows)}, or end answers sooner with sampler.stop or prompt.examples."
         yield Finding("cut_off", "Answers are cut off.", f"{evidence} One ends {cut[0]['completion'][-80:]!r}", advice)
     else:
         yield Finding("cut_off", "Few answers are lost by being cut off.", evidence, alarm=False)
 
 
+def _limit_of(runtime: TextRuntime) -> str:
+    limit = f"the limit of {runtime.config.sampler.max_new_tokens} tokens"
+    return f"{limit} a turn, or the episode's" if runtime.config.has_turns else limit
+
+
 def _given_answers(runtime: TextRuntime, rows: list[Row]) -> Iterator[Finding]:
     cut = sum(row["stop_reason"] == "length" for row in rows)
-    evidence = f"{cut} of {len(rows)} are longer than the limit of {runtime.config.sampler.max_new_tokens} tokens."
+    evidence = f"{cut} of {len(rows)} are longer than {_limit_of(runtime)}."
     if cut >= MANY_CUT_OFF * len(rows):
-        yield Finding("cut_off", "The given answers are cut off.", evidence, "Raise sampler.max_new_tokens.")
+        yield Finding("cut_off", "The given answers are cut off.", evidence, f"Raise {limit_to_raise(rows)}.")
     else:
         yield Finding("cut_off", "The given answers fit.", evidence, alarm=False)
     early = [row for row in rows if runtime.renderer.stops_early(row["completion"])]

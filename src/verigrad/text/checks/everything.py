@@ -14,6 +14,7 @@ from verigrad.envs.sources.unused_columns import left_out_note
 from verigrad.loop.runtime import Stages
 from verigrad.text.checks.answers import check_answers, check_retention, check_teacher, probe
 from verigrad.text.checks.cost import check_cost
+from verigrad.text.checks.episodes import check_episodes
 from verigrad.text.checks.reward_quality import check_verifiers
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
@@ -53,7 +54,8 @@ def check_pipeline(config: TextPipeline, stages: Stages) -> Iterator[Finding]:
             runtime.enter(PhaseStart(name, 0))
             found = probe(runtime)
             is_premature = name != first and not runtime.config.algorithm.given
-            for finding in (*check_answers(runtime, found), *check_teacher(runtime, found)):
+            checks = (check_answers, check_episodes, check_teacher)
+            for finding in (finding for check in checks for finding in check(runtime, found)):
                 if finding.alarm and is_premature:
                     advice = f"That is on the untrained model, which the earlier phases may change. {finding.advice}"
                     finding = replace(finding, advice=advice, alarm=False)

@@ -7,6 +7,7 @@ from typing import Any
 
 import scipy
 
+from verigrad.text.evaluation.episodes import describe_episodes, played
 from verigrad.text.evaluation.scores import (
     Tally,
     accuracy,
@@ -25,6 +26,11 @@ MASTERED = 0.9
 COLLAPSED_ENTROPY = 0.25
 MANY_CUT_OFF = 0.2
 MANY_UNSCORED = 0.05
+MANY_BAD_CALLS = MANY_OUT_OF_TURNS = 0.2
+BAD_CALLS_ADVICE = "Read them with `verigrad inspect`. Make the tools' docstrings clearer, or add episodes.examples."
+TURNS_ADVICE = "Raise episodes.max_turns, or show in episodes.examples how an episode ends."
+# Of the calls an episode that the model made before training.
+_FEW_CALLS_LEFT = 0.1
 _FORMAT_RISE, _CONTENT_RISE, _ENOUGH_WELL_FORMED = 0.15, 0.1, 20
 # Stricter than 0.05: a peak is the highest of several noisy scores, and answers to one task are not independent.
 _SIGNIFICANCE = 0.01
@@ -63,6 +69,7 @@ def diagnose(run: Evidence) -> list[Finding]:
     # Tasks that a run has unlearned are not too hard for it.
     signal = [finding for finding in _signal(run, gain) if not (fall and finding.kind == "too_hard")]
     found = [*_failures(run), *_forgetting(run), *fall, *signal, *_cut_off(run), *_format_only(run, gain)]
+    found += _episodes(run)
     alarms, notes = [each for each in found if each.alarm], [each for each in found if not each.alarm]
     return [*alarms, *_outcome(run, gain, {alarm.kind for alarm in alarms}), *notes, *_gradient(run, gain)]
 
@@ -155,13 +162,48 @@ def lost_to_the_limit(answers: Sequence[Row]) -> float:
     return marks.count(False) / len(answers) if marks and fmean(marks) < 1 - MASTERED else 0.0
 
 
+def limit_to_raise(answers: Sequence[Row]) -> str:
+    """The setting that cut off most of those answers that were."""
+    by_budget = [row.get("ending") == "out_of_tokens" for row in answers if row["stop_reason"] == "length"]
+    return "episodes.max_tokens" if 2 * sum(by_budget) > len(by_budget) else "sampler.max_new_tokens"
+
+
 def _cut_off(run: Evidence) -> Iterator[Finding]:
     if (lost := lost_to_the_limit(run.after)) >= MANY_CUT_OFF:
         yield Finding(
             "cut_off",
             "Answers are cut off.",
             f"{lost:.0%} of hold-out answers hit the length limit and were not right.",
-            "Raise sampler.max_new_tokens, or ask for shorter answers.",
+            f"Raise {limit_to_raise(run.after)}, or ask for shorter answers.",
+        )
+
+
+def _episodes(run: Evidence) -> Iterator[Finding]:
+    if not (played(run.before) and played(run.after)):
+        return
+    before, after = (describe_episodes(played(answers)) for answers in (run.before, run.after))
+    failures, samples = (sum(row.get(key) or 0 for row in run.metrics) for key in ("environment_failures", "samples"))
+    if failures:
+        yield Finding(
+            "environment_failures",
+            "The environment sometimes failed.",
+            f"It did not start, or crashed, in {failures:,} of {samples:,} training episodes.",
+            "`verigrad inspect RUN --verdict error` shows why.",
+            alarm=failures > MANY_UNSCORED * samples,
+        )
+    if after["bad_calls"] >= MANY_BAD_CALLS:
+        evidence = f"{after['bad_calls']:.0%} of the trained model's calls on the hold-out got an error."
+        yield Finding("bad_calls", "Many calls fail.", evidence, BAD_CALLS_ADVICE)
+    if after["out_of_turns"] >= MANY_OUT_OF_TURNS:
+        evidence = f"{after['out_of_turns']:.0%} of the trained model's hold-out episodes did."
+        yield Finding("out_of_turns", "Episodes run out of turns.", evidence, TURNS_ADVICE)
+    old, new = (sum(figures["calls_by_tool"].values()) for figures in (before, after))
+    if new < _FEW_CALLS_LEFT * old:
+        yield Finding(
+            "tools_dropped",
+            "The model has stopped using its tools.",
+            f"Its sound calls on the hold-out fell from {old:.2f} to {new:.2f} an episode.",
+            "A guess pays as well as a call. Use tasks that cannot be guessed, or lighten any penalty for length.",
         )
 
 

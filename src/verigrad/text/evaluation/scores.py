@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import scipy
 
+from verigrad.text.evaluation.episodes import describe_episodes, played
 from verigrad.types import FAILURES, Row
 from verigrad.util.intervals import share_with_interval
 from verigrad.util.rows import group_by, mean_or_none
@@ -46,6 +47,7 @@ def _sampled_scores(rows: Sequence[Row]) -> dict[str, Any]:
 def score_split(rows: Sequence[Row]) -> dict[str, Any]:
     scored = greedy_rows(rows)
     return {
+        **({"episodes": describe_episodes(played(scored))} if played(scored) else {}),
         **accuracy(rows),
         "well_formed": mean_or_none(map(is_well_formed, scored)),
         "cut_off": mean_or_none(row["stop_reason"] == "length" for row in scored),

@@ -1,0 +1,131 @@
+"""Whole runs on episodes: every algorithm, what they store and show, and being killed."""
+
+import json
+import multiprocessing
+import random
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from scripted import write_worlds
+from tiny import adapter_bytes, files_of, make_job, tiny_settings, write_pipelines
+
+from verigrad.store.parquet import read_table, read_whole_table
+
+WALK = {
+    "rounds": 2,
+    "tasks": {"sources": ["worlds.py:Walk"]},
+    "sampler": {"max_new_tokens": 3, "stop": []},
+    "evaluation": {"size": 4, "validation_size": 4, "k": 1},
+}
+
+
+@pytest.fixture(autouse=True)
+def _among_worlds(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_worlds()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_plots")
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        *({"name": name} for name in ("dapo", "ppo", "dpo", "sdpo", "gspo", "cispo", "dr-grpo")),
+        {"name": "rloo", "beta": 0.1},
+        {"name": "grpo", "robustness": True},
+    ],
+    ids=lambda algorithm: algorithm["name"],
+)
+def test_every_algorithm_trains_on_episodes(run, algorithm):
+    job = run(**WALK | {"rounds": 1, "algorithm": algorithm, "evaluation": WALK["evaluation"] | {"size": 2}})
+    metrics = read_whole_table(job.folder, "metrics").to_pylist()[-1]
+    assert metrics["updates"] > 0
+    assert metrics["grad_norm"] > 0
+    assert metrics["mean_turns"] > 2
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_plots")
+def test_supervised_training_takes_accepted_episodes_by_their_ids(run):
+    phases = {"play": {"rounds": 1}, "accepted": {"rounds": 1, "algorithm": {"name": "sft", "data": "rollouts"}}}
+    folder = run(**WALK | {"phases": phases, "algorithm": {"group_size": 8}}).folder
+    played, trained = (read_table(folder.round_table("batch", n), "batch").to_pylist() for n in (1, 2))
+    won = [(row["completion_ids"], row["sampled"]) for row in played if row["shaped_reward"] == 1]
+    assert trained
+    assert all((row["completion_ids"], row["sampled"]) in won and not all(row["sampled"]) for row in trained)
+
+
+def test_a_run_shows_its_episodes_and_replays_them_without_the_environment(cli, model_folder, page):
+    write_pipelines(Path(), walk=tiny_settings(model_folder, **WALK))
+    ran = cli("run", "walk", "--no-prefect", "--out", "run")
+    assert ran.returncode == 0, ran.stderr
+    assert "Ran out of turns" in ran.stdout
+
+    shown = cli("inspect", "run", "--limit", 1).stdout
+    (row,) = map(json.loads, cli("inspect", "run", "--limit", 1, "--json").stdout.splitlines())
+    assert f"{row['turns']} turns" in shown
+    assert row["transcript"][1]["content"] in shown
+    page.goto(Path("run/report.html").resolve().as_uri())
+    assert page.get_by_role("heading", name="Episodes").is_visible()
+    assert page.get_by_alt_text("Turns", exact=True).is_visible()
+    assert "wind" in page.locator("table.samples").first.inner_text()
+
+    Path("calls.log").unlink()
+    for stage in ("rollout", "verify", "train", "evaluate"):
+        replayed = cli("replay", "run", "--round", 2, "--stage", stage)
+        assert "exactly what was stored" in replayed.stdout, replayed.stderr
+    assert not Path("calls.log").exists()
+
+
+def train(model_folder, workspace, name):
+    import os
+
+    import verigrad.report.run_reports
+
+    os.chdir(workspace)
+    verigrad.report.run_reports.draw_curves = lambda *given: []
+    job = make_job(model_folder, name, **WALK | {"rounds": 4})
+    with job.folder.locked():
+        job.run()
+    return adapter_bytes(job)
+
+
+@pytest.mark.slow
+def test_a_run_with_a_stateful_environment_that_is_killed_ends_on_the_same_bytes(model_folder, tmp_path, monkeypatch):
+    # So that each of the runs need not import torch again.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["torch", "peft", "verigrad.text.stages", "transformers.models.llama.modeling_llama"]
+    )
+
+    def begin(name):
+        process = context.Process(target=train, args=(model_folder, tmp_path, name))
+        process.start()
+        while process.is_alive() and not Path(name, "config.json").exists():
+            time.sleep(0.01)
+        return process
+
+    def finish(name):
+        process, started = begin(name), time.monotonic()
+        process.join()
+        assert process.exitcode == 0
+        return files_of(Path(name)), time.monotonic() - started
+
+    expected, seconds = finish("unbroken")
+    rng, rounds_at_kill, left = random.Random(0), [], []
+    while len(rounds_at_kill) < 10:
+        name = f"killed-{rng.randrange(10**9)}"
+        process = begin(name)
+        process.join(rng.uniform(0, seconds))
+        if process.is_alive():
+            left += psutil.Process(process.pid).children(recursive=True)
+            process.kill()
+            process.join()
+            rounds_at_kill.append(len(list(Path(name, "rounds/metrics").glob("*.parquet"))))
+            assert finish(name)[0] == expected
+    assert len(set(rounds_at_kill)) > 1
+    assert left
+    assert not [each for each in left if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
