@@ -115,6 +115,16 @@ def test_tables_give_back_the_arguments_that_were_written(tmp_path):
         assert tasks_in(tmp_path / name)[0]["transcript"] == TRANSCRIPT
 
 
+def test_the_tools_of_a_row_are_its_own_schemas_in_any_format_or_are_refused(tmp_path):
+    tools = [{"name": name, "parameters": {"properties": {name: {"type": "string"}}}} for name in ("a", "b")]
+    pq.write_table(pa.Table.from_pylist([{"messages": [ASKED, *TRANSCRIPT], "tools": tools}]), tmp_path / "a.parquet")
+    assert tasks_in(tmp_path / "a.parquet")[0]["row"]["tools"] == tools
+    assert read({"messages": OPENAI, "functions": json.dumps(tools)})["row"]["tools"] == tools
+    for faulty in ("weather, add", [{"function": {}}], [{"name": "a", "parameters": {"properties": {"a": "text"}}}]):
+        with pytest.raises(InputError, match=r"calls.jsonl:1: .*JSON schema"):
+            tasks_in(written(tmp_path / "calls.jsonl", {"messages": OPENAI, "tools": faulty}))
+
+
 def test_a_null_that_was_meant_stays():
     for arguments in ({"unit": None}, '{"unit": null}'):
         task = read({"messages": [ASKED, calling(call("weather", arguments))]})

@@ -104,6 +104,20 @@ def test_a_question_that_an_example_solves_is_in_no_split(pipeline, tmp_path):
     assert found.isdisjoint(asked)
 
 
+def test_an_environment_whose_tasks_all_open_alike_keeps_them_beside_its_example(pipeline, tmp_path):
+    (tmp_path / "game.py").write_text(
+        "class Game:\n"
+        "    def reset(self, seed=None, options=None):\n"
+        "        return 'Guess.', {}\n"
+        "    def step(self, text):\n"
+        "        return 'No.', 0.0, True, False, {}\n"
+    )
+    name = written(tmp_path / "examples.jsonl", [[said("user", "Guess."), said("assistant", "5")]])
+    config = pipeline(tasks={"sources": [f"{tmp_path}/game.py:Game"]}, episodes={"examples": name})
+    assert questions(config, "holdout") == ["Guess."] * 8
+    assert [task["question"] for task in drawn(config)] == ["Guess."] * 4
+
+
 def test_a_drawn_example_keeps_its_transcript_and_is_not_trained_on(pipeline):
     config = pipeline(prompt={"examples": 2})
     examples = draw_split(config, "examples").to_pylist()
@@ -111,6 +125,14 @@ def test_a_drawn_example_keeps_its_transcript_and_is_not_trained_on(pipeline):
         solved(int(row["answer"]) // 2)[1:] for row in examples
     ]
     assert {row["question"] for row in examples}.isdisjoint(task["question"] for task in drawn(config, rounds=20))
+
+
+def test_a_prompt_shows_the_examples_and_nothing_of_its_own_transcript(runtime_with, tmp_path):
+    tasks = {"sources": [written(tmp_path / "tasks.jsonl", map(solved, range(500, 560)))]}
+    runtime = runtime_with(tasks=tasks, episodes={"examples": written(tmp_path / "examples.jsonl", [solved(444)])})
+    for task in runtime.tasks.draw(1, 0, runtime.renderer):
+        prompt = runtime.renderer.tokenizer.decode(runtime.renderer.prompt_ids(task))
+        assert (prompt.count("888"), prompt.count(task["question"][7:-1]), prompt.count(task["answer"])) == (2, 1, 0)
 
 
 def test_a_generation_keeps_its_own_copy_of_the_examples_and_the_next_reads_the_file_anew(pipeline, tmp_path):

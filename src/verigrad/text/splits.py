@@ -3,13 +3,16 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import pyarrow as pa
 
 from verigrad.config.text_settings import SourceEntry, TextSettings
+from verigrad.envs.episodes.environment_tasks import Resetter
 from verigrad.envs.sources.examples import questions_in, read_examples
 from verigrad.envs.sources.locate import Snapshot
 from verigrad.envs.sources.mix import files_of, retention_files, task_source
 from verigrad.envs.sources.row_reader import content_key
+from verigrad.envs.sources.task_file import LEFT_OUT
 from verigrad.envs.sources.task_rows import NoRowsError
 from verigrad.problems.task_source import EXAMPLES_SEED, TaskSource
 from verigrad.problems.verifiers import NEED_AN_ANSWER
@@ -18,6 +21,7 @@ from verigrad.store.tables import make_table
 from verigrad.text.settings import TextPipeline
 from verigrad.types import Split, Task
 from verigrad.util.errors import InputError
+from verigrad.util.user_code import names_class
 
 # After this many in a row, a source has no other question.
 _MOST_SHOWN = 10_000
@@ -66,15 +70,13 @@ def scorable(config: TextPipeline, tasks: Iterable[Task]) -> Iterator[Task]:
 
 
 def without_examples(config: TextSettings, examples: Iterable[Task], tasks: Iterable[Task]) -> Iterator[Task]:
-    """Leave out the tasks whose solution `episodes.examples` shows.
-
-    An environment's tasks all stay. They differ by what it keeps hidden, and may all open with the same words.
-    """
+    """Leave out the tasks whose solution `episodes.examples` shows."""
     shown = questions_in([example for example in examples if example["source"] == config.episodes.examples])
-    played = {entry.label for entry in config.tasks.entries if entry.is_environment}
+    if shown and config.episodes.environment:
+        shown -= _shared_questions(config)
     in_a_row = 0
     for task in tasks:
-        is_shown = bool(shown) and task["source"] not in played and content_key(task["question"]) in shown
+        is_shown = bool(shown) and (key := content_key(task["question"])) in shown and _is_known_by(key, task)
         in_a_row = in_a_row + 1 if is_shown else 0
         if not is_shown:
             yield task
@@ -82,9 +84,27 @@ def without_examples(config: TextSettings, examples: Iterable[Task], tasks: Iter
             raise NoRowsError(f"{task['source']}: has no question but those of {config.episodes.examples}.")
 
 
+def _is_known_by(key: bytes, task: Task) -> bool:
+    """An environment's tasks may all open with the same words. Where those tell them apart, their key is the id."""
+    return not names_class(task["source"]) or task["id"] == key.hex()
+
+
+def _shared_questions(config: TextSettings) -> set[bytes]:
+    """The keys of the questions that several rows ask, which differ in what they give to `episodes.environment`."""
+    shared = set()
+    for file in files_of(config).values():
+        keys, counts = np.unique(file.question_keys[file.splits != LEFT_OUT], return_counts=True)
+        shared |= {key.to_bytes(8) for key in keys[counts > 1].tolist()}
+    return shared
+
+
 def _needing_answers(config: TextSettings, entry: SourceEntry) -> list[str]:
     """The verifiers of a source that compare a reply with the task's answer."""
-    return [each.name for each in entry.verifiers or config.reward.verifiers if each.name in NEED_AN_ANSWER]
+    names = [each.name for each in entry.verifiers or config.reward.verifiers if each.name in NEED_AN_ANSWER]
+    # `auto` stands for an environment's reward, if it gives one.
+    if config.episodes.environment and entry not in config.retention.sources:
+        return [name for name in names if name != "auto" or not Resetter.of(config).host.about.gives_reward]
+    return names
 
 
 def _refuse_unscored_rows(config: TextPipeline) -> None:

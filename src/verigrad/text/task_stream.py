@@ -155,7 +155,7 @@ class TaskStream:
         assert self._config.algorithm.given
         name, tasks = self._read(self._config.algorithm.given)
         held_back = self._held_back_keys()
-        kept = [task for task in tasks if self._key_of(task) not in held_back]
+        kept = [task for task in tasks if _key_of(task) not in held_back]
         if len(kept) < len(tasks):
             logger.warning(
                 "%s: %d of its questions are this run's validation, hold-out or retention tasks, and are left out.",
@@ -183,18 +183,14 @@ class TaskStream:
         with_ids = not given.path or prompts_alike(folder, self._config)
         return str(folder.path), accepted_rollouts(folder, rounds, self._config.algorithm.group_size, with_ids=with_ids)
 
-    def _key_of(self, task: Task) -> bytes:
-        """An environment's tasks may all open with the same words, and then only their seeds tell them apart."""
-        is_played = names_class(task["source"])
-        return content_key(f"{task['question']} {task.get('environment_seed')}" if is_played else task["question"])
-
     def _held_back_keys(self) -> set[bytes]:
         config = self._pipeline
         tasks = [
             *self._split("validation", config.evaluation.validation_size),
             *self._split("holdout", config.evaluation.size),
         ]
-        keys = set(map(self._key_of, tasks))
+        keys = set(map(_key_of, tasks))
+        keys |= {content_key(task["question"]) for task in tasks if not names_class(task["source"])}
         # A promotion test draws on the rest of a file's held-back rows.
         for file in files_of(config).values():
             keys |= {key.to_bytes(8) for key in file.question_keys[file.splits > 0].tolist()}
@@ -207,3 +203,8 @@ class TaskStream:
         if self._folder and self._folder.split(split).exists():
             return list(read_table(self._folder.split(split), "split").to_pylist())
         return take_held_back(self._pipeline, split, self._pipeline.evaluation_seed, size)
+
+
+def _key_of(task: Task) -> bytes:
+    """Tasks with an environment may all open with the same words, so their ids tell them apart."""
+    return content_key(task["question"] if task.get("environment_seed") is None else f"id {task['id']}")

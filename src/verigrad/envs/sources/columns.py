@@ -97,6 +97,8 @@ PICKS = re.compile(r"label|(?:correct|right|gold)(?:_\w+)?|answer_(?:index|idx)"
 REPLIES = ("completion", "response", "output")
 # Where a row may keep how its task is solved. Any but the first has to hold a tool call to be read so.
 TRANSCRIPTS = ("transcript", "messages", "conversations", "conversation", *REPLIES)
+# Beside a transcript, the first of these that a row has describes the tools. OpenAI's older files have the second.
+TOOLS = ("tools", "functions")
 MEDIA = frozenset("image images img picture figure diagram audio video".split())
 
 
@@ -185,6 +187,10 @@ class ColumnLayout:
     def used(self) -> set[str]:
         """The columns that are read whole."""
         return {path[0] for path in self._all_paths() if len(path) == 1}
+
+    @property
+    def with_tools(self) -> str | None:
+        return next((self._names[name] for name in TOOLS if name in self._names), None)
 
     @property
     def with_transcripts(self) -> set[str]:

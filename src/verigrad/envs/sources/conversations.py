@@ -219,6 +219,22 @@ def as_transcript(messages: Sequence[Message]) -> Messages:
     return transcript
 
 
+def listed_tools(cell: Any) -> list[dict[str, Any]]:
+    """The schemas in a `tools` cell, without the nulls that a table gives each for the parameters of the others."""
+    tools = _with_numbers(cell) or []
+    tools = [without_nulls(_with_numbers(tool)) for tool in (tools if isinstance(tools, list) else [tools])]
+    for tool in tools:
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise RowError(f"each of the row's tools should be a JSON schema with a name, not {tool!r:.60}.")
+        if parameters := _with_numbers(function.get("parameters")):
+            function["parameters"] = parameters
+        properties = parameters.get("properties", {}) if isinstance(parameters, dict) else parameters or {}
+        if not (isinstance(properties, dict) and all(isinstance(each, dict) for each in properties.values())):
+            raise RowError(f"the parameters of the tool '{function['name']}' are not a JSON schema of an object.")
+    return tools
+
+
 def final_reply(transcript: Sequence[Message]) -> str:
     """What the assistant said last. A turn with a call is no reply."""
     last = next(message for message in reversed(transcript) if message["role"] == "assistant")

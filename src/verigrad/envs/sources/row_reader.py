@@ -19,6 +19,7 @@ from verigrad.envs.sources.conversations import (
     as_transcript,
     final_reply,
     has_calls,
+    listed_tools,
     read_messages,
     role_of,
     turns_in,
@@ -162,6 +163,8 @@ class RowReader:
         parts = layout.parts(row)
         found = self.parse(parts, layout)
         steps = parts.get("reasoning_steps")
+        if found.transcript and layout.with_tools:
+            row = {**row, "tools": listed_tools(row[layout.with_tools])}
         if found.also_accepted:
             row = {"also_accepted": list(found.also_accepted), **row}
         return {

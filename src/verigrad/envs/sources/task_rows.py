@@ -11,7 +11,8 @@ import numpy as np
 
 from verigrad.envs.formats.any_file import read_rows
 from verigrad.envs.formats.limits import Allowance
-from verigrad.envs.sources.columns import ColumnLayout, header_score, mapping_of
+from verigrad.envs.sources.columns import TOOLS, ColumnLayout, header_score, mapping_of
+from verigrad.envs.sources.conversations import listed_tools
 from verigrad.envs.sources.locate import DataFile
 from verigrad.envs.sources.row_reader import Remark, RowReader, content_key, level_of, whole_prompt
 from verigrad.problems.verifiers.cells import RowError, as_text, plain_name, structure_in
@@ -24,6 +25,7 @@ _NO_ANSWER = "the row has no answer."
 _ENDS_IN_A_CALL = "the row ends in a call, so it has no answer."
 # What data sets write where they keep a label to themselves.
 _PLACEHOLDERS = ("", "-1", "-", "?", "hidden", "HIDDEN")
+_ABOUT_CALLS = (*TOOLS, "tool_choice", "parallel_tool_calls")
 _SAMPLE = 200
 _KEPT_AS_JSON = (
     f"the answer is a list, and is kept as JSON. If each item is right, write {mapping_of('answer_any_of', 'NAME')}."
@@ -58,7 +60,7 @@ class TaskRows:
         self._oddities: dict[str, array[int]] = {}
         self._doubtful = array("q")
         self._lists_of_one = 0
-        self.has_calls = False
+        self._has_calls = False
         allowance = Allowance(file.path for file in files)
         score = functools.partial(header_score, reader.mapping)
         for file, shown_as in zip(files, self._files, strict=True):
@@ -115,7 +117,8 @@ class TaskRows:
     def left_out(self) -> list[str]:
         """The columns that hold no part of a task."""
         columns = dict.fromkeys(column for layout in self._layouts for column in layout.left_out)
-        return [column for column in columns if plain_name(column) != "also_accepted"]
+        known = ("also_accepted", *(_ABOUT_CALLS if self._has_calls else ()))
+        return [column for column in columns if plain_name(column) not in known]
 
     def sample(self) -> list[int]:
         """Rows from all over the file, with one of each set of columns."""
@@ -145,12 +148,14 @@ class TaskRows:
         try:
             parts = layout.parts(row)
             found = self.reader.parse(parts, layout, may_guess=False)
+            if found.transcript and layout.with_tools:
+                listed_tools(row[layout.with_tools])
         except RowError:
             if any(value not in (None, "") for value in row.values()):
                 raise
             return
         question, messages, answer, _, _, remark, doubt, transcript = found
-        self.has_calls = self.has_calls or any(
+        self._has_calls = self._has_calls or any(
             "tool_calls" in turn for turn in (*(messages or ()), *(transcript or ()))
         )
         if layout not in self._layouts:

@@ -19,8 +19,6 @@ _PUNCTUATION = re.compile(r"[.?!:;=\n\[{\u3002\uff01\uff1f]")
 # Of a file's rows. Fewer questions with two answers are mistakes, and more are a missing part.
 _MANY = 0.2
 _VERDICTS = ("label", "correct", "is_correct")
-# Beside calls, these describe the tools that were called.
-_ABOUT_TOOLS = ("tools", "functions", "tool_choice", "parallel_tool_calls")
 _OPTION_LABEL = re.compile(r"[A-J]|\d")
 _LISTS_OPTIONS = re.compile(r"(?<!\w)[AB][.):]")
 
@@ -34,8 +32,7 @@ def refuse_lost_columns(rows: TaskRows, for_rewards: Collection[str] = ()) -> No
 
     `for_rewards` are the plain names of the columns that reward functions take.
     """
-    known = {*for_rewards, *(_ABOUT_TOOLS if rows.has_calls else ())}
-    columns = [column for column in rows.left_out if plain_name(column) not in known]
+    columns = [column for column in rows.left_out if plain_name(column) not in for_rewards]
     if not columns:
         return
     sample = [rows[index] for index in rows.sample()]
