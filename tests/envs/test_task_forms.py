@@ -347,7 +347,7 @@ def test_no_column_that_holds_the_solution_reaches_the_prompt(read):
     ]
     for row in rows:
         (task,) = read([row])
-        assert re.fullmatch(r"Add 2 and \d\.|Write add\.", task["question"])
+        assert re.fullmatch(r"Add 2 and \d\.|Write add\.\nName the function `add`\.", task["question"])
         assert len(task.get("messages", [])) <= 1
 
 

@@ -244,7 +244,8 @@ PIECES = [
 ]
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+# `code` needs tests, and test_code_verifier.py gives it odd replies.
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "code"])
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(completion=st.lists(st.sampled_from(PIECES), max_size=8).map("".join) | st.text(max_size=20))
 def test_no_completion_makes_a_verifier_fail(name, completion):

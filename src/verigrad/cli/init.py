@@ -12,7 +12,7 @@ from verigrad.util.paths import TEMPLATE
 
 logger = logging.getLogger(__name__)
 
-_COPIED = ("pipelines.yaml", "dvc.yaml", "prefect.toml", "flows", "tasks")
+_COPIED = ("pipelines.yaml", "dvc.yaml", "prefect.toml", "flows", "tasks", "examples/tasks")
 _IGNORED = {
     ".gitignore": ("/.venv/", "/dvc_plots/", "__pycache__/", ".work/"),
     ".dvcignore": (".work/", "__pycache__/"),

@@ -20,6 +20,7 @@ from verigrad.envs.formats.limits import checked_size
 from verigrad.envs.rewards.calibration import TaskSample
 from verigrad.envs.rewards.judge import SAMPLE_SIZE, for_functions, is_table, make_rubric
 from verigrad.envs.rewards.scorers import VerifierProcesses
+from verigrad.envs.sources.code_rows import row_tests
 from verigrad.envs.sources.columns import RowError, header_score
 from verigrad.envs.sources.coverage import coverage_findings
 from verigrad.envs.sources.mix import generated_source, task_files
@@ -198,6 +199,9 @@ def _own_verifier(task: Task, given: Sequence[str]) -> str:
         raise RowError(f"no verifier is named '{own}'; use --verifier. {suggest(own, BUILT_IN_VERIFIERS)}")
     for name in (own if name == "auto" else name for name in given or [own]):
         needed = "question" if name in FAMILIES else "answer" if name in NEED_AN_ANSWER else None
-        if needed and not task[needed]:
+        has_tests = name in ("auto", "code") and row_tests(task["row"]) is not None
+        if name == "code" and not (has_tests or task["answer"]):
+            raise RowError(f"the row has no tests. Its columns are: {', '.join(task['row'])}.")
+        if needed and not (task[needed] or has_tests):
             raise RowError(f"the row has no '{needed}'. Its columns are: {', '.join(task['row'])}.")
     return own if not given or "auto" in given else "auto"

@@ -7,8 +7,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from verigrad.envs.sources.code_rows import complete_code_parts, row_tests
 from verigrad.envs.sources.conversations import is_transcript
 from verigrad.problems.verifiers.cells import RowError, as_passage, as_text, follow, listed, plain_name, structure_in
+from verigrad.problems.verifiers.code.exercise import REFERENCE_COLUMNS
+from verigrad.problems.verifiers.code.task_tests import TEST_COLUMNS
 from verigrad.util.errors import suggest
 
 # For each part, its usual names. An earlier rank wins, and two names of one rank must hold the same.
@@ -156,8 +159,14 @@ class ColumnLayout:
         for part in USUAL_NAMES:
             if not self.has(part):
                 self._find_usual(part)
+        # A question that a mapping joins is whole.
+        self._may_be_code = not (TEST_COLUMNS.isdisjoint(self._free()) or self.is_template("question"))
+        is_code = row_tests(row) is not None
+        if is_code:
+            self._find_code_parts()
         for part in NAME_WORDS:
-            if not self.has(part):
+            # Beside tests, `solutions` is a list of programs.
+            if not self.has(part) and not (is_code and part == "answer"):
                 self._find_by_words(part)
         self._find_picked_answers(row, mapping)
         self._find_options(row)
@@ -168,7 +177,7 @@ class ColumnLayout:
         self._direct = [(part, path[0]) for part, path in self._paths.items() if len(path) == 1]
         self._nested = [(part, path) for part, path in self._paths.items() if len(path) > 1]
         extras = (self._nested, self._templates, self._lists, self._rivals, self._other_answers, self._may_be_feedback)
-        self._is_simple = not (any(extras) or self._transcripts)
+        self._is_simple = not (any(extras) or self._transcripts or self._may_be_code)
 
     def has(self, part: str) -> bool:
         return part in self._paths or part in self._templates or part in self._lists
@@ -240,6 +249,8 @@ class ColumnLayout:
                 found["transcript"] = row[column]
                 self._stood_in.add(column)
                 break
+        if self._may_be_code:
+            complete_code_parts(found, row)
         return found
 
     def _all_paths(self) -> list[list[str]]:
@@ -283,6 +294,14 @@ class ColumnLayout:
             self._other_answers = [rank[0] for rank in ranks[1:] if plain_name(rank[0]) != "reward_model"]
             if plain_name(first) == "reward_model":
                 self._paths[part] = [first, "ground_truth"]
+
+    def _find_code_parts(self) -> None:
+        """Find the question and the reference under names that mean those only beside tests."""
+        for part, names in {"question": ("description",), "answer": REFERENCE_COLUMNS}.items():
+            free = self._free()
+            found = [free[name] for name in names if name in free]
+            if found and not self.has(part):
+                self._paths[part] = found[:1]
 
     def _find_by_words(self, part: str) -> None:
         main, others = (set(words.split()) for words in NAME_WORDS[part])

@@ -17,10 +17,13 @@ BUILT_IN = {
     "regex": "pattern",
     "json": "json_schema",
     "format": "tags",
+    "code": "code.verifier",
 }
 NEED_AN_ANSWER = ("auto", "exact", "choice", "math")
 # These take linear time. Any other runs in a process that can be stopped.
 QUICK = ("exact", "choice", "format")
+# These limit processor time themselves. `reward.timeout` goes by the clock, and would fail a right answer under load.
+SELF_TIMED = ("code",)
 
 
 def load_built_in(name: str, options: Mapping[str, Any]) -> Verifier:

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from verigrad.problems.verifiers import choice
+from verigrad.problems.verifiers.cells import with_columns
+from verigrad.problems.verifiers.code.task_tests import tests_of
 from verigrad.problems.verifiers.json_value import read_reference
 from verigrad.problems.verifiers.stated import question_of, stated_reference
 from verigrad.types import Task
+from verigrad.util.sandbox import require_sandbox
 
 _LATEX = re.compile(
     r"\\(?:[dt]?frac|sqrt|pi|infty|text\w*|math[a-z]+|mbox|left|begin|cdot|times|circ|pm|cup|binom|overline"
@@ -40,8 +43,12 @@ class Auto:
         self._is_lettered = 2 * sum(bool(re.fullmatch("[A-J]", text)) for text in references) > len(tasks)
         self._code_lengths = {len(text) for text in references if _PADDED.fullmatch(text)}
         self._has_versions = any(_VERSION.fullmatch(text) for text in references)
+        if any(tests_of(with_columns(task)) for task in tasks):
+            require_sandbox()
 
     def __call__(self, task: Task) -> str:
+        if tests_of(task):
+            return "code"
         reference = _reference(task)
         if not reference:
             return "json" if task.get("schema") else "exact"
