@@ -5,12 +5,12 @@ import functools
 import json
 import os
 import resource
+import select
 import socket
 import subprocess
 import sys
 import threading
 import weakref
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -73,14 +73,18 @@ class About(NamedTuple):
 
 
 class Fork:
-    """A process of one episode's own. One thread at a time may use it."""
+    """A process that serves one episode at a time. One thread at a time may use it."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.is_alive = True
+        self.was_interrupted = False
         # Of all its requests so far.
         self.files_read: set[str] = set()
         self._connection = connection
+        connection.settimeout(START_SECONDS)
         self._lines = connection.makefile("rb")
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
         self._pid: int | None = None
 
     def ask(self, method: str, seconds: float, **arguments: Any) -> Any:
@@ -88,11 +92,11 @@ class Fork:
         late = f"It was stopped after {seconds:g} seconds."
         request = json.dumps({"method": method, "seconds": seconds, "arguments": arguments}, default=str)
         try:
-            self._connection.settimeout(START_SECONDS)
-            self._connection.sendall(request.encode() + b"\n")
             # The clock starts once the process is there, so waiting for it never times a call out.
             self._pid = self._pid or _read(self._lines)
-            self._connection.settimeout(seconds + GRACE_SECONDS)
+            if self._connection.gettimeout() != seconds + GRACE_SECONDS:
+                self._connection.settimeout(seconds + GRACE_SECONDS)
+            self._connection.sendall(request.encode() + b"\n")
             reply = _read(self._lines)
         except TimeoutError:
             self._kill()
@@ -107,6 +111,7 @@ class Fork:
         self.files_read.update(reply["files"].get("read", ()))
         _report(reply["files"])
         if "is_late" in reply:
+            self.was_interrupted = True
             raise CallError(late, is_late=True)
         if "error" in reply:
             raise CallError(reply["failure"], reply["error"])
@@ -115,7 +120,7 @@ class Fork:
     @property
     def has_ended(self) -> bool:
         """Whether it is closed, or has ended while nothing was asked of it. It only ever speaks when it is asked."""
-        if self.is_alive and self._pid and wait([self._connection], 0):
+        if self.is_alive and self._pid and self._poll.poll(0):
             self.close()
         return not self.is_alive
 
@@ -148,11 +153,15 @@ class Host:
         # The files that the import read, each with its time then.
         self._imported: dict[str, int] = {}
         self._forks: weakref.WeakSet[Fork] = weakref.WeakSet()
+        # Those whose last episode left nothing behind.
+        self._spare: list[Fork] = []
         self._peeking = threading.Lock()
         self._peeker: Fork | None = None
 
     @property
     def about(self) -> About:
+        if self._about:
+            return self._about
         with self._lock:
             return self._about or self._start()
 
@@ -160,7 +169,7 @@ class Host:
     def schemas(self) -> list[dict[str, Any]]:
         if not self.about.tools:
             return []
-        with contextlib.closing(self.fork()) as fork:
+        with contextlib.closing(self._fork()) as fork:
             try:
                 return list(fork.ask("schemas", START_SECONDS))
             except CallError as error:
@@ -170,7 +179,28 @@ class Host:
         """Tell the run what the import read, which may have been before the run was listening."""
         _report({"read": list(self._imported), "made": [], "rewritten": [], "changed": []})
 
-    def fork(self) -> Fork:
+    def take(self) -> Fork:
+        """A process for an episode, which is as the import left it."""
+        with self._lock:
+            while self._spare:
+                fork = self._spare.pop()
+                if not fork.has_ended:
+                    return fork
+        return self._fork()
+
+    def give_back(self, fork: Fork, seconds: float) -> None:
+        """End its episode. Raises a `CallError` if an environment's `close` fails."""
+        is_spare = False
+        try:
+            is_spare = not fork.has_ended and fork.ask("end", seconds) and not fork.was_interrupted
+        finally:
+            if is_spare:
+                with self._lock:
+                    self._spare.append(fork)
+            else:
+                fork.close()
+
+    def _fork(self) -> Fork:
         with self._lock:
             if not self._process or self._process.returncode is not None:
                 self._start()
@@ -186,7 +216,7 @@ class Host:
         """How an episode would open. One fork serves all, as drawing a hold-out takes thousands of resets."""
         with self._peeking:
             if not self._peeker or self._peeker.has_ended:
-                self._peeker = self.fork()
+                self._peeker = self._fork()
             try:
                 return dict(self._peeker.ask("peek", seconds, **start))
             except CallError:
@@ -203,9 +233,10 @@ class Host:
 
     def stop_if_idle(self) -> None:
         with self._peeking, self._lock:
-            if self._process and not any(fork.is_alive and fork is not self._peeker for fork in self._forks):
-                if self._peeker:
-                    self._peeker.close()
+            idle = {*self._spare, *filter(None, [self._peeker])}
+            if self._process and not any(fork.is_alive for fork in set(self._forks) - idle):
+                for fork in idle:
+                    fork.close()
                 self._stop()
                 self._process = None
 
@@ -281,8 +312,9 @@ def _read(lines: IO[bytes]) -> Any:
 
 
 def _report(use: file_use.FileUse) -> None:
-    with _reporting:
-        file_use.report(use)
+    if any(use.values()):
+        with _reporting:
+            file_use.report(use)
 
 
 def _forward(printed: IO[bytes]) -> None:

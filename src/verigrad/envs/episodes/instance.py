@@ -1,4 +1,4 @@
-"""One episode's environments and tools, in the process that was forked for it. Each method answers one request."""
+"""One episode's environments and tools, in a process that it has to itself. Each method answers one request."""
 
 import asyncio
 import inspect
@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from verigrad.envs.episodes.leftovers import Leftovers
 from verigrad.envs.episodes.parts import Parts
 from verigrad.envs.episodes.plain_data import public_state
 from verigrad.envs.episodes.seeding import Seeder
@@ -19,6 +20,7 @@ class Instance:
     def __init__(self, parts: Parts, seeder: Seeder, secrets: Sequence[str]) -> None:
         self._parts = parts
         self._seeder = seeder
+        self._leftovers = Leftovers(parts.namespaces, seeder.generators)
         self._secrets = secrets
         self._loop: asyncio.AbstractEventLoop | None = None
         # The text environment that is the task's source, and the one of `episodes.environment`.
@@ -46,7 +48,7 @@ class Instance:
     def peek(self, **start: Any) -> dict[str, Any]:
         """Start an episode only to see how it opens."""
         opening = self.start(**start)
-        self.close()
+        self._close()
         return opening
 
     def _reset_source(self, name: str, seed: int, level: int | None) -> dict[str, Any]:
@@ -108,12 +110,20 @@ class Instance:
         reward = self._awaited(self._environment.get_reward()) if hasattr(self._environment, "get_reward") else None
         return {"state": state, "reward": None if reward is None else _as_reward(reward, "get_reward")}
 
-    def close(self) -> None:
+    def end(self) -> bool:
+        """End the episode, and say whether the next could run here as it would in a new process."""
+        self._close()
+        return not self._leftovers.may_exist()
+
+    def _close(self) -> None:
         owners = [self._source, None if "close" in self._parts.methods else self._environment]
         self._source = self._environment = None
         for owner in owners:
             if callable(close := getattr(owner, "close", None)):
                 self._awaited(close())
+        if self._loop:
+            self._loop.close()
+            self._loop = None
 
     def _call_with(self, function: Callable[..., Any], offered: Mapping[str, Any]) -> Any:
         """Call it with those of the offered arguments that it takes."""

@@ -22,6 +22,7 @@ class Seeder:
 
     def __init__(self) -> None:
         self._seed = 0
+        # The generators of users' modules and classes.
         self._held: list[Any] = []
         self._made_at: Counter[tuple[str, int]] = Counter()
         seed_as_given = random.Random.seed
@@ -37,6 +38,11 @@ class Seeder:
     def adopt(self, owners: Iterable[object]) -> None:
         """Find the generators of these modules and classes, which would otherwise start alike in every episode."""
         self._held += [value for owner in owners for value in vars(owner).values() if isinstance(value, _GENERATORS)]
+
+    @property
+    def generators(self) -> list[object]:
+        """All that `start` seeds. The global ones are reached through a name such as `choice`."""
+        return [*self._held, random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
 
     def start(self, seed: int) -> None:
         self._seed = seed

@@ -1,6 +1,5 @@
 """An episode's world: the tools and the environments that answer the model, each episode's in a process of its own."""
 
-import contextlib
 import logging
 import threading
 import time
@@ -143,12 +142,12 @@ class World:
         peers.add(self)
 
     def start(self) -> dict[str, Any]:
-        """Make and reset its environments in a new process, and return how they open."""
+        """Make and reset its environments in a clean process, and return how they open."""
         assert self._host
         pauses = list(PAUSES)
         while True:
             try:
-                self._fork = self._host.fork()
+                self._fork = self._host.take()
                 return dict(self._fork.ask("start", self._settings.timeout, **self._start))
             except (CallError, OSError) as error:
                 self._end_fork()
@@ -199,20 +198,18 @@ class World:
         return Outcome(sum(rewards) if rewards else None, state=state, **self._said)
 
     def close(self) -> None:
-        """Let the environments clean up, and end the process."""
+        """Let the environments clean up, and let go of the process."""
         self._peers.discard(self)
         self._end_fork()
 
     def _end_fork(self) -> None:
         fork, self._fork = self._fork, None
-        if not fork:
+        if not (self._host and fork):
             return
-        with contextlib.closing(fork):
-            try:
-                if fork.is_alive and (self.takes_steps or self._settings.environment):
-                    fork.ask("close", self._settings.timeout)
-            except CallError as error:
-                logger.warning("An environment failed to close: %s", error)
+        try:
+            self._host.give_back(fork, self._settings.timeout)
+        except CallError as error:
+            logger.warning("An environment failed to close: %s", error)
 
     def _ask(self, method: str, **arguments: Any) -> Any:
         if not self._failure and (not self._fork or self._fork.has_ended):
