@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -504,6 +505,18 @@ def test_nothing_is_left_running_when_the_trainer_is_killed():
     assert all(map(is_gone, [*json.loads(ended.stdout), int(Path(".pid").read_text())]))
 
 
+def test_closing_frees_a_thread_that_waits_for_a_tool():
+    worlds = Worlds(with_tools(timeout=3600))
+    Path(".pid").unlink(missing_ok=True)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(call, worlds.open(TASK), "stubborn")
+        while not (Path(".pid").exists() and Path(".pid").read_text()):
+            time.sleep(0.01)
+        worlds.close()
+        assert waiting.result().is_error
+    assert is_gone(int(Path(".pid").read_text()))
+
+
 def test_episodes_go_on_after_the_host_was_killed():
     world = Worlds(pipeline(tools=["own.py:note", "own.py:do"])).open(TASK)
     other = Worlds(pipeline(tools=["own.py:note", "own.py:do"])).open(TASK)
@@ -612,3 +625,16 @@ def test_a_textarena_game_is_played_through_its_shim():
     assert won.outcome() == Outcome(1, True, "Congratulations! You guessed the correct number.")
     assert [lost.step("Pass.").terminated for _ in range(2)] == [False, True]
     assert lost.outcome()[:2] == (0, False)
+
+
+def test_the_examples_of_the_docs_work():
+    page = (EXAMPLES.parents[1] / "docs" / "environments.md").read_text()
+    for name, code in re.findall(r"```python\n# data/inputs/(\S+)\n(.*?)```", page, re.DOTALL):
+        Path(name).write_text(code)
+    config = pipeline(["guess.py:Guess"], tools=["tools.py:price"], environment="counter.py:Counter")
+    (task,) = task_source(config).take("holdout", 0, 1)
+    world = Worlds(config).open(task)
+    assert call(world, "price", item="tea") == ("3", False)
+    call(world, "add", step=int(task["question"].split()[-1].strip(".")))
+    assert world.step(str(random.Random(task["environment_seed"]).randint(1, 20))) == ("Right.", 1, True, False)
+    assert world.outcome()[:2] == (2, True)

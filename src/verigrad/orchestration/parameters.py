@@ -92,6 +92,11 @@ def _outside_code(config: Section, root: Path) -> Iterator[_Outside]:
         # With the model, since a command or its arguments may tell vLLM to trust a model's code.
         program = (vllm.command, *vllm.arguments, config.model.name, config.model.revision)
         yield _Outside("sampler.vllm", program, "its command and arguments, with this model, could run any program")
+    if isinstance(config, TextPipeline):
+        for tool in filter(names_function, config.episodes.tools):
+            yield from _outside_file("episodes.tools", tool, root)
+        if config.episodes.environment:
+            yield from _outside_file("episodes.environment", config.episodes.environment, root)
     for key, section in sections_in(config):
         name = str(getattr(section, "name", ""))
         if names_function(name):

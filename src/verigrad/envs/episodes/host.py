@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -99,14 +100,16 @@ class Fork:
             self._connection.sendall(request.encode() + b"\n")
             reply = _read(self._lines)
         except TimeoutError:
-            self._kill()
+            self.kill()
+            self.close()
             raise CallError(late, is_late=True) from None
         except (OSError, EOFError):
             self.close()
             raise CallError("Its process ended.") from None
         except BaseException:
             # Such as Ctrl-C, after which a late reply would be taken for the next request's.
-            self._kill()
+            self.kill()
+            self.close()
             raise
         self.files_read.update(reply["files"].get("read", ()))
         _report(reply["files"])
@@ -130,14 +133,16 @@ class Fork:
         self._lines.close()
         self._connection.close()
 
-    def _kill(self) -> None:
-        if self._pid:
+    def kill(self) -> None:
+        """End it, with what it has started. Another thread may do this, to free the one that waits for a reply."""
+        if self._pid and self.is_alive:
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(self._pid)
                 for each in [*process.children(recursive=True), process]:
                     with contextlib.suppress(psutil.Error):
                         each.kill()
-        self.close()
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
 
 
 class Host:
@@ -149,6 +154,7 @@ class Host:
         self._pins = pins
         self._lock = threading.RLock()
         self._process: ChildProcess | None = None
+        self._stop: Callable[[], object] = lambda: None
         self._about: About | None = None
         # The files that the import read, each with its time then.
         self._imported: dict[str, int] = {}
@@ -245,8 +251,7 @@ class Host:
         for reference, pin in zip(self.named.references, self._pins, strict=True):
             if pin_code(str(self._home / reference)) != pin:
                 raise RunError(f"{reference}: has changed during the run. Put it back, and run it again.")
-        if self._process:
-            self._stop()
+        self._stop()
         _allow_many_descriptors()
         self._process = None
         self._control, theirs = socket.socketpair()

@@ -57,7 +57,9 @@ class Instance:
         offered = {"seed": seed} if level is None else {"seed": seed, "options": {"level": level}}
         returned = self._call_with(self._source.reset, offered)
         is_pair = isinstance(returned, tuple | list) and len(returned) == 2
-        text, info = returned if is_pair else (returned, {})
+        text: Any
+        info: Any
+        text, info = returned if is_pair else (returned, None)
         if not (isinstance(text, str) and isinstance(info or {}, Mapping)):
             raise ValueError(f"reset returned {returned!r:.100}, and not a text and a dictionary")
         info = info or {}

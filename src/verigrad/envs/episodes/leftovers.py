@@ -10,7 +10,6 @@ import functools
 import gc
 import inspect
 import logging
-import operator
 import os
 import re
 import sys
@@ -19,7 +18,7 @@ import types
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
-_LIBRARIES = (sys.prefix, sys.base_prefix, Path(__file__).parents[2])
+_LIBRARIES = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[2]))
 # To compare more references than this would take about as long as a fork.
 _MOST_REFERENCES = 50_000
 _UNCHANGING = (
@@ -57,7 +56,7 @@ class Leftovers:
             self._modules = set(sys.modules)
         for owner, before in self._noted:
             now = _references(owner)
-            if len(now) != len(before) or not all(map(operator.is_, now, before)):
+            if len(now) != len(before) or any(new is not old for new, old in zip(now, before, strict=True)):
                 return True
         return _has_children()
 
@@ -115,7 +114,7 @@ def _is_users(module: object) -> bool:
     file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
     if not isinstance(file, str) or "site-packages" in file:
         return False
-    return not any(map(Path(file).absolute().is_relative_to, _LIBRARIES))
+    return not any(Path(file).absolute().is_relative_to(folder) for folder in _LIBRARIES)
 
 
 def _surroundings() -> tuple[object, ...]:

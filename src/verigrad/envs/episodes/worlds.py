@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 # In seconds, before each further try at starting an environment.
 PAUSES = (0.05, 0.25)
+_CLOSED = "The episode was closed."
 
 
 class NotStarted(Exception):
@@ -99,8 +100,11 @@ class Worlds:
         return world
 
     def close(self) -> None:
-        """End the worlds that are still open, and the host. A later `open` starts that again."""
-        for world in list(self._open):
+        """End the host and all open worlds, even those that a thread waits for. A later `open` starts afresh."""
+        still_open = list(self._open)
+        for world in still_open:
+            world.interrupt()
+        for world in still_open:
             world.close()
         if self._host:
             self._host.stop_if_idle()
@@ -132,6 +136,7 @@ class World:
         self._start = start
         self._peers = peers
         self._fork: Fork | None = None
+        self._in_use = threading.RLock()
         # The requests that have run to their end, each with its value or None, to bring a new process to this state.
         self._history: list[tuple[str, dict[str, Any], Any]] = []
         self._reward = 0.0
@@ -143,6 +148,10 @@ class World:
 
     def start(self) -> dict[str, Any]:
         """Make and reset its environments in a clean process, and return how they open."""
+        with self._in_use:
+            return self._start_patiently()
+
+    def _start_patiently(self) -> dict[str, Any]:
         assert self._host
         pauses = list(PAUSES)
         while True:
@@ -151,7 +160,7 @@ class World:
                 return dict(self._fork.ask("start", self._settings.timeout, **self._start))
             except (CallError, OSError) as error:
                 self._end_fork()
-                if not pauses or getattr(error, "is_late", False):
+                if self._failure or not pauses or getattr(error, "is_late", False):
                     name = self._start["source"] or self._settings.environment or "episodes.tools"
                     raise NotStarted(f"{name} could not start: {error}") from error
                 time.sleep(pauses.pop(0))
@@ -199,8 +208,19 @@ class World:
 
     def close(self) -> None:
         """Let the environments clean up, and let go of the process."""
-        self._peers.discard(self)
-        self._end_fork()
+        with self._in_use:
+            self._peers.discard(self)
+            self._end_fork()
+            self._failure = self._failure or _CLOSED
+
+    def interrupt(self) -> None:
+        """Make a request that another thread is waiting for fail at once."""
+        if self._in_use.acquire(blocking=False):
+            self._in_use.release()
+            return
+        self._failure = _CLOSED
+        if fork := self._fork:
+            fork.kill()
 
     def _end_fork(self) -> None:
         fork, self._fork = self._fork, None
@@ -212,6 +232,10 @@ class World:
             logger.warning("An environment failed to close: %s", error)
 
     def _ask(self, method: str, **arguments: Any) -> Any:
+        with self._in_use:
+            return self._ask_and_note(method, arguments)
+
+    def _ask_and_note(self, method: str, arguments: dict[str, Any]) -> Any:
         if not self._failure and (not self._fork or self._fork.has_ended):
             self._restore()
         if self._failure:

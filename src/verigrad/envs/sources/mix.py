@@ -193,7 +193,8 @@ def _are_in(file: TaskFile, other: TaskFile) -> np.ndarray:
 def _report(file: TaskFile) -> None:
     for note in file.notes:
         logger.warning("%s", note)
-    if file.rows.left_out:
+    # An environment gets every column, and may show any.
+    if file.rows.left_out and not isinstance(file, EnvironmentRows):
         logger.warning("%s: %s", file.name, left_out_note(file.rows))
 
 
