@@ -42,7 +42,7 @@ async def note(text: str) -> int:
     Args:
         text: What to keep.
     """
-    await asyncio.sleep(0.3 if text == "slow" else 0.001)
+    await asyncio.sleep(0.6 if text == "slow" else 0.001)
     NOTES.append(text)
     return len(NOTES)
 
@@ -249,8 +249,8 @@ def test_an_async_tool_and_then_a_plain_one_each_give_their_result_once():
     ("made", "error"),
     [
         (ToolCall("do", {"code": "1 / 0"}), "division by zero"),
-        (ToolCall("do", {"code": "time.sleep(600)"}), "It was stopped after 0.2 seconds."),
-        (ToolCall("note", {"text": "slow"}), "It was stopped after 0.2 seconds."),
+        (ToolCall("do", {"code": "time.sleep(600)"}), "It was stopped after 0.5 seconds."),
+        (ToolCall("note", {"text": "slow"}), "It was stopped after 0.5 seconds."),
         (ToolCall("do", {"code": "sys.exit(2)"}), "It exited with 2."),
         (ToolCall("do", {"code": "os._exit(0)"}), "Its process ended."),
         (ToolCall("note", {"txt": "a"}), "note() got an unexpected keyword argument 'txt'"),
@@ -259,7 +259,7 @@ def test_an_async_tool_and_then_a_plain_one_each_give_their_result_once():
     ],
 )
 def test_the_model_is_told_of_a_call_that_fails_and_the_episode_keeps_its_state(made, error):
-    world = Worlds(with_tools(timeout=0.2)).open(TASK)
+    world = Worlds(with_tools(timeout=0.5 if "stopped" in error else 30)).open(TASK)
     call(world, "note", text="before")
     assert world.call(made) == (str({"error": error}), True)
     call(world, "note", text="after")
@@ -268,9 +268,9 @@ def test_the_model_is_told_of_a_call_that_fails_and_the_episode_keeps_its_state(
 
 def test_a_tool_that_cannot_be_interrupted_is_killed_with_what_it_started(monkeypatch):
     monkeypatch.setattr(host, "GRACE_SECONDS", 0.5)
-    world = Worlds(with_tools(timeout=0.2)).open(TASK)
+    world = Worlds(with_tools(timeout=0.5)).open(TASK)
     call(world, "note", text="before")
-    assert call(world, "stubborn") == (str({"error": "It was stopped after 0.2 seconds."}), True)
+    assert call(world, "stubborn") == (str({"error": "It was stopped after 0.5 seconds."}), True)
     assert call(world, "notes").content == "['before']"
     assert is_gone(int(Path(".pid").read_text()))
 
@@ -327,7 +327,7 @@ def test_the_outcome_is_the_sum_of_the_rewards_with_the_last_word_on_the_answer(
     ("action", "cause"),
     [
         ("1 / 0", r"own.py:\d+: ZeroDivisionError"),
-        ("time.sleep(600)", "stopped after 0.2 seconds"),
+        ("time.sleep(600)", "stopped after 0.5 seconds"),
         ("os._exit(1)", "process ended"),
         ("'a', 1, True, {}", r"not \(text, reward"),
         ("'a', float('nan'), True, False, {}", "the reward nan"),
@@ -336,7 +336,7 @@ def test_the_outcome_is_the_sum_of_the_rewards_with_the_last_word_on_the_answer(
     ],
 )
 def test_a_step_that_fails_crashes_the_episode_and_leaves_no_reward(action, cause):
-    world = first_world(pipeline(["own.py:Guess"], timeout=0.2))
+    world = first_world(pipeline(["own.py:Guess"], timeout=0.5 if "stopped" in cause else 30))
     world.step("roll")
     with pytest.raises(Crashed, match=cause) as crash:
         world.step(action)
@@ -638,3 +638,12 @@ def test_the_examples_of_the_docs_work():
     call(world, "add", step=int(task["question"].split()[-1].strip(".")))
     assert world.step(str(random.Random(task["environment_seed"]).randint(1, 20))) == ("Right.", 1, True, False)
     assert world.outcome()[:2] == (2, True)
+
+
+@pytest.mark.slow
+def test_the_python_tool_runs_in_the_sandbox():
+    config = pipeline(tools=["python"])
+    assert [tool["function"]["name"] for tool in describe(config).tools] == ["python"]
+    world = Worlds(config).open(TASK)
+    assert call(world, "python", code="print(6 * 7)") == ("42", False)
+    assert "FileNotFoundError" in call(world, "python", code=f"open({str(Path('own.py').resolve())!r})").content

@@ -71,6 +71,8 @@ def check(tmp_path, monkeypatch):
             {"tasks.sources": "../outside.py:f", "phases.one.tasks.sources": "../outside.py:f"},
             "tasks.sources",
         ),
+        ("text", {"episodes.tools": ["python", "../outside.py:f"]}, "episodes.tools"),
+        ("text", {"episodes.environment": "../outside.py:f"}, "episodes.environment"),
         ("text", {"algorithm.name": "../outside.py:f"}, "algorithm"),
         ("text", {"algorithm": {"name": "link.py:f", "beta": 0}}, "algorithm"),
         ("phased", {"phases": {"one": {"algorithm": {"name": "../outside.py:f"}}}}, "phases.one.algorithm"),

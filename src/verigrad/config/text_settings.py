@@ -524,6 +524,12 @@ class TextSettings(Pipeline):
         return self.episodes.has_tools or any(entry.is_environment for entry in self.tasks.entries)
 
     @property
+    def text_environments(self) -> tuple[str, ...]:
+        """The sources that take steps. `episodes.environment` may be a source too, and takes none."""
+        names = (entry.name for entry in self.tasks.entries if entry.is_environment)
+        return tuple(name for name in names if name != self.episodes.environment)
+
+    @property
     def most_own_tokens(self) -> int:
         """The most tokens that the model may sample in one episode."""
         if not self.has_turns:

@@ -51,9 +51,7 @@ class Named(NamedTuple):
 
     @classmethod
     def of(cls, config: TextSettings) -> "Named":
-        environment = config.episodes.environment
-        sources = (entry.name for entry in config.tasks.entries if entry.is_environment and entry.name != environment)
-        return cls(tuple(config.episodes.tools), environment, tuple(sources))
+        return cls(tuple(config.episodes.tools), config.episodes.environment, config.text_environments)
 
     @property
     def references(self) -> list[str]:
