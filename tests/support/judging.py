@@ -41,5 +41,11 @@ def judging(rows, *verifiers, **settings):
     return verdicts
 
 
+def judge_and_tasks(config):
+    """A pipeline's judge, and the tasks of its one file in the file's order."""
+    ((source, file),) = files_of(config).items()
+    return Judge.of(config), [for_table(file.task(row)) | {"source": source} for row in range(len(file.rows))]
+
+
 def marks(verdicts):
     return [verdict.correct for verdict in verdicts]

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from verigrad.config.text_settings import BUILT_IN_VERIFIERS, Prompt, Reward, SourceEntry, VerifierEntry
+from verigrad.config.text_settings import BUILT_IN_VERIFIERS, ENVIRONMENT, Prompt, Reward, SourceEntry, VerifierEntry
 from verigrad.config.yaml_document import parse_yaml
 from verigrad.envs.formats.any_file import read_rows
 from verigrad.envs.formats.limits import checked_size
 from verigrad.envs.rewards.calibration import TaskSample
-from verigrad.envs.rewards.judge import SAMPLE_SIZE, for_functions, is_table, make_rubric
+from verigrad.envs.rewards.judge import SAMPLE_SIZE, Judge, for_functions, is_table, make_rubric
 from verigrad.envs.rewards.scorers import VerifierProcesses
 from verigrad.envs.sources.code_rows import row_tests
 from verigrad.envs.sources.columns import RowError, header_score
@@ -34,7 +34,7 @@ from verigrad.problems.verifiers import NEED_AN_ANSWER
 from verigrad.problems.verifiers.cells import plain_name, row_of
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.text.checks.reward_quality import blindness
-from verigrad.types import FAILURES, SPLITS, Split, Task, Verdict
+from verigrad.types import FAILURES, SPLITS, Split, Task
 from verigrad.util.errors import InputError, suggest
 from verigrad.util.rows import group_by
 
@@ -116,6 +116,11 @@ def print_verdicts(
         raise InputError("--option: with several verifiers, give each its own, as in '{name: regex, options: {...}}'.")
     entries = [_entry(text, settings) for text in verifiers]
 
+    if any(entry.name == ENVIRONMENT for entry in entries):
+        raise InputError(
+            f"--verifier {ENVIRONMENT}: gives the reward of an episode that was played, and a row is none."
+        )
+
     rows = list(_read(file, mapping | {"completion": completion}, [entry.name for entry in entries]))
     processes, rubrics = VerifierProcesses(reward, rounds=0), {}
     for own, tasks in group_by((task for task, _ in rows), "source").items():
@@ -130,10 +135,11 @@ def print_verdicts(
         if blind := blindness(str(file), rubric):
             logger.warning("%s %s", blind.headline, blind.evidence)
 
-    verdicts: list[Verdict] = []
+    groups = []
     for _, members in itertools.groupby(rows, lambda row: _without_completion(row[0], completion)):
         tasks_of_group, answers = zip(*members, strict=True)
-        verdicts += rubrics[tasks_of_group[0]["source"]](tasks_of_group[0], answers)
+        groups.append((tasks_of_group[0], answers))
+    verdicts = [verdict for group in Judge(rubrics).many(groups) for verdict in group]
     for (task, _), verdict in zip(rows, verdicts, strict=True):
         print(json.dumps(({"id": task["id"]} if task["id"] else {}) | asdict(verdict)))
     if failures := sum(verdict.status in FAILURES for verdict in verdicts):
@@ -195,7 +201,7 @@ def _own_verifier(task: Task, given: Sequence[str]) -> str:
     if not own:
         raise RowError("the row has no 'category'. Add one, or choose a verifier with --verifier.")
     # Only a built-in one, since a data file must not choose code to run.
-    if own not in BUILT_IN_VERIFIERS:
+    if own not in BUILT_IN_VERIFIERS or own == ENVIRONMENT:
         raise RowError(f"no verifier is named '{own}'; use --verifier. {suggest(own, BUILT_IN_VERIFIERS)}")
     for name in (own if name == "auto" else name for name in given or [own]):
         needed = "question" if name in FAMILIES else "answer" if name in NEED_AN_ANSWER else None

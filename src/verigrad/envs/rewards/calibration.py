@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 
 from verigrad.config.text_settings import VerifierEntry
 from verigrad.envs.rewards import forms
-from verigrad.envs.rewards.functions import OF_THE_TRAINER, THOUGHTS, answer_columns, columns_of, typed
+from verigrad.envs.rewards.functions import (
+    ENVIRONMENTS,
+    OF_THE_TRAINER,
+    THOUGHTS,
+    TRANSCRIPT,
+    answer_columns,
+    columns_of,
+    typed,
+)
 from verigrad.envs.rewards.protocol import AS_WRITTEN, Calling, Score, has_failed
 from verigrad.envs.rewards.retrying import RetryingVerifier
 from verigrad.problems.verifiers.cells import plain_name, row_of
@@ -105,6 +113,9 @@ class TaskSample(NamedTuple):
     system: str = ""
     # Whether its file keeps every cell as text, as a CSV does.
     is_table: bool = False
+    # Whether its answers are episodes with tools or an environment, and whether `episodes.environment` is set.
+    has_turns: bool = False
+    has_environment: bool = False
 
 
 @dataclass
@@ -147,7 +158,7 @@ class Calibration:
 def calibrate(entry: VerifierEntry, function: RetryingVerifier, sample: TaskSample, *, may_decide: bool) -> Calibration:
     """Try a function on a source's tasks. Unless it may decide what is right, only how to call it is found out."""
     found = _Calibrator(entry, function, sample, may_decide).run()
-    if not may_decide or any(task["answer"] for task in sample.tasks):
+    if not may_decide or not found.searched or any(task["answer"] for task in sample.tasks):
         return found
     # One of the columns that it reads may hold right answers under a name of its own, as `sql` does.
     rows = [row_of(task) for task in sample.tasks]
@@ -186,6 +197,12 @@ class _Calibrator:
         self._mishaps = 0
 
     def run(self) -> Calibration:
+        process = self._function.process
+        takes_environments = process.takes_groups and ENVIRONMENTS in (*process.parameters, *process.literals)
+        if takes_environments and self._sample.has_environment:
+            # No environment can be made up for a reference answer, so there is nothing to try.
+            calling = Calling(as_messages=True, columns=self._columns())
+            return Calibration(calling, {*self._read, ENVIRONMENTS}, False, [], [])
         found = []
         for calling in self._callings():
             self._mishaps = 0
@@ -201,6 +218,8 @@ class _Calibrator:
         result = Calibration(calling, self._read, self._reads_answer(), searched, [])
         if self._looks_for_a_form():
             self._confirm(result)
+        # What it makes of a reference says little if it also wants to see tools used.
+        result.reads_answer &= result.is_discerning or not self._sample.has_turns
         return result
 
     def _callings(self) -> Iterator[Calling]:
@@ -209,7 +228,7 @@ class _Calibrator:
         if not self._function.process.takes_groups:
             yield Calling(columns=columns)
             return
-        is_chat = bool(tasks[0].get("messages"))
+        is_chat = bool(tasks[0].get("messages")) or self._sample.has_turns
         cells = [cell for task in tasks for cell in row_of(task).values()]
         typings = [False, True] if any(typed(cell) != cell for cell in cells) else [False]
         has_lists = any(isinstance(typed(cell), list | dict) for cell in cells if isinstance(cell, str))
@@ -229,11 +248,11 @@ class _Calibrator:
         own = dict.fromkeys(name for task in tasks for name in row_of(task))
         columns = tuple(dict.fromkeys([*own, *map(plain_name, own)]))
         if process.takes_groups:
-            offered = {*self._offered, *own, *OF_THE_TRAINER}
+            offered = {*self._offered, *own, *OF_THE_TRAINER, *([ENVIRONMENTS] if self._sample.has_environment else [])}
         else:
             offered = (self._offered - {"solution", "ground_truth"}) | {*columns, "completion", "task"}
         for name, is_required in process.parameters.items():
-            if is_required and name not in {*offered, THOUGHTS}:
+            if is_required and name not in {*offered, THOUGHTS, TRANSCRIPT}:
                 raise InputError(
                     f"{process.name}: needs '{name}', which is no column of the tasks and none of its options. "
                     f"{suggest(name, own or ['question', 'answer'])}"
@@ -303,12 +322,19 @@ class _Calibrator:
         kind = next(tasks for tasks in self._kinds() if any(task is best.task for task in tasks))
         tasks = list({id(task): task for task in (best.task, *kind, *self._answered)}.values())
         count = _TRIED_OVER_A_NETWORK if self._function.process.is_networked else _TRIED
-        for number, task in enumerate(tasks[:count]):
-            wrong = wrong_answer_for(task, [*tasks[number ^ 1 :][:1], *self._answered])
-            trial = self._try(task, best.form, result.calling, wrong)
-            result.trials.append(trial)
-            if trial.wrong and trial.wrong.status == "timeout":
-                break
+        planned = [
+            (task, wrong_answer_for(task, [*tasks[number ^ 1 :][:1], *self._answered]))
+            for number, task in enumerate(tasks[:count])
+        ]
+        groups = [
+            (task, [forms.written(best.form, text) for text in (task["answer"], wrong)]) for task, wrong in planned
+        ]
+        with self._function.expecting(groups, result.calling):
+            for task, wrong in planned:
+                trial = self._try(task, best.form, result.calling, wrong)
+                result.trials.append(trial)
+                if trial.wrong and trial.wrong.status == "timeout":
+                    break
         applying = [trial for trial in result.trials if trial.right]
         leading = [trial for trial in applying if trial.gap > 0]
         # A function that only prefers some texts, such as short ones, leads in half of such pairs and trails in half.

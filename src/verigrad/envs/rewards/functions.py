@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import inspect
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,14 +16,16 @@ from verigrad.envs.rewards.outages import NetworkUse, network_outage_behind, not
 from verigrad.envs.rewards.protocol import AS_ASKED, AS_WRITTEN, Calling, Outage, Reply, Score
 from verigrad.problems.verifiers.cells import python_literal, row_of, with_columns
 from verigrad.problems.verifiers.verdict import Answer, spelling
-from verigrad.types import MAX_REWARD
+from verigrad.types import MAX_REWARD, Message
 from verigrad.util.errors import InputError, suggest
 from verigrad.util.redaction import redact
 from verigrad.util.user_code import describe_failure, file_of, load_function, names_function
 
 # The parameter by which a function asks for an answer's thoughts. A column of that name comes first.
 THOUGHTS = "thoughts"
-_OF_A_GROUP = {"completions", "completion_ids", "prompts"}
+# Likewise for an episode's messages, and in a function written for TRL, for each episode's environment.
+TRANSCRIPT, ENVIRONMENTS = "transcript", "environments"
+_OF_A_GROUP = {"completions", "completion_ids", "prompts", ENVIRONMENTS}
 _VARIADIC = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
 _TRL_NAME = re.compile(r"get_\w+|\w+_reward$")
 _LONGEST_TEXT = 2000
@@ -51,14 +54,14 @@ class RewardFunction:
     def __init__(self, name: str, options: Mapping[str, Any], rounds: int) -> None:
         self._name, self._rounds = name, rounds
         # One loop for all calls, and before the import: a module's client or semaphore belongs to the first it meets.
-        self._loop = asyncio.new_event_loop()
-        asyncio.set_event_loop(self._loop)
-        self._function = _with_options(name, load_function(name) if names_function(name) else _from_trl(name), options)
+        self.loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self.loop)
+        self.function = _with_options(name, load_function(name) if names_function(name) else _from_trl(name), options)
         self.network = NetworkUse()
         self._options = options.keys()
-        self._parameters = inspect.signature(self._function).parameters
+        self._parameters = inspect.signature(self.function).parameters
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in self._parameters.values())
-        self.takes_groups = "completion" not in self._parameters
+        self.takes_groups = not _is_for_one_answer(self._parameters)
         if self.takes_groups and not _is_for_trl(self._parameters):
             raise InputError(
                 f"{name}: has no parameter named 'completion', or 'completions' as in TRL. "
@@ -71,10 +74,16 @@ class RewardFunction:
             if key not in options and each.kind not in _VARIADIC
         }
         # The texts in its body, among which are the keys that it takes from `**kwargs`.
-        body = inspect.unwrap(getattr(self._function, "func", self._function))
+        body = inspect.unwrap(getattr(self.function, "func", self.function))
         constants = getattr(getattr(body, "__code__", None), "co_consts", ())
         self.literals = [each for each in constants if isinstance(each, str)] if self._takes_any else []
         self._reads_tags = "think>" in f"{_source_of(name)}{options}"
+        # The user's word on whether its calls may overlap.
+        self.concurrent: bool | None = getattr(body, "concurrent", None)
+        if not isinstance(self.concurrent, bool | None):
+            raise InputError(
+                f"{name}: its attribute `concurrent` should be True or False, not {self.concurrent!r:.40}."
+            )
 
     def __call__(
         self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool = False
@@ -111,14 +120,21 @@ class RewardFunction:
 
     def _call(self, offered: Mapping[str, Any]) -> Any:
         wanted = {key: value for key, value in offered.items() if self._takes_any or key in self._parameters}
-        result = self._function(**{key: value for key, value in wanted.items() if key not in self._options})
-        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+        result = self.function(**{key: value for key, value in wanted.items() if key not in self._options})
+        if not inspect.isawaitable(result):
+            return result
+        if self.loop.is_running():
+            # This is one of several calls, each in a thread of its own.
+            return asyncio.run_coroutine_threadsafe(_awaited(result), self.loop).result()
+        return self.loop.run_until_complete(result)
 
     def _call_alone(self, task: Mapping[str, Any], answer: Answer, calling: Calling, read: set[str]) -> Any:
         whole = {key: value for key, value in with_columns(task).items() if key not in (AS_WRITTEN, AS_ASKED)}
         lacking = {name: None for name in calling.columns if self.parameters.get(name)}
-        thoughts = {THOUGHTS: answer.thoughts} if THOUGHTS in self.parameters else {}
-        return self._call({**thoughts, **lacking, **whole, "task": _Task(whole, read), "completion": answer.text})
+        extras: dict[str, Any] = {THOUGHTS: answer.thoughts} if THOUGHTS in self.parameters else {}
+        if TRANSCRIPT in self.parameters:
+            extras[TRANSCRIPT] = transcript_of(answer)
+        return self._call({**extras, **lacking, **whole, "task": _Task(whole, read), "completion": answer.text})
 
     def _call_as_trl(
         self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, read: set[str]
@@ -127,6 +143,8 @@ class RewardFunction:
             arguments = trl_arguments(task, answers, how, self._rounds)
             if THOUGHTS in self.parameters:
                 arguments.setdefault(THOUGHTS, [answer.thoughts for answer in answers])
+            if TRANSCRIPT in self.parameters:
+                arguments.setdefault(TRANSCRIPT, list(map(transcript_of, answers)))
             try:
                 returned = list(self._call(arguments))
             finally:
@@ -137,7 +155,7 @@ class RewardFunction:
 
         if calling.as_messages is not None:
             return call(calling)
-        is_chat = bool(task.get("messages"))
+        is_chat = bool(task.get("messages")) or any(answer.transcript for answer in answers)
         try:
             return call(calling._replace(as_messages=is_chat))
         except (TypeError, AttributeError, IndexError) as error:
@@ -165,6 +183,10 @@ class RewardFunction:
         return Score(float(score), correct, status, _redacted(feedback), extracted)
 
 
+async def _awaited(result: Awaitable[Any]) -> Any:
+    return await result
+
+
 def _source_of(name: str) -> str:
     """The text of a user's whole file, where its patterns and helpers are, or of one of TRL's functions."""
     return file_of(name).read_text(errors="replace") if names_function(name) else inspect.getsource(_from_trl(name))
@@ -187,6 +209,10 @@ def _truth(fields: Mapping[str, Any], key: str) -> bool | None:
     return _TRUTH[value.strip().lower()]
 
 
+def _is_for_one_answer(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    return "completion" in parameters or (TRANSCRIPT in parameters and not _is_for_trl(parameters))
+
+
 def _is_for_trl(parameters: Mapping[str, inspect.Parameter]) -> bool:
     only_keywords = bool(parameters) and all(each.kind in _VARIADIC for each in parameters.values())
     return only_keywords or not _OF_A_GROUP.isdisjoint(parameters)
@@ -197,7 +223,7 @@ def _with_options(name: str, function: Callable[..., Any], options: Mapping[str,
     try:
         signature = inspect.signature(function)
         signature.bind_partial(**options)
-        takes_no_answer = "completion" not in signature.parameters and not _is_for_trl(signature.parameters)
+        takes_no_answer = not _is_for_one_answer(signature.parameters) and not _is_for_trl(signature.parameters)
         needs_nothing = all(each.default is not each.empty for each in signature.parameters.values())
         is_factory = takes_no_answer and (options or needs_nothing or not names_function(name))
         if is_factory or inspect.isclass(inspect.unwrap(function)):
@@ -283,14 +309,28 @@ def typed(cell: Any) -> Any:
     return cell
 
 
+def transcript_of(answer: Answer) -> list[Message]:
+    """A copy of an episode's messages. An answer with no tools or environment is an episode of one turn."""
+    return copy.deepcopy(list(answer.transcript)) or [{"role": "assistant", "content": answer.text}]
+
+
+def _as_trl_has_it(message: Message) -> Message:
+    own = {key: value for key, value in message.items() if key in ("role", "name", "content")}
+    calls = [{"type": "function", **call} for call in message.get("tool_calls") or ()]
+    return own | {"tool_calls": calls} if calls else own
+
+
 def trl_arguments(task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, rounds: int) -> dict[str, Any]:
     messages = task.get(AS_ASKED) or [{"role": "user", "content": task.get("question")}]
     prompt: Any = next(turn["content"] for turn in reversed(messages) if turn["role"] == "user")
     completions: list[Any] = [answer.text for answer in answers]
     if calling.as_messages:
         prompt = [dict(turn) for turn in messages]
-        completions = [[{"role": "assistant", "content": text}] for text in completions]
+        completions = [list(map(_as_trl_has_it, transcript_of(answer))) for answer in answers]
+    states = [(answer.outcome or {}).get("state") for answer in answers]
+    environments = [SimpleNamespace(**copy.deepcopy(state or {})) for state in states]
     return {
+        **({ENVIRONMENTS: environments} if any(state is not None for state in states) else {}),
         **{name: Column([value] * len(answers)) for name, value in columns_of(task, calling).items()},
         "prompts": Column([prompt] * len(answers)),
         "completions": completions,

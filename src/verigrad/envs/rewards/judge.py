@@ -1,5 +1,6 @@
 """Give each answer one verdict, from the verifiers of its task's source."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -35,6 +36,11 @@ class Rubric:
     @property
     def deciders(self) -> list[Scorer]:
         return next(iter(self._ranks.values()))
+
+    @property
+    def needs_episodes(self) -> bool:
+        """Whether only a played episode can be right, so that an answer alone, such as a reference, shows nothing."""
+        return all(scorer.needs_episodes for scorer in self.deciders)
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Verdict]:
         """No verifier sees an answer that ended inside a thought. It scores as low as any answer could."""
@@ -173,7 +179,14 @@ class Judge:
                 interpreter = RowReader(source.columns, "", needs_question=False)
                 preparers[source.label] = functools.partial(for_functions, interpreter, config.prompt)
                 tasks = list(map(preparers[source.label], tasks))
-            sample = TaskSample(tasks, config.prompt.answer, config.prompt.system or "", is_table(source.name))
+            sample = TaskSample(
+                tasks,
+                config.prompt.answer,
+                config.prompt.system or "",
+                is_table(source.name),
+                has_turns=source.is_environment or config.episodes.has_tools,
+                has_environment=bool(config.episodes.environment),
+            )
             rubrics[source.label] = make_rubric(entries, processes, sample, steps=config.tasks.steps)
             _refuse_broken_functions(rubrics[source.label])
         return cls(rubrics, preparers)
@@ -184,7 +197,15 @@ class Judge:
 
     def many(self, groups: Sequence[Group]) -> list[list[Verdict]]:
         """Judge the answers to several tasks. The verdicts are those that judging one task after another gives."""
-        return [self.rubrics[task["source"]](self._prepared(task), answers) for task, answers in groups]
+        prepared = [(self._prepared(task), answers) for task, answers in groups]
+        # No verifier sees an answer that ended inside a thought.
+        seen = [(task, [answer for answer in answers if not answer.is_cut_off]) for task, answers in prepared]
+        with contextlib.ExitStack() as expectations:
+            for source, rubric in self.rubrics.items():
+                own = [(task, answers) for task, answers in seen if answers and task["source"] == source]
+                for scorer in rubric.scorers:
+                    expectations.enter_context(scorer.expecting(own))
+            return [self.rubrics[task["source"]](task, answers) for task, answers in prepared]
 
     def _prepared(self, task: Mapping[str, Any]) -> Mapping[str, Any]:
         prepare = self._preparers.get(task["source"])
@@ -235,6 +256,8 @@ def is_table(name: str) -> bool:
 
 def _refuse_broken_functions(rubric: Rubric) -> None:
     """Refuse deciding functions that never work, with which every answer would count as wrong."""
+    if rubric.needs_episodes:
+        return
     functions = [scorer for scorer in rubric.deciders if isinstance(scorer, FunctionScorer)]
     if len(functions) == len(rubric.deciders) and not any(scorer.calibration.scores for scorer in functions):
         names = ", ".join(scorer.entry.name for scorer in functions)

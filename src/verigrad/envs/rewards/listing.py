@@ -1,6 +1,7 @@
 """Which verifiers judge a source's tasks."""
 
 from verigrad.config.text_settings import ENVIRONMENT, SourceEntry, TextSettings, VerifierEntry
+from verigrad.envs.episodes.worlds import describe
 from verigrad.problems import FAMILIES
 from verigrad.util.errors import InputError
 
@@ -26,4 +27,4 @@ def _with_auto_as(name: str, entries: list[VerifierEntry]) -> list[VerifierEntry
 
 
 def _has_environment_reward(source: SourceEntry, config: TextSettings) -> bool:
-    return source.is_environment
+    return source.is_environment or (config.episodes.environment is not None and describe(config).gives_reward)

@@ -1,6 +1,7 @@
 """Notice a reward function's errors and its use of the network, and tell from them whether it is down."""
 
 import contextlib
+import contextvars
 import errno
 import re
 import socket
@@ -15,7 +16,7 @@ from typing import Any
 from verigrad.envs.rewards.protocol import Outage
 
 # Libraries raise and catch many exceptions in the ordinary course. Text that was evaluated has no file.
-_NOT_THE_USERS = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[2]), "<")
+NOT_THE_USERS = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[2]), "<")
 # No access, no credit, too many requests, and a gateway with nothing behind it.
 _STATUSES_OF_AN_OUTAGE = (401, 402, 407, 429, 502, 503, 529)
 # One answer can cause these too, by crashing or stalling the server's handler.
@@ -77,24 +78,46 @@ class NetworkUse:
             self.attempts += 1
 
 
+# While calls overlap: each one's own exceptions, and those from threads that cannot be traced to one of them.
+_of_the_call: contextvars.ContextVar[list[BaseException]] = contextvars.ContextVar("raised")
+_of_any_call: list[BaseException] | None = None
+
+
 @contextlib.contextmanager
-def noting_exceptions(raised: list[BaseException]) -> Iterator[None]:
-    """Add each exception that passes through the user's own code, caught or not. It slows every call down."""
+def noting_exceptions(raised: list[BaseException], *, of_several_calls: bool = False) -> Iterator[None]:
+    """Add each exception that passes through the user's own code, caught or not. It slows every call down.
+
+    Inside a block `of_several_calls`, each thread may open one for its own call.
+    """
+    global _of_any_call
+    if (shared := _of_any_call) is not None:
+        _of_the_call.set(raised)
+        earlier = len(shared)
+        try:
+            yield
+        finally:
+            raised += shared[earlier:]
+        return
 
     def in_frame(frame: FrameType, event: str, argument: Any) -> Any:
         if event == "exception":
-            raised.append(argument[1])
+            _of_the_call.get(raised).append(argument[1])
         return in_frame
 
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+        # Most frames are a library's. Reading `f_code` is audited, which would cost each of them three hooks.
+        if (frame.f_globals.get("__file__") or "").startswith(NOT_THE_USERS):
+            return None
         frame.f_trace_lines = False
-        return None if frame.f_code.co_filename.startswith(_NOT_THE_USERS) else in_frame
+        return None if frame.f_code.co_filename.startswith(NOT_THE_USERS) else in_frame
 
     before = sys.gettrace()
     sys.settrace(on_call)
     threading.settrace(on_call)
+    _of_any_call = raised if of_several_calls else None
     try:
         yield
     finally:
+        _of_any_call = None
         sys.settrace(before)
         threading.settrace(before)

@@ -32,6 +32,14 @@ class Calling(NamedTuple):
 Group = tuple[Mapping[str, Any], Sequence[Answer]]
 
 
+class Request(NamedTuple):
+    """One call of a verifier."""
+
+    task: Mapping[str, Any]
+    answers: Sequence[Answer]
+    calling: Calling
+
+
 class Score(NamedTuple):
     """What one verifier gave one answer."""
 
@@ -57,6 +65,17 @@ class Reply(NamedTuple):
 
 def has_failed(score: Score | None) -> bool:
     return score is not None and score.value is None
+
+
+def is_disturbed(reply: Reply) -> bool:
+    """Whether the call timed out or met an error of the network, as too many calls at once can bring about."""
+    return any(score and score.outage for score in (reply.caught, *reply.scores))
+
+
+def timed_out(name: str, seconds: float, count: int, outage: Outage) -> Reply:
+    return Reply(
+        [Score(None, False, "timeout", f"{name} was stopped after {seconds:g} seconds.", None, outage)] * count, []
+    )
 
 
 def judged_by(verifier: Verifier, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling) -> Reply:

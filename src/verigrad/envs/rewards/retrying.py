@@ -1,14 +1,17 @@
 """Find out whether a verifier's failure is the answer's doing or an outage, and wait an outage out."""
 
+import contextlib
 import heapq
 import itertools
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from verigrad.envs.rewards.protocol import Calling, Reply, Score, has_failed
+from verigrad.envs.rewards.lookahead import Lookahead
+from verigrad.envs.rewards.protocol import Calling, Group, Reply, Request, Score, has_failed
 from verigrad.envs.rewards.verifier_process import VerifierProcess
+from verigrad.problems.verifiers import BUILT_IN
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.util.errors import RewardDownError
 
@@ -44,8 +47,9 @@ class _Backoff:
 class RetryingVerifier:
     """Calls a verifier until any failure left is an answer's own. An outage that lasts raises `RewardDownError`."""
 
-    def __init__(self, process: VerifierProcess, retry_seconds: float) -> None:
+    def __init__(self, process: VerifierProcess, retry_seconds: float, concurrency: int) -> None:
         self.process, self._retry_seconds = process, retry_seconds
+        self._lookahead = Lookahead(process, concurrency)
         # By score, calls that have worked. The best are the likeliest to have reached any server behind the function.
         self._controls: dict[float, Call] = {}
         # For a function that has only ever raised: a call on which it did so promptly, and of its own accord.
@@ -55,7 +59,33 @@ class RetryingVerifier:
     def __call__(
         self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool = False
     ) -> Reply:
-        """Score the answers. A function may hide an outage behind None or a low score, so those are looked into too."""
+        """Score the answers."""
+        with self.expecting([(task, answers)], calling):
+            reply = self._outlasting(task, asked := self._to_ask(answers), calling, watch)
+        if len(asked) == len(answers):
+            return reply
+        by_text = {answer.text: score for answer, score in zip(asked, reply.scores, strict=True)}
+        return reply._replace(scores=[by_text[answer.text] for answer in answers])
+
+    def expecting(self, groups: Iterable[Group], calling: Calling) -> contextlib.AbstractContextManager[None]:
+        """Say which groups will be scored next, in order, so that their calls can overlap."""
+        return self._lookahead.expecting(self._requests(groups, calling))
+
+    def _requests(self, groups: Iterable[Group], calling: Calling) -> Iterator[Request]:
+        for task, answers in groups:
+            if self.process.takes_groups:
+                yield Request(task, list(answers), calling)
+            else:
+                yield from (Request(task, [answer], calling) for answer in self._to_ask(answers))
+
+    def _to_ask(self, answers: Sequence[Answer]) -> Sequence[Answer]:
+        """A built-in verifier reads only the text, and says the same of it each time."""
+        if self.process.name not in BUILT_IN:
+            return answers
+        return [Answer(text) for text in dict.fromkeys(answer.text for answer in answers)]
+
+    def _outlasting(self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, watch: bool) -> Reply:
+        """A function may hide an outage behind None or a low score, so those are looked into too."""
         backoff, earlier = _Backoff(self.process.name, self._retry_seconds), None
         while True:
             reply = self._isolating(task, answers, calling, watch)
@@ -93,7 +123,7 @@ class RetryingVerifier:
         return Reply(scores, read, any(reply.met_wrong_type for reply in replies), caught)
 
     def _ask(self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, watch: bool) -> Reply:
-        reply = self.process(task, answers, calling, watch=watch)
+        reply = self._lookahead(Request(task, list(answers), calling), watch=watch)
         if reply.caught:
             return reply
         for answer, score in zip(answers, reply.scores, strict=True):

@@ -1,5 +1,6 @@
 """Each verifier of a pipeline, built in or a function, behind one interface."""
 
+import contextlib
 import enum
 import functools
 import itertools
@@ -7,7 +8,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from verigrad.config.text_settings import ENVIRONMENT, Reward, VerifierEntry
@@ -15,7 +16,8 @@ from verigrad.envs.rewards import forms
 from verigrad.envs.rewards.calibration import TaskSample, calibrate, other_tasks, passes, value_of, wrong_answer_for
 from verigrad.envs.rewards.functions import answer_columns
 from verigrad.envs.rewards.outcomes import judged_by_environment
-from verigrad.envs.rewards.protocol import AS_WRITTEN, Calling, Reply, Score, judged_by
+from verigrad.envs.rewards.process_pool import POOLED, ProcessPool
+from verigrad.envs.rewards.protocol import AS_WRITTEN, Calling, Group, Reply, Score, judged_by
 from verigrad.envs.rewards.retrying import RetryingVerifier
 from verigrad.envs.rewards.verifier_process import VerifierProcess
 from verigrad.problems import FAMILIES, LOGIC_FAMILIES, VERIFIERS
@@ -58,8 +60,9 @@ class VerifierProcesses:
     def of(self, entry: VerifierEntry) -> RetryingVerifier:
         key = repr((entry.name, entry.options))
         if key not in self._started:
-            self._started[key] = VerifierProcess(entry, self.reward.timeout, self._rounds)
-        return RetryingVerifier(self._started[key], self.reward.retry_seconds)
+            kind = ProcessPool if entry.name in POOLED else VerifierProcess
+            self._started[key] = kind(entry, self.reward.timeout, self._rounds)
+        return RetryingVerifier(self._started[key], self.reward.retry_seconds, self.reward.concurrency)
 
 
 class Scorer:
@@ -70,14 +73,24 @@ class Scorer:
     lowest = -1.0
     # Whether it is given the thoughts too, in their tags.
     reads_tags = False
+    # Whether it can say nothing of a reference answer, for which no episode was played.
+    needs_episodes = False
 
     def __init__(self, entry: VerifierEntry, function: Callable[..., Reply]) -> None:
         self.entry, self._function, self._calling = entry, function, Calling()
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
         """Score each answer, with None where the verifier does not apply."""
-        given = [answer.joined() for answer in answers] if self.reads_tags else answers
-        return self._function(task, given, self._calling).scores
+        return self._function(task, self._as_read(answers), self._calling).scores
+
+    def expecting(self, groups: Iterable[Group]) -> contextlib.AbstractContextManager[None]:
+        """Say which groups will be scored next, in order, so that their calls can overlap."""
+        if not isinstance(self._function, RetryingVerifier):
+            return contextlib.nullcontext()
+        return self._function.expecting(((task, self._as_read(answers)) for task, answers in groups), self._calling)
+
+    def _as_read(self, answers: Sequence[Answer]) -> Sequence[Answer]:
+        return [answer.joined() for answer in answers] if self.reads_tags else answers
 
     def is_right(self, task: Mapping[str, Any], answer: Answer, score: Score) -> bool:
         return bool(score.correct)
@@ -92,8 +105,20 @@ class AutoScorer(Scorer):
     def __init__(self, entry: VerifierEntry, processes: VerifierProcesses, sample: TaskSample) -> None:
         choose = Auto(sample.tasks)
         self._choose, self._sample = choose, sample
-        named = functools.cache(lambda name: _built_in(VerifierEntry(name=name), processes))
+        self._named = named = functools.cache(lambda name: _built_in(VerifierEntry(name=name), processes))
         super().__init__(entry, lambda task, *others: named(choose(with_columns(task)))(task, *others))
+        self._has_pooled = any(choose(with_columns(task)) in POOLED for task in sample.tasks)
+
+    @contextlib.contextmanager
+    def expecting(self, groups: Iterable[Group]) -> Iterator[None]:
+        chosen = [(self._choose(with_columns(group[0])), group) for group in groups] if self._has_pooled else []
+        with contextlib.ExitStack() as expectations:
+            for name in {name for name, _ in chosen}.intersection(POOLED):
+                verifier = self._named(name)
+                assert isinstance(verifier, RetryingVerifier)
+                own = [group for each, group in chosen if each == name]
+                expectations.enter_context(verifier.expecting(own, self._calling))
+            yield
 
     def describe(self) -> str:
         counts = Counter(self._choose(with_columns(task)) for task in self._sample.tasks).most_common()
@@ -106,6 +131,7 @@ class EnvironmentScorer(Scorer):
 
     # Its reward may only shape, so a verifier that compares with the reference knows better what is right.
     evidence = Evidence.ENVIRONMENT
+    needs_episodes = True
 
     def __init__(self, entry: VerifierEntry) -> None:
         super().__init__(entry, functools.partial(judged_by_environment, entry.pass_mark))
@@ -128,15 +154,28 @@ class FunctionScorer(Scorer):
         self.calibration = calibrate(entry, self._function, sample, may_decide=may_decide)
         self._calling = self.calibration.calling
         self.evidence = self._evidence()
+        self.needs_episodes = sample.has_turns and not self.calibration.is_discerning
+        self._only_sleeps = self._function.process.has_slept and self._function.process.may_overlap
         self.lowest = min([0.0, *self.calibration.values])
         if self.pass_mark is not None and self.lowest >= self.pass_mark:
             self.lowest = self.pass_mark - 1
         # The last task's own pass mark, for the answers of one group.
         self._last_mark: tuple[object, float] = None, 0.0
 
+    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
+        if self.needs_episodes and not self.calibration.values and not any(each.transcript for each in answers):
+            # It has never worked without an episode, and these are a check's answers, which have none.
+            return [None] * len(answers)
+        return super().__call__(task, answers)
+
     @property
     def pass_mark(self) -> float | None:
         return self.calibration.pass_mark if self.entry.pass_mark is None else self.entry.pass_mark
+
+    @property
+    def _is_slow(self) -> bool:
+        """Whether to spare it the calls that only double-check a pass."""
+        return self._function.process.is_networked or self._only_sleeps
 
     def is_right(self, task: Mapping[str, Any], answer: Answer, score: Score) -> bool:
         assert score.value is not None
@@ -159,7 +198,7 @@ class FunctionScorer(Scorer):
         """Whether bonuses for form lifted a wrong answer to the mark, as they then do on any other task too."""
         known = self.calibration
         is_usual = known.highest_wrong < value <= max(known.values) and not 0 < value < 1
-        if is_usual and (len({value, *known.values}) <= 2 or self._function.process.is_networked):
+        if is_usual and (len({value, *known.values}) <= 2 or self._is_slow):
             return False
         others = list(itertools.islice(other_tasks(task, self._sample.tasks), 2))
         if task["answer"] and not others:
@@ -197,7 +236,7 @@ class FunctionScorer(Scorer):
         """This task's pass mark, or infinity if any answer gets full marks, as when a reference cannot be parsed."""
         known = self.calibration
         usual = max(known.values) if self.pass_mark is None else self.pass_mark
-        is_costly = self._function.process.is_networked or any(score.status == "timeout" for score in known.scores)
+        is_costly = self._is_slow or any(score.status == "timeout" for score in known.scores)
         is_sound = self.pass_mark is not None and not any(passes(trial.wrong, usual) for trial in known.trials)
         if not task["answer"] or (is_costly and is_sound):
             return usual

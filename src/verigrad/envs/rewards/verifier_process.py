@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from typing import IO, Any
 
 from verigrad.config.credentials import options_of
 from verigrad.config.text_settings import VerifierEntry
-from verigrad.envs.rewards.protocol import Calling, Outage, Reply, Score
+from verigrad.envs.rewards.protocol import Calling, Reply, Request, Score, is_disturbed, timed_out
 from verigrad.problems.verifiers import BUILT_IN
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.util.errors import InputError, RunError
@@ -23,6 +24,8 @@ from verigrad.util.hashing import hash_file
 from verigrad.util.processes import ChildProcess
 from verigrad.util.redaction import known_secrets, redact, remember
 from verigrad.util.user_code import file_of, file_use, names_function, pin_code
+
+logger = logging.getLogger(__name__)
 
 # More than a pipe holds, so one read empties it.
 _MOST_BYTES = 2**20
@@ -43,6 +46,10 @@ class VerifierProcess:
         # Whether the function has tried to reach a server, and whether a call that did so has worked.
         self.is_networked = False
         self.has_reached_server = False
+        self.has_slept = False
+        # What a function that waits has done that keeps its calls from overlapping. A restart does not forget it.
+        self.obstacle: str | None = None
+        self._may_overlap = False
         self._entry = entry
         self._seconds = seconds
         self._rounds = rounds
@@ -56,28 +63,66 @@ class VerifierProcess:
         self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, *, watch: bool = False
     ) -> Reply:
         seconds = min(self._seconds * len(answers), _MOST_SECONDS)
-        request = {"task": dict(task), "answers": answers, "calling": calling, "watch": watch}
+        try:
+            (reply,) = self._send([Request(task, answers, calling)], seconds, watch=watch)
+        except TimeoutError:
+            # A built-in verifier waits for nothing but its answer.
+            return timed_out(self.name, seconds, len(answers), None if self.name in BUILT_IN else "possible")
+        except ChildProcessError as error:
+            return Reply([Score(None, False, "error", f"{self.name}: {error}")] * len(answers), [])
+        assert reply
+        return reply
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether `together` is of use, and gives what one call after another would."""
+        return self._may_overlap and not self.obstacle
+
+    def together(self, requests: Sequence[Request], width: int) -> list[Reply | None]:
+        """Make up to `width` calls at once. None is for a call that was not made, or whose reply may not be used."""
+        seconds = min(self._seconds * (1 + sum(len(each.answers) for each in requests)), _MOST_SECONDS)
+        try:
+            replies = self._send(requests, seconds, width=width, seconds=self._seconds)
+        except (TimeoutError, ChildProcessError):
+            # Which call was at fault shows when each is made alone.
+            return [timed_out(self.name, seconds, len(each.answers), "possible") for each in requests]
+        if self.obstacle:
+            # Until these calls, the function was as it had been loaded, so loading it again undoes them.
+            self.restart()
+            return [None] * len(requests)
+        if any(score and score.status == "timeout" for reply in replies if reply for score in reply.scores):
+            self.restart()
+        return replies
+
+    def _send(self, requests: Sequence[Request], limit: float, **how: object) -> list[Reply | None]:
+        calls = [(dict(task), answers, calling) for task, answers, calling in requests]
         with self._lock:
             if not self._stop.alive:
-                with contextlib.chdir(self._home):
-                    if pin_verifier(self._entry) != self._pins:
-                        raise RunError(f"{self.name}: has changed during the run. Put it back, and run it again.")
+                self._refuse_changed_files()
                 self._start()
-            try:
-                found = self._ask(request, seconds)
-            except TimeoutError:
-                feedback = f"{self.name} was stopped after {seconds:g} seconds."
-                # A built-in verifier waits for nothing but its answer.
-                outage: Outage = None if self.name in BUILT_IN else "possible"
-                return Reply([Score(None, False, "timeout", feedback, outage=outage)] * len(answers), [])
-            except ChildProcessError as error:
-                return Reply([Score(None, False, "error", f"{self.name}: {error}")] * len(answers), [])
-        scores, read, met_wrong_type, caught = found["reply"]
-        reply = Reply([fields and Score(*fields) for fields in scores], read, met_wrong_type, caught and Score(*caught))
-        if found["has_connected"]:
+            found = self._ask({"calls": calls, **how}, limit)
+        replies = [fields and _as_reply(*fields) for fields in found["replies"]]
+        if found.get("has_connected"):
             self.is_networked = True
-            self.has_reached_server |= not any(score and score.outage for score in (reply.caught, *reply.scores))
-        return reply
+            self.has_reached_server |= any(reply and not is_disturbed(reply) for reply in replies)
+        self.has_slept |= found.get("has_slept", False)
+        self._may_overlap = found.get("may_overlap", False)
+        if found.get("obstacle") and not self.obstacle:
+            self.obstacle = found["obstacle"]
+            logger.info(
+                "%s waits, but is called one at a time, since it %s. If its calls cannot affect one another, "
+                "set its attribute `concurrent` to True.",
+                self.name,
+                self.obstacle,
+            )
+        return replies
+
+    def _refuse_changed_files(self) -> None:
+        # The working folder belongs to all threads, so it is left alone where there is no file to check.
+        if self._pins:
+            with contextlib.chdir(self._home):
+                if pin_verifier(self._entry) != self._pins:
+                    raise RunError(f"{self.name}: has changed during the run. Put it back, and run it again.")
 
     def restart(self) -> None:
         """Have the next call start from a fresh import, in case an answer has damaged the module's state."""
@@ -143,6 +188,10 @@ class VerifierProcess:
                 raise TimeoutError(f"it took more than {seconds:g} seconds.")
             if not self._printed.forward():
                 pipes = [reply.fileno()]
+
+
+def _as_reply(scores: list[Any], read: list[str], met_wrong_type: bool, caught: Any) -> Reply:
+    return Reply([fields and Score(*fields) for fields in scores], read, met_wrong_type, caught and Score(*caught))
 
 
 class _OutputForwarder:

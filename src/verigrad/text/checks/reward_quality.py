@@ -119,6 +119,8 @@ def check_verifiers(config: TextPipeline, judge: Judge, *, thorough: bool) -> It
             yield blind
             continue
         yield from _deciders(name, rubric)
+        if rubric.needs_episodes:
+            continue
         has_functions = any(isinstance(scorer, FunctionScorer) for scorer in rubric.scorers)
         count = _TASKS if thorough else _TASKS_FOR_A_FUNCTION if has_functions else _TASKS_IN_A_RUN
         seconds = _SECONDS / len(sources) if thorough else float("inf")
