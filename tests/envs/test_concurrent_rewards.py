@@ -2,12 +2,14 @@
 
 import json
 import logging
+import threading
 from pathlib import Path
 
 import pytest
 from judging import SUMS, judge_and_tasks, marks, pipeline_of, write_rows
 
 from verigrad.config.text_settings import VerifierEntry
+from verigrad.envs.rewards import process_pool
 from verigrad.envs.rewards.protocol import Calling, Request
 from verigrad.envs.rewards.retrying import RetryingVerifier
 from verigrad.envs.rewards.verifier_process import VerifierProcess
@@ -267,6 +269,26 @@ def test_a_failure_among_overlapping_calls_costs_only_its_own_answer(text, statu
 @pytest.mark.slow
 def test_a_call_that_is_late_only_in_company_is_not_a_timeout():
     assert values("late_in_company", DIGITS, timeout=1) == [0, 1, 2, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("verifier", ["code", "auto"])
+def test_code_is_judged_on_every_core_across_groups_and_by_its_own_clock(verifier, monkeypatch):
+    rows = [{"question": f"Write f(x), which adds {n}.", "test_list": [f"assert f(1) == {n + 1}"]} for n in range(20)]
+    rows = [row | {"answer": f"def f(x): return x + {n}"} for n, row in enumerate(rows)]
+    monkeypatch.setattr(process_pool, "usable_cores", lambda: 2)
+    judge, tasks = judge_and_tasks(pipeline_of(rows, verifier, timeout=0.001))
+    both, call, used = threading.Barrier(2, timeout=20), VerifierProcess.__call__, set()
+
+    def meeting(process, *given, **named):
+        used.add(process)
+        both.wait()
+        return call(process, *given, **named)
+
+    monkeypatch.setattr(VerifierProcess, "__call__", meeting)
+    verdicts = judge.many([(task, [Answer("def f(x):\n    return x + 2")]) for task in tasks[:4]])
+    assert [(each.status, each.correct) for (each,) in verdicts] == [("ok", n == 2) for n in range(4)]
+    assert len(used) == 2
 
 
 def test_equal_answers_are_put_to_a_built_in_verifier_once():

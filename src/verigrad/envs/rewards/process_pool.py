@@ -46,6 +46,11 @@ class ProcessPool(VerifierProcess):
             for process in (self, *self._others):
                 idle.put(process)
             return list(threads.map(call, requests))
-        finally:
-            # After Ctrl-C, no further answer is begun.
+        except BaseException:
+            # As after Ctrl-C. Python would wait at its exit for the answers that are being judged.
             threads.shutdown(wait=False, cancel_futures=True)
+            for process in (self, *self._others):
+                process._stop()
+            raise
+        finally:
+            threads.shutdown(wait=False)

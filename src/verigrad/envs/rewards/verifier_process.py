@@ -17,7 +17,7 @@ from typing import IO, Any
 from verigrad.config.credentials import options_of
 from verigrad.config.text_settings import VerifierEntry
 from verigrad.envs.rewards.protocol import Calling, Reply, Request, Score, is_disturbed, timed_out
-from verigrad.problems.verifiers import BUILT_IN
+from verigrad.problems.verifiers import BUILT_IN, SELF_TIMED
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.util.errors import InputError, RunError
 from verigrad.util.hashing import hash_file
@@ -51,7 +51,7 @@ class VerifierProcess:
         self.obstacle: str | None = None
         self._may_overlap = False
         self._entry = entry
-        self._seconds = seconds
+        self._seconds = _MOST_SECONDS if entry.name in SELF_TIMED else seconds
         self._rounds = rounds
         self._pins = pin_verifier(entry)
         self._options = options_of(entry)
