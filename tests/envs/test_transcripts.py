@@ -145,6 +145,11 @@ def test_a_transcript_column_may_hold_an_environments_replies():
     assert task["transcript"] == [game[0], said("user", "Higher.", reward=0.0), game[2]]
 
 
+def test_a_transcript_that_was_cut_short_is_refused():
+    with pytest.raises(RowError, match="the transcript should be messages"):
+        read({"question": "How warm?", "answer": "5.5", "transcript": json.dumps(TRANSCRIPT)[:-9]})
+
+
 def test_a_column_of_that_name_with_other_text_is_an_ordinary_column():
     task = read({"question": "Who spoke?", "answer": "Ann", "transcript": "Ann: hello"})
     assert "transcript" not in task

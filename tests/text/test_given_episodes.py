@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import compress
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from verigrad.envs.sources.given import accepted_rollouts
 from verigrad.envs.sources.locate import Snapshot
 from verigrad.experiments.continual.generation import draw_promotion_tasks
 from verigrad.experiments.continual.snapshotting import reading, take_snapshot
-from verigrad.store.parquet import read_table, write_table
+from verigrad.store.parquet import read_table, read_whole_table, write_table
 from verigrad.store.tables import make_table
 from verigrad.text.settings import TextPipeline
 from verigrad.text.splits import draw_split
@@ -164,6 +165,28 @@ def test_a_row_that_ends_in_a_call_is_taught_and_never_scored_against_no_answer(
         draw_split(pipeline(conversations), "holdout")
     with pytest.raises(InputError, match="every row of the holdout split ends in a call"):
         draw_split(pipeline([solved(n)[:2] for n in range(60)], algorithm=SFT), "holdout")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_training_on_calls_predicts_the_assistants_turns_alone(run, tmp_path, tokenizer, name):
+    conversations = [solved(n)[: 4 if n % 2 else 2] for n in range(60)]
+    for messages in conversations[1::2]:
+        messages[2]["content"] = "QQQ"
+    pairs = [{"chosen": messages, "rejected": [messages[0], said("assistant", "No.")]} for messages in conversations]
+    (tmp_path / "pairs.json").write_text(json.dumps(pairs))
+    job = run(
+        rounds=2,
+        tasks={"sources": [written(tmp_path / "tasks.jsonl", conversations)]},
+        algorithm=SFT if name == "sft" else {"name": name, "pairs": str(tmp_path / "pairs.json")},
+    )
+    batch = [row for row in read_whole_table(job.folder, "batch").to_pylist() if row["advantage"] != -1]
+    assert ({row["turns"] for row in batch}, [row["in_loss"] for row in batch]) == ({1, 2}, [True] * 8)
+    for row in batch:
+        own = tokenizer.decode(list(compress(row["completion_ids"], row["sampled"])))
+        assert ("double" in own, "QQQ" in own) == (True, False)
+        assert ("QQQ" in tokenizer.decode(row["completion_ids"])) == (row["turns"] == 2)
+    assert read_whole_table(job.folder, "metrics")["verifier_errors"].to_pylist() == [0, 0]
 
 
 def test_accepted_episodes_are_given_by_their_ids_where_those_mean_the_same(run, model_folder):

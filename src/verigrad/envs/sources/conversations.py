@@ -60,7 +60,10 @@ def has_calls(turns: Turns) -> bool:
 def is_transcript(value: Any, *, needs_calls: bool) -> bool:
     """Whether a cell holds a conversation with calls, or else one that starts with the assistant's message."""
     turns = turns_in(value)
-    return bool(turns and (has_calls(turns) or (not needs_calls and role_of(turns[0]) == "assistant")))
+    if turns:
+        return has_calls(turns) or (not needs_calls and role_of(turns[0]) == "assistant")
+    # One that was cut short, as a spreadsheet cuts a long cell, is an error and no other kind of text.
+    return not needs_calls and isinstance(value, str) and value.startswith("[{") and _names_calls(value)
 
 
 def role_of(turn: dict[str, Any]) -> str:
