@@ -8,7 +8,7 @@ from verigrad.types import Task
 from verigrad.util.hashing import derive_seed
 
 # Its key in a task's `row`.
-_KEY = "_opening"
+_KEY = "environment_opening"
 # Every library takes a seed below this.
 SEEDS = 2**31
 
