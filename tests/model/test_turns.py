@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from verigrad.model.renderer import Renderer
 from verigrad.text.settings import TextPipeline
 from verigrad.types import Completion, ToolCall
+from verigrad.util.errors import InputError
 
 PARAMETERS = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 TOOLS = [{"type": "function", "function": {"name": "city", "description": "Find a city.", "parameters": PARAMETERS}}]
@@ -107,3 +108,13 @@ def test_a_task_with_a_transcript_brings_its_own_tools(smol):
     renderer, row = renderer_for(smol), {"row": json.dumps({"tools": TOOLS})}
     assert LISTED in prompt_of(renderer, EXAMPLE | row)
     assert renderer.prompt_ids(TASK | row) == renderer.prompt_ids(TASK)
+    from_parquet = TOOLS[0]["function"] | {
+        "parameters": PARAMETERS | {"properties": {"x": None} | PARAMETERS["properties"]}
+    }
+    assert LISTED in prompt_of(renderer, EXAMPLE | {"row": json.dumps({"tools": json.dumps([from_parquet])})})
+
+
+@pytest.mark.parametrize("tools", ["city", ["city"], [{}], [{"name": "city", "parameters": {"properties": {"a": 1}}}]])
+def test_tools_that_are_no_schemas_are_refused(smol, tools):
+    with pytest.raises(InputError, match="sums, task 0: its `tools` must be a list of JSON schemas"):
+        renderer_for(smol).prompt_ids(EXAMPLE | {"row": json.dumps({"tools": tools})})

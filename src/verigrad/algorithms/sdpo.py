@@ -107,7 +107,7 @@ def teacher_prompt(renderer: Renderer, task: Task, hints: Hints, settings: Repro
 
     def content(reply: str | Sequence[Message]) -> str:
         if not isinstance(reply, str):
-            return transcript_text([message | {"content": content(message["content"] or "")} for message in reply])
+            return transcript_text([message | {"content": content(message.get("content") or "")} for message in reply])
         return renderer.split(reply).text if settings.remove_thinking else reply
 
     def encode(shown: Hints) -> Sequence[int]:

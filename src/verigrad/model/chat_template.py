@@ -365,13 +365,23 @@ class ChatTemplate:
         assert self.marks
         text = self._decode(prompt_ids)
         # Decoding does not always give back the spaces around a special token.
-        squeezed, header, opening = _squeezed(text), _squeezed(self._reply_header), _squeezed(self.marks.opening)
+        squeezed = _squeezed(self._without_spelled_controls(text, prompt_ids))
+        header, opening = _squeezed(self._reply_header), _squeezed(self.marks.opening)
         if header and header in squeezed:
             return text, squeezed.rpartition(header)[2]
         _, is_prefilled, thought = squeezed.rpartition(ANSWERED + opening)
         if is_prefilled and ASKED not in thought:
             return text, opening + thought
         return text, opening if squeezed.endswith(opening) else None
+
+    def _without_spelled_controls(self, text: str, ids: Sequence[int]) -> str:
+        """The text of these ids, in which a tool's result cannot pass for the header of a turn or for a mark."""
+        is_control = set(self.control.ids.values()).__contains__
+        if len(self.control.split(text)) // 2 == sum(map(is_control, ids)):
+            return text
+        runs = [(is_real, self._decode(list(run))) for is_real, run in itertools.groupby(ids, is_control)]
+        # What follows the last control token is the start of the reply.
+        return "".join(run if is_real else self.control.escape(run) for is_real, run in runs[:-1]) + runs[-1][1]
 
     def decode(
         self,

@@ -30,6 +30,10 @@ class Syntax(Protocol):
     def opening(self) -> str:
         """A pattern for what begins a call. It has a group `name` if it holds the tool's name."""
 
+    @property
+    def separator(self) -> str:
+        """What must come between content and a call, for the call to be found."""
+
     def find(self, text: str, tools: Tools) -> Iterator[Found]:
         """Each call in a turn's content."""
 
@@ -40,6 +44,7 @@ class JsonCalls:
 
     opening: str
     closing: str = ""
+    separator: str = ""
 
     def find(self, text: str, tools: Tools) -> Iterator[Found]:
         position = 0
@@ -80,6 +85,7 @@ class MarkedCalls:
     opening: str
     closing: str
     read: Callable[[str, str, Tools], ToolCall]
+    separator: str = ""
 
     def find(self, text: str, tools: Tools) -> Iterator[Found]:
         position = 0
@@ -103,6 +109,7 @@ class PythonCalls:
 
     opening: str
     closing: str
+    separator: str = ""
 
     def find(self, text: str, tools: Tools) -> Iterator[Found]:
         position = 0
@@ -204,7 +211,7 @@ SYNTAXES: tuple[Syntax, ...] = (
         _tagged_arguments(r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
     ),
     # Llama 3, where only its keys tell a call from an answer in JSON.
-    JsonCalls(r'(?m)^(?=\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"parameters")'),
+    JsonCalls(r'(?m)^(?=\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"parameters")', separator="\n"),
     # gpt-oss, which names the tool before or after the channel.
     JsonCalls(
         rf"{_NEW_CHANNEL}(?:<\|channel\|>\w+)? ?to=functions\.{_NAME}"
@@ -227,6 +234,11 @@ SYNTAXES: tuple[Syntax, ...] = (
         rf'{_NEW_CHANNEL} ?to=[\w.-]+<\|message\|>\s*<atem:function_calls>(?:\s*<atem:invoke name="{_NAME}">)?',
         r"</atem:invoke>\s*</atem:function_calls>(?:<\|eom\|><\|start\|>assistant)?",
         _tagged_arguments(r'<atem:parameter name="(?P<key>[^"]+)">(?P<value>.*?)</atem:parameter>'),
+    ),
+    # Inkling.
+    JsonCalls(
+        r"(?:\A|(?<=<\|message_model\|>))[\w.-]*<\|content_invoke_tool_json\|>",
+        r"\s*<\|end_message\|>(?:<\|message_model\|>)?",
     ),
     # LFM2, and OLMo 3.
     PythonCalls(r"<\|tool_call_start\|>\[?", r"\]?<\|tool_call_end\|>"),

@@ -14,7 +14,7 @@ from verigrad.model.chat_template import ChatTemplate, Solved, template_of
 from verigrad.model.fast.prefix_tree import shared_length
 from verigrad.model.plain_calls import RESULT, describe_tools, transcript_text, turn_text
 from verigrad.model.sampler import Limits
-from verigrad.model.tool_calls import by_name, calls_of
+from verigrad.model.tool_calls import by_name, calls_of, read_schemas
 from verigrad.model.tool_forms import OwnForm
 from verigrad.model.turns import Turn, Turns
 from verigrad.problems.verifiers.verdict import END_THINK, THINK, Answer
@@ -68,9 +68,8 @@ class Renderer:
         """The schemas of the tools that a task's prompt lists: the pipeline's, or else those of its transcript."""
         if self.tools or not (task.get("transcript") and task.get("row")):
             return self.tools
-        listed = json.loads(task["row"]).get("tools") or []
-        listed = json.loads(listed) if isinstance(listed, str) else listed
-        return [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed]
+        with _naming(task):
+            return read_schemas(json.loads(task["row"]).get("tools"))
 
     def prompt_ids(self, task: Task) -> tuple[int, ...]:
         if self.fixed_prompts:
@@ -100,6 +99,9 @@ class Renderer:
         if not row.get("transcript"):
             return f"{prefill} {self.prompt.answered(row)}".strip()
         first, *rest = json.loads(row["transcript"])
+        # An environment's last words would run into the next question.
+        while rest and rest[-1]["role"] != "assistant":
+            rest.pop()
         return [first | {"content": f"{prefill} {first.get('content') or ''}".strip()}, *rest]
 
     def encode(self, task: Task, question: str, solved: Sequence[Solved]) -> tuple[int, ...]:

@@ -28,6 +28,24 @@ class CallError(Exception):
     """Why a call cannot be read, in words for the model."""
 
 
+def read_schemas(listed: Any) -> list[Mapping[str, Any]]:
+    """The schemas in a task file's `tools` column: a list or its JSON text, with or without OpenAI's wrapper."""
+    try:
+        listed = json.loads(listed) if isinstance(listed, str) and listed else listed or []
+        functions = [dict(tool.get("function", tool)) for tool in listed]
+        for function in functions:
+            parameters = function.get("parameters") or {}
+            if not isinstance(function["name"], str) or not isinstance(parameters.get("required") or [], list):
+                raise TypeError
+            if properties := parameters.get("properties"):
+                # Parquet gives each tool the parameters of all the others, as nulls.
+                own = {key: {**schema} for key, schema in properties.items() if schema is not None}
+                function["parameters"] = {**parameters, "properties": own}
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError("its `tools` must be a list of JSON schemas, each with a `name` and `parameters`.") from error
+    return [{"type": "function", "function": function} for function in functions]
+
+
 def by_name(schemas: Sequence[Mapping[str, Any]]) -> Tools:
     functions = [schema.get("function", schema) for schema in schemas]
     return {function["name"]: function for function in functions}
@@ -37,8 +55,8 @@ def types_of(schema: Any) -> list[str]:
     """The JSON types that a parameter's schema allows. It is empty if the schema names none."""
     if not isinstance(schema, Mapping):
         return []
-    kind = schema.get("type") or []
-    kinds = [kind] if isinstance(kind, str) else list(kind)
+    kind = schema.get("type")
+    kinds = [each for each in (kind if isinstance(kind, list) else [kind]) if isinstance(each, str)]
     kinds += [each for choice in schema.get("anyOf") or schema.get("oneOf") or () for each in types_of(choice)]
     return list(dict.fromkeys([*kinds, *(["null"] if kinds and schema.get("nullable") else [])]))
 

@@ -81,7 +81,7 @@ class OwnForm:
         _, has_content, gap = spoken.partition(self.sample)[0].partition(CONTENT)
         # Some templates leave out the content of a turn with calls, or put it elsewhere.
         self.shows_content = bool(has_content) and not gap.strip()
-        self.after_content = gap if self.shows_content else "\n" if syntax.opening.startswith("(?m)^") else ""
+        self.after_content = gap if self.shows_content else syntax.separator
 
     def find(self, text: str, tools: Tools) -> Iterator[Found]:
         return self._syntax.find(text, tools)
@@ -101,8 +101,8 @@ class OwnForm:
     def write(self, calls: Sequence[ToolCall], tools: Tools, options: Mapping[str, Any]) -> str:
         """These calls as the template writes them, with the control tokens in their arguments escaped."""
         messages = self.messages([_ASKING, _calling(calls), *_results(calls)], tools)
-        turn = self._template.apply(messages, options).partition(QUESTION)[2].rpartition(_RESULT)[0]
-        found = list(self.find(turn.partition(_RESULT)[0], tools))
+        turn = self._template.apply(messages, options).partition(QUESTION)[2].partition(_RESULT)[0]
+        found = list(self.find(turn, tools))
         if len(found) != len(calls) or any(each.call.fault for each in found):
             raise InputError(f"the model's chat template writes a call of '{calls[0].name}' that cannot be read back.")
         return turn[found[0].start : found[-1].end]
