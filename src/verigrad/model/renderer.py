@@ -117,7 +117,8 @@ class Renderer:
         return tuple(ids)
 
     def _encode_with_episodes(self, task: Task, question: str, solved: Sequence[Solved]) -> list[int]:
-        template, schemas, options = self._template, self.tools_of(task), self.prompt.template_options
+        template, schemas = self._template, self.tools_of(task)
+        options: Mapping[str, Any] = self.prompt.template_options
         template.check_options(options)
         (turns, prefill), system, tools = around_question(task), self._system_of(task), by_name(schemas)
 
