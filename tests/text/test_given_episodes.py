@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from tiny import tiny_settings
 
+from verigrad.envs.rewards.judge import Judge
 from verigrad.envs.sources.examples import MAX_EXAMPLES
 from verigrad.envs.sources.given import accepted_rollouts
 from verigrad.envs.sources.locate import Snapshot
@@ -15,6 +16,7 @@ from verigrad.experiments.continual.generation import draw_promotion_tasks
 from verigrad.experiments.continual.snapshotting import reading, take_snapshot
 from verigrad.store.parquet import read_table, read_whole_table, write_table
 from verigrad.store.tables import make_table
+from verigrad.text.checks.reward_quality import check_verifiers
 from verigrad.text.settings import TextPipeline
 from verigrad.text.splits import draw_split
 from verigrad.text.task_stream import TaskStream
@@ -159,6 +161,7 @@ def test_a_row_that_ends_in_a_call_is_taught_and_never_scored_against_no_answer(
     conversations = [solved(n)[: 4 if n % 2 else 2] for n in range(60)]
     config = pipeline(conversations, algorithm=SFT)
     assert all(draw_split(config, name)["answer"].to_pylist().count("") == 0 for name in ("validation", "holdout"))
+    assert "verifier_errors" not in {each.kind for each in check_verifiers(config, Judge.of(config), thorough=False)}
     unanswered = [task for task in drawn(config, rounds=3) if not task["answer"]]
     assert {len(json.loads(task["given_episodes"])[0]["transcript"]) for task in unanswered} == {1}
     with pytest.raises(InputError, match=r"tasks.jsonl:1: the row ends in a call, .* the auto verifier needs"):

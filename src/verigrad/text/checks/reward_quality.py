@@ -17,6 +17,7 @@ from verigrad.model.chat_template import ChatTemplate, template_of
 from verigrad.problems import FAMILIES
 from verigrad.problems.verifiers.verdict import END_THINK
 from verigrad.text.settings import TextPipeline
+from verigrad.text.splits import scorable
 from verigrad.types import FAILURES, Finding, Task, Verdict
 
 _TASKS = 100
@@ -124,7 +125,10 @@ def check_verifiers(config: TextPipeline, judge: Judge, *, thorough: bool) -> It
         has_functions = any(isinstance(scorer, FunctionScorer) for scorer in rubric.scorers)
         count = _TASKS if thorough else _TASKS_FOR_A_FUNCTION if has_functions else _TASKS_IN_A_RUN
         seconds = _SECONDS / len(sources) if thorough else float("inf")
-        trials = _trials(config, judge, rubric, sample_of(mix, name, count), seconds)
+        tasks = list(scorable(config, sample_of(mix, name, count)))
+        if not tasks:
+            continue
+        trials = _trials(config, judge, rubric, tasks, seconds)
         yield from _failures(name, rubric, [trial for each in trials.values() for trial in each])
         yield _references(name, trials["reference"], _form_of(rubric))
         yield from _shortcuts(name, trials, is_small_sample=not thorough)
