@@ -519,9 +519,9 @@ def test_closing_frees_a_thread_that_waits_for_a_tool():
 
 def test_episodes_go_on_after_the_host_was_killed():
     world = Worlds(pipeline(tools=["own.py:note", "own.py:do"])).open(TASK)
-    other = Worlds(pipeline(tools=["own.py:note", "own.py:do"])).open(TASK)
     call(world, "note", text="before")
-    own, parent = json.loads(call(other, "do", code="[os.getpid(), os.getppid()]").content)
+    call(world, "do", code="Path('.pids').write_text(str([os.getpid(), os.getppid()])) and None")
+    own, parent = json.loads(Path(".pids").read_text())
     os.kill(parent, signal.SIGKILL)
     assert is_gone(own)
     assert call(world, "note", text="after") == ("2", False)

@@ -136,7 +136,8 @@ class Fork:
         if self._pid and self.is_alive:
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(self._pid)
-                for each in [*process.children(recursive=True), process]:
+                # It goes first, or a tool that waits for a program would return when that is killed.
+                for each in [process, *process.children(recursive=True)]:
                     with contextlib.suppress(psutil.Error):
                         each.kill()
         with contextlib.suppress(OSError):
