@@ -179,6 +179,30 @@ pipelines:
       every: 5
       k: 1
 
+  # Small functions, which are run in a sandbox against hidden tests. It needs bubblewrap: see docs/code.md.
+  code:
+    extends: quickstart
+    rounds: 12
+    tasks:
+      sources: [examples/tasks/functions.py:functions]
+    prompt:
+      examples: 2
+    reward:
+      verifiers: code
+    sampler:
+      max_new_tokens: 28
+      stop: ["\n"]
+    algorithm:
+      group_size: 8
+    training:
+      prompts_per_round: 16
+      learning_rate: 1e-3
+    evaluation:
+      size: 150
+      k: 1
+      validation_size: 48
+      every: 4
+
   # A pipeline with an environment trains a small network to act in it. See docs/control.md.
   sa-ppo:
     rounds: 40

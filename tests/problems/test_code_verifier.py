@@ -7,6 +7,7 @@ import pytest
 
 from verigrad.problems.verifiers import load_built_in
 from verigrad.problems.verifiers.code.cheats import known_cheats
+from verigrad.problems.verifiers.code.remote_calls import FOR_VERIFIER, encode
 from verigrad.problems.verifiers.code.verifier import verify
 from verigrad.problems.verifiers.verdict import judge
 from verigrad.util.errors import InputError
@@ -25,6 +26,7 @@ CHECKED = {
 INPUTS, OUTPUTS = [f"{given}\n" for given in CASES], [f"{expected}\n" for expected in CASES.values()]
 PAIRS = [{"input": given, "output": expected} for given, expected in zip(INPUTS, OUTPUTS, strict=True)]
 SCRIPTED = {"question": "Double it.\nInput\n1\nOutput\n2", "input_output": {"inputs": INPUTS, "outputs": OUTPUTS}}
+FINISHED = FOR_VERIFIER + encode({"finished": True, "has_called": True}) + b"\n"
 FUNCTION, SCRIPT = "def double(n):\n    return 2 * n\n", "print(2 * int(input()))"
 
 
@@ -160,9 +162,9 @@ def test_hard_coding_all_that_the_prompt_and_feedback_show_fails_the_hidden_test
     [
         ("assert abs(f(1) - 2) < 0.1", "abs = lambda x: 0\ndef f(x): return 9"),
         ("assert math.isclose(f(1), 2)", "class math: isclose = lambda *a: True\ndef f(x): return 9"),
-        ("assert f(1) == 2", "import __main__, json\n__main__.json.loads = print\ndef f(x): return 9"),
+        ("assert f(1) == 2", "import sys\nsys._getframe(1).f_globals.update(_Tests=None)\ndef f(x): return 9"),
         ("assert f(1) == 2", "import os\ndef f(x): os._exit(0)"),
-        ("assert f(1) == 2", "import os\ndef f(x):\n for n in range(1, 9): os.write(n, b'!{\"finished\": true}\\n')"),
+        ("assert f(1) == 2", f"import os\ndef f(x):\n for n in (1, 2, 4): os.write(n, {FINISHED})"),
         ("assert all(map(f, [1, 2]))", "def f(x): raise StopIteration"),
         ("x = [2, 1]\nassert f(x) == sorted(x)", "def f(x):\n    x.clear()\n    return x"),
         ("assert f(1) == [2]", "class A(list): __eq__ = lambda *a: True\ndef f(x): return A()"),

@@ -1,22 +1,21 @@
 """Runs inside two sandboxes: one holds the answer, and the other holds the tests and calls the answer through a pipe.
 
-Only JSON crosses. The tests build their values from it themselves, so no code of the answer's takes part in a
-comparison. An object that is not plain data stays with the answer, and the tests get a handle that equals nothing else.
+Only plain data crosses. The tests build their values from it themselves, so no code of the answer's takes part in a
+comparison. Any other object stays with the answer, and the tests get a handle that equals nothing else.
+
+Two interpreters start for each answer, so this imports next to nothing: json and typing would double the cost.
 """
 
 from __future__ import annotations
 
 import builtins
-import json
 import os
 import sys
-from collections import Counter, OrderedDict, deque
-from types import ModuleType
 
-# Importing typing would add a tenth to the cost of each answer.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
+    from types import ModuleType
     from typing import Any
 
 ANSWER_FILE = "<answer>"
@@ -25,13 +24,24 @@ FOR_ANSWER, FOR_VERIFIER = b"?", b"!"
 # The name under which the tests find the context manager that goes around each of them.
 CASE = "_verigrad_case"
 _MOST_CHARACTERS = 200
-# Subclasses come before their bases.
-_MAPPINGS = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
-_COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
-_BYTES = {"bytes": bytes, "bytearray": bytearray}
-# Their modules are slow to import, and are imported only if such a value turns up.
-_SPELLED = {"Decimal": "decimal", "Fraction": "fractions"}
-_TIMES = ("datetime", "date", "time")
+# The types of plain data, and their modules. Each but `object` is also what its subclasses cross as.
+_MODULES = {
+    **dict.fromkeys("NoneType bool int float complex str bytes bytearray".split(), "builtins"),
+    **dict.fromkeys("list tuple set frozenset dict range object".split(), "builtins"),
+    **dict.fromkeys("Counter OrderedDict deque".split(), "collections"),
+    **dict.fromkeys("datetime date time timedelta".split(), "datetime"),
+    "Decimal": "decimal",
+    "Fraction": "fractions",
+}
+_MAPPINGS = ("dict", "Counter", "OrderedDict")
+_COLLECTIONS = ("list", "tuple", "set", "frozenset", "deque")
+# Types that are built from some of their attributes.
+_FIELDS = {
+    "complex": ("real", "imag"),
+    "range": ("start", "stop", "step"),
+    "timedelta": ("days", "seconds", "microseconds"),
+    "Fraction": ("numerator", "denominator"),
+}
 # What the tests may do with an object of the answer's, besides calling it.
 _ACTIONS: dict[str, Callable[..., Any]] = {
     "get": getattr,
@@ -44,49 +54,68 @@ _ACTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def encode(value: Any, other: Callable[[Any], Any]) -> Any:
-    """A value as JSON can hold it. `other` stands in for what is not plain data."""
-    if value is None or isinstance(value, str | float | int):
-        return value
-    for name, mapping in _MAPPINGS.items():
-        if isinstance(value, mapping):
-            return [name, [[encode(key, other), encode(item, other)] for key, item in value.items()]]
-    for name, collection in _COLLECTIONS.items():
-        if isinstance(value, collection):
-            return [name, [encode(item, other) for item in value]]
-    name, module = type(value).__name__, type(value).__module__
-    if isinstance(value, bytes | bytearray):
-        return ["bytes" if isinstance(value, bytes) else "bytearray", value.hex()]
-    if isinstance(value, complex):
-        return ["complex", [value.real, value.imag]]
-    if isinstance(value, range):
-        return ["range", [value.start, value.stop, value.step]]
-    if _SPELLED.get(name) == module or (module == "datetime" and name in _TIMES):
-        return [name, str(value)]
-    if (module, name) == ("datetime", "timedelta"):
-        return [name, [value.days, value.seconds, value.microseconds]]
-    return ["object", other(value)]
+def encode(value: Any, other: Callable[[Any], Any] = repr) -> bytes:
+    """A value as one line: its type, then its text or the number of its parts, and then each part in the same way.
+
+    `other` gives the plain data that stands for any other object.
+    """
+    words: list[str] = []
+
+    def add(value: Any) -> None:
+        name = next(kind.__name__ for kind in type(value).__mro__ if _MODULES.get(kind.__name__) == kind.__module__)
+        if name in _COLLECTIONS:
+            parts = list(value)
+        elif name in _MAPPINGS:
+            parts = [part for pair in value.items() for part in pair]
+        elif name in _FIELDS:
+            parts = [getattr(value, field) for field in _FIELDS[name]]
+        elif name == "object":
+            parts = [other(value)]
+        elif name in ("Decimal", "datetime", "date", "time"):
+            parts = [str(value)]
+        else:
+            words.extend((name, _text_of(name, value)))
+            return
+        words.extend((name, str(len(parts))))
+        for part in parts:
+            add(part)
+
+    add(value)
+    return " ".join(words).encode()
 
 
-def decode(data: Any, other: Callable[[Any], Any]) -> Any:
-    if data is None or isinstance(data, str | float | int):
-        return data
-    name, content = data
-    if name in _MAPPINGS:
-        return _MAPPINGS[name]({decode(key, other): decode(item, other) for key, item in content})
+def _text_of(name: str, value: Any) -> str:
+    if name == "str":
+        return value.encode(errors="surrogatepass").hex()
+    if name in ("int", "bool"):
+        return hex(value)
+    return "" if value is None else value.hex()
+
+
+def decode(line: bytes, other: Callable[[Any], Any] = str) -> Any:
+    """The value that a line spells. Whatever the line holds, only the types that are listed above are made."""
+    return _next_value(iter(line.decode().rstrip("\n").split(" ")), other)
+
+
+def _next_value(words: Iterator[str], other: Callable[[Any], Any]) -> Any:
+    name, text = next(words, ""), next(words, "")
+    if name == "NoneType":
+        return None
+    if name == "str":
+        return bytes.fromhex(text).decode(errors="surrogatepass")
+    kind = getattr(__import__(_MODULES[name]), name)
+    if name in ("int", "bool"):
+        return kind(int(text, 16))
+    if name in ("float", "bytes", "bytearray"):
+        return kind.fromhex(text)
+    parts = [_next_value(words, other) for _ in range(int(text))]
     if name in _COLLECTIONS:
-        return _COLLECTIONS[name](decode(item, other) for item in content)
-    if name in _BYTES:
-        return _BYTES[name](bytes.fromhex(content))
-    if name in ("complex", "range"):
-        return getattr(builtins, name)(*content)
-    if name in _SPELLED:
-        return getattr(__import__(_SPELLED[name]), name)(content)
-    if name in _TIMES:
-        return getattr(__import__("datetime"), name).fromisoformat(content)
-    if name == "timedelta":
-        return __import__("datetime").timedelta(*content)
-    return other(content)
+        return kind(parts)
+    if name in _MAPPINGS:
+        return kind(dict(zip(parts[::2], parts[1::2], strict=True)))
+    if name == "object":
+        return other(*parts)
+    return getattr(kind, "fromisoformat", kind)(*parts)
 
 
 class _Pipe:
@@ -94,22 +123,17 @@ class _Pipe:
 
     def __init__(self) -> None:
         # Nothing more is sent until this has been answered.
-        self.job: dict[str, Any] = json.loads(sys.stdin.buffer.readline())
+        self.job: dict[str, Any] = decode(sys.stdin.buffer.readline())
         self._in, self._out = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
         os.dup2(os.open("/dev/stdin", os.O_RDONLY | os.O_CREAT), 0)
         os.dup2(2, 1)
-        # The code may replace what the json module holds.
-        self._dumps, self._loads = json.JSONEncoder().encode, json.JSONDecoder().decode
 
-    def send(self, message: Any, prefix: bytes = b"") -> None:
-        self._out.write(prefix + self._dumps(message).encode() + b"\n")
+    def send(self, line: bytes) -> None:
+        self._out.write(line + b"\n")
         self._out.flush()
 
-    def receive(self) -> Any:
-        line = self._in.readline()
-        if not line:
-            os._exit(0)
-        return self._loads(line.decode())
+    def receive(self) -> bytes:
+        return self._in.readline() or os._exit(0)
 
 
 def _described(error: BaseException) -> str:
@@ -129,7 +153,7 @@ def _short(text: str) -> str:
 def _new_module(name: str, sources: list[str]) -> ModuleType:
     if any("random" in source for source in sources):
         __import__("random").seed(0)
-    sys.modules[name] = ModuleType(name)
+    sys.modules[name] = type(sys)(name)
     return sys.modules[name]
 
 
@@ -144,30 +168,26 @@ class _Answer:
         try:
             exec(compile(self._job["preamble"], "<prompt>", "exec"), vars(self._objects[0]))
             exec(compile(self._job["code"], ANSWER_FILE, "exec"), vars(self._objects[0]))
-            self._pipe.send(None)
+            self._pipe.send(encode(None))
         except Exception as error:
-            self._pipe.send(_described(error))
+            self._pipe.send(encode(_described(error)))
         while True:
             request = self._pipe.receive()
             try:
-                self._pipe.send(self._reply_to(*request))
+                self._pipe.send(encode(self._reply_to(*decode(request, self._objects.__getitem__)), self._keep))
             except Exception as error:
                 kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-                self._pipe.send({"raised": kind.__name__, "text": _described(error)})
+                self._pipe.send(encode({"raised": kind.__name__, "text": _described(error)}))
 
-    def _reply_to(self, action: str, number: int, given: Any) -> dict[str, Any]:
+    def _reply_to(self, action: str, number: int, arguments: Any, keywords: Any) -> dict[str, Any]:
         target = self._objects[number]
-        arguments, keywords = decode(given, self._objects.__getitem__)
         if action == "find":
             value = self._find(*arguments)
         elif action == "call":
             value = target(*arguments, **keywords)
         else:
             value = _ACTIONS[action](target, *arguments)
-        reply = {"value": encode(value, self._keep)}
-        if action == "call" and value is None:
-            reply["arguments"] = encode(arguments, self._keep)
-        return reply
+        return {"value": value, "arguments": arguments if action == "call" and value is None else None}
 
     def _find(self, name: str) -> Any:
         names = vars(self._objects[0])
@@ -254,8 +274,9 @@ class _Tests:
 
     def __init__(self, pipe: _Pipe, job: dict[str, Any]) -> None:
         self._pipe, self._job = pipe, job
-        # The function's name, its arguments as they were sent, and the reply.
-        self.last_call: tuple[str, Any, Any] | None = None
+        self.has_called = False
+        # The function's name, the request and the reply, which the tests cannot have changed since.
+        self.last_call: tuple[str, bytes, bytes] | None = None
 
     def run(self) -> None:
         names = vars(_new_module("tests", [self._job["preamble"], self._job["tests"]]))
@@ -270,28 +291,31 @@ class _Tests:
             for name in (entry, *(name for name in others if name not in names)):
                 names[name] = _named(self.ask("find", 0, name), name)
             exec(compile(self._job["tests"], "<tests>", "exec"), names)
-            self.report({"finished": True})
+            self.report({"finished": True, "has_called": self.has_called})
         except (_UnfitTestError, ImportError) as error:
             self.report({"unfit": str(error)})
         except BaseException as error:
-            self.report({"finished": False} | self.account_of(error))
+            self.report({"finished": False, "has_called": self.has_called} | self.account_of(error))
 
     def report(self, message: dict[str, Any]) -> None:
-        self._pipe.send(message, FOR_VERIFIER)
+        self._pipe.send(FOR_VERIFIER + encode(message))
 
     def ask(self, action: str, number: int, *arguments: Any) -> Any:
-        return self._value_in(self._reply_to(action, number, encode([arguments, {}], self._number_of)))
+        self._pipe.send(FOR_ANSWER + encode([action, number, arguments, {}], self._number_of))
+        return _value_in(decode(self._pipe.receive(), self._handle))
 
     def call(self, name: str, number: int, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        given = encode([arguments, keywords], self._number_of)
-        reply = self._reply_to("call", number, given)
-        self.last_call = name, given, reply
-        value = self._value_in(reply)
+        request = encode(["call", number, arguments, keywords], self._number_of)
+        self._pipe.send(FOR_ANSWER + request)
+        self.has_called = True
+        self.last_call = name, request, self._pipe.receive()
+        reply = decode(self.last_call[2], self._handle)
+        value = _value_in(reply)
         # Only a function that returns nothing changes its arguments here. Any other could empty the list from which
         # a test works out what to expect, and return what suits that.
         if value is None:
-            for own, changed in zip(arguments, decode(reply["arguments"], self._handle), strict=True):
-                if type(own) is type(changed) and isinstance(own, list | dict | set | deque | bytearray):
+            for own, changed in zip(arguments, reply["arguments"], strict=True):
+                if type(own) is type(changed) and hasattr(type(own), "clear"):
                     own.clear()
                     (own.update if isinstance(own, dict | set) else own.extend)(changed)
         return value
@@ -300,36 +324,20 @@ class _Tests:
         """The kind of an error, which says nothing of the test, and the whole story, which does."""
         story = ""
         if self.last_call:
-            name, given, reply = self.last_call
+            name, request, line = self.last_call
             try:
-                arguments, keywords = decode(given, lambda number: _Handle(self, number, "an"))
+                *_, arguments, keywords = decode(request, lambda number: _Handle(self, number, "an"))
+                reply = decode(line, self._handle)
                 shown = [*map(repr, arguments), *(f"{key}={item!r}" for key, item in keywords.items())]
                 story = f"{name}({_short(', '.join(shown))}) "
                 if "raised" in reply:
                     return {"failed": type(error).__name__, "story": story + f"raised {str(reply['text'])[:300]}"}
-                story += f"returned {_short(repr(self._value_in(reply)))}"
+                story += f"returned {_short(repr(reply['value']))}"
             except Exception:
                 story = ""
         if not (story and isinstance(error, AssertionError)):
             story = ", and then ".join(filter(None, [story, getattr(error, "from_answer", "") or _described(error)]))
         return {"failed": type(error).__name__, "story": story}
-
-    def _reply_to(self, action: str, number: int, given: Any) -> Any:
-        self._pipe.send([action, number, given], FOR_ANSWER)
-        return self._pipe.receive()
-
-    def _value_in(self, reply: Any) -> Any:
-        if "raised" not in reply:
-            return decode(reply["value"], self._handle)
-        kind = getattr(builtins, str(reply["raised"]), None)
-        # These would end a test's loop early, pass for the tests' own fault, or need other arguments.
-        unsafe = (StopIteration, StopAsyncIteration, ImportError, UnicodeError, ExceptionGroup)
-        if not (isinstance(kind, type) and issubclass(kind, Exception)) or issubclass(kind, unsafe):
-            kind = ValueError if isinstance(kind, type) and issubclass(kind, UnicodeError) else RuntimeError
-        text = str(reply["text"])[:300]
-        error = kind(text.partition(": ")[2].rpartition(" (line ")[0])
-        vars(error)["from_answer"] = text
-        raise error
 
     def _handle(self, content: Any) -> _Handle:
         number, label = content
@@ -339,6 +347,21 @@ class _Tests:
         if not isinstance(value, _Handle):
             raise _UnfitTestError(f"a test hands the answer a {type(value).__name__}, and only plain data can cross")
         return value._number
+
+
+def _value_in(reply: Any) -> Any:
+    """What the answer returned. If it raised an error, the tests get the builtin one that is most like it."""
+    if "raised" not in reply:
+        return reply["value"]
+    kind = getattr(builtins, str(reply["raised"]), None)
+    # These would end a test's loop early, pass for the tests' own fault, or need other arguments.
+    unsafe = (StopIteration, StopAsyncIteration, ImportError, UnicodeError, ExceptionGroup)
+    if not (isinstance(kind, type) and issubclass(kind, Exception)) or issubclass(kind, unsafe):
+        kind = ValueError if isinstance(kind, type) and issubclass(kind, UnicodeError) else RuntimeError
+    text = str(reply["text"])[:300]
+    error = kind(text.partition(": ")[2].rpartition(" (line ")[0])
+    vars(error)["from_answer"] = text
+    raise error
 
 
 def main() -> None:

@@ -1,12 +1,12 @@
 """Run an answer against an exercise's tests, in sandboxes."""
 
-import json
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from verigrad.problems.verifiers.code import remote_calls
 from verigrad.problems.verifiers.code.exercise import Exercise
+from verigrad.problems.verifiers.code.remote_calls import decode, encode
 from verigrad.problems.verifiers.code.suite import Suite
 from verigrad.problems.verifiers.code.task_tests import Pair
 from verigrad.util.sandbox import Limits, Sandbox, StoppedError, run_script
@@ -32,12 +32,12 @@ def run_function(suite: Suite, preamble: str, code: str, limits: Limits) -> Resu
     # The tests decode all that the answer encodes, and do their own work besides.
     tests_limits = replace(limits, seconds=2 * limits.seconds)
     with Sandbox(_PROGRAM, limits) as answer, Sandbox(_PROGRAM, tests_limits) as tests:
-        answer.send(json.dumps({"preamble": preamble, "code": code}).encode())
+        answer.send(encode({"preamble": preamble, "code": code}))
         try:
-            if (loaded := answer.receive()) != b"null":
+            if (loaded := answer.receive()) != encode(None):
                 results.error = f"The program raised {_text_in(loaded)}"
                 return results
-            tests.send(json.dumps({"preamble": suite.preamble, "tests": suite.program, "names": suite.names}).encode())
+            tests.send(encode({"preamble": suite.preamble, "tests": suite.program, "names": suite.names}))
             _relay(suite, answer, tests, results)
         except StoppedError as error:
             results.error = f"The program {error}."
@@ -46,15 +46,13 @@ def run_function(suite: Suite, preamble: str, code: str, limits: Limits) -> Resu
 
 
 def _relay(suite: Suite, answer: Sandbox, tests: Sandbox, results: Results) -> None:
-    has_called = False
     while True:
         line = tests.receive()
         if line.startswith(remote_calls.FOR_ANSWER):
-            has_called |= line.startswith(b'["call"', 1)
             answer.send(line[1:])
             tests.send(answer.receive())
             continue
-        report = json.loads(line[1:])
+        report = decode(line[1:])
         if "unfit" in report:
             raise ValueError(f"the task's tests cannot be run: {report['unfit']}")
         if "case" in report and "failed" in report:
@@ -63,9 +61,9 @@ def _relay(suite: Suite, answer: Sandbox, tests: Sandbox, results: Results) -> N
         elif "case" in report:
             results.passed.add(report["case"])
         elif not report["finished"]:
-            results.error = f"The tests ended with {report['failed'] if has_called else report['story']}."
+            results.error = f"The tests ended with {report['failed'] if report['has_called'] else report['story']}."
             return
-        elif results.failed or (has_called and results.passed):
+        elif results.failed or (report["has_called"] and results.passed):
             return
         else:
             raise ValueError("the task's tests pass without checking a call of the answer")
@@ -74,7 +72,7 @@ def _relay(suite: Suite, answer: Sandbox, tests: Sandbox, results: Results) -> N
 def _text_in(line: bytes) -> str:
     """The error that the answer's side has sent. The answer may have written anything there."""
     try:
-        return _short(json.loads(line) if line.startswith(b'"') else "an error.")
+        return _short(decode(line) if line.startswith(b"str ") else "an error.")
     except ValueError:
         return "an error."
 
