@@ -69,6 +69,16 @@ def in_main_thread():
 def computes(completion):
     return in_main_thread()
 
+def sleeps_and_computes(completion):
+    sleep(0.001)
+    until = time.process_time() + 0.12
+    while time.process_time() < until:
+        pass
+    return in_main_thread()
+
+def blocks(completion):
+    return threading.Event().wait(0.3) if completion == "first" else FOUR.wait() < 4
+
 SEEN, AT_WORK, TICKETS, MODEL = [], [], itertools.count(), None
 
 def counts(completion):
@@ -181,11 +191,12 @@ def _with_functions(tmp_path, monkeypatch):
     Path("r.py").write_text(FUNCTIONS)
 
 
-def scores(name, texts, concurrency=16, timeout=10):
-    """After one call, which shows what the function is like."""
+def scores(name, texts, concurrency=16, timeout=10, first_calls=1):
+    """After a first call, which shows what the function is like."""
     process = VerifierProcess(VerifierEntry(name=f"r.py:{name}"), timeout, 1)
     verifier = RetryingVerifier(process, 0, concurrency)
-    verifier(TASK, [Answer("first")], Calling())
+    for _ in range(first_calls):
+        verifier(TASK, [Answer("first")], Calling())
     return verifier(TASK, [Answer(text) for text in texts], Calling()).scores
 
 
@@ -208,6 +219,7 @@ def test_groups_overlap_but_stay_whole_for_a_function_written_for_trl():
     assert [[each.reward for each in group] for group in verdicts] == [[1, -1, 0]] * 4
 
 
+@pytest.mark.slow
 def test_score_overlaps_its_rows(cli):
     write_rows([row | {"completion": "meet 18"} for row in SUMS[:4]], "answers.jsonl")
     printed = cli("score", "answers.jsonl", "--verifier", "r.py:meets").stdout.splitlines()
@@ -222,6 +234,7 @@ def test_no_more_calls_run_at_once_than_the_setting_allows():
     assert values("two_seats", DIGITS * 2, concurrency=2) == [1] * 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tidy", "insists"])
 def test_harmless_habits_or_the_users_word_leave_calls_to_overlap(name):
     assert values(name, DIGITS) == [1] * 4
@@ -230,7 +243,7 @@ def test_harmless_habits_or_the_users_word_leave_calls_to_overlap(name):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("computes", [1, 1, 1, 1]),
+        pytest.param("computes", [1, 1, 1, 1], marks=pytest.mark.slow),
         ("counts", [2, 3, 4, 5]),
         ("counts_late", [1, 2, 3, 4]),
         ("alarms_late", [0, 1, 2, 3]),
@@ -246,12 +259,19 @@ def test_calls_that_could_affect_one_another_or_do_not_wait_go_one_at_a_time(nam
     assert values(name, DIGITS) == expected
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sleeps_and_computes", "blocks"])
+def test_a_second_call_shows_whether_a_function_computes_or_blocks(name):
+    assert values(name, DIGITS, first_calls=2) == [1] * 4
+
+
 def test_the_user_is_told_once_why_calls_do_not_overlap(caplog):
     caplog.set_level(logging.INFO, "verigrad")
     values("counts", DIGITS)
     assert caplog.text.count("one at a time, since it keeps state between calls") == 1
 
 
+@pytest.mark.slow
 def test_a_model_that_is_loaded_on_first_need_is_loaded_once():
     assert values("loads_late", DIGITS) == [1] * 4
     assert Path("loads.log").read_text() == "loaded\nmodel\n"

@@ -162,6 +162,7 @@ def test_tasks_need_no_answers_and_the_environment_decides_beside_a_bonus():
     assert [(each.reward, each.correct) for each in verdicts] == [(1.3, True), (1.05, False)]
 
 
+@pytest.mark.slow
 def test_a_reference_decides_before_an_environments_reward_does():
     judge, tasks = judge_and_tasks(pipeline("exact", environment="w.py:Paying"))
     verdicts = judge(tasks[0], [with_tool("17", reward=0), with_tool("5", reward=3)])
@@ -179,7 +180,7 @@ def test_a_function_written_for_trl_gets_every_message_in_trls_form():
     assert json.loads(verdict.feedback) == [messages, [5, 6, 7]]
 
 
-@pytest.mark.parametrize("name", ["of_environments", "from_keywords"])
+@pytest.mark.parametrize("name", ["of_environments", pytest.param("from_keywords", marks=pytest.mark.slow)])
 def test_a_function_reads_the_environments_attributes(name):
     config = pipeline(f"w.py:{name}", environment="w.py:Board")
     judge, tasks = judge_and_tasks(config)
@@ -196,6 +197,7 @@ def test_a_function_that_no_reference_alone_can_please_is_neither_refused_nor_mi
     assert not [each for each in check_verifiers(config, judge, thorough=False) if each.alarm]
 
 
+@pytest.mark.slow
 def test_a_function_that_wants_text_gets_the_last_turn():
     judge, tasks = judge_and_tasks(pipeline("w.py:as_text", **TOOLS))
     verdicts = judge(tasks[0], [with_tool("17"), with_tool("5")])

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import operator
 import os
 import re
 import resource
@@ -12,7 +13,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from verigrad.envs.rewards.outages import NOT_THE_USERS
 from verigrad.envs.rewards.reachable import Reachable
@@ -23,8 +24,22 @@ _EVENTS = {*_STARTS_A_PROGRAM, "open", "os.chdir", "os.rename", "sqlite3.connect
 # `platform`, which runs a program, for their user agent.
 _SETTING_UP = {"importlib._bootstrap", "platform"}
 _SEEDS = re.compile(r"(?:\b|_)seed(?:_everything)?\(")
-# A function that is seen neither to sleep nor to connect counts as waiting after so many calls that were so long idle.
-_IDLE_CALLS, _IDLE_SECONDS = 2, 0.05
+# A function that is seen neither to sleep nor to connect counts as waiting after so many calls that took so many
+# seconds, and computed for at most this share of them.
+_IDLE_CALLS, _IDLE_SECONDS, _IDLE_SHARE = 2, 0.05, 0.02
+# Calls that compute for longer would hold each other up, and could trip time limits of the function's own.
+_BUSY_SECONDS = 0.1
+
+
+class _Usage(NamedTuple):
+    seconds: float
+    processor_seconds: float
+    blocks: int
+
+    @classmethod
+    def now(cls) -> "_Usage":
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        return cls(time.monotonic(), usage.ru_utime + usage.ru_stime, usage.ru_nvcsw)
 
 
 class Independence:
@@ -40,7 +55,7 @@ class Independence:
         # While calls overlap, what would be an obstacle is stopped before it takes effect.
         self.are_overlapping = False
         self._has_connected = self._is_calling = self._has_looked = self._is_still_loading = False
-        self._idle_calls = 0
+        self._calls = self._idle_calls = self._busy_calls = 0
         self._stated: bool | None = None
         self._read: set[str] = set()
         self._appended: set[str] = set()
@@ -66,22 +81,30 @@ class Independence:
     def may_overlap(self) -> bool:
         if self._stated is not None:
             return self._stated
-        return self.waits and not self.obstacle and not self._is_still_loading
+        is_busy = 2 * self._busy_calls >= self._calls
+        return self.waits and not (self.obstacle or self._is_still_loading or is_busy)
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
         """Around one call, or several that overlap."""
         self._is_calling, self._has_looked = self._stated is None, False
-        idle, blocks = _idleness()
+        before = _Usage.now()
         try:
             yield
         finally:
-            idle_now, blocks_now = _idleness()
-            # A process that only queues for a core is idle too, but has not blocked.
-            self._idle_calls += blocks_now > blocks and idle_now - idle > _IDLE_SECONDS
+            if not self.are_overlapping:
+                self._count(_Usage(*map(operator.sub, _Usage.now(), before)))
             self._is_calling = self.are_overlapping = False
             if self.waits:
                 self._look()
+
+    def _count(self, call: _Usage) -> None:
+        # The first call may import a library.
+        self._busy_calls += bool(self._calls) and call.processor_seconds > _BUSY_SECONDS
+        self._calls += 1
+        # A process that only queues for a core is idle too, but has not blocked.
+        has_waited = call.blocks > 0 and call.seconds > _IDLE_SECONDS
+        self._idle_calls += has_waited and call.processor_seconds < _IDLE_SHARE * call.seconds
 
     def _state(self) -> list[object]:
         try:
@@ -147,11 +170,6 @@ class Independence:
         self.obstacle = self.obstacle or obstacle
         if self.are_overlapping:
             raise RuntimeError(f"This call is made again alone, since it {obstacle}.")
-
-
-def _idleness() -> tuple[float, int]:
-    """For how long this process has not been computing, from an arbitrary start, and how often it has blocked."""
-    return time.monotonic() - time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
 def _before(module: object, name: str, note: Callable[[], None]) -> None:

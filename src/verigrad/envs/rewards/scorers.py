@@ -155,7 +155,7 @@ class FunctionScorer(Scorer):
         self._calling = self.calibration.calling
         self.evidence = self._evidence()
         self.needs_episodes = sample.has_turns and not self.calibration.is_discerning
-        self._only_sleeps = self._function.process.has_slept and self._function.process.may_overlap
+        self._only_sleeps = self._function.process.has_slept and not self._function.process.obstacle
         self.lowest = min([0.0, *self.calibration.values])
         if self.pass_mark is not None and self.lowest >= self.pass_mark:
             self.lowest = self.pass_mark - 1
