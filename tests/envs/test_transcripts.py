@@ -238,3 +238,11 @@ def test_a_pair_that_first_differs_in_a_result_is_refused(tmp_path):
     other[2]["content"] = "0"
     with pytest.raises(InputError, match=r"pairs.jsonl:1: the two sides first differ in a message that is not"):
         read_pairs(str(written(tmp_path / "pairs.jsonl", {"chosen": OPENAI, "rejected": other})))
+
+
+def test_a_reply_with_no_call_is_an_episode_beside_tools_and_not_without():
+    reader = RowReader({}, "general")
+    task = reader.read({"messages": [ASKED, REPLY], "tools": TOOLS})
+    assert (task["transcript"], task["row"]["tools"]) == ([REPLY], TOOLS)
+    assert "transcript" not in reader.read({"messages": [ASKED, REPLY]})
+    assert "transcript" not in RowReader({"unused": "tools"}, "").read({"messages": [ASKED, REPLY], "tools": "a saw"})

@@ -1,5 +1,6 @@
 """Whole runs on episodes: every algorithm, what they store and show, and being killed."""
 
+import copy
 import json
 import multiprocessing
 import random
@@ -9,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from scripted import write_worlds
-from tiny import adapter_bytes, files_of, make_job, tiny_settings, write_pipelines
+from tiny import ROOT, VOCABULARY, files_of, make_job, make_model, tiny_settings, write_pipelines
 
 from verigrad.store.parquet import read_table, read_whole_table
 
@@ -89,7 +90,6 @@ def train(model_folder, workspace, name):
     job = make_job(model_folder, name, **WALK | {"rounds": 4})
     with job.folder.locked():
         job.run()
-    return adapter_bytes(job)
 
 
 @pytest.mark.slow
@@ -129,3 +129,24 @@ def test_a_run_with_a_stateful_environment_that_is_killed_ends_on_the_same_bytes
     assert len(set(rounds_at_kill)) > 1
     assert left
     assert not [each for each in left if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_plots")
+def test_a_textarena_game_trains_through_its_shim(run, tmp_path, tokenizer):
+    """The model is made to write guesses such as [7], at random, since a random one would never make a legal move."""
+    guesses = [f"[{number}]" for number in range(1, 21)]
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.add_tokens(guesses)
+    model = make_model(vocab_size=len(tokenizer), max_position_embeddings=4096)
+    model.lm_head.weight.data[:VOCABULARY] = 0
+    model.lm_head.weight.data[VOCABULARY:] *= 8
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "guesser")
+    game = {"sources": [f"{ROOT}/examples/environments/guess_the_number.py:GuessTheNumber"]}
+    settings = {"model": {"name": "guesser"}, "tasks": game, "sampler": {"max_new_tokens": 1, "stop": []}}
+    job = run(**WALK | settings | {"algorithm": {"group_size": 8}})
+    played = read_whole_table(job.folder, "rollouts").to_pylist()
+    assert any("higher" in row["transcript"] and row["turns"] > 2 for row in played)
+    assert any(read_whole_table(job.folder, "verdicts")["correct"].to_pylist())
+    assert all(row["grad_norm"] > 0 for row in read_whole_table(job.folder, "metrics").to_pylist()[1:])

@@ -12,6 +12,7 @@ import pytest
 import torch
 from gradients import gradient_of
 from safetensors.torch import load_file, save_file
+from scripted import write_worlds
 from tiny import Killed, counting_rollouts, has_an_e, make_job, one_batch, relative_gap, tiny_settings
 from turns import assert_same_episodes, play
 from vllm_servers import KEY, adapters_on, ensure_running, make_servers, processes_of, save_model
@@ -334,6 +335,16 @@ def test_episodes_load_the_weights_once_and_go_on_from_a_servers_cache(on, start
     assert sorted(loaded) == sorted(server.url for server in servers)
     # Each has a group's 11 later turns, whose prompts fill two blocks of 32 tokens.
     assert all(cached_tokens_on(server) - earlier >= 11 * 64 for server, earlier in zip(servers, before, strict=True))
+
+
+def test_a_run_on_an_environment_trains_on_what_a_server_sampled(on, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_worlds()
+    job = run(on(rounds=2, tasks={"sources": ["worlds.py:Walk"]}, sampler={"max_new_tokens": 3, "stop": []}))
+    for row in read_whole_table(job.folder, "metrics").to_pylist()[1:]:
+        assert row["updates"] > 0
+        assert row["mean_turns"] > 2
+        assert row["mean_logprob_gap"] < 1e-3
 
 
 def test_retries_are_bounded(on, start):

@@ -11,7 +11,7 @@ from tiny import EOS
 
 from verigrad.store.schemas import check_table
 from verigrad.text.checks.answers import probe
-from verigrad.text.checks.episodes import check_episodes
+from verigrad.text.checks.tool_use import check_episodes
 from verigrad.text.stages import TEXT_STAGES, sampling_metrics
 from verigrad.util.errors import RunError
 

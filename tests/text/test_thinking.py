@@ -68,7 +68,8 @@ def start(thinker, tmp_path, monkeypatch):
 def answered(runtime, *texts):
     """The judged episodes of a round in which the model writes these."""
     group = [Completion(ids_of(runtime.renderer.tokenizer, text), [], "length") for text in texts]
-    runtime.sampler = Actor(SimpleNamespace(sample=lambda requests, limits: [group]), runtime.sampler.decoding)
+    engine = SimpleNamespace(sample=lambda requests, limits: [group])
+    runtime.sampler = Actor(engine, lambda task, prompt: Request(prompt, len(group), 0))
     tasks = STAGES.generate_tasks(runtime, 1, 0)
     rollouts = STAGES.roll_out(runtime, tasks)
     return judged_groups(tasks, rollouts, STAGES.verify(runtime, tasks, rollouts))[0]
@@ -184,7 +185,7 @@ def test_vllm_is_told_the_turns_end_and_its_answers_are_cut_after_the_thought(st
     ids = ids_of(tokenizer, "A.\nB.</think>\n\n12\nMore")
     choice = SimpleNamespace(token_ids=ids, logprobs=SimpleNamespace(token_logprobs=[-1.0] * len(ids)))
 
-    def submit(snapshot, requests, probes):
+    def submit(snapshot, requests, probes, *_, **__):
         bodies.extend(requests)
         future = Future()
         future.set_result(SimpleNamespace(to_requests=[SimpleNamespace(url="", choices=[choice])], to_probes=[]))

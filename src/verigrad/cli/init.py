@@ -48,7 +48,7 @@ def init_workspace(folder: Path) -> None:
 
 
 def _files_of(path: Path) -> list[Path]:
-    return sorted(path.glob("*.py")) if path.is_dir() else [path]
+    return sorted([*path.glob("*.py"), *path.glob("*.jsonl")]) if path.is_dir() else [path]
 
 
 def _refuse_clashes(folder: Path, files: dict[Path, Path]) -> None:

@@ -30,7 +30,7 @@ def pin_inputs(config: TextPipeline) -> Inputs:
         _pin_source(config, "tasks", source, inputs)
     for source in config.retention.sources:
         _pin_source(config, "retention", source, inputs)
-    _pin_episodes(config.episodes, inputs)
+    _pin_episodes(config.episodes, config.tasks.snapshot, inputs)
     for entry in config.benchmarks.sets:
         with pinning("benchmarks", "sets"):
             inputs["benchmarks"][entry.path or entry.name] = pin_files(benchmark_files(entry))
@@ -54,7 +54,7 @@ def _pin_source(config: TextPipeline, section: str, source: SourceEntry, inputs:
             inputs["reward"] |= pin_verifier(verifier)
 
 
-def _pin_episodes(episodes: Episodes, inputs: Inputs) -> None:
+def _pin_episodes(episodes: Episodes, snapshot: str | None, inputs: Inputs) -> None:
     """Tools change only what the model is told and paid. The environment and the examples are parts of the tasks."""
     with pinning("episodes", "tools"):
         inputs["reward"] |= {str(file_of(tool)): pin_code(tool) for tool in episodes.tools if names_function(tool)}
@@ -63,7 +63,7 @@ def _pin_episodes(episodes: Episodes, inputs: Inputs) -> None:
             inputs["tasks"][str(file_of(episodes.environment))] = pin_code(episodes.environment)
     if episodes.examples:
         with pinning("episodes", "examples"):
-            inputs["tasks"].setdefault(episodes.examples, pin_files(locate(episodes.examples, None)))
+            inputs["tasks"].setdefault(episodes.examples, pin_files(locate_in(snapshot, episodes.examples, None)))
 
 
 def pin_policy(config: TextPipeline) -> tuple[TextPipeline, str | None]:

@@ -16,7 +16,7 @@ from verigrad.problems.verifiers.verdict import Answer, right, wrong
 from verigrad.store.schemas import check_table
 from verigrad.store.tables import make_table
 from verigrad.text.actor import Actor, Decoding
-from verigrad.text.evaluation.episodes import episode_metrics
+from verigrad.text.evaluation.episode_figures import episode_metrics
 from verigrad.text.evaluation.scores import is_well_formed
 from verigrad.text.given_episodes import given_episodes
 from verigrad.text.runtime import TextRuntime

@@ -254,7 +254,9 @@ class RowReader:
         start = _users(messages)[0 if self._whole_episodes else len(_users(own)) - 1]
         after = messages[start + 1 :]
         is_one_reply = len(after) == 1 and after[0]["role"] == "assistant" and not has_calls(after)
-        if not after or (is_one_reply and "transcript" not in parts and not self._whole_episodes):
+        # Beside tools, a reply with no call is an episode too. If it listed none, its prompt would give that away.
+        is_episode = "transcript" in parts or self._whole_episodes or layout.with_tools
+        if not after or (is_one_reply and not is_episode):
             return None
         if any(turn.get("weight") == 0 for turn in [*own, *rest][_users(own)[0 if self._whole_episodes else -1] :]):
             raise RowError("a message after the question has `weight: 0`, but all the assistant's turns are taught.")

@@ -14,8 +14,8 @@ from verigrad.envs.sources.unused_columns import left_out_note
 from verigrad.loop.runtime import Stages
 from verigrad.text.checks.answers import check_answers, check_retention, check_teacher, probe
 from verigrad.text.checks.cost import check_cost
-from verigrad.text.checks.episodes import check_episodes
 from verigrad.text.checks.reward_quality import check_verifiers
+from verigrad.text.checks.tool_use import check_episodes
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
 from verigrad.text.splits import draw_split

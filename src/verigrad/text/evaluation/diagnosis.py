@@ -7,7 +7,7 @@ from typing import Any
 
 import scipy
 
-from verigrad.text.evaluation.episodes import describe_episodes, played
+from verigrad.text.evaluation.episode_figures import describe_episodes, played
 from verigrad.text.evaluation.scores import (
     Tally,
     accuracy,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import scipy
 
-from verigrad.text.evaluation.episodes import describe_episodes, played
+from verigrad.text.evaluation.episode_figures import describe_episodes, played
 from verigrad.types import FAILURES, Row
 from verigrad.util.intervals import share_with_interval
 from verigrad.util.rows import group_by, mean_or_none

@@ -11,7 +11,7 @@ from verigrad.model.sampler import Limits, Request
 from verigrad.text.actor import Actor
 from verigrad.text.checks.answers import Probe
 from verigrad.text.evaluation.diagnosis import BAD_CALLS_ADVICE, MANY_BAD_CALLS, MANY_OUT_OF_TURNS, TURNS_ADVICE
-from verigrad.text.evaluation.episodes import describe_episodes, played, tool_results
+from verigrad.text.evaluation.episode_figures import describe_episodes, played, tool_results
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.stages import play
 from verigrad.types import Completion, Episode, Finding, Task
