@@ -52,6 +52,14 @@ class Desk:
         return float(self.submitted == "yes")
 
 
+class Riddle(Desk):
+    """Makes up its own tasks."""
+
+    def reset(self, **row):
+        super().reset()
+        return f"Riddle {random.randrange(10**6)}"
+
+
 class Walk:
     """Has state of its own, and draws from the global generator. An action with an e in it is a step forward."""
 

@@ -100,6 +100,13 @@ def test_a_call_in_the_last_turn_is_made_and_counts(start):
     assert (lost.judged.reward, lost.judged.correct) == (0, False)
 
 
+def test_an_environment_of_tools_that_is_the_source_ends_at_a_turn_with_no_call(start):
+    runtime = start(DESK, tasks={"sources": None, "levels": [1]}, episodes={"environment": "worlds.py:Riddle"})
+    follow(runtime, ['Call: submit("yes")', "Done."])
+    episode = one_draw(runtime)[1][0][0]
+    assert (episode.task["question"][:6], episode.ending, episode.judged.correct) == ("Riddle", "finished", True)
+
+
 def test_an_answer_inside_a_last_call_is_no_final_answer(start):
     runtime = start(
         ADDING,

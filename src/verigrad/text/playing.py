@@ -109,7 +109,7 @@ class Player:
 
     def __init__(self, config: TextSettings) -> None:
         self._config, self.worlds = config, Worlds(config)
-        self._stepped = {entry.label for entry in config.tasks.entries if entry.is_environment}
+        self._stepped = set(config.text_environments)
         # For a replay: by group and sample, stored episodes whose replies stand in for the tools and the environment.
         self.recorded: Mapping[tuple[int, int], Row] | None = None
 

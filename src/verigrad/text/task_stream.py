@@ -12,7 +12,7 @@ from verigrad.algorithms.algorithm import GivenAnswers
 from verigrad.envs.sources.conversations import final_reply
 from verigrad.envs.sources.given import accepted_rollouts, prompts_alike, read_pairs
 from verigrad.envs.sources.locate import Snapshot, read_keys
-from verigrad.envs.sources.mix import files_of, retention_sets, task_source
+from verigrad.envs.sources.mix import files_of, retention_sets, task_source, with_environment
 from verigrad.envs.sources.row_reader import content_key
 from verigrad.envs.sources.task_file import with_rehearsal
 from verigrad.model.renderer import PromptTooLongError, Renderer
@@ -126,7 +126,9 @@ class TaskStream:
         if tasks.snapshot:
             new = read_keys(Snapshot(tasks.snapshot).new)
             for name, file in files_of(self._pipeline).items():
-                by_name[name] = with_rehearsal(file, new, tasks.rehearsal, self._examples)
+                by_name[name] = with_environment(
+                    with_rehearsal(file, new, tasks.rehearsal, self._examples), self._pipeline
+                )
         weights = [each.weight for each in tasks.entries]
         return TaskSource([by_name[each.label] for each in tasks.entries], tasks.levels, weights)
 

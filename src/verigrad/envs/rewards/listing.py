@@ -27,4 +27,5 @@ def _with_auto_as(name: str, entries: list[VerifierEntry]) -> list[VerifierEntry
 
 
 def _has_environment_reward(source: SourceEntry, config: TextSettings) -> bool:
-    return source.is_environment or (config.episodes.environment is not None and describe(config).gives_reward)
+    is_stepped = source.name in config.text_environments
+    return is_stepped or (config.episodes.environment is not None and describe(config).gives_reward)

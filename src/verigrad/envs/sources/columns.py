@@ -199,7 +199,8 @@ class ColumnLayout:
 
     @property
     def with_tools(self) -> str | None:
-        return next((self._names[name] for name in TOOLS if name in self._names), None)
+        columns = (self._names[name] for name in TOOLS if name in self._names)
+        return next((column for column in columns if column not in self.unused), None)
 
     @property
     def with_transcripts(self) -> set[str]:

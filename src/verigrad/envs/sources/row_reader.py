@@ -244,7 +244,7 @@ class RowReader:
             if _users(own) and read_messages([own[_users(own)[-1]]])[0] not in read_messages(rest):
                 raise RowError("the row has a question and a whole conversation, which does not ask that question.")
             own, rest, is_chat = rest, [], True
-        if not (rest or has_calls(own) or self._whole_episodes):
+        if not (rest or has_calls(own) or self._whole_episodes or (is_chat and layout.with_tools)):
             return None
 
         messages = read_messages([*own, *rest])
