@@ -25,7 +25,7 @@ def play(sampler, *, holding=True, turns=4, size=4, limits=LIMITS, prompts=PROMP
         for turn in range(turns + len(prompts) - 1):
             requests = [
                 Request(
-                    (*each.text, 30 + turn, 40 + each.member % 2, 28),
+                    (*each.text, 30 + turn, *[[40], [41] * 8][each.member % 2], 28),
                     1,
                     1000 * turn + 100 * each.group + each.member,
                     known=len(each.text),

@@ -14,7 +14,7 @@ from gradients import gradient_of
 from safetensors.torch import load_file, save_file
 from scripted import write_worlds
 from tiny import Killed, counting_rollouts, has_an_e, make_job, one_batch, relative_gap, tiny_settings
-from turns import assert_same_episodes, play
+from turns import play
 from vllm_servers import KEY, adapters_on, ensure_running, make_servers, processes_of, save_model
 
 from verigrad.config.overrides import merge
@@ -326,12 +326,21 @@ def cached_tokens_on(server):
 
 def test_episodes_load_the_weights_once_and_go_on_from_a_servers_cache(on, start, servers, monkeypatch):
     runtime, real, loaded = start(on(*servers)), Server.hold, []
-    sampler, policy, played = runtime.sampler.engine, runtime.learner.policy, {"prompts": PROMPTS[:2], "temperature": 0}
-    play(sampler, turns=2, **played)
+    sampler, policy, gaps = runtime.sampler.engine, runtime.learner.policy, []
+    play(sampler, turns=2, prompts=PROMPTS[:2])
     update(policy)
+
+    def sample(requests, limits, real=sampler.sample):
+        groups = real(requests, limits)
+        gaps.append(largest_gap(policy, requests, groups))
+        return groups
+
+    monkeypatch.setattr(sampler, "sample", sample)
     monkeypatch.setattr(Server, "hold", lambda server, snapshot: loaded.append(server.url) or real(server, snapshot))
     before = list(map(cached_tokens_on, servers))
-    assert_same_episodes(play(sampler, **played), play(LocalSampler(policy, 10_000), **played), 1e-3)
+    play(sampler, prompts=PROMPTS[:2], temperature=0.6)
+    assert len(gaps) == 5
+    assert max(gaps) < 1e-3
     assert sorted(loaded) == sorted(server.url for server in servers)
     # Each has a group's 11 later turns, whose prompts fill two blocks of 32 tokens.
     assert all(cached_tokens_on(server) - earlier >= 11 * 64 for server, earlier in zip(servers, before, strict=True))

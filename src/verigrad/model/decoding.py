@@ -79,7 +79,7 @@ class TreeDecoder:
                 Chain(np.where(path < 0, ~path, slots[path.clip(0)]), queries)
                 for path, queries in tree.chains(start, stop)
             ]
-            layout = layout_of(chains, device)
+            layout = layout_of(chains, device, are_apart=any(map(len, stems.values())))
             wanted = [node - start for node in ends if start <= node < stop]
             inputs = model_inputs(self._model, tree.tokens[start:stop], tree.positions[start:stop], layout, wanted)
             chunks.append(self._run(inputs, slots[start:stop].tolist()))

@@ -27,8 +27,8 @@ class Layout(Protocol):
     ) -> torch.Tensor: ...
 
 
-def layout_of(chains: Sequence[Chain], device: torch.device) -> Layout:
-    return MaskedBlocks(chains) if device.type == "cpu" else CausalBatches(chains, device)
+def layout_of(chains: Sequence[Chain], device: torch.device, *, are_apart: bool = False) -> Layout:
+    return MaskedBlocks(chains, are_apart=are_apart) if device.type == "cpu" else CausalBatches(chains, device)
 
 
 def model_inputs(

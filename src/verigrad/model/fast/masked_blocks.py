@@ -38,8 +38,10 @@ class Block(NamedTuple):
 
 
 class MaskedBlocks:
-    def __init__(self, chains: Sequence[Chain]) -> None:
+    def __init__(self, chains: Sequence[Chain], *, are_apart: bool = False) -> None:
+        """Chains that `are_apart` each have many keys that no other sees, so only the shortest share blocks."""
         self._chains = chains
+        self._long_chain = min(_SIZES) if are_apart else _LONG_CHAIN
         self._blocks: dict[tuple[int | None, int], list[Block]] = {}
 
     def attend(
@@ -61,7 +63,7 @@ class MaskedBlocks:
         ends = itertools.accumulate(chain.queries for chain in self._chains)
         stretches = (end // _STRETCH for end in ends)
         for (is_long, _), members in itertools.groupby(
-            self._chains, lambda c: (c.queries > _LONG_CHAIN, next(stretches))
+            self._chains, lambda c: (c.queries > self._long_chain, next(stretches))
         ):
             chains = list(members)
             if not is_long:
