@@ -1,24 +1,46 @@
 """How the local sampler's time grows with an episode's turns, beside the arithmetic that they need.
 
 A random model plays groups of episodes in lockstep, and is told random tokens. The arithmetic is that of the matrix
-products and of attention, if each token is computed once. The last line is JSON.
+products and of attention, if each token is computed once. The host's time is what is spent outside the model's passes.
+The last line is JSON.
 """
 
 import argparse
 import json
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 from arithmetic import weight_counts
 from random_models import SIZES, random_policy
 
+from verigrad.model.fast import compiled
 from verigrad.model.fast.prefix_tree import PrefixTree
 from verigrad.model.policy import Policy
 from verigrad.model.sampler import Limits, LocalSampler, Request
 
 _EXAMPLES, _QUESTION = 200, 30
+
+
+class PassTimer:
+    """Adds up the processor's seconds in the model's passes and in compiled steps."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.seconds = 0.0
+        policy.model.forward = self._timed(policy.model.forward)
+        if policy.compiled:
+            library: Any = compiled.library()
+            library.decode_step = self._timed(library.decode_step)
+
+    def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            started, result = time.process_time(), function(*args, **kwargs)
+            self.seconds += time.process_time() - started
+            return result
+
+        return call
 
 
 def play(policy: Policy, args: argparse.Namespace, turns: int, *, holding: bool) -> tuple[float, list[tuple[int, ...]]]:
@@ -48,9 +70,14 @@ def operations(policy: Policy, texts: Sequence[tuple[int, ...]], predictions: in
     return 2 * (len(tree) * in_layers + predictions * in_head + (sum(tree.positions) + len(tree)) * a_key)
 
 
-def measure(policy: Policy, args: argparse.Namespace, turns: int) -> dict[str, float]:
-    seconds, texts = min(play(policy, args, turns, holding=True) for _ in range(args.repeats))
-    found = {"seconds": seconds, "gigaflop": operations(policy, texts, len(texts) * turns * args.said) / 1e9}
+def measure(policy: Policy, timer: PassTimer, args: argparse.Namespace, turns: int) -> dict[str, float]:
+    tries = []
+    for _ in range(args.repeats):
+        timer.seconds = 0.0
+        seconds, texts = play(policy, args, turns, holding=True)
+        tries.append((seconds, seconds - timer.seconds))
+    found = dict(zip(("seconds", "host_seconds"), min(tries), strict=True))
+    found["gigaflop"] = operations(policy, texts, len(texts) * turns * args.said) / 1e9
     if args.afresh:
         found["seconds_afresh"], _ = play(policy, args, turns, holding=False)
     return {name: round(value, 3) for name, value in found.items()}
@@ -70,7 +97,8 @@ def main() -> None:
     args = parser.parse_args()
     policy = random_policy(args.size, "cpu", "float32")
     play(policy, args, 1, holding=True)
-    few, many = (measure(policy, args, turns) for turns in args.turns)
+    timer = PassTimer(policy)
+    few, many = (measure(policy, timer, args, turns) for turns in args.turns)
     print(json.dumps({"few": few, "many": many, "growth": {name: round(many[name] / few[name], 1) for name in few}}))
 
 
