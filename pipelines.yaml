@@ -182,7 +182,7 @@ pipelines:
   # Small functions, which are run in a sandbox against hidden tests. It needs bubblewrap: see docs/code.md.
   code:
     extends: quickstart
-    rounds: 12
+    rounds: 10
     tasks:
       sources: [examples/tasks/functions.py:functions]
     prompt:
@@ -201,7 +201,6 @@ pipelines:
       size: 150
       k: 1
       validation_size: 48
-      every: 4
 
   # A pipeline with an environment trains a small network to act in it. See docs/control.md.
   sa-ppo:

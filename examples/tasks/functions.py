@@ -44,11 +44,15 @@ def functions(rng: Random) -> dict[str, Any]:
     needs_brackets = " " in inner and not second.code.startswith("abs")
     expression = second.code.format(x=f"({inner})" if needs_brackets else inner, n=n)
     inputs = [_list(rng) if takes_list else _number(rng, turn) for turn in range(TESTS)]
+    outputs = [second.function(first.function(given, m), n) for given in inputs]
+    # Tests that expect only one or two values could be passed by luck.
+    if len(set(outputs)) < 3:
+        return functions(rng)
     return {
         "question": f"Write f({name}) for a {kind} {name}: {first.words.format(n=m)}, then {second.words.format(n=n)}.",
         # Only the solved examples show this. The verifier goes by the tests.
         "answer": f"def f({name}): return {expression}",
-        "test_list": [f"assert f({given}) == {second.function(first.function(given, m), n)}" for given in inputs],
+        "test_list": [f"assert f({given}) == {output}" for given, output in zip(inputs, outputs, strict=True)],
         "category": kind,
     }
 

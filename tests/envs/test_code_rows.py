@@ -5,10 +5,13 @@ import json
 import pytest
 from judging import judging, marks, pipeline_of, write_rows
 from public_data import data_file
+from tiny import ROOT
 
 from verigrad.envs.rewards.judge import Judge
-from verigrad.envs.sources.mix import files_of
+from verigrad.envs.sources.mix import Generator, files_of
 from verigrad.envs.sources.row_reader import RowReader, for_table
+from verigrad.problems.task_source import TaskSource
+from verigrad.problems.verifiers.cells import with_columns
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
@@ -86,3 +89,13 @@ def test_the_public_files_are_sources_as_they_are_and_their_references_pass(name
     for index in (0, 32, 38, 50, 125, 366 % len(file.rows)):
         task = for_table(file.task(index)) | {"source": source}
         assert marks(judge(task, [Answer(task["answer"]), Answer("pass")])) == [True, False]
+
+
+def test_the_shipped_generators_references_pass_its_tests_which_no_question_shows():
+    source = TaskSource([Generator(f"{ROOT}/examples/tasks/functions.py:functions", {})], [1])
+    drawn = {split: source.take(split, 0, 100) for split in ("train", "holdout")}
+    assert {task["question"] for task in drawn["train"]}.isdisjoint(task["question"] for task in drawn["holdout"])
+    for task in map(with_columns, drawn["train"]):
+        assert "assert" not in task["question"]
+        # This is our own code, and no model's.
+        exec("\n".join([task["answer"], *task["test_list"]]), {})

@@ -131,6 +131,7 @@ def test_code_that_uses_too_much_is_stopped_and_nothing_is_left_running(name):
     assert not sandboxes_of(os.getpid())
 
 
+@pytest.mark.slow
 def test_a_sandbox_ends_with_an_owner_that_is_killed():
     code = "from verigrad.util.sandbox import *; run_script('import time; time.sleep(60)', Limits(60))"
     with subprocess.Popen([sys.executable, "-c", code]) as owner:
@@ -143,6 +144,7 @@ def test_a_sandbox_ends_with_an_owner_that_is_killed():
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(alive, timeout=3 * bool(alive))[1])
 
 
+@pytest.mark.slow
 def test_waiting_for_a_busy_processor_counts_against_no_limit():
     core = min(os.sched_getaffinity(0))
     # At this priority it gets about a tenth of the core, so it takes several times its limit by the clock.
