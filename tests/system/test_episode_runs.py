@@ -28,6 +28,30 @@ def _among_worlds(tmp_path, monkeypatch):
     write_worlds()
 
 
+# It comes first, since the others turn plots off for the rest of the file.
+@pytest.mark.slow
+def test_a_run_shows_its_episodes_and_replays_them_without_the_environment(cli, model_folder, page):
+    write_pipelines(Path(), walk=tiny_settings(model_folder, **WALK))
+    ran = cli("run", "walk", "--no-prefect", "--out", "run")
+    assert ran.returncode == 0, ran.stderr
+    assert "Ran out of turns" in ran.stdout
+
+    shown = cli("inspect", "run", "--limit", 1).stdout
+    (row,) = map(json.loads, cli("inspect", "run", "--limit", 1, "--json").stdout.splitlines())
+    assert f"{row['turns']} turns" in shown
+    assert row["transcript"][1]["content"] in shown
+    page.goto(Path("run/report.html").resolve().as_uri())
+    assert page.get_by_role("heading", name="Episodes").is_visible()
+    assert page.get_by_alt_text("Turns by round", exact=True).is_visible()
+    assert "wind" in page.locator("table.samples").first.inner_text()
+
+    Path("calls.log").unlink()
+    for stage in ("rollout", "verify", "train", "evaluate"):
+        replayed = cli("replay", "run", "--round", 2, "--stage", stage)
+        assert "exactly what was stored" in replayed.stdout, replayed.stderr
+    assert not Path("calls.log").exists()
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("without_plots")
 @pytest.mark.parametrize(
@@ -51,33 +75,11 @@ def test_every_algorithm_trains_on_episodes(run, algorithm):
 @pytest.mark.usefixtures("without_plots")
 def test_supervised_training_takes_accepted_episodes_by_their_ids(run):
     phases = {"play": {"rounds": 1}, "accepted": {"rounds": 1, "algorithm": {"name": "sft", "data": "rollouts"}}}
-    folder = run(**WALK | {"phases": phases, "algorithm": {"group_size": 8}}).folder
+    folder = run(**WALK | {"phases": phases, "sampler": {"max_new_tokens": 8, "stop": ["e"]}}).folder
     played, trained = (read_table(folder.round_table("batch", n), "batch").to_pylist() for n in (1, 2))
     won = [(row["completion_ids"], row["sampled"]) for row in played if row["shaped_reward"] == 1]
     assert trained
     assert all((row["completion_ids"], row["sampled"]) in won and not all(row["sampled"]) for row in trained)
-
-
-def test_a_run_shows_its_episodes_and_replays_them_without_the_environment(cli, model_folder, page):
-    write_pipelines(Path(), walk=tiny_settings(model_folder, **WALK))
-    ran = cli("run", "walk", "--no-prefect", "--out", "run")
-    assert ran.returncode == 0, ran.stderr
-    assert "Ran out of turns" in ran.stdout
-
-    shown = cli("inspect", "run", "--limit", 1).stdout
-    (row,) = map(json.loads, cli("inspect", "run", "--limit", 1, "--json").stdout.splitlines())
-    assert f"{row['turns']} turns" in shown
-    assert row["transcript"][1]["content"] in shown
-    page.goto(Path("run/report.html").resolve().as_uri())
-    assert page.get_by_role("heading", name="Episodes").is_visible()
-    assert page.get_by_alt_text("Turns", exact=True).is_visible()
-    assert "wind" in page.locator("table.samples").first.inner_text()
-
-    Path("calls.log").unlink()
-    for stage in ("rollout", "verify", "train", "evaluate"):
-        replayed = cli("replay", "run", "--round", 2, "--stage", stage)
-        assert "exactly what was stored" in replayed.stdout, replayed.stderr
-    assert not Path("calls.log").exists()
 
 
 def train(model_folder, workspace, name):
@@ -139,8 +141,10 @@ def test_a_textarena_game_trains_through_its_shim(run, tmp_path, tokenizer):
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.add_tokens(guesses)
     model = make_model(vocab_size=len(tokenizer), max_position_embeddings=4096)
-    model.lm_head.weight.data[:VOCABULARY] = 0
-    model.lm_head.weight.data[VOCABULARY:] *= 8
+    # One feature that every token has favours the guesses.
+    model.model.embed_tokens.weight.data[:, 0] = 20
+    model.lm_head.weight.data[:VOCABULARY, 0] = -2
+    model.lm_head.weight.data[VOCABULARY:, 0] = 2
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "guesser")
     game = {"sources": [f"{ROOT}/examples/environments/guess_the_number.py:GuessTheNumber"]}
