@@ -17,7 +17,7 @@ import transformers
 from peft import get_peft_model
 
 from verigrad.config.pipelines_file import PipelinesFile
-from verigrad.experiments.plans import settings_class
+from verigrad.experiments.plans import require_text, settings_class
 from verigrad.model.renderer import Renderer
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.splits import draw_split
@@ -142,7 +142,7 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, default=4, help="the plain loop's, for training")
     args = parser.parse_args()
     torch.manual_seed(0)
-    config = PipelinesFile(Path("pipelines.yaml"), settings_class).resolve("agent")
+    config = require_text(PipelinesFile(Path("pipelines.yaml"), settings_class).resolve("agent"), "agent")
     runtime = TextRuntime(config, TEXT_STAGES, draw_split(config, "examples").to_pylist())
     # Loading is no part of a round. Both sides then take the first round, from the untrained model.
     _ = runtime.judge, runtime.sampler, runtime.renderer, runtime.learner.optimizer

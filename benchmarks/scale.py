@@ -12,13 +12,14 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 import torch
 from random_models import backward, learner_for, random_policy
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import MODEL
 
-from verigrad.model.sampler import Limits, Request, StoppingCriteria
+from verigrad.model.sampler import Limits, Request, Sampler, StoppingCriteria
 from verigrad.model.vllm.client import Choice, as_completion
 from verigrad.store.parquet import write_table
 from verigrad.text.runtime import TextRuntime
@@ -53,9 +54,6 @@ class MadeUpReplies:
             [as_completion(Choice.model_validate_json(each), self._ending) for each in self._replies] for _ in requests
         ]
 
-    def close(self) -> None:
-        pass
-
 
 def first_ranks_costs(groups: int, tokens: int, folder: Path) -> dict[str, object]:
     rows = [{"question": f"What is {n} / {2 * n}?", "answer": "\\frac{1}{2}"} for n in range(1, 4 * groups + 40)]
@@ -70,7 +68,7 @@ def first_ranks_costs(groups: int, tokens: int, folder: Path) -> dict[str, objec
         "training": {"prompts_per_round": groups},
     }
     runtime, stages, seconds = TextRuntime(TextPipeline.model_validate(settings), TEXT_STAGES), TEXT_STAGES, {}
-    runtime.sampler.engine = MadeUpReplies(runtime, tokens)
+    runtime.sampler.engine = cast(Sampler, MadeUpReplies(runtime, tokens))
     tasks = stages.generate_tasks(runtime, 1, 0)
     # The first answer starts the verifier's process.
     stages.verify(runtime, tasks[:1], stages.roll_out(runtime, tasks[:1]))

@@ -24,7 +24,7 @@ QUESTIONS = {
 RELATIONS = {"boss": ["{}'s boss", "the manager of {}"], "friend": ["{}'s friend", "the best friend of {}"]}
 
 
-def look_up(facts, kind, name):
+def look_up(facts: int, kind: str, name: str) -> str:
     """One fact of the directory that has the number `facts`."""
     if name not in NAMES:
         raise ValueError(f"nobody is called {name}")
@@ -32,7 +32,7 @@ def look_up(facts, kind, name):
     return Random(f"{facts} {kind} {name}").choice(choices)
 
 
-def question(rng):
+def question(rng: Random) -> dict[str, object]:
     facts, kind, name = rng.randrange(10**9), rng.choice(list(QUESTIONS)), rng.choice(NAMES)
     who, category = name, "one call"
     if rng.random() < 0.6:
@@ -46,7 +46,7 @@ def question(rng):
 class Directory:
     """Each public method but `reset` is a tool."""
 
-    def reset(self, facts, **row):
+    def reset(self, facts: int, **row: object) -> None:
         self._facts = facts
 
     def boss(self, name: str) -> str:
@@ -93,5 +93,5 @@ class Directory:
 class ShuffledDirectory(Directory):
     """Answers from another task's facts. A model that really reads its tools falls to chance here."""
 
-    def reset(self, facts, **row):
+    def reset(self, facts: int, **row: object) -> None:
         self._facts = facts + 1

@@ -72,7 +72,7 @@ class JsonCalls:
             return checked_call(name, body), closed.end()
         if not isinstance(body, dict) or not isinstance(body.get("name"), str):
             return ToolCall("", {}, "The call must be an object with the tool's name."), closed.end()
-        arguments = next((body[key] for key in ("arguments", "parameters", "args") if key in body), {})
+        arguments: Any = next((body[key] for key in ("arguments", "parameters", "args") if key in body), {})
         return checked_call(
             body["name"], _literal(arguments) if isinstance(arguments, str) else arguments
         ), closed.end()

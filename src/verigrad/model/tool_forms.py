@@ -175,7 +175,7 @@ def _for_template(template: ChatTemplate, messages: Sequence[Message]) -> list[M
             each["tool_calls"] = template.strict.escape(entries)
             unanswered = list(each["tool_calls"])
         elif message["role"] == "tool":
-            call = unanswered.pop(0) if unanswered else {"id": _call_id(next(numbers)), "function": {"name": ""}}
+            call: Any = unanswered.pop(0) if unanswered else {"id": _call_id(next(numbers)), "function": {"name": ""}}
             each |= {"name": message.get("name") or call["function"]["name"], "tool_call_id": call["id"]}
             each = template.strict.escape(each)
         shown.append(each)

@@ -225,7 +225,7 @@ class _Schedule:
         alive: list[_Attempt] = []
         while alive or self._waiting:
             self._used, self._last_prompt, a_turn = 0.0, tuple[int, ...](), self._usual_turn()
-            going_on = []
+            going_on: list[_Attempt] = []
             for attempt in alive:
                 if self._with(attempt, a_turn) > self._capacity and going_on:
                     break
