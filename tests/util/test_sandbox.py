@@ -122,6 +122,7 @@ ENDLESS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ENDLESS)
 def test_code_that_uses_too_much_is_stopped_and_nothing_is_left_running(name):
     code, cause = ENDLESS[name]
