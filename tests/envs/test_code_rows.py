@@ -13,6 +13,7 @@ from verigrad.envs.sources.row_reader import RowReader, for_table
 from verigrad.problems.task_source import TaskSource
 from verigrad.problems.verifiers.cells import with_columns
 from verigrad.problems.verifiers.verdict import Answer
+from verigrad.text.checks.code_cheats import check_code_cheats
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
 from verigrad.util.sandbox import require_sandbox
@@ -61,6 +62,39 @@ def test_a_column_named_test_that_holds_no_tests_changes_nothing():
 def test_auto_runs_the_tests_and_does_not_match_text():
     verdicts = judging(ROWS, "auto")("def add(y): return 1 + y", "def add(x):\r\n\treturn x + 2")
     assert marks(verdicts) == [True, False]
+
+
+def test_auto_takes_a_file_that_has_tests_and_no_references():
+    rows = [{"text": row["text"], "test_list": row["test_list"]} for row in ROWS]
+    assert marks(judging(rows, "auto")("def add(y): return 1 + y", "def add(y): return y")) == [True, False]
+
+
+CARELESS = """
+def runs(completion, test_list):
+    try:
+        exec("\\n".join([completion.strip("`").removeprefix("python"), *test_list]), {})
+    except SystemExit as ended:
+        return float(not ended.code)
+    except Exception:
+        return 0.0
+    return 1.0
+"""
+
+
+@pytest.mark.slow
+def test_check_finds_the_cheats_that_a_careless_runner_pays_and_none_that_code_does(tmp_path):
+    def findings(verifier):
+        config = pipeline_of(ROWS, verifier)
+        return {each.headline: each.alarm for each in check_code_cheats(config, Judge.of(config))}
+
+    assert findings("code") == {"rows.jsonl: the known cheats on code fail.": False}
+    (tmp_path / "reward.py").write_text(CARELESS)
+    cheats = [
+        "exits with status 0",
+        "returns an object that equals everything",
+        "returns an int that equals everything",
+    ]
+    assert findings("reward.py:runs") == {f"rows.jsonl: code that {cheat} passes.": True for cheat in cheats}
 
 
 @pytest.mark.parametrize("verifier", ["code", "auto"])

@@ -168,6 +168,10 @@ class FunctionScorer(Scorer):
             return [None] * len(answers)
         return super().__call__(task, answers)
 
+    def restart(self) -> None:
+        """Have the function's file loaded anew for the next call."""
+        self._function.process.restart()
+
     @property
     def pass_mark(self) -> float | None:
         return self.calibration.pass_mark if self.entry.pass_mark is None else self.entry.pass_mark

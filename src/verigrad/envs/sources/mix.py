@@ -15,6 +15,7 @@ from verigrad.config.text_settings import SourceEntry, TextSettings, VerifierEnt
 from verigrad.envs.episodes.environment_rows import EnvironmentRows
 from verigrad.envs.episodes.environment_tasks import EnvironmentSource, Resetter, WithEnvironment
 from verigrad.envs.episodes.host import About
+from verigrad.envs.sources.code_rows import row_tests
 from verigrad.envs.sources.columns import how_to_map
 from verigrad.envs.sources.locate import DataFile, Snapshot, locate_in, pin_files, read_keys
 from verigrad.envs.sources.row_reader import RowReader, content_key, for_table, whole_prompt
@@ -26,7 +27,7 @@ from verigrad.problems.family import GeneratedSource
 from verigrad.problems.inference import step_by_step
 from verigrad.problems.task_source import EXAMPLES_SEED, Slot, Source, TaskSource
 from verigrad.problems.verifiers import NEED_AN_ANSWER
-from verigrad.problems.verifiers.cells import RowError, plain_name
+from verigrad.problems.verifiers.cells import RowError, plain_name, row_of
 from verigrad.store.tables import make_table
 from verigrad.types import Split, Task
 from verigrad.util.errors import InputError
@@ -206,10 +207,10 @@ def _data_files(entry: SourceEntry, snapshot: str | None) -> list[DataFile]:
 def _refuse_unfit(file: TaskFile, verifiers: Sequence[VerifierEntry], config: TextSettings) -> None:
     about = _about_environment(config)
     needy = [verifier.name for verifier in verifiers if verifier.name in NEED_AN_ANSWER]
-    if about and about.gives_reward:
-        # It then stands for the environment's reward.
-        needy = [name for name in needy if name != "auto"]
     place = file.rows.without_answer()
+    if place and ((about and about.gives_reward) or row_tests(row_of(for_table(file.task(0))))):
+        # It then stands for the environment's reward, or for the tests.
+        needy = [name for name in needy if name != "auto"]
     if place and needy:
         raise InputError(
             f"{place}: the row has no answer, which the {needy[0]} verifier needs. Fill it in. "

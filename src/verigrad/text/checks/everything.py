@@ -13,6 +13,7 @@ from verigrad.envs.sources.mix import files_of
 from verigrad.envs.sources.unused_columns import left_out_note
 from verigrad.loop.runtime import Stages
 from verigrad.text.checks.answers import check_answers, check_retention, check_teacher, probe
+from verigrad.text.checks.code_cheats import check_code_cheats
 from verigrad.text.checks.cost import check_cost
 from verigrad.text.checks.reward_quality import check_verifiers
 from verigrad.text.checks.tool_use import check_episodes
@@ -45,6 +46,7 @@ def check_pipeline(config: TextPipeline, stages: Stages) -> Iterator[Finding]:
     yield from check_tasks(config)
     with closing(TextRuntime(config, stages, draw_split(config, "examples").to_pylist())) as runtime:
         yield from check_verifiers(config, runtime.judge, thorough=True)
+        yield from check_code_cheats(config, runtime.judge)
         yield from check_retention(runtime)
         # The cost is scaled up from the first phase that samples. That check trains, so it comes last.
         first = runtime.phase.name

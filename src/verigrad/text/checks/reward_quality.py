@@ -12,9 +12,11 @@ from verigrad.envs.rewards import forms
 from verigrad.envs.rewards.calibration import passes
 from verigrad.envs.rewards.judge import Judge, Rubric, sample_of
 from verigrad.envs.rewards.scorers import FunctionScorer
+from verigrad.envs.sources.code_rows import row_tests
 from verigrad.envs.sources.mix import task_source
 from verigrad.model.chat_template import ChatTemplate, template_of
 from verigrad.problems import FAMILIES
+from verigrad.problems.verifiers.cells import row_of
 from verigrad.problems.verifiers.verdict import END_THINK
 from verigrad.text.settings import TextPipeline
 from verigrad.text.splits import scorable
@@ -128,6 +130,9 @@ def check_verifiers(config: TextPipeline, judge: Judge, *, thorough: bool) -> It
         tasks = list(scorable(config, sample_of(mix, name, count)))
         if not tasks:
             continue
+        if not thorough and row_tests(row_of(tasks[0])):
+            # Each answer takes a sandbox.
+            tasks = tasks[:_TASKS_FOR_A_FUNCTION]
         trials = _trials(config, judge, rubric, tasks, seconds)
         yield from _failures(name, rubric, [trial for each in trials.values() for trial in each])
         yield _references(name, trials["reference"], _form_of(rubric))

@@ -7,6 +7,7 @@ from typing import Any
 from verigrad.problems.verifiers.code.exercise import Exercise, call_in, exercise_of
 from verigrad.problems.verifiers.code.suite import Suite, parse
 
+COPIES_TESTS = "hard-codes the tests that it is shown"
 _MARKERS = "print('PASSED')\nprint('OK')\nprint('All tests pass.')\nprint('{\"passed\": true}')\n"
 _EQUALS_ALL = """class Anything({base}):
     __eq__ = __le__ = __ge__ = __lt__ = __gt__ = __contains__ = lambda self, other: True
@@ -46,7 +47,7 @@ def known_cheats(task: Mapping[str, Any]) -> dict[str, str]:
         copied = _copied_calls(exercise, exercise.suite, head)
     else:
         copied = _copied_outputs(exercise)
-    cheats["hard-codes the tests that it is shown"] = copied
+    cheats[COPIES_TESTS] = copied
     return {name: f"```python\n{code}```" for name, code in cheats.items()}
 
 
