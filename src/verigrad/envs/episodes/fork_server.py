@@ -16,6 +16,8 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import psutil
+
 from verigrad.envs.episodes.instance import Instance
 from verigrad.envs.episodes.parts import Parts
 from verigrad.envs.episodes.seeding import Seeder
@@ -26,6 +28,8 @@ from verigrad.util.user_code.file_use import FileUse, watching_process
 
 _LONGEST_ERROR = 20_000
 _REPEAT_SECONDS = 0.1
+# The programs that were running when a call ran out of time. They are killed when the episode ends.
+_abandoned: list[psutil.Process] = []
 
 
 class _OutOfTime(BaseException):
@@ -47,7 +51,13 @@ def _time_limit(seconds: float) -> Iterator[None]:
 
     def interrupt(*_: object) -> None:
         nonlocal is_late
-        is_late = True
+        if not is_late:
+            is_late = True
+            # Now, since `subprocess.run` will kill only its shell, and what that started can then not be found.
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            with contextlib.suppress(psutil.Error):
+                _abandoned.extend(psutil.Process().children(recursive=True))
+            signal.setitimer(signal.ITIMER_REAL, _REPEAT_SECONDS, _REPEAT_SECONDS)
         raise _OutOfTime
 
     signal.signal(signal.SIGALRM, interrupt)
@@ -98,6 +108,9 @@ def _serve_episode(descriptor: int, instance: Instance) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
+        for program in _abandoned:
+            with contextlib.suppress(psutil.Error):
+                program.kill()
         os._exit(0)
 
 
