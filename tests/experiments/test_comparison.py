@@ -121,6 +121,9 @@ def test_arms_are_compared_under_each_perturbation(declare, started, cli):
     assert "| Embeddings attacked, 8 tasks | robust | plain |" in Path("reports/all/COMPARISON_REPORT.md").read_text()
 
 
+DESK = {"environment": f"{ROOT}/examples/tasks/directory.py:Directory"}
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -132,6 +135,10 @@ def test_arms_are_compared_under_each_perturbation(declare, started, cli):
         ({"arms": {"a": None, "../b": None}}, "a name may hold"),
         ({"arms": {"a": None, "b": 3}}, "arms.b is 3"),
         ({"arms": {"a": None, "b": {"tasks": {"levels": [2]}}}}, "tasks.levels differs between the arms a and b"),
+        (
+            {"shared": {"tasks": {"families": ["syllogism"]}}, "arms": {"a": None, "b": {"episodes": DESK}}},
+            "episodes.environment differs between the arms a and b",
+        ),
         ({"arms": {"a": None, "b": {"seed": 4}}}, "seeds and samples decide 'seed'"),
         ({"arms": {"a": None, "b": {"extends": "tin"}}}, "Did you mean 'tiny'?"),
         ({"arms": {"a": None, "b": {"algorithm": {"name": "sft", "eps_low": 0}}}}, "not of sft"),

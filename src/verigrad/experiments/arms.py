@@ -40,6 +40,8 @@ _BAD_INPUT = 2
 # What decides the questions that the arms are scored on, and how.
 _ALIKE = {
     "tasks": {"families", "sources", "levels", "steps"},
+    # It adds to the tasks, and may say what is right.
+    "episodes": {"environment"},
     "evaluation": {"seed", "size", "validation_size", "k", "temperature", "epsilon"},
 }
 _ALIKE_IN_CONTROL = {
