@@ -16,6 +16,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from verigrad.config.credentials import OPTION_PIN
 from verigrad.config.text_settings import Model
+from verigrad.envs.episodes.worlds import describe
 from verigrad.report.view import escape
 from verigrad.store.files import read_json, replacing_folder, write_json
 from verigrad.text.trained_adapter import TrainedAdapter
@@ -72,10 +73,30 @@ def export_merged(adapter: TrainedAdapter, out: Path) -> None:
         # Under another name than an adapter's, since this folder is a model.
         write_json(staged / "adapter_lineage.json", names.lineage())
         write_json(staged / "examples.json", {"examples": examples})
-        card = model_card(adapter, names, policy, auto_class=auto_class_for(merged.config).__name__)
+        has_own_prompt = (
+            config.episodes.has_tools or config.episodes.examples or any("transcript" in row for row in examples)
+        )
+        first_turn = ("saved" if _save_prompt(adapter, policy, staged) else "lost") if has_own_prompt else None
+        card = model_card(adapter, names, policy, first_turn, auto_class=auto_class_for(merged.config).__name__)
         (staged / "README.md").write_text(card, encoding="utf-8")
         for settings in staged.glob("*config.json"):
             _drop_local_paths(settings)
+
+
+def _save_prompt(adapter: TrainedAdapter, policy: "Policy", folder: Path) -> bool:
+    """Write one task's prompt, since a few lines of code could not render tools and solved episodes as a run does."""
+    from verigrad.model.renderer import Renderer
+
+    try:
+        tools = describe(adapter.config).tools
+    except InputError as error:
+        logger.warning("The model card has no prompt, since the tools cannot be listed: %s", error)
+        return False
+    renderer = Renderer(adapter.config, adapter.split("examples").to_pylist(), policy.tokenizer, None, tools=tools)
+    ids = renderer.prompt_ids(adapter.split("validation").slice(0, 1).to_pylist()[0])
+    text = policy.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    write_json(folder / "prompt.json", {"text": text, "ids": list(ids), "tools": tools})
+    return True
 
 
 def _copy_processor_settings(model: Model, folder: Path) -> None:
@@ -158,8 +179,10 @@ def _last_name(match: re.Match[str]) -> str:
     return path if match["url"] or is_name or re.fullmatch(r"[\d/.]+", path) else PurePath(path).name
 
 
-def model_card(adapter: TrainedAdapter, names: PublicNames, policy: "Policy", *, auto_class: str) -> str:
-    """The README.md of an exported model."""
+def model_card(
+    adapter: TrainedAdapter, names: PublicNames, policy: "Policy", first_turn: str | None, *, auto_class: str
+) -> str:
+    """The README.md of an exported model. Where the card cannot build the prompt, `first_turn` is "saved" or "lost"."""
     from verigrad.model.chat_template import TODAY, template_of
 
     config, lineage, template = adapter.config, adapter.lineage, template_of(policy.tokenizer)
@@ -181,6 +204,7 @@ def model_card(adapter: TrainedAdapter, names: PublicNames, policy: "Policy", *,
         after=scores if scores and scores["round"] == lineage["round"] else None,
         accuracy=accuracy_cell,
         chat=chat,
+        first_turn=first_turn,
         thinks=bool(template.marks),
         fixed_day=f"{TODAY:%d %B %Y}" if chat and "strftime_now" in template.source else None,
         end_token_ids=sorted(policy.end_token_ids),
