@@ -46,7 +46,7 @@ class TrainedAdapter:
     def has_tasks_of(self, config: TextPipeline) -> bool:
         def drawn_by(each: TextPipeline) -> tuple[object, ...]:
             sizes = each.evaluation.size, each.evaluation.validation_size, each.prompt.examples
-            return each.tasks, each.evaluation_seed, sizes
+            return each.tasks, each.evaluation_seed, sizes, each.episodes.environment, each.episodes.examples
 
         return drawn_by(config) == drawn_by(self.config)
 
