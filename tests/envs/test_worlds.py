@@ -18,7 +18,7 @@ import pytest
 
 from verigrad.envs.episodes import host
 from verigrad.envs.episodes.worlds import Crashed, NotStarted, Worlds, describe
-from verigrad.envs.sources.mix import retention_sets, task_source
+from verigrad.envs.sources.mix import files_of, retention_sets, task_source
 from verigrad.text.inputs import pin_inputs
 from verigrad.text.settings import TextPipeline
 from verigrad.types import Outcome, ToolCall
@@ -275,6 +275,13 @@ def test_a_tool_that_cannot_be_interrupted_is_killed_with_what_it_started(monkey
     assert is_gone(int(Path(".pid").read_text()))
 
 
+def test_what_a_late_calls_shell_started_ends_with_the_episode():
+    world = Worlds(with_tools(timeout=1)).open(TASK)
+    assert call(world, "do", code="subprocess.run('sleep 600 & echo $! > .pid; wait', shell=True)").is_error
+    world.close()
+    assert is_gone(int(Path(".pid").read_text()))
+
+
 def test_an_episode_that_cannot_be_restored_does_not_go_on_in_another_state():
     world = Worlds(with_tools()).open(TASK)
     call(world, "do", code="os.getpid()")
@@ -414,6 +421,29 @@ def test_rows_that_ask_one_thing_are_told_apart_by_what_reset_reads():
     assert sorted(secret for each in found for secret in each) == sorted(secrets)
     assert len({task["id"] for tasks in splits for task in tasks}) == 60
     assert Worlds(config).open(splits[2][0]).outcome().state["secret"] in found[2]
+
+
+def test_a_column_counts_as_read_by_a_base_class_and_is_otherwise_not_to_be_shown():
+    Path("heirs.py").write_text(
+        "class Base:\n    def reset(self, word, **row): ...\n    def get_reward(self): return 1\n"
+        "class Heir(Base):\n    def reset(self, **row): super().reset(**row)\n"
+        "class Keeper:\n    def reset(self, **row): self.row = row\n    def get_reward(self): return 1\n"
+    )
+    Path("words.jsonl").write_text("\n".join(json.dumps({"question": "Play.", "word": f"w{n}"}) for n in range(60)))
+    assert sum(files_of(pipeline(["words.jsonl"], environment="heirs.py:Heir"))["words.jsonl"].sizes().values()) == 60
+    with pytest.raises(InputError, match="make it a parameter of `reset`"):
+        task_source(pipeline(["words.jsonl"], environment="heirs.py:Keeper"))
+
+
+def test_a_file_that_repeats_one_row_is_refused_with_what_to_do():
+    Path("alike.jsonl").write_text('{"prompt": "Play."}\n' * 50)
+    with pytest.raises(InputError, match=r"all of its rows are one task.*name no source"):
+        task_source(pipeline(["alike.jsonl"], environment="own.py:Counter"))
+
+
+def test_a_function_is_no_environment():
+    with pytest.raises(InputError, match="has no class 'notes'"):
+        task_source(pipeline(environment="own.py:notes")).take("train", 0, 1)
 
 
 def test_an_environment_that_asks_nothing_needs_a_prompt():

@@ -1,18 +1,26 @@
 """Whole runs on episodes: every algorithm, what they store and show, and being killed."""
 
+import contextlib
 import copy
 import json
 import multiprocessing
 import random
+import re
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 from scripted import write_worlds
-from tiny import ROOT, VOCABULARY, files_of, make_job, make_model, tiny_settings, write_pipelines
+from tiny import ROOT, VOCABULARY, assert_refused, files_of, make_job, make_model, tiny_settings, write_pipelines
 
+from verigrad.envs.sources.mix import files_of as files_of_tasks
+from verigrad.envs.sources.mix import task_source
+from verigrad.envs.sources.task_file import key_of_task
+from verigrad.experiments.continual.generation import draw_promotion_tasks
 from verigrad.store.parquet import read_table, read_whole_table
+from verigrad.store.run_folder import RunFolder
+from verigrad.text.settings import TextPipeline
 
 WALK = {
     "rounds": 2,
@@ -154,3 +162,52 @@ def test_a_textarena_game_trains_through_its_shim(run, tmp_path, tokenizer):
     assert any("higher" in row["transcript"] and row["turns"] > 2 for row in played)
     assert any(read_whole_table(job.folder, "verdicts")["correct"].to_pylist())
     assert all(row["grad_norm"] > 0 for row in read_whole_table(job.folder, "metrics").to_pylist()[1:])
+
+
+RIDDLES = {
+    "rounds": 1,
+    "tasks": {"sources": ["rows.jsonl"]},
+    "episodes": {"environment": "worlds.py:Riddle"},
+    "training": {"max_rounds_without_signal": 9},
+    "evaluation": WALK["evaluation"],
+    "promotion": {"size": 4},
+}
+
+
+def write_rows():
+    Path("rows.jsonl").write_text("".join(json.dumps({"question": f"Row {n}. "}) + "\n" for n in range(80)))
+
+
+def test_a_promotion_test_opens_each_row_once_and_a_line_knows_the_rows_that_it_trained_on(model_folder):
+    write_rows()
+    config = TextPipeline.model_validate(tiny_settings(model_folder, **RIDDLES))
+    file, test = files_of_tasks(config)["rows.jsonl"], draw_promotion_tasks(config)
+    assert test.extra
+    assert all("Riddle" in task["question"] for task in test.tasks)
+    assert len({task["id"] for task in test.tasks}) == len(test.tasks)
+    assert all(key_of_task(task) in file.keys[file.splits == 0] for task in task_source(config).take("train", 0, 9))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_plots")
+def test_an_agent_is_promoted_exported_with_its_prompt_and_scored_with_other_episodes(cli, model_folder, capsys):
+    write_rows()
+    write_pipelines(Path(), riddles=tiny_settings(model_folder, **RIDDLES))
+    ran = cli("run", "riddles", "--no-prefect", "--continual")
+    assert ran.returncode == 0, ran.stderr
+    run = "data/continual/riddles/0001"
+
+    assert cli("export", run, "merged").returncode == 0
+    assert "submit(answer: str)" in json.loads(Path("merged/prompt.json").read_text())["text"]
+    with contextlib.chdir("merged"):
+        exec(re.search("```python\n(.*)```", Path("README.md").read_text(), re.DOTALL)[1], {})
+    scored = read_whole_table(RunFolder(Path(run)), "evaluation").to_pylist()
+    assert capsys.readouterr().out == next(row for row in scored if row["round"] == 1)["completion"] + "\n"
+
+    assert cli("evaluate", run, "--set", "episodes.environment=worlds.py:Desk").returncode == 0
+    assert_refused(cli("evaluate", run, "--set", "episodes.examples=none.jsonl"), "none.jsonl")
+
+
+def test_the_tasks_of_an_environment_are_printed_without_its_bookkeeping(cli):
+    (task,) = map(json.loads, cli("tasks", "worlds.py:Walk", "--count", 1).stdout.splitlines())
+    assert set(task) == {"id", "question", "answer", "category", "difficulty"}

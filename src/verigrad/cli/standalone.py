@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from verigrad.config.text_settings import BUILT_IN_VERIFIERS, ENVIRONMENT, Prompt, Reward, SourceEntry, VerifierEntry
 from verigrad.config.yaml_document import parse_yaml
+from verigrad.envs.episodes.opening import columns_of
 from verigrad.envs.formats.any_file import read_rows
 from verigrad.envs.formats.limits import checked_size
 from verigrad.envs.rewards.calibration import TaskSample
@@ -79,8 +80,8 @@ def _generated(entry: SourceEntry, difficulty: int | None, split: Split, seed: i
         raise InputError(f"--difficulty {difficulty}: the levels are 1 to {max(LEVELS)}.")
     source = generated_source(entry, steps=steps)
     for task in TaskSource([source], LEVELS if difficulty is None else [difficulty]).stream(split, seed):
-        parsed = {name: json.loads(task.get(name) or "null") for name in ("row", "messages", "transcript")}
-        yield _shown(task | parsed, set(_FIELDS))
+        parsed = {name: json.loads(task.get(name) or "null") for name in ("messages", "transcript")}
+        yield _shown(task | parsed | {"row": columns_of(task)}, set(_FIELDS))
 
 
 def _of_file(entry: SourceEntry) -> Iterator[Task]:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from verigrad.envs.episodes.opening import with_row_key
 from verigrad.envs.sources.row_reader import content_key, whole_prompt
 from verigrad.envs.sources.task_file import Shares, TaskFile
 from verigrad.envs.sources.task_rows import TaskRows
@@ -28,5 +29,6 @@ class EnvironmentRows(TaskFile):
 
     def task(self, index: int) -> Task:
         task = super().task(index)
+        task["row"] = with_row_key(task["row"], int(self.keys[index]))
         has_own_id = self.rows[index]["id"] and self._keeps_id[index]
         return task | {"id": f"{self.keys[index]:016x}"} if self._is_shared[index] and not has_own_id else task

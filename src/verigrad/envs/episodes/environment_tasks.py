@@ -159,9 +159,9 @@ class WithEnvironment:
             # A row that is trained on again gets another seed. One that is scored always has the same.
             if split == "train" and task.get("environment_seed") is None:
                 task = task | {"environment_seed": derive_seed(seed, task["id"], slot.turn) % SEEDS}
-            yield self._opened(task)
+            yield self.opened(task)
 
-    def _opened(self, task: Task) -> Task:
+    def opened(self, task: Task) -> Task:
         seed = seed_of(task)
         text = self._resetter.opening(seed, row=reset_arguments(task))["appended"]
         if not (task["question"] + text).strip():

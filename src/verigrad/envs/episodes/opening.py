@@ -20,6 +20,8 @@ class Opening(NamedTuple):
     # What `episodes.environment` was given beside the row's columns, and a hash of the text that it returned.
     given: dict[str, Any] | None = None
     appended: str | None = None
+    # What its file knows its row by. The question no longer tells, as `reset` may add to it or rows may share it.
+    row_key: int | None = None
 
 
 def opening_of(task: Task) -> Opening:
@@ -31,6 +33,10 @@ def with_opening(task: Task, **known: Any) -> Task:
     return task | {"row": json.dumps(row | {_KEY: row.get(_KEY, {}) | known})}
 
 
+def with_row_key(row: dict[str, Any], key: int) -> dict[str, Any]:
+    return row | {_KEY: {"row_key": key}}
+
+
 def seed_of(task: Task) -> int:
     seed = task.get("environment_seed")
     return derive_seed("environment", task["id"]) % SEEDS if seed is None else int(seed)
@@ -38,7 +44,7 @@ def seed_of(task: Task) -> int:
 
 def beside_columns(task: Task) -> dict[str, Any]:
     """What `reset` needs that the row of a task, as its source made it, does not hold."""
-    columns = _columns(task)
+    columns = columns_of(task)
     if "prompt" in columns:
         return {}
     prompt = json.loads(task.get("messages") or "null") or [{"role": "user", "content": task["question"]}]
@@ -50,8 +56,8 @@ def beside_columns(task: Task) -> dict[str, Any]:
 def reset_arguments(task: Task) -> dict[str, Any]:
     """The keywords for the `reset` of `episodes.environment`."""
     given = opening_of(task).given
-    return _columns(task) | (beside_columns(task) if given is None else given)
+    return columns_of(task) | (beside_columns(task) if given is None else given)
 
 
-def _columns(task: Task) -> dict[str, Any]:
+def columns_of(task: Task) -> dict[str, Any]:
     return {name: cell for name, cell in row_of(task).items() if name != _KEY}

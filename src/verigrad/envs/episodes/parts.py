@@ -49,7 +49,7 @@ class Parts:
         return {
             "tools": list(self.origins),
             "gives_reward": callable(getattr(kind, "get_reward", None)),
-            "reset_reads": _names_read_by(kind.reset) if kind else [],
+            "reset_reads": _names_read_by(kind) if kind else [],
             "with_levels": [name for name, each in self.classes.items() if self._takes_level(name, each.reset)],
         }
 
@@ -117,11 +117,17 @@ def _refuse_unfit_class(name: str, kind: type[Any], *, takes_steps: bool) -> Non
         return
 
 
-def _names_read_by(reset: Callable[..., Any]) -> list[str]:
-    """Its parameters, and the texts in its body, among which are the keys that it takes from `**kwargs`."""
-    parameters = list(inspect.signature(reset).parameters.values())[1:]
-    names = [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-    return names + _texts_in(reset) if any(each.kind is each.VAR_KEYWORD for each in parameters) else names
+def _names_read_by(kind: type[Any]) -> list[str]:
+    """The parameters of `reset`, and the texts in its body, among which are the keys that it takes from `**kwargs`."""
+    names = []
+    # It may pass its `**kwargs` on to a base's.
+    for reset in (base.reset for base in kind.__mro__ if callable(getattr(base, "reset", None))):
+        parameters = list(inspect.signature(reset).parameters.values())[1:]
+        names += [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            break
+        names += _texts_in(reset)
+    return names
 
 
 def _texts_in(function: Callable[..., Any]) -> list[str]:

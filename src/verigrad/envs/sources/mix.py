@@ -52,7 +52,7 @@ def task_source(config: TextSettings) -> TaskSource:
         if entry.label in files:
             source = files[entry.label]
             _refuse_unfit(files[entry.label], entry.verifiers or config.reward.verifiers, config)
-        elif entry.is_environment:
+        elif entry.is_environment or entry.name == config.episodes.environment:
             may_be_silent = bool(config.prompt.system) or config.prompt.question != "{question}"
             source = EnvironmentSource(entry.name, Resetter.of(config), may_be_silent)
         else:
@@ -68,6 +68,12 @@ def with_environment(source: Source, config: TextSettings) -> Source:
     return (
         source if config.episodes.environment in (None, source.name) else WithEnvironment(source, Resetter.of(config))
     )
+
+
+def task_at(file: TaskFile, index: int, config: TextSettings) -> Task:
+    """One row's task, as `task_source` would give it to be scored."""
+    task, source = for_table(file.task(index)), with_environment(file, config)
+    return (source.opened(task) if isinstance(source, WithEnvironment) else task) | {"source": file.name}
 
 
 def _about_environment(config: TextSettings) -> About | None:
@@ -220,7 +226,19 @@ def _refuse_unfit(file: TaskFile, verifiers: Sequence[VerifierEntry], config: Te
         if plain_name(name) in map(plain_name, file.rows.answer_columns):
             raise InputError(f"prompt.question: {{{name}}} would show the model the answers of {file.name}.")
     for_reset = {plain_name(name) for name in about.reset_reads} if about else set()
-    refuse_lost_columns(file.rows, columns_for_rewards(verifiers) | for_reset)
+    try:
+        refuse_lost_columns(file.rows, columns_for_rewards(verifiers) | for_reset)
+    except InputError as error:
+        if not about:
+            raise
+        # The usual advice would show the model what the environment hides, or drop the rows.
+        advice = f"If it is for {config.episodes.environment}, do neither, and make it a parameter of `reset`."
+        raise InputError(f"{error} {advice}") from error
+    if about and len(file.rows) > 1 and len(np.unique(file.keys)) == 1:
+        raise InputError(
+            f"{file.name}: all of its rows are one task. If {config.episodes.environment} draws the tasks, name no "
+            "source, and write the rows' text in prompt.question, with {question} for what `reset` returns."
+        )
     if not file.sizes()["train"]:
         raise NoRowsError(f"{file.name}: none of its {len(file.rows):,} rows is in the training split. Add rows.")
 

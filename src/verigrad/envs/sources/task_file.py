@@ -8,6 +8,7 @@ from random import Random
 
 import numpy as np
 
+from verigrad.envs.episodes.opening import opening_of
 from verigrad.envs.sources.row_reader import content_key, for_table, whole_prompt
 from verigrad.envs.sources.task_rows import UNSTATED, NoRowsError, TaskRows
 from verigrad.problems.task_source import Slot, Source
@@ -82,6 +83,8 @@ class TaskFile:
 
 def key_of_task(task: Task) -> int:
     """What a file's `keys` has for the question of a task from a table."""
+    if (key := opening_of(task).row_key) is not None:
+        return key
     return int.from_bytes(content_key(whole_prompt(task["question"], json.loads(task.get("messages") or "null"))))
 
 

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from verigrad.envs.sources.locate import read_keys
-from verigrad.envs.sources.mix import files_of
-from verigrad.envs.sources.row_reader import for_table
+from verigrad.envs.sources.mix import files_of, task_at
 from verigrad.envs.sources.task_file import key_of_task, shuffled
 from verigrad.envs.sources.task_rows import NoRowsError
 from verigrad.experiments.continual.gate import FEWEST_TEST_TASKS, TASKS_A_CATEGORY, next_start
@@ -83,7 +82,7 @@ def draw_promotion_tasks(
                 wanted.append((counts[stratum], file, index))
     # The categories with the fewest tasks come first.
     wanted.sort(key=lambda each: each[0])
-    extra = [for_table(file.task(index)) | {"source": file.name} for _, file, index in wanted[: _MOST_EXTRA * size]]
+    extra = [task_at(file, index, config) for _, file, index in wanted[: _MOST_EXTRA * size]]
     extra = list(scorable(config, extra))
     return PromotionTasks(sample, extra, {task["id"]: ages[key_of_task(task)] for task in (*sample, *extra)})
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from verigrad.envs.episodes.opening import reset_arguments
 from verigrad.envs.sources.locate import Snapshot, locate, read_keys
-from verigrad.envs.sources.mix import files_of
+from verigrad.envs.sources.mix import files_of, task_at
 from verigrad.envs.sources.row_reader import for_table
 from verigrad.envs.sources.task_file import LEFT_OUT, TaskFile, key_of_task
 from verigrad.store.files import read_json, replacing, write_json
@@ -172,7 +173,7 @@ def examples_of_line(config: TextPipeline, runs: Sequence[RunFolder]) -> list[Ta
     for label in labels:
         own = []
         for task in kept:
-            current = _as_in(files[label], task) if label in files else None
+            current = _as_in(files[label], task, config) if label in files else None
             # A file that was renamed still has its examples.
             if task["source"] == label or (current and task["source"] not in labels):
                 own.append(current or task)
@@ -180,8 +181,12 @@ def examples_of_line(config: TextPipeline, runs: Sequence[RunFolder]) -> list[Ta
     return examples
 
 
-def _as_in(file: TaskFile, example: Task) -> Task | None:
+def _as_in(file: TaskFile, example: Task, config: TextPipeline) -> Task | None:
     """The example as the file has it now, so that a mended answer reaches the prompt."""
     found = file.rows_of(example)
-    task = file.task(found[0]) if len(found) else None
-    return for_table(task) | {"source": file.name} if task and (task["answer"] or "transcript" in task) else None
+    task = task_at(file, found[0], config) if len(found) else None
+    if not (task and (task["answer"] or "transcript" in task)):
+        return None
+    # Another seed could add another text, and the prompt would change from one generation to the next.
+    is_unchanged = task["answer"] == example["answer"] and reset_arguments(task) == reset_arguments(example)
+    return example | {"source": file.name} if config.episodes.environment and is_unchanged else task
