@@ -18,6 +18,7 @@ import pytest
 
 from verigrad.envs.episodes import host
 from verigrad.envs.episodes.worlds import Crashed, NotStarted, Worlds, describe
+from verigrad.envs.rewards.listing import verifiers_of
 from verigrad.envs.sources.mix import files_of, retention_sets, task_source
 from verigrad.text.inputs import pin_inputs
 from verigrad.text.settings import TextPipeline
@@ -439,6 +440,14 @@ def test_a_file_that_repeats_one_row_is_refused_with_what_to_do():
     Path("alike.jsonl").write_text('{"prompt": "Play."}\n' * 50)
     with pytest.raises(InputError, match=r"all of its rows are one task.*name no source"):
         task_source(pipeline(["alike.jsonl"], environment="own.py:Counter"))
+
+
+def test_an_environments_tasks_need_a_reward_that_takes_no_reference():
+    Path("unpaid.py").write_text("class Unpaid:\n    def reset(self): return 'Go.'")
+    exact = {"reward": {"verifiers": "exact"}}
+    for config in (pipeline(environment="unpaid.py:Unpaid"), pipeline(["own.py:Guess"], more=exact)):
+        with pytest.raises(InputError, match="have no reference answer"):
+            verifiers_of(config.tasks.entries[0], config)
 
 
 def test_a_function_is_no_environment():

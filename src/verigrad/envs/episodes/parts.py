@@ -121,7 +121,7 @@ def _names_read_by(kind: type[Any]) -> list[str]:
     """The parameters of `reset`, and the texts in its body, among which are the keys that it takes from `**kwargs`."""
     names = []
     # It may pass its `**kwargs` on to a base's.
-    for reset in (base.reset for base in kind.__mro__ if callable(getattr(base, "reset", None))):
+    for reset in filter(callable, (getattr(base, "reset", None) for base in kind.__mro__)):
         parameters = list(inspect.signature(reset).parameters.values())[1:]
         names += [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
         if not any(each.kind is each.VAR_KEYWORD for each in parameters):
