@@ -582,70 +582,23 @@ def test_the_logic_environment_is_a_source_through_one_line():
 
 
 KEEPER = """
-from __future__ import annotations
-import dataclasses, itertools, logging, os, random, re, subprocess, threading, time, typing
-from random import choice
-from pathlib import Path
-import beside
+import builtins, decimal, itertools, os
+TURNS = itertools.count()
 
-WORDS, PATTERN, LOG, RNG = ["a", "b"], re.compile("a"), logging.getLogger(__name__), random.Random()
-FACTS, TOTAL = {"a": {"b": [1]}}, 0
-
-class Pair(typing.NamedTuple):
-    first: int
-
-@dataclasses.dataclass
-class Store:
-    items: list = dataclasses.field(default_factory=list)
-    made = 0
-
-STORE, PAIRS = Store(), [Pair(1)]
-
-def remember(seen=[]):
-    seen.append(1)
-
-def do(code: str):
-    exec(code, globals(), {})
-    return os.getpid()
+def look():
+    seen = next(TURNS), decimal.getcontext().prec, hasattr(builtins, "left"), "LEFT" in os.environ
+    decimal.getcontext().prec += 1
+    builtins.left = os.environ["LEFT"] = "1"
+    return seen
 """
 
 
-@pytest.mark.parametrize(
-    ("code", "leaves_something"),
-    [
-        ("choice(WORDS), RNG.random(), Store().items.append(1), STORE.items", False),
-        ("WORDS.reverse()", True),
-        ("FACTS['a']['b'][0] = 2", True),
-        ("FACTS['c'] = FACTS.pop('a')", True),
-        ("global TOTAL; TOTAL += 1", True),
-        ("Store.made += 1", True),
-        ("STORE.items.append(1)", True),
-        ("STORE.other = 1", True),
-        ("remember()", True),
-        ("beside.SEEN.add(1)", True),
-        ("os.environ['LEFT'] = '1'", True),
-        ("os.chdir('/')", True),
-        ("threading.Thread(target=time.sleep, args=[5]).start()", True),
-        ("subprocess.Popen(['sleep', '1'])", True),
-    ],
-)
-def test_a_process_serves_another_episode_only_if_the_last_left_nothing_behind(code, leaves_something):
+def test_what_an_episode_leaves_in_its_modules_or_in_libraries_reaches_no_other():
     Path("keeper.py").write_text(KEEPER)
-    Path("beside.py").write_text("SEEN = set()")
-    worlds = Worlds(pipeline(tools=["keeper.py:do"]))
-    world = worlds.open(TASK)
-    first = call(world, "do", code=code)
-    world.close()
-    assert not first.is_error
-    assert (call(worlds.open(TASK), "do", code="") != first) == leaves_something
-
-
-def test_state_that_cannot_be_compared_gets_a_new_process_for_every_episode():
-    Path("hidden.py").write_text("import itertools\nTURNS = itertools.count()\ndef turn(): return next(TURNS)")
-    worlds = Worlds(pipeline(tools=["hidden.py:turn"]))
+    worlds = Worlds(pipeline(tools=["keeper.py:look"]))
     for _ in range(2):
         world = worlds.open(TASK)
-        assert call(world, "turn").content == "0"
+        assert [call(world, "look").content for _ in range(2)] == ["(0, 28, False, False)", "(1, 29, True, True)"]
         world.close()
 
 

@@ -71,6 +71,14 @@ def test_a_call_is_answered_and_only_the_models_tokens_count(start):
     assert batch["shaped_reward"][0].as_py() == pytest.approx(episode.judged.reward - own / 120)
 
 
+def test_a_reward_for_length_is_given_the_models_own_ids(start):
+    Path("length.py").write_text("def length(completions, completion_ids, **_): return list(map(len, completion_ids))")
+    runtime = start(ADDING, reward={"verifiers": ["exact", "length.py:length"]})
+    follow(runtime, ["Call: add(2, 3)", "?"])
+    episode = one_draw(runtime)[1][0][0]
+    assert episode.judged.reward + 1 == sum(episode.sampled) < len(episode.completion_ids)
+
+
 def test_the_next_turn_sees_the_sampled_ids_and_an_added_end_token_is_not_trained(start, tokenizer):
     runtime = start(WALK)
     apart = tokenizer.convert_tokens_to_ids(["a", "b"])

@@ -21,7 +21,7 @@ from verigrad.text.evaluation.scores import is_well_formed
 from verigrad.text.given_episodes import given_episodes
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
-from verigrad.types import FAILURES, Episode, Row, Task, Verdict, by_group
+from verigrad.types import FAILURES, Episode, Exchange, Row, Task, Verdict, by_group
 from verigrad.util import ranks
 from verigrad.util.errors import InputError, RunError
 from verigrad.util.hashing import derive_seed
@@ -65,7 +65,7 @@ def verify(runtime: TextRuntime, tasks: pa.Table, rollouts: pa.Table) -> pa.Tabl
     """Stage 3: give every episode a reward and feedback. No tool or environment is called."""
     given = None if runtime.is_scoring else runtime.config.algorithm.given
     task_of = {task["group"]: task for task in tasks.to_pylist()}
-    stored = rollouts.drop_columns(["prompt_ids", "sampler_logprobs", "sampled"]).to_pylist()
+    stored = rollouts.drop_columns(["prompt_ids", "sampler_logprobs"]).to_pylist()
     rows = [row for group in group_by(stored, "group").values() for row in group]
     settled = [_settled_verdict(row, given) for row in rows]
     groups = group_by((row for row, verdict in zip(rows, settled, strict=True) if not verdict), "group")
@@ -93,9 +93,9 @@ def _settled_verdict(row: Row, given: GivenAnswers | None) -> Verdict | None:
 
 def _answer_in(runtime: TextRuntime, row: Row) -> Answer:
     """An episode as verifiers see it. One whose last turn is a call has given no final answer."""
-    answer = runtime.renderer.split(row["completion"], row["completion_ids"])
     if not row.get("transcript"):
-        return answer
+        return runtime.renderer.split(row["completion"], row["completion_ids"])
+    answer = runtime.renderer.split(row["completion"], Exchange((), row["completion_ids"], row["sampled"]).own_ids)
     transcript = json.loads(row["transcript"])
     last = next(message for message in reversed(transcript) if message["role"] == "assistant")
     text = "" if last.get("tool_calls") else answer.text

@@ -1,7 +1,7 @@
 """The host's process. It imports the users' files once, and forks a process for each socket that it is sent.
 
 A fork starts from the files as they were imported, so no episode sees what another did. It reads one request a line,
-and answers each in JSON. It serves a further episode only if the last has left nothing behind.
+and answers each in JSON.
 """
 
 import contextlib

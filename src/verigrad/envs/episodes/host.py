@@ -72,11 +72,10 @@ class About(NamedTuple):
 
 
 class Fork:
-    """A process that serves one episode at a time. One thread at a time may use it."""
+    """A process that serves one episode. One thread at a time may use it."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.is_alive = True
-        self.was_interrupted = False
         # Of all its requests so far.
         self.files_read: set[str] = set()
         self._connection = connection
@@ -112,7 +111,6 @@ class Fork:
         self.files_read.update(reply["files"].get("read", ()))
         _report(reply["files"])
         if "is_late" in reply:
-            self.was_interrupted = True
             raise CallError(late, is_late=True)
         if "error" in reply:
             raise CallError(reply["failure"], reply["error"])
@@ -158,8 +156,6 @@ class Host:
         # The files that the import read, each with its time then.
         self._imported: dict[str, int] = {}
         self._forks: weakref.WeakSet[Fork] = weakref.WeakSet()
-        # Those whose last episode left nothing behind.
-        self._spare: list[Fork] = []
         self._peeking = threading.Lock()
         self._peeker: Fork | None = None
 
@@ -174,7 +170,7 @@ class Host:
     def schemas(self) -> list[dict[str, Any]]:
         if not self.about.tools:
             return []
-        with contextlib.closing(self._fork()) as fork:
+        with contextlib.closing(self.fork()) as fork:
             try:
                 return list(fork.ask("schemas", START_SECONDS))
             except CallError as error:
@@ -184,28 +180,8 @@ class Host:
         """Tell the run what the import read, which may have been before the run was listening."""
         _report({"read": list(self._imported), "made": [], "rewritten": [], "changed": []})
 
-    def take(self) -> Fork:
-        """A process for an episode, which is as the import left it."""
-        with self._lock:
-            while self._spare:
-                fork = self._spare.pop()
-                if not fork.has_ended:
-                    return fork
-        return self._fork()
-
-    def give_back(self, fork: Fork, seconds: float) -> None:
-        """End its episode. Raises a `CallError` if an environment's `close` fails."""
-        is_spare = False
-        try:
-            is_spare = not fork.has_ended and fork.ask("end", seconds) and not fork.was_interrupted
-        finally:
-            if is_spare:
-                with self._lock:
-                    self._spare.append(fork)
-            else:
-                fork.close()
-
-    def _fork(self) -> Fork:
+    def fork(self) -> Fork:
+        """A new process, which is as the import left it."""
         with self._lock:
             if not self._process or self._process.returncode is not None:
                 self._start()
@@ -221,7 +197,7 @@ class Host:
         """How an episode would open. One fork serves all, as drawing a hold-out takes thousands of resets."""
         with self._peeking:
             if not self._peeker or self._peeker.has_ended:
-                self._peeker = self._fork()
+                self._peeker = self.fork()
             try:
                 return dict(self._peeker.ask("peek", seconds, **start))
             except CallError:
@@ -238,7 +214,7 @@ class Host:
 
     def stop_if_idle(self) -> None:
         with self._peeking, self._lock:
-            idle = {*self._spare, *filter(None, [self._peeker])}
+            idle = {self._peeker} if self._peeker else set()
             if self._process and not any(fork.is_alive for fork in set(self._forks) - idle):
                 for fork in idle:
                     fork.close()

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from verigrad.envs.episodes.leftovers import Leftovers
 from verigrad.envs.episodes.parts import Parts
 from verigrad.envs.episodes.plain_data import public_state
 from verigrad.envs.episodes.seeding import Seeder
@@ -20,7 +19,6 @@ class Instance:
     def __init__(self, parts: Parts, seeder: Seeder, secrets: Sequence[str]) -> None:
         self._parts = parts
         self._seeder = seeder
-        self._leftovers = Leftovers(parts.namespaces, seeder.generators)
         self._secrets = secrets
         self._loop: asyncio.AbstractEventLoop | None = None
         # The text environment that is the task's source, and the one of `episodes.environment`.
@@ -48,7 +46,7 @@ class Instance:
     def peek(self, **start: Any) -> dict[str, Any]:
         """Start an episode only to see how it opens."""
         opening = self.start(**start)
-        self._close()
+        self.close()
         return opening
 
     def _reset_source(self, name: str, seed: int, level: int | None) -> dict[str, Any]:
@@ -112,12 +110,7 @@ class Instance:
         reward = self._awaited(self._environment.get_reward()) if hasattr(self._environment, "get_reward") else None
         return {"state": state, "reward": None if reward is None else _as_reward(reward, "get_reward")}
 
-    def end(self) -> bool:
-        """End the episode, and say whether the next could run here as it would in a new process."""
-        self._close()
-        return not self._leftovers.may_exist()
-
-    def _close(self) -> None:
+    def close(self) -> None:
         owners = [self._source, None if "close" in self._parts.methods else self._environment]
         self._source = self._environment = None
         for owner in owners:

@@ -106,7 +106,7 @@ def _refuse_unfit_class(name: str, kind: type[Any], *, takes_steps: bool) -> Non
     if takes_steps and not callable(getattr(kind, "step", None)):
         raise InputError(
             f"{name}: has no method `step`, which an environment in tasks.sources needs. "
-            "A class whose methods are tools goes in episodes.environment."
+            "A class whose methods are tools goes in episodes.environment, and may be a source only if it is that one."
         )
     try:
         inspect.signature(kind).bind()

@@ -39,11 +39,6 @@ class Seeder:
         """Find the generators of these modules and classes, which would otherwise start alike in every episode."""
         self._held += [value for owner in owners for value in vars(owner).values() if isinstance(value, _GENERATORS)]
 
-    @property
-    def generators(self) -> list[object]:
-        """All that `start` seeds. The global ones are reached through a name such as `choice`."""
-        return [*self._held, random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
-
     def start(self, seed: int) -> None:
         self._seed = seed
         self._made_at.clear()

@@ -156,7 +156,7 @@ class World:
         pauses = list(PAUSES)
         while True:
             try:
-                self._fork = self._host.take()
+                self._fork = self._host.fork()
                 return dict(self._fork.ask("start", self._settings.timeout, **self._start))
             except (CallError, OSError) as error:
                 self._end_fork()
@@ -224,12 +224,15 @@ class World:
 
     def _end_fork(self) -> None:
         fork, self._fork = self._fork, None
-        if not (self._host and fork):
+        if not fork:
             return
         try:
-            self._host.give_back(fork, self._settings.timeout)
+            if not fork.has_ended and (self.takes_steps or self._settings.environment):
+                fork.ask("close", self._settings.timeout)
         except CallError as error:
             logger.warning("An environment failed to close: %s", error)
+        finally:
+            fork.close()
 
     def _ask(self, method: str, **arguments: Any) -> Any:
         with self._in_use:

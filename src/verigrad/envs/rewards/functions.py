@@ -320,6 +320,14 @@ def _as_trl_has_it(message: Message) -> Message:
     return own | {"tool_calls": calls} if calls else own
 
 
+class _EndedEnvironment(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"the environment has no attribute '{name}'. A reward is given its plain data as the episode ended, "
+            "and none of its methods. Make the method a property, or call it in get_reward."
+        )
+
+
 def trl_arguments(task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, rounds: int) -> dict[str, Any]:
     messages = task.get(AS_ASKED) or [{"role": "user", "content": task.get("question")}]
     prompt: Any = next(turn["content"] for turn in reversed(messages) if turn["role"] == "user")
@@ -328,7 +336,7 @@ def trl_arguments(task: Mapping[str, Any], answers: Sequence[Answer], calling: C
         prompt = [dict(turn) for turn in messages]
         completions = [list(map(_as_trl_has_it, transcript_of(answer))) for answer in answers]
     states = [(answer.outcome or {}).get("state") for answer in answers]
-    environments = [SimpleNamespace(**copy.deepcopy(state or {})) for state in states]
+    environments = [_EndedEnvironment(**copy.deepcopy(state or {})) for state in states]
     return {
         **({ENVIRONMENTS: environments} if any(state is not None for state in states) else {}),
         **{name: Column([value] * len(answers)) for name, value in columns_of(task, calling).items()},
