@@ -25,8 +25,9 @@ def policy(tokenizer):
     return policy_for(make_model(), tokenizer)
 
 
-def alone(policy, prompt, completion):
+def alone(policy, prompt, completion, sampled=None):
     """The logits and last states before each completion token, from one ordinary pass over one sequence."""
+    assert sampled is None
     output = policy.model(torch.tensor([[*prompt, *completion]]), output_hidden_states=True)
     return output.logits[0, len(prompt) - 1 : -1], output.hidden_states[-1][0, len(prompt) - 1 : -1]
 
@@ -57,7 +58,7 @@ def sdpo(policy, step, budget=10_000, tau=0.05, **changes):
 def sdpo_by_definition(policy, step, student_share):
     terms = []
     for row in (row for row in step if row.in_loss and row.teacher_prompt_ids):
-        prompt, completion = row.exchange
+        prompt, completion, _ = row.exchange
         with torch.no_grad():
             current = alone(policy, row.teacher_prompt_ids, completion)[0]
             with policy.using(policy.initial_weights):

@@ -48,7 +48,7 @@ def trl_gradient(policy, step, folder, **settings):
     def padded(rows, side="right"):
         return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side=side)
 
-    prompts, completions = zip(*(row.exchange for row in step), strict=True)
+    prompts, completions, _ = zip(*(row.exchange for row in step), strict=True)
     inputs = {
         "prompt_ids": padded(prompts, "left"),
         "prompt_mask": padded([[1] * len(ids) for ids in prompts], "left"),
@@ -187,7 +187,7 @@ def shared_policy(tokenizer):
 def test_any_tree_of_sequences_scores_as_each_would_alone(shared_policy, rows):
     with torch.no_grad():
         together = shared_policy.score(rows, 1.0).logprobs
-        for scores, (prompt, completion) in zip(together, rows, strict=True):
+        for scores, (prompt, completion, _) in zip(together, rows, strict=True):
             alone = shared_policy.model(torch.tensor([prompt + completion])).logits[0].log_softmax(-1)
             expected = [alone[len(prompt) - 1 + index, token].item() for index, token in enumerate(completion)]
             assert scores[: len(completion)].tolist() == pytest.approx(expected, abs=1e-4)

@@ -56,7 +56,7 @@ def test_samples_have_the_log_probabilities_that_transformers_gives(policy, fold
     expected = [value for row in plain_logprobs(folder, tmp_path, rows, 0.6) for value in row]
     assert [value for _, each in sampled for value in each.logprobs] == pytest.approx(expected, abs=1e-3)
     scored = zip(policy.score(rows, 0.6).logprobs.tolist(), rows, strict=True)
-    assert [value for found, (_, ids) in scored for value in found[: len(ids)]] == pytest.approx(expected, abs=1e-3)
+    assert [value for found, (_, ids, _) in scored for value in found[: len(ids)]] == pytest.approx(expected, abs=1e-3)
     policy.fast = False
     assert ids_of(sample(policy)) == ids_of(groups)
 
