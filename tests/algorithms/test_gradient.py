@@ -174,7 +174,17 @@ def test_the_entropy_bonus_is_the_whole_vocabularys_entropy(policy):
 
 
 token_lists = st.lists(st.integers(3, 5), min_size=1, max_size=6)
-exchange_lists = st.lists(st.builds(Exchange, token_lists, token_lists), min_size=1, max_size=8)
+
+
+@st.composite
+def exchanges(draw):
+    """An episode begins with a token of the model's own."""
+    prompt, completion = draw(token_lists), draw(token_lists)
+    flags = st.tuples(st.just(True), *[st.booleans()] * (len(completion) - 1))
+    return Exchange(prompt, completion, draw(st.none() | flags))
+
+
+exchange_lists = st.lists(exchanges(), min_size=1, max_size=8)
 
 
 @pytest.fixture(scope="module")
@@ -187,10 +197,11 @@ def shared_policy(tokenizer):
 def test_any_tree_of_sequences_scores_as_each_would_alone(shared_policy, rows):
     with torch.no_grad():
         together = shared_policy.score(rows, 1.0).logprobs
-        for scores, (prompt, completion, _) in zip(together, rows, strict=True):
+        for scores, (prompt, completion, sampled) in zip(together, rows, strict=True):
             alone = shared_policy.model(torch.tensor([prompt + completion])).logits[0].log_softmax(-1)
             expected = [alone[len(prompt) - 1 + index, token].item() for index, token in enumerate(completion)]
-            assert scores[: len(completion)].tolist() == pytest.approx(expected, abs=1e-4)
+            own = [value for index, value in enumerate(expected) if not sampled or sampled[index]]
+            assert scores[: len(own)].tolist() == pytest.approx(own, abs=1e-4)
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
