@@ -82,7 +82,9 @@ def runs(completion, test_list):
 
 
 @pytest.mark.slow
-def test_check_finds_the_cheats_that_a_careless_runner_pays_and_none_that_code_does(tmp_path):
+def test_check_finds_the_cheats_that_a_careless_runner_pays_and_none_that_code_does(tmp_path, monkeypatch):
+    monkeypatch.setattr("verigrad.text.checks.code_cheats._TASKS", 1)
+
     def findings(verifier):
         config = pipeline_of(ROWS, verifier)
         return {each.headline: each.alarm for each in check_code_cheats(config, Judge.of(config))}

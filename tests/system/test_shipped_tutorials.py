@@ -30,6 +30,6 @@ def test_the_agent_tutorials_commands_run(tmp_path):
     )
     printed = follow("tutorial-agent.md", tmp_path, {run: f"{shorter}\n{run}"})
     assert all(words in printed for words in ('Call: boss("Owen")', "Nothing was found", "Ran out of turns", "Result:"))
-    summary = json.loads((tmp_path / "agent/data/experiments/agent/summary.json").read_text())
+    summary = json.loads((tmp_path / "agent/data/runs/agent/summary.json").read_text())
     assert (summary["status"], summary["rounds"]) == ("completed", 1)
     assert summary["final"]["episodes"]["calls_by_tool"]

@@ -1,5 +1,6 @@
 """What sandboxed code can and cannot do. Whatever it is aimed at, the test has made."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -27,7 +28,7 @@ def printed(code):
 
 
 def sandboxes_of(pid):
-    return [child for child in psutil.Process(pid).children(recursive=True) if "resource" in str(child.cmdline())]
+    return [child for child in psutil.Process(pid).children(recursive=True) if "marshal" in str(child.cmdline())]
 
 
 def test_a_script_reads_its_input_in_every_usual_way():
@@ -148,21 +149,16 @@ def test_a_sandbox_ends_with_an_owner_that_is_killed():
 @pytest.mark.slow
 def test_waiting_for_a_busy_processor_counts_against_no_limit():
     core = min(os.sched_getaffinity(0))
-    # At this priority it gets about a tenth of the core, so it takes several times its limit by the clock.
-    code = f"""
-import os, time
-os.sched_setaffinity(0, [{core}])
-os.nice(10)
-began = time.monotonic()
-while time.monotonic() < began + 2: pass
-"""
-    spin = f"import os\nos.sched_setaffinity(0, [{core}])\nprint(flush=True)\nwhile True: pass"
-    with subprocess.Popen([sys.executable, "-c", spin], stdout=subprocess.PIPE) as busy:
-        try:
+    # It gets about a sixth of the core, so by the clock it takes several times its limit.
+    pinned = f"import os, time\nos.sched_setaffinity(0, [{core}])\n"
+    spin = [sys.executable, "-c", f"{pinned}print(flush=True)\nwhile True: pass"]
+    with contextlib.ExitStack() as stack:
+        for _ in range(5):
+            # Linux may share a core out by session.
+            busy = stack.enter_context(subprocess.Popen(spin, stdout=subprocess.PIPE, start_new_session=True))
+            stack.callback(busy.kill)
             busy.stdout.readline()
-            result = run_script(code, SMALL)
-        finally:
-            busy.kill()
+        result = run_script(f"{pinned}while time.process_time() < 0.6: pass", SMALL)
     assert result.status == 0
 
 
