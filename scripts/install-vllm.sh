@@ -49,6 +49,9 @@ echo "Compiling vLLM's CPU kernels, which takes a few minutes." >&2
 make --silent --jobs "$(nproc)" --file "$venv/../scripts/vllm-kernels.mk" SITE="$site" INCLUDE="$include"
 # vLLM picks a name by the processor, and AVX2 runs on all of them.
 for name in _C _C_AVX2 _C_AVX512; do cp _C_AVX2.abi3.so "$site/vllm/$name.abi3.so"; done
+# On a newer processor it would also call kernels that only its builds for that processor have.
+newer='torch\.cpu\._is_(avx512_bf16|amx_tile)_supported\(\)'
+find "$site/vllm" -name '*.py' -exec sed -i -E "s/$newer/False/g" {} +
 
 # This also compiles the modules that a server imports, which halves the time that one takes to start.
 cd "$venv"
