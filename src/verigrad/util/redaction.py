@@ -2,9 +2,11 @@
 
 import base64
 import functools
+import io
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
@@ -210,3 +212,17 @@ def _name_score(name: str) -> int:
     """How likely a name is to hold a secret, or -1. `X-Api-Key` and `xApiKey` are both read as `x_api_key`."""
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z\d])", "_", name).strip("_").lower()
     return next((score for score, pattern in _NAMES if pattern.search(words)), -1)
+
+
+class _RedactedStream(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        super().write(redact(text))
+        return len(text)
+
+
+def redact_printing() -> None:
+    """Send all that this process prints to standard error, without keys.
+
+    The run redacts what it is sent too, but cannot know a key that a user's code has only just loaded.
+    """
+    sys.stdout = sys.stderr = _RedactedStream(sys.stderr.buffer, errors="backslashreplace", line_buffering=True)

@@ -6,7 +6,6 @@ and answers each in JSON.
 
 import contextlib
 import gc
-import io
 import json
 import os
 import signal
@@ -22,7 +21,7 @@ from verigrad.envs.episodes.instance import Instance
 from verigrad.envs.episodes.parts import Parts
 from verigrad.envs.episodes.seeding import Seeder
 from verigrad.util.errors import InputError
-from verigrad.util.redaction import known_secrets, redact, remember
+from verigrad.util.redaction import known_secrets, redact, redact_printing, remember
 from verigrad.util.user_code import describe_failure, names_function
 from verigrad.util.user_code.file_use import FileUse, watching_process
 
@@ -34,14 +33,6 @@ _abandoned: list[psutil.Process] = []
 
 class _OutOfTime(BaseException):
     """Not an `Exception`, so that a tool's own handlers let it through."""
-
-
-class _RedactedStream(io.TextIOWrapper):
-    """The trainer redacts what it is sent too, but cannot know a key that a call has only just loaded."""
-
-    def write(self, text: str) -> int:
-        super().write(redact(text))
-        return len(text)
 
 
 @contextlib.contextmanager
@@ -117,7 +108,7 @@ def _serve_episode(descriptor: int, instance: Instance) -> NoReturn:
 def main() -> None:
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    sys.stdout = sys.stderr = _RedactedStream(sys.stderr.buffer, errors="backslashreplace", line_buffering=True)
+    redact_printing()
     with control.makefile("rb") as lines:
         settings = json.loads(lines.readline())
     for secret in settings["secrets"]:

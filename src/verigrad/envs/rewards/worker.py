@@ -1,9 +1,7 @@
 """The process of a verifier. It reads its settings and then one request a line, and answers each in JSON."""
 
-import io
 import json
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any, TextIO
 
@@ -14,17 +12,9 @@ from verigrad.envs.rewards.protocol import Calling, Request, judged_by
 from verigrad.problems.verifiers import BUILT_IN, load_built_in
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.util.errors import InputError
-from verigrad.util.redaction import known_secrets, redact, remember
+from verigrad.util.redaction import known_secrets, redact_printing, remember
 from verigrad.util.user_code import code_files, file_of, names_function
 from verigrad.util.user_code.file_use import expect_data_files, watching_process
-
-
-class _RedactedStream(io.TextIOWrapper):
-    """The run redacts what it is sent too, but cannot know a key that a call has only just loaded."""
-
-    def write(self, text: str) -> int:
-        super().write(redact(text))
-        return len(text)
 
 
 def _take_standard_streams() -> tuple[TextIO, TextIO]:
@@ -32,7 +22,7 @@ def _take_standard_streams() -> tuple[TextIO, TextIO]:
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    sys.stdout = sys.stderr = _RedactedStream(sys.stderr.buffer, errors="backslashreplace", line_buffering=True)
+    redact_printing()
     return requests, replies
 
 
