@@ -84,6 +84,11 @@ class Renderer:
             )
         return ids
 
+    def room_after(self, prompt: Sequence[int], max_tokens: int | None) -> int | None:
+        """The most tokens that an episode may have after this prompt, or None if nothing limits them."""
+        in_context = self.context_length and self.context_length - len(prompt)
+        return min(filter(None, (max_tokens, in_context)), default=None)
+
     def solved_examples(self, task: Task) -> list[Solved]:
         """The question of each, and its reply or the messages of its episode."""
         prompt = self.prompt

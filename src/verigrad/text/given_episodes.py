@@ -43,8 +43,7 @@ def _of_transcript(renderer: Renderer, task: Row, prompt: Sequence[int], given: 
         ids, sampled = given["completion_ids"], given["sampled"]
     else:
         ids, sampled = renderer.episode_of(task, transcript[: own_turns[-1] + 1])
-    in_context = renderer.context_length and renderer.context_length - len(prompt)
-    end = min(filter(None, (len(ids), max_tokens, in_context)))
+    end = min(len(ids), renderer.room_after(prompt, max_tokens) or len(ids))
     is_cut = end < len(ids)
     while not sampled[end - 1]:
         end -= 1

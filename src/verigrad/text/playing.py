@@ -142,8 +142,7 @@ class Player:
     def _group(self, task: Row, request: Request, renderer: Renderer) -> list[_Attempt]:
         budget = None
         if self._config.has_turns:
-            in_context = renderer.context_length and renderer.context_length - len(request.prompt_ids)
-            budget = min(filter(None, (self._config.episodes.max_tokens, in_context)), default=None)
+            budget = renderer.room_after(request.prompt_ids, self._config.episodes.max_tokens)
             request = replace(request, room=budget, group=task["group"])
         return [_Attempt(task, request, sample, budget) for sample in range(request.count)]
 
