@@ -27,6 +27,8 @@ INPUTS, OUTPUTS = [f"{given}\n" for given in CASES], [f"{expected}\n" for expect
 PAIRS = [{"input": given, "output": expected} for given, expected in zip(INPUTS, OUTPUTS, strict=True)]
 SCRIPTED = {"question": "Double it.\nInput\n1\nOutput\n2", "input_output": {"inputs": INPUTS, "outputs": OUTPUTS}}
 FINISHED = FOR_VERIFIER + encode({"finished": True, "has_called": True}) + b"\n"
+TEST_CASE = "import unittest\nclass T(unittest.TestCase):\n def test_zero(self): self.assertEqual(double(0), 0)\n"
+METHOD = " def test_four(self): assert double(4) == 8\n"
 FUNCTION, SCRIPT = "def double(n):\n    return 2 * n\n", "print(2 * int(input()))"
 
 
@@ -69,6 +71,11 @@ def test_a_reply_without_code_that_compiles_is_malformed(reply):
         {"test": "def check(f):\n    assert f(4) == 8\n\ncheck(double)"},
         {"test": "def same(a, b):\n    assert a == b\n\nsame(double(4), 8)", "entry_point": "double"},
         {"test": "import unittest\nclass T(unittest.TestCase):\n def test_it(self): self.assertEqual(double(4), 8)"},
+        {"test": f"{TEST_CASE}{METHOD}unittest.main()"},
+        {"test": f"{TEST_CASE}class Heir(T):\n{METHOD}"},
+        {"test": f"{TEST_CASE}class Mixin:\n{METHOD}class Both(Mixin, unittest.TestCase): pass"},
+        {"test": "def check(n):\n    return double(n) == 2 * n\nassert check(4)"},
+        {"test_cases": [{"input": [4], "expected": 8}], "entry_point": "double"},
         {"input_output": json.dumps({"fn_name": "double", "inputs": [[1.5], [4]], "outputs": [[3.0], [8]]})},
         {"verification_info": {"test_cases": [{"fn_name": "double", "input": "4", "output": "8"}]}},
     ],
@@ -84,6 +91,7 @@ def test_each_shape_of_tests_of_a_function_tells_right_from_wrong(columns):
         {"public_tests": {"input": ["0"], "output": ["0"]}, "private_tests": {"input": ["4"], "output": ["8"]}},
         {"verification_info": {"language": "python", "test_cases": PAIRS[:1]}},
         {"official_tests": PAIRS[:1]},
+        {"tests": [{"stdin": "4", "stdout": "8"}]},
         {"reward_model": {"ground_truth": json.dumps({"inputs": ["4"], "outputs": ["8"]})}},
     ],
 )
@@ -128,11 +136,18 @@ def order(items):
 """
     tests = [
         "assert list(values(head)) == [1, 2]",
+        "assert isinstance(head, Node) and not isinstance(values(head), Node) and not isinstance(1, Node)",
         "items = [2, 1]\norder(items)\nassert items == [1, 2]",
         "try:\n    order([])\n    assert False\nexcept ValueError as error:\n    assert str(error) == 'empty'",
     ]
     assert passes(tests, code, test_setup_code="head = Node(1)\nhead.next = Node(2)")
     assert passes(["assert sum(1, 2) == 12"], "def sum(a, b): return 10 * a + b")
+
+
+@pytest.mark.parametrize("given", [[1, [2, 3]], "1, [2, 3]", "1\n[2, 3]\n"])
+def test_arguments_are_a_list_or_text_with_commas_or_lines(given):
+    case = {"input": given, "output": "6" if isinstance(given, str) else 6}
+    assert verify({"tests": [case], "entry_point": "f"}, "def f(a, b): return a + sum(b)").correct
 
 
 @pytest.mark.parametrize("task", [LISTED, CHECKED, SCRIPTED])
@@ -251,6 +266,13 @@ def test_partial_credit_counts_the_tests_that_the_question_does_not_show(task, r
         ({"answer": "4"}, "has no tests"),
         ({"test_list": ["assert double(1 =="]}, "not Python"),
         ({"test": "def check(candidate):\n    pass", "entry_point": "double"}, "without checking"),
+        ({"test_list": [ASSERTS[0], "double(4) == 9"]}, "lacks its `assert`"),
+        ({"test_list": ["assert (double(4) == 9, 'four')"]}, "always true"),
+        ({"test": "def check(f):\n    return f(4) == 9", "entry_point": "double"}, "returns its result"),
+        ({"test": "def test_it():\n    if double(4) != 9: return False\ntest_it()"}, "returns its result"),
+        ({"test": f"{ASSERTS[0]}\nasync def test_it(): assert double(4) == 9"}, "is async"),
+        ({"test": f"{ASSERTS[0]}\nclass TestIt:\n{METHOD}"}, "Make it a TestCase"),
+        ({"tests": [PAIRS[0], {"input": "4", "ouput": "9"}]}, "only 1 of the 2 tests"),
         ({"test_list": ["assert double(lambda: 1)"]}, "only plain data"),
         ({"test_list": ["import numpy", "assert double(1)"]}, "numpy"),
         ({"verification_info": {"language": "cpp", "test_cases": PAIRS}}, "only Python"),

@@ -51,6 +51,7 @@ _ACTIONS: dict[str, Callable[..., Any]] = {
     "list": list,
     "bool": bool,
     "str": str,
+    "has_instance": lambda own, value: isinstance(value, own),
 }
 
 
@@ -240,6 +241,9 @@ class _Handle:
 
     def __bool__(self) -> bool:
         return self._tests.ask("bool", self._number) is True
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return isinstance(value, _Handle) and self._tests.ask("has_instance", self._number, value) is True
 
     def __str__(self) -> Any:
         return self._tests.ask("str", self._number)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from verigrad.problems.verifiers.code.remote_calls import CASE
 from verigrad.problems.verifiers.code.task_tests import TaskTests
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 _IMPORTS = (ast.Import, ast.ImportFrom)
 # Tests that import the answer call it one of these.
 _ANSWER_MODULES = ("solution", "candidate", "answer")
@@ -62,6 +63,7 @@ def build_suite(tests: TaskTests, prompt: str = "", reference: str = "") -> Suit
         is_wrapped = all(isinstance(pair.expected, list) and len(pair.expected) == 1 for pair in tests.pairs)
         body = parse(_SAME_AS_JSON.format(wrapped=is_wrapped)).body + body
     body = [statement for outer in body for statement in _standing_alone(outer)]
+    _refuse_idle_tests(body)
     # These go first, or they could replace the function under test.
     starred = [node for node in body if isinstance(node, ast.ImportFrom) and node.names[0].name == "*"]
     cases: list[str] = []
@@ -114,13 +116,62 @@ def _with_cases(body: list[ast.stmt], entry_point: str, cases: list[str]) -> lis
                 if node.args.args:
                     raise ValueError(f"the test {node.name} takes arguments, and there is no pytest to give them")
                 program.append(case(parse(f"{node.name}()").body, node))
-        elif isinstance(node, ast.ClassDef) and any("TestCase" in ast.unparse(base) for base in node.bases):
+        elif isinstance(node, ast.ClassDef) and _is_test_case(node, body):
             program += parse(_RUN_METHOD).body
-            for method in node.body:
-                if isinstance(method, ast.FunctionDef) and method.name.startswith("test"):
-                    program.append(case(parse(f"_run_method({node.name}({method.name!r}))").body, method))
+            for name, method in _test_methods(node, body).items():
+                program.append(case(parse(f"_run_method({node.name}({name!r}))").body, method))
     # Tests that leave their asserts to a helper count as one.
     return program if cases else [case(program, ast.Module(body, []))]
+
+
+def _lineage(kind: ast.ClassDef, body: list[ast.stmt]) -> list[ast.ClassDef]:
+    """Those of a class's ancestors that the tests define, and then the class."""
+    names = {ast.unparse(base) for base in kind.bases}
+    bases = [node for node in body[: body.index(kind)] if isinstance(node, ast.ClassDef) and node.name in names]
+    return [*(ancestor for base in bases for ancestor in _lineage(base, body)), kind]
+
+
+def _is_test_case(kind: ast.ClassDef, body: list[ast.stmt]) -> bool:
+    return any("TestCase" in ast.unparse(base) for each in _lineage(kind, body) for base in each.bases)
+
+
+def _test_methods(kind: ast.ClassDef, body: list[ast.stmt]) -> dict[str, ast.stmt]:
+    methods = (node for each in _lineage(kind, body) for node in each.body if isinstance(node, _FUNCTIONS))
+    return {method.name: method for method in methods if method.name.startswith("test")}
+
+
+def _refuse_idle_tests(body: list[ast.stmt]) -> None:
+    """Refuse what is written as a test and could fail no answer, since a wrong one would be paid."""
+    nodes = list(_walk(body))
+    statements = [node.value for node in nodes if isinstance(node, ast.Expr)]
+    for value in statements:
+        if isinstance(value, ast.Compare):
+            raise ValueError(f"the test `{ast.unparse(value)}` lacks its `assert`")
+    for node in nodes:
+        if isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple) and node.test.elts:
+            raise ValueError(f"the test `{ast.unparse(node)}` is always true. Remove its outer brackets")
+
+    dropped = {value.func for value in statements if isinstance(value, ast.Call)}
+    used = {node.id for node in nodes if isinstance(node, ast.Name) and node not in dropped}
+    for node in body:
+        if not isinstance(node, _DEFINITIONS) or node.name in used:
+            continue
+        if isinstance(node, ast.ClassDef):
+            if _test_methods(node, body) and not _is_test_case(node, body):
+                raise ValueError(f"{node.name} has tests, and there is no pytest to run them. Make it a TestCase")
+        elif node.name == "check" or node.name.startswith("test"):
+            if isinstance(node, ast.AsyncFunctionDef):
+                raise ValueError(f"the test {node.name} is async, and nothing runs it. Call it with asyncio.run")
+            if _returns_a_verdict(node):
+                raise ValueError(f"the test {node.name} returns its result, which nothing reads. Use `assert`")
+
+
+def _returns_a_verdict(node: ast.AST) -> bool:
+    """Whether a function may return something other than None or a constant such as True or "ok"."""
+    if isinstance(node, ast.Return):
+        value = node.value or ast.Constant(None)
+        return not (isinstance(value, ast.Constant) and (value.value is None or value.value))
+    return any(_returns_a_verdict(inner) for inner in ast.iter_child_nodes(node) if not isinstance(inner, _DEFINITIONS))
 
 
 def _is_test(statement: ast.stmt) -> bool:
@@ -134,6 +185,8 @@ def _standing_alone(statement: ast.stmt) -> list[ast.stmt]:
     """What is left of a statement where there is no test runner to start, and no answer's module to import."""
     if isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'":
         return [inner for inner in statement.body if "test.main(" not in ast.unparse(inner)]
+    if isinstance(statement, ast.Expr) and ast.unparse(statement).startswith("unittest.main("):
+        return []
     if isinstance(statement, ast.ImportFrom) and statement.module in _ANSWER_MODULES:
         return parse("\n".join(f"{name.asname} = {name.name}" for name in statement.names if name.asname)).body
     return [statement]

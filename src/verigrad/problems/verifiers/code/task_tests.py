@@ -15,6 +15,8 @@ _CASE_COLUMNS = tuple(
     "input_output verification_info test_cases tests examples public_tests public_test_cases private_tests "
     "hidden_tests official_tests generated_tests reward_model".split()
 )
+_INPUT_KEYS = ("input", "stdin")
+_OUTPUT_KEYS = ("output", "expected_output", "expected", "stdout")
 _SETUP_COLUMNS = ("test_imports", "test_setup_code")
 # `examples` is a common name for other things, so alone it does not make a task one of code.
 TEST_COLUMNS = frozenset((*_SOURCE_COLUMNS, *_CASE_COLUMNS)) - {"examples"}
@@ -93,11 +95,14 @@ def _pairs_in(value: Any, function: str) -> tuple[list[Pair], str]:
                 raise RowError(f"the tests have {len(inputs)} inputs and {len(outputs)} outputs.")
             pairs = list(zip(inputs, outputs, strict=True))
     elif isinstance(value, list):
-        for case in value:
-            outputs = [case[key] for key in ("output", "expected_output") if isinstance(case, dict) and key in case]
-            if outputs and "input" in case:
-                pairs.append((case["input"], outputs[0]))
+        cases = [case for case in value if isinstance(case, dict)]
+        for case in cases:
+            given, expected = ([case[key] for key in keys if key in case] for keys in (_INPUT_KEYS, _OUTPUT_KEYS))
+            if given and expected:
+                pairs.append((given[0], expected[0]))
                 function = case.get("fn_name") or function
+        if 0 < len(pairs) < len(cases):
+            raise RowError(f"only {len(pairs)} of the {len(cases)} tests have both an `input` and an `output`.")
 
     if function:
         return [_as_call(*pair) for pair in pairs], str(function)
@@ -107,11 +112,11 @@ def _pairs_in(value: Any, function: str) -> tuple[list[Pair], str]:
 
 
 def _as_call(given: Any, expected: Any) -> Pair:
-    """Arguments are a list, or else text with one in JSON on each line, as the value then is too."""
+    """Arguments are a list, or else text in JSON with commas or line breaks between them. The value is then too."""
     if not isinstance(given, str):
         return Pair(given if isinstance(given, list) else [given], expected)
     try:
-        return Pair([json.loads(line) for line in given.strip().splitlines()], json.loads(expected))
+        return Pair(json.loads(f"[{','.join(given.strip().splitlines())}]"), json.loads(expected))
     except (ValueError, TypeError, RecursionError):
         return Pair([given], expected)
 
