@@ -19,8 +19,9 @@ import psutil
 
 from verigrad.config.text_settings import TextSettings
 from verigrad.util.errors import InputError, RunError
+from verigrad.util.output_forwarder import OutputForwarder
 from verigrad.util.processes import ChildProcess
-from verigrad.util.redaction import known_secrets, redact, remember
+from verigrad.util.redaction import known_secrets, remember
 from verigrad.util.user_code import file_use, names_function, pin_code
 
 # A user's file may load a model of its own.
@@ -28,7 +29,6 @@ START_SECONDS = 600
 # A fork stops a late call itself. It is killed if it has not done so this much later.
 GRACE_SECONDS = 3.0
 _WANTED_DESCRIPTORS = 8192
-_LONGEST_LINE = 2**20
 
 _reporting = threading.Lock()
 
@@ -241,7 +241,8 @@ class Host:
                 # So that code which iterates over a set does the same after a resume.
                 env={"PYTHONHASHSEED": "0", **os.environ},
             )
-        forwarder = threading.Thread(target=_forward, args=(process.stdout,), daemon=True)
+        assert process.stdout
+        forwarder = threading.Thread(target=OutputForwarder(process.stdout).forward_until_closed, daemon=True)
         forwarder.start()
         self._stop = weakref.finalize(self, _end, process, self._control, forwarder)
         try:
@@ -295,14 +296,6 @@ def _report(use: file_use.FileUse) -> None:
     if any(use.values()):
         with _reporting:
             file_use.report(use)
-
-
-def _forward(printed: IO[bytes]) -> None:
-    """Pass on what the host and its forks print, without keys. It goes by lines, since less may be half a key."""
-    with printed:
-        while line := printed.readline(_LONGEST_LINE):
-            with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
-                stderr.write(redact(line.decode(errors="backslashreplace")).encode())
 
 
 def _end(process: ChildProcess, control: socket.socket, forwarder: threading.Thread) -> None:

@@ -21,14 +21,13 @@ from verigrad.problems.verifiers import BUILT_IN, SELF_TIMED
 from verigrad.problems.verifiers.verdict import Answer
 from verigrad.util.errors import InputError, RunError
 from verigrad.util.hashing import hash_file
+from verigrad.util.output_forwarder import OutputForwarder
 from verigrad.util.processes import ChildProcess
-from verigrad.util.redaction import known_secrets, redact, remember
+from verigrad.util.redaction import known_secrets, remember
 from verigrad.util.user_code import file_of, file_use, names_function, pin_code
 
 logger = logging.getLogger(__name__)
 
-# More than a pipe holds, so one read empties it.
-_MOST_BYTES = 2**20
 # A reward function may load a model of its own.
 START_SECONDS = 600
 # The system cannot wait much longer in one call.
@@ -141,7 +140,7 @@ class VerifierProcess:
             env={"PYTHONHASHSEED": "0", **os.environ},
         )
         assert self._process.stderr
-        self._printed = _OutputForwarder(self._process.stderr)
+        self._printed = OutputForwarder(self._process.stderr)
         self._stop = weakref.finalize(self, _kill, self._process, self._printed)
         settings = {"name": self.name, "options": self._options, "rounds": self._rounds, "secrets": known_secrets()}
         try:
@@ -194,29 +193,7 @@ def _as_reply(scores: list[Any], read: list[str], met_wrong_type: bool, caught: 
     return Reply([fields and Score(*fields) for fields in scores], read, met_wrong_type, caught and Score(*caught))
 
 
-class _OutputForwarder:
-    """Passes on what the process prints, without keys. An unfinished line waits, since it may end in half a key."""
-
-    def __init__(self, pipe: IO[bytes]) -> None:
-        self.pipe, self._unfinished = pipe, b""
-        os.set_blocking(pipe.fileno(), False)
-
-    def forward(self, *, is_last: bool = False) -> bool:
-        """Write what has come to standard error, without waiting. Returns whether more can come."""
-        try:
-            new = os.read(self.pipe.fileno(), _MOST_BYTES)
-        except BlockingIOError:
-            new = None
-        data = self._unfinished + (new or b"")
-        end = len(data) if is_last or len(data) > _MOST_BYTES else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        self._unfinished = data[end:]
-        if end:
-            with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
-                stderr.write(redact(data[:end].decode(errors="backslashreplace")).encode())
-        return new != b""
-
-
-def _kill(process: ChildProcess, printed: _OutputForwarder) -> None:
+def _kill(process: ChildProcess, printed: OutputForwarder) -> None:
     with contextlib.suppress(BrokenPipeError), process:
         process.stop()
         printed.forward(is_last=True)
