@@ -68,6 +68,8 @@ class ToolCall(NamedTuple):
     arguments: dict[str, Any]
     # Why it could not be read, in words for the model. Such a call is not made.
     fault: str | None = None
+    # The text of such a call, for people to read.
+    written: str = ""
 
 
 class Outcome(NamedTuple):

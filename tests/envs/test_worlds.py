@@ -202,9 +202,9 @@ def is_gone(pid):
 
 def test_a_pipeline_without_turns_starts_nothing():
     before = psutil.Process().children()
-    world = Worlds(pipeline()).open(TASK)
+    worlds = Worlds(pipeline())
     assert describe(pipeline()) == ([], False)
-    assert (world.takes_steps, world.outcome()) == (False, Outcome())
+    assert (worlds.takes_steps(TASK), worlds.open(TASK).outcome()) == (False, Outcome())
     assert psutil.Process().children() == before
 
 
@@ -322,7 +322,6 @@ def test_episodes_that_take_turns_each_give_what_they_would_alone():
 
 def test_the_outcome_is_the_sum_of_the_rewards_with_the_last_word_on_the_answer():
     world = first_world(pipeline(["own.py:Guess"]))
-    assert world.takes_steps
     world.step("roll")
     assert world.step("'Yes.', np.float32(1), np.True_, False, {'correct': 1}") == ("Yes.", 1.0, True, False)
     assert world.outcome() == Outcome(1.25, True, "Rolled.")
@@ -388,7 +387,7 @@ def test_a_group_gets_one_seed_and_the_task_that_reset_returns():
     assert states == [{"count": 0, "hidden": states[0]["hidden"], "left": target, "limit": 3, "target": target}] * 4
     # Generators that have no seed, or that belong to the module, follow the episode's too.
     assert not {*states[0]["hidden"]} & {*worlds.open(other).outcome().state["hidden"]}
-    assert not group[0].takes_steps
+    assert not worlds.takes_steps(task)
     assert call(group[0], "increment", step=3).content == "3"
     assert [world.outcome().reward for world in group] == [0.25, 1, 1, 1]
     call(group[1], "increment", step=-1)
@@ -484,6 +483,14 @@ def test_no_seed_of_a_run_trains_on_a_held_out_task(name, identity):
     assert len(set(map(identity, held_out))) == 15
     assert not set(map(identity, held_out)) & set(map(identity, trained))
     assert all(0 <= task["environment_seed"] < 2**31 for task in trained)
+
+
+def test_an_environment_with_too_few_openings_is_told_to_give_ids():
+    Path("doors.py").write_text(
+        "class Doors:\n    def reset(self, seed): return f'Door {seed % 20}.', {}\n    def step(self, text): ..."
+    )
+    with pytest.raises(InputError, match=r'Doors ran out of distinct holdout tasks.*info\["id"\]'):
+        task_source(pipeline(["doors.py:Doors"])).take("holdout", 0, 20)
 
 
 def test_the_level_is_given_to_an_environment_that_names_it():

@@ -66,7 +66,7 @@ def test_a_broken_call_does_not_swallow_the_next():
     calls = calls_in('Call: city("Ann"\nCall: town(1, a=2)\nI will Call: city(Bob)')
     assert [(call.name, call.arguments, bool(call.fault)) for call in calls] == [
         ("city", {}, True),
-        ("town", {"a": 2}, False),
+        ("town", {"1": 1, "a": 2}, False),
     ]
 
 

@@ -196,7 +196,7 @@ def test_a_call_that_cannot_be_read_says_why(text, name, fault):
 def test_an_argument_may_hold_the_mark_that_ends_a_call():
     text = '<tool_call>{"name": "look", "arguments": {"text": "</tool_call>"}}</tool_call>'
     assert read(renderer_for(tokenizer_for("qwen2_5"), tools=TOOLS), text).calls == [
-        ("look", {"text": "</tool_call>"}, None)
+        ToolCall("look", {"text": "</tool_call>"})
     ]
     assert read(renderer_for(tokenizer_for("qwen2_5")), text) == (text, text, [])
 

@@ -208,6 +208,16 @@ def test_an_agent_is_promoted_exported_with_its_prompt_and_scored_with_other_epi
     assert_refused(cli("evaluate", run, "--set", "episodes.examples=none.jsonl"), "none.jsonl")
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_plots")
+def test_an_environment_that_made_a_runs_tasks_can_be_replaced_to_score_it(run, cli):
+    folder = run(**RIDDLES | {"tasks": {}}).folder
+    Path("other.py").write_text("from worlds import Riddle\nclass Easy(Riddle):\n    def get_reward(self): return 1")
+    scored = cli("evaluate", folder.path, "--set", "episodes.environment=other.py:Easy")
+    assert scored.returncode == 0, scored.stderr
+    assert json.loads(scored.stdout)["accuracy"] == 1
+
+
 def test_the_tasks_of_an_environment_are_printed_without_its_bookkeeping(cli):
     (task,) = map(json.loads, cli("tasks", "worlds.py:Walk", "--count", 1).stdout.splitlines())
     assert set(task) == {"id", "question", "answer", "category", "difficulty"}

@@ -218,7 +218,7 @@ def test_accepted_episodes_are_given_by_their_ids_where_those_mean_the_same(run,
         task = drawn(config)[0]
         return task["given"], json.loads(task["given_episodes"])
 
-    episode = {"transcript": transcript, "sampled": [True, False, True], "turns": 2}
+    episode = {"transcript": transcript, "sampled": [True, False, True]}
     both = [episode | {"completion_ids": ids} for ids in ([5, 6, 7], [5, 8, 7])]
     assert given() == (["2", "2"], both)
     assert given(algorithm={"group_size": 1}) == (["2"], both[:1])

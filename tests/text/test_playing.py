@@ -9,6 +9,7 @@ import torch
 from scripted import follow, one_draw, write_worlds
 from tiny import EOS
 
+from verigrad.model.plain_calls import whole_text
 from verigrad.store.schemas import check_table
 from verigrad.text.checks.answers import probe
 from verigrad.text.checks.tool_use import check_episodes
@@ -130,6 +131,14 @@ def test_bad_calls_are_told_and_counted(start):
     runtime = start(ADDING, episodes={"max_turns": 5})
     follow(runtime, ["Call: subtract(1, 2)", "Call: add(1)", "Call: add(1, ", "Call: add(1, 1)", "2"])
     tables, groups = one_draw(runtime)
+    assert whole_text(None, groups[0][0].transcript).split("\n")[:6] == [
+        "Call: subtract(1, 2)",
+        "Result: {'error': 'Tool subtract not found.'}",
+        "Call: add(a=1)",
+        """Result: {'error': "add() missing 1 required positional argument: 'b'"}""",
+        "Call: add(1,",
+        "Result: {'error': 'The call was not finished.'}",
+    ]
     results = [each for each in json.loads(groups[0][0].transcript) if each["role"] == "tool"]
     assert [each["is_error"] for each in results] == [True, True, True, False]
     assert sampling_metrics(runtime.config, *tables, TEXT_STAGES.filter_groups(runtime, *tables))["bad_calls"] == 3 * 8

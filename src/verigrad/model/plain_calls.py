@@ -48,11 +48,18 @@ def transcript_text(transcript: Sequence[Message]) -> str:
     lines = []
     for message in transcript:
         if message["role"] == "assistant":
-            lines.append(turn_text(message, {}))
+            lines.append(_turn_as_written(message))
         else:
             label = RESULT if message["role"] == "tool" else f"{message['role'].capitalize()}:"
             lines.append(f"{label} {message.get('content') or ''}".rstrip())
     return "\n".join(filter(None, lines))
+
+
+def _turn_as_written(message: Message) -> str:
+    """As `turn_text`, but a call that could not be read is shown as the model wrote it."""
+    pairs = zip(message.get("tool_calls") or (), calls_of(message), strict=True)
+    calls = [entry.get("written") or write_call(call, {}) for entry, call in pairs]
+    return _with_calls(message, calls)
 
 
 def whole_text(completion: str | None, transcript: str | None) -> str:
@@ -92,14 +99,20 @@ def _describe_type(schema: Mapping[str, Any]) -> str:
 
 def turn_text(message: Message, tools: Tools) -> str:
     """A turn of the model's, with a line for each call after its content."""
+    return _with_calls(message, [write_call(call, tools) for call in calls_of(message)])
+
+
+def _with_calls(message: Message, calls: Sequence[str]) -> str:
     content = message.get("content") or ""
-    calls = [write_call(call, tools) for call in calls_of(message)]
     return "\n".join(filter(None, [content.rstrip(), *calls])) if calls else content
 
 
 def write_call(call: ToolCall, tools: Tools) -> str:
     """Required arguments go by position, which costs the fewest tokens, and the others by name."""
     parameters, required = _parameters(tools.get(call.name, {}))
+    if call.name not in tools:
+        parameters = _numbered(len(call.arguments))
+        required = list(parameters)
     named, written = dict(call.arguments), []
     for key in parameters:
         if key not in named or key not in required:
@@ -110,6 +123,11 @@ def write_call(call: ToolCall, tools: Tools) -> str:
     else:
         written.append(f"**{_json(named)}")
     return f"{CALL} {call.name}({', '.join(written)})"
+
+
+def _numbered(count: int) -> Mapping[str, Any]:
+    """Stands for the parameters of a tool that does not exist, so that its arguments are kept as "1", "2" and so on."""
+    return {str(place + 1): {} for place in range(count)}
 
 
 def _write_value(value: Any) -> str:
@@ -160,9 +178,10 @@ def read_call(name: str, arguments: str, tools: Tools) -> ToolCall:
     parameters, _ = _parameters(tools.get(name, {}))
     try:
         source, call = _parse(arguments)
-        if name in tools and len(call.args) > len(parameters):
+        if name not in tools:
+            parameters = _numbered(len(call.args))
+        if len(call.args) > len(parameters):
             raise CallError(f"{name} takes {len(parameters)} argument(s), and was given {len(call.args)}.")
-        # A tool that does not exist has no names for them. It is refused for its own name.
         given = list(zip(parameters, call.args, strict=False))
         for named in call.keywords:
             given += [(named.arg, named.value)] if named.arg else _entries(named.value, source)

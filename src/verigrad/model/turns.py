@@ -64,7 +64,8 @@ class Turns:
         answer = Answer.split(text) if text.lstrip().startswith(THINK) else self._template.split(text)
         calls, content, position = [], answer.thinking, 0
         for found in self.form.find(answer.text, tools):
-            calls.append(found.call)
+            written = answer.text[found.start : found.end].strip() if found.call.fault else ""
+            calls.append(found.call._replace(written=written))
             content += answer.text[position : found.start]
             position = found.end
         return Turn(text, (content + answer.text[position:]).strip() if calls else text, calls)

@@ -37,6 +37,9 @@ class GeneratedSource(ABC):
     def make(self, rng: Random, level: int) -> tuple[str, Task]:
         """A task, after the hash that decides its split."""
 
+    def how_to_get_more(self) -> str:
+        return "add levels or rows"
+
     def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
         """Distinct tasks without end."""
         name = self.name.rpartition(":")[2]
@@ -48,7 +51,7 @@ class GeneratedSource(ABC):
             if task is None:
                 raise OutOfTasksError(
                     f"Level {slot.level} of {name} ran out of distinct {split} tasks after {found:,}. "
-                    "Ask for fewer tasks, or add levels or rows."
+                    f"Ask for fewer tasks, or {self.how_to_get_more()}."
                 )
             seen.add(task["id"])
             yield task

@@ -68,7 +68,7 @@ class _Attempt:
         self.logprobs += completion.logprobs
         self.turns += 1
         self.text, self.stop_reason = turn.text, completion.stop_reason
-        calls = [{"type": "function", "function": {"name": name, "arguments": given}} for name, given, _ in turn.calls]
+        calls = list(map(_as_stored, turn.calls))
         self.transcript.append(
             {"role": "assistant", "content": turn.content, **({"tool_calls": calls} if calls else {})}
         )
@@ -109,7 +109,6 @@ class Player:
 
     def __init__(self, config: TextSettings) -> None:
         self._config, self.worlds = config, Worlds(config)
-        self._stepped = set(config.text_environments)
         # For a replay: by group and sample, stored episodes whose replies stand in for the tools and the environment.
         self.recorded: Mapping[tuple[int, int], Row] | None = None
 
@@ -167,7 +166,7 @@ class Player:
 
     def _answer(self, attempt: _Attempt, calls: Sequence[ToolCall], action: str) -> list[Message]:
         """What the model is told after a turn. It sets the ending if that turn is the last."""
-        takes_steps = attempt.task["source"] in self._stepped
+        takes_steps = self.worlds.takes_steps(attempt.task)
         if not (takes_steps or self._config.episodes.has_tools):
             attempt.ending = "finished"
             return []
@@ -198,6 +197,11 @@ class Player:
         return RecordedWorld(self.recorded.get((attempt.task["group"], attempt.sample)))
 
 
+def _as_stored(call: ToolCall) -> Row:
+    entry = {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    return {**entry, "written": call.written} if call.written else entry
+
+
 def _result_of(world: World | RecordedWorld, call: ToolCall) -> Message:
     content, is_error = world.call(call)
     return {"role": "tool", "name": call.name, "content": content, "is_error": is_error}
@@ -218,7 +222,8 @@ class _Schedule:
 
     def __init__(self, groups: Iterable[list[_Attempt]], capacity: int | None, longest_turn: int) -> None:
         self._waiting, self._capacity, self._longest_turn = deque(groups), capacity or float("inf"), longest_turn
-        self._begun: list[_Attempt] = []
+        # The turns that have been sampled, and their tokens.
+        self._turns = self._tokens = 0
 
     def __iter__(self) -> Iterator[tuple[list[_Attempt], list[list[_Attempt]]]]:
         alive: list[_Attempt] = []
@@ -237,8 +242,11 @@ class _Schedule:
                     break
                 beginning.append(self._waiting.popleft())
                 alive += group
-                self._begun += group
+            playing = [*going_on, *(attempt for group in beginning for attempt in group)]
+            tokens_before = _own_tokens(playing)
             yield going_on, beginning
+            self._turns += len(playing)
+            self._tokens += _own_tokens(playing) - tokens_before
             alive = [attempt for attempt in alive if not attempt.ending]
 
     def _with(self, attempt: _Attempt, growth: float) -> float:
@@ -251,6 +259,8 @@ class _Schedule:
         return self._used
 
     def _usual_turn(self) -> float:
-        turns = sum(attempt.turns for attempt in self._begun)
-        tokens = sum(len(attempt.logprobs) for attempt in self._begun)
-        return tokens / turns if turns else min(_FIRST_GUESS, self._longest_turn)
+        return self._tokens / self._turns if self._turns else min(_FIRST_GUESS, self._longest_turn)
+
+
+def _own_tokens(attempts: Iterable[_Attempt]) -> int:
+    return sum(len(attempt.logprobs) for attempt in attempts)

@@ -37,11 +37,20 @@ class TrainedAdapter:
 
     def pinned(self, overrides: Sequence[str] | None = None) -> TextPipeline:
         """Its settings with the exact model. A model folder whose files have changed since training is refused."""
-        config = self.config if overrides is None else with_overrides(self.config, str(self.path / LINEAGE), overrides)
+        config = self.config if overrides is None else self._overridden(overrides)
         try:
             return pin_policy(config)[0]
         except InputError as error:
             raise InputError(f"{self.path / LINEAGE}: {str(error).removeprefix('lora.start: ')}") from error
+
+    def _overridden(self, overrides: Sequence[str]) -> TextPipeline:
+        """Where `episodes.environment` made the tasks, one that replaces it makes them instead."""
+        config = with_overrides(self.config, str(self.path / LINEAGE), overrides)
+        old, new = self.config.episodes.environment, config.episodes.environment
+        if not (new and config.tasks.sources and config.tasks.sources == self.config.tasks.sources):
+            return config
+        sources = [each.model_copy(update={"name": new}) if each.name == old else each for each in config.tasks.sources]
+        return config.model_copy(update={"tasks": config.tasks.model_copy(update={"sources": sources})})
 
     def has_tasks_of(self, config: TextPipeline) -> bool:
         def drawn_by(each: TextPipeline) -> tuple[object, ...]:

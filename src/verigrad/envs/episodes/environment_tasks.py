@@ -83,6 +83,11 @@ class EnvironmentSource(GeneratedSource):
     def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
         return GeneratedSource.tasks(replace(self, _split=split), split, seed, slots, exclude)
 
+    def how_to_get_more(self) -> str:
+        if self.name == self.resetter.host.named.environment:
+            return "have reset return more different texts, since its text is what tells tasks apart"
+        return 'have reset give each task an info["id"] of its own, if tasks that open alike can differ'
+
     def make(self, rng: Random, level: int) -> tuple[str, Task]:
         given = level if self.name in self.resetter.host.about.with_levels else None
         decider = self._decider(given)

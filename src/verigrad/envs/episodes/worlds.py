@@ -73,10 +73,14 @@ class Worlds:
         self._open: set[World] = set()
         self._has_reported = False
 
+    def takes_steps(self, task: Task) -> bool:
+        """Whether the task's source is a text environment."""
+        return self._host is not None and task.get("source") in self._host.named.sources
+
     def open(self, task: Task) -> "World":
         """Raises `NotStarted`, or an `InputError` if the environment does not open as it did for this task before."""
         host = self._host
-        source = task.get("source") if host and task.get("source") in host.named.sources else None
+        source = task["source"] if self.takes_steps(task) else None
         if not (host and (source or self._settings.has_tools)):
             return World(None, self._settings, {}, set())
         start = {
@@ -130,7 +134,7 @@ class World:
 
     def __init__(self, host: Host | None, settings: Episodes, start: dict[str, Any], peers: set["World"]) -> None:
         """`start` is for `Instance.start`. It is among `peers` until it is closed."""
-        self.takes_steps = bool(start.get("source"))
+        self._takes_steps = bool(start.get("source"))
         self._host = host
         self._settings = settings
         self._start = start
@@ -193,7 +197,7 @@ class World:
 
     def outcome(self) -> Outcome:
         """What the environments say of the episode. If both give a reward, it is their sum."""
-        rewards = [self._reward] if self.takes_steps else []
+        rewards = [self._reward] if self._takes_steps else []
         state = None
         if self._host and self._settings.environment and not self._failure:
             try:
@@ -227,7 +231,7 @@ class World:
         if not fork:
             return
         try:
-            if not fork.has_ended and (self.takes_steps or self._settings.environment):
+            if not fork.has_ended and (self._takes_steps or self._settings.environment):
                 fork.ask("close", self._settings.timeout)
         except CallError as error:
             logger.warning("An environment failed to close: %s", error)

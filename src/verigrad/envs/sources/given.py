@@ -195,7 +195,7 @@ def _as_given(rollout: Row, *, with_ids: bool) -> Row:
     """A rollout's last text, and its entry of `given_episodes` if it is an episode."""
     episode = None
     if rollout["transcript"]:
-        ids = {name: rollout[name] for name in ("completion_ids", "sampled", "turns") if with_ids}
+        ids = {name: rollout[name] for name in ("completion_ids", "sampled") if with_ids}
         episode = {"transcript": json.loads(rollout["transcript"]), **ids}
     return {"text": rollout["completion"].strip(), "episode": episode}
 
