@@ -1,6 +1,7 @@
 """Files of code tasks, as sources and in `verigrad score`."""
 
 import json
+from pathlib import Path
 
 import pytest
 from judging import judging, marks, pipeline_of, write_rows
@@ -35,6 +36,14 @@ def _in_own_folder(tmp_path, monkeypatch):
 
 def read(row, **mapping):
     return RowReader(mapping, "").read(row)
+
+
+@pytest.mark.parametrize(("tests", "is_noted"), [(ROWS[0]["test_list"], False), ([], True)])
+def test_a_row_with_tests_is_not_said_to_lack_an_answer(tests, is_noted):
+    rows = [*ROWS, {"text": "Write something else.", "code": "", "test_list": tests}]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (file,) = files_of(TextPipeline(model={"name": "unused"}, tasks={"sources": ["rows.jsonl"]})).values()
+    assert any("has no answer" in note for note in file.notes) == is_noted
 
 
 def test_a_question_that_does_not_name_its_function_gets_the_name_and_one_test():

@@ -97,7 +97,7 @@ def test_inspect_filters_by_round_family_and_verdict(cli):
 def test_inspect_prints_nothing_that_a_terminal_would_obey(cli, run, monkeypatch):
     monkeypatch.setattr(Renderer, "text_of", lambda self, completion, **_: "\x1b[2J\r\n[bold]é")
     shown = cli("inspect", run(rounds=1).folder.path).stdout
-    assert r"\x1b[2J\r\n[bold]é" in shown
+    assert f"\\x1b[2J\\r\n{' ' * 23}[bold]é" in shown
     assert "\x1b" not in shown
 
 

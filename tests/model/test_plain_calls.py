@@ -102,3 +102,5 @@ def test_a_transcript_as_text():
     ]
     expected = 'I will ask.\nCall: city(name="Ann", other=false)\nResult: Paris\nParis\nUser: Right.'
     assert transcript_text(transcript) == expected
+    board = [{"role": "user", "content": "x|o\no|x\n"}, {"role": "assistant", "content": "2"}]
+    assert transcript_text(board) == "User: x|o\n      o|x\n2"

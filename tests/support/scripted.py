@@ -8,6 +8,7 @@ from verigrad.text.stages import TEXT_STAGES, judged_groups
 from verigrad.types import Completion
 
 WORLDS = '''
+import asyncio
 import random
 from pathlib import Path
 
@@ -26,6 +27,17 @@ def add(a: int, b: int) -> int:
     """
     note("add")
     return a + b
+
+
+async def later(flag: bool) -> str:
+    """Wait, and then answer.
+
+    Args:
+        flag: Any.
+    """
+    await asyncio.sleep(0.05)
+    note("later")
+    return "Waited."
 
 
 def sums(rng):

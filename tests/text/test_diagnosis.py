@@ -1,6 +1,7 @@
 """Each diagnosis, from a run that is made to go that way. scripts/diagnoses.py does the same on the real model."""
 
 import itertools
+import json
 from dataclasses import replace
 
 import pytest
@@ -55,6 +56,16 @@ def test_groups_that_are_all_right_or_all_wrong_give_no_gradient(diagnose):
 
 def test_too_hard_and_cut_off(diagnose):
     assert diagnose(lambda task, text: wrong("", text)) == {"too_hard": True, "cut_off": True}
+
+
+def test_failed_calls_are_counted_over_the_greedy_episodes_as_in_the_reports_table():
+    def episode(*, greedy, is_error):
+        transcript = json.dumps([{"role": "tool", "name": "add", "content": "", "is_error": is_error}])
+        return {"greedy": greedy, "transcript": transcript, "turns": 2, "ending": "finished"}
+
+    rows = [episode(greedy=True, is_error=n == 0) for n in range(4)] + [episode(greedy=False, is_error=True)] * 4
+    (finding,) = diagnosis._episodes(diagnosis.Evidence([], {}, rows, rows, [], "rounds", 1))
+    assert finding.evidence.startswith("25% of the trained model's calls")
 
 
 def test_too_easy(diagnose):

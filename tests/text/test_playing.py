@@ -3,11 +3,13 @@
 import itertools
 import json
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
 from scripted import follow, one_draw, write_worlds
-from tiny import EOS
+from templates import tokenizer_for
+from tiny import EOS, make_model
 
 from verigrad.model.plain_calls import whole_text
 from verigrad.store.schemas import check_table
@@ -90,6 +92,47 @@ def test_the_next_turn_sees_the_sampled_ids_and_an_added_end_token_is_not_traine
     first, told, *_ = runs_of(episode)
     assert (first, told[0]) == (apart, EOS)
     assert (*episode.prompt_ids, *apart, *told) in [request.prompt_ids for request in script.asked]
+
+
+def test_a_turn_stays_as_it_was_sampled_where_the_template_would_write_it_otherwise(start):
+    tokenizer = tokenizer_for("qwen3")
+    tokenizer.eos_token = tokenizer.pad_token = "<|im_end|>"
+    end = tokenizer.eos_token_id
+    for part in (tokenizer, make_model(eos_token_id=end, pad_token_id=end, max_position_embeddings=4096)):
+        part.save_pretrained("qwen")
+    runtime = start(
+        WALK, model={"name": "qwen"}, episodes={"tools": ["worlds.py:later"]}, sampler={"max_new_tokens": 200}
+    )
+    called = '<think>\nAsk.\n</think>\n\n<tool_call>{"name":"later","arguments":{"flag":false}}</tool_call>'
+    turns = [called, "<think>\nStep.\n</think>\n\ne", "<think>\nAgain.\n</think>\n\ne"]
+    script = follow(runtime, turns)
+    episode = one_draw(runtime)[1][0][0]
+    runs = runs_of(episode)
+    assert [tokenizer.decode(run) for run in runs[::2]] == [f"{turn}<|im_end|>" for turn in turns]
+    assert (*episode.prompt_ids, *itertools.chain(*runs[:-1])) in [request.prompt_ids for request in script.asked]
+
+    transcript = json.loads(episode.transcript)
+    assert transcript[0]["tool_calls"][0]["function"]["arguments"]["flag"] is False
+    again = tokenizer.apply_chat_template([{"role": "user", "content": "Go."}, *transcript], tokenize=False)
+    assert ("Ask." in again, '"flag":false' in again) == (False, False)
+
+
+def test_one_turns_async_and_plain_calls_are_each_made_once_and_in_order(start):
+    runtime = start(ADDING, episodes={"tools": ["worlds.py:add", "worlds.py:later"]}, reward={"concurrency": 1})
+    follow(runtime, ["Call: later(true)\nCall: add(2, 3)", "5"])
+    episode = one_draw(runtime)[1][0][0]
+    assert [each["content"] for each in json.loads(episode.transcript) if each["role"] == "tool"] == ["Waited.", "5"]
+    assert Path("calls.log").read_text().split() == ["later", "add"] * 8
+
+
+def test_a_group_is_asked_the_task_that_reset_drew_and_plays_from_one_seed(start):
+    runtime = start(WALK)
+    follow(runtime, ["x"])
+    groups = one_draw(runtime)[1]
+    for group in groups:
+        opening = f"Walk {Random(group[0].task['environment_seed']).randrange(10**6)}</s>"
+        assert [opening in runtime.renderer.tokenizer.decode(each.prompt_ids) for each in group] == [True] * 4
+    assert len({each.transcript for group in groups for each in group}) == len(groups) == 2
 
 
 def test_a_result_that_does_not_fit_the_budget_ends_the_row_at_the_models_last_token(start, tokenizer):

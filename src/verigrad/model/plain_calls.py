@@ -51,7 +51,9 @@ def transcript_text(transcript: Sequence[Message]) -> str:
             lines.append(_turn_as_written(message))
         else:
             label = RESULT if message["role"] == "tool" else f"{message['role'].capitalize()}:"
-            lines.append(f"{label} {message.get('content') or ''}".rstrip())
+            # Its further lines are indented, or they would pass for the model's.
+            said = (message.get("content") or "").replace("\n", "\n" + " " * (len(label) + 1))
+            lines.append(f"{label} {said}".rstrip())
     return "\n".join(filter(None, lines))
 
 

@@ -13,7 +13,7 @@ from verigrad.store.run_folder import RunFolder
 from verigrad.text.evaluation.scores import pair_up
 from verigrad.types import Row
 from verigrad.util.errors import InputError, suggest
-from verigrad.util.terminal import printable
+from verigrad.util.terminal import printable, printable_lines
 
 logger = logging.getLogger(__name__)
 
@@ -91,17 +91,26 @@ def _as_json(row: Row) -> str:
 def _for_reading(group: Sequence[Row]) -> Iterator[str]:
     task = group[0]
     yield f"Round {task['round']}, group {task['group']}: {printable(task['category'])}, level {task['difficulty']}"
-    yield printable(task["question"])
+    yield printable_lines(task["question"])
     for row in group:
         advantage = "-" if row["advantage"] is None else f"{row['advantage']:+.2f}"
-        feedback = "" if row["correct"] else f"  ({printable(row['feedback'])})"
         start = f"  {row['sample']:>3} {row['verdict']:<9} {advantage:>5}  "
-        if "transcript" in row:
-            yield f"{start}{row['turns']} turn{'' if row['turns'] == 1 else 's'}{feedback}"
-            yield from (" " * len(start) + printable(line) for line in as_read(row).split("\n"))
-        else:
-            yield f"{start}{printable(row['completion'])}{feedback}"
+        yield start + printable_lines(_answer_and_feedback(row)).replace("\n", "\n" + " " * len(start))
     yield ""
+
+
+def _answer_and_feedback(row: Row) -> str:
+    """On one line if each is a line. Code and transcripts keep their lines."""
+    text, feedback = as_read(row).rstrip("\n"), "" if row["correct"] else f"({row['feedback']})"
+    if "transcript" in row:
+        text = f"{row['turns']} turn{'' if row['turns'] == 1 else 's'}\n{text}"
+    gap = "\n" if "\n" in text + feedback else "  "
+    return text + gap + feedback if feedback else text
+
+
+def _as_markdown(text: str) -> str:
+    """A text of several lines, such as code or a board, keeps them."""
+    return fenced(text) if "\n" in text.strip() else escape(text)
 
 
 def rollout_samples(folder: RunFolder) -> str:
@@ -112,7 +121,7 @@ def rollout_samples(folder: RunFolder) -> str:
             first.setdefault((-number, row["category"], row["verdict"]), row)
     return "\n\n".join(
         f"### Round {row['round']}, {escape(row['category'])}: {row['verdict']}\n\n"
-        f"{escape(row['question'])}\n\n{fenced(as_read(row))}\n\n{escape(row['feedback'])}"
+        f"{_as_markdown(row['question'])}\n\n{fenced(as_read(row))}\n\n{_as_markdown(row['feedback'])}"
         for _, row in sorted(first.items())
     )
 

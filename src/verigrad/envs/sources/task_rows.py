@@ -16,6 +16,7 @@ from verigrad.envs.sources.conversations import listed_tools
 from verigrad.envs.sources.locate import DataFile
 from verigrad.envs.sources.row_reader import Remark, RowReader, content_key, level_of, whole_prompt
 from verigrad.problems.verifiers.cells import RowError, as_text, plain_name, structure_in
+from verigrad.problems.verifiers.code.task_tests import TEST_COLUMNS
 from verigrad.types import Task
 from verigrad.util.errors import InputError
 
@@ -139,8 +140,12 @@ class TaskRows:
         return [
             f"{self.place(found[0])}: {oddity} Rows like this: {len(found):,} of {len(self):,}."
             for oddity, found in self._oddities.items()
-            if found
+            # Tests take the place of an answer.
+            if found and not (oddity == _NO_ANSWER and all(self._has_tests(index) for index in found))
         ]
+
+    def _has_tests(self, index: int) -> bool:
+        return any(cell and plain_name(column) in TEST_COLUMNS for column, cell in self._row(index).items())
 
     def _add(self, number: int, row: Mapping[str, object], split: str | None) -> None:
         """Keep a row, with what splits and repeats are found by. The rest is understood when it is drawn."""

@@ -13,6 +13,7 @@ from verigrad.text.evaluation.scores import (
     accuracy,
     clear_direction,
     clear_losses,
+    greedy_rows,
     is_well_formed,
     paired_gain,
     tallies_by,
@@ -179,9 +180,11 @@ def _cut_off(run: Evidence) -> Iterator[Finding]:
 
 
 def _episodes(run: Evidence) -> Iterator[Finding]:
-    if not (played(run.before) and played(run.after)):
+    # The greedy ones, as in the report's table of episodes.
+    episodes = [played(greedy_rows(answers)) for answers in (run.before, run.after)]
+    if not all(episodes):
         return
-    before, after = (describe_episodes(played(answers)) for answers in (run.before, run.after))
+    before, after = map(describe_episodes, episodes)
     failures, samples = (sum(row.get(key) or 0 for row in run.metrics) for key in ("environment_failures", "samples"))
     if failures:
         yield Finding(
