@@ -47,7 +47,7 @@ def two_rows(name, **changes):
         ("rollouts", {"completion_ids": [7, -100]}, "row 1: completion_ids"),
         ("rollouts", {"stop_reason": "bored"}, "stop_reason"),
         ("rollouts", {"completion": None}, "completion"),
-        ("rollouts", {"sample": 0}, "unique"),
+        ("rollouts", {"sample": 0}, "must be unique, but several rows have .*'round': 1, 'group': 0, 'sample': 0"),
         ("verdicts", {"reward": None}, "row 1: reward may be null only when"),
         ("verdicts", {"status": "error"}, "row 1: an answer whose status is error or timeout must not be correct"),
         ("verdicts", {"reward": math.nan}, "row 1: reward must be finite"),
@@ -56,8 +56,21 @@ def two_rows(name, **changes):
 )
 def test_a_bad_row_is_refused_with_its_file_and_cause(name, changes, words):
     check_table(name, two_rows(name), "here.parquet")
-    with pytest.raises(TableError, match=rf"^here\.parquet: the {name} table fails its schema: .*{words}"):
+    with pytest.raises(TableError, match=rf"^here\.parquet: the {name} table fails its schema: .*{words}") as refused:
         check_table(name, two_rows(name, **changes), "here.parquet")
+    assert "Traceback" not in str(refused.value)
+
+
+def test_a_table_that_has_passed_vouches_for_no_other():
+    table = two_rows("verdicts")
+    check_table("verdicts", table, "here")
+    names = [{"status": "feedback", "feedback": "status"}.get(name, name) for name in table.column_names]
+    with pytest.raises(TableError, match="status must be"):
+        check_table("verdicts", table.rename_columns(names), "here")
+    # A refusal is not remembered as a pass either.
+    for repeated in 2 * [pa.concat_tables([table, table]), pa.concat_tables([table, table.slice(1)])]:
+        with pytest.raises(TableError, match="must be unique"):
+            check_table("verdicts", repeated, "here")
 
 
 @pytest.mark.parametrize(

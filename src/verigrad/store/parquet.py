@@ -42,7 +42,8 @@ def _checked(name: str, table: pa.Table, path: Path) -> pa.Table:
 
 def read_as_stored(path: Path) -> pa.Table:
     try:
-        table = pq.ParquetFile(path, page_checksum_verification=True).read()
+        # These tables are small, so handing their columns to threads costs more than reading them.
+        table = pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False).read(use_threads=False)
     except FileNotFoundError as error:
         raise TableError(f"{path}: is missing. {_RESTORE}") from error
     except (OSError, ValueError, pa.ArrowException) as error:

@@ -1,6 +1,7 @@
 """Check a table: Arrow compares its columns and types, and pandera its values."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
@@ -39,6 +40,8 @@ _UNIQUE_IN_CONTROL = _UNIQUE | {
     "verdicts": ["round", "group", "episode"],
     "evaluation": ["round", "policy", "task_id", "attack", "radius"],
 }
+# The hashes of the tables whose values have passed. A run reads most of its tables many times.
+_passed: set[bytes] = set()
 
 
 def _each_entry(table: pa.Table, column: str, holds: Callable[[Any], Any]) -> pa.Array:
@@ -52,6 +55,8 @@ def _each_entry(table: pa.Table, column: str, holds: Callable[[Any], Any]) -> pa
 def _rules(table: pa.Table) -> Iterator[tuple[str, Any]]:
     """Each rule that applies to these columns, with false for each row that breaks it."""
     for field, cells in zip(table.schema, table.columns, strict=True):
+        if cells.null_count == len(cells):
+            continue
         name = field.name
         if pa.types.is_floating(field.type):
             yield f"{name} must be finite", pc.is_finite(cells)
@@ -64,16 +69,17 @@ def _rules(table: pa.Table) -> Iterator[tuple[str, Any]]:
                 f"{name} must hold one or more token ids",
                 _each_entry(table, name, lambda ids: pc.greater_equal(ids, 0)),
             )
-    if "sampler_logprobs" in table.column_names:
+    names = table.column_names
+    if "sampler_logprobs" in names:
         valid = _each_entry(table, "sampler_logprobs", lambda each: pc.and_(pc.is_finite(each), pc.less_equal(each, 0)))
         yield "sampler_logprobs must be finite and at most 0", valid
         yield from _rules_of_lengths(table)
-    if "pair" in table.column_names:
+    if "pair" in names:
         yield (
             "a row with a pair must have an advantage",
             pc.or_(pc.is_null(table["pair"]), pc.is_valid(table["advantage"])),
         )
-    if "status" in table.column_names:
+    if "status" in names:
         failed = pc.is_in(table["status"], pa.array(FAILURES))
         yield "reward may be null only when status is error or timeout", pc.or_(pc.is_valid(table["reward"]), failed)
         yield (
@@ -96,25 +102,34 @@ def _rules_of_lengths(table: pa.Table) -> Iterator[tuple[str, Any]]:
     yield rule, pc.equal(logprobs, pc.subtract(ids, others))
 
 
-def _keeps_rules(data: pandera.PyArrowData) -> bool:
-    for description, kept in _rules(data.table):
-        row = pc.index(kept, False).as_py()
-        if row >= 0:
-            raise ValueError(f"row {row}: {description}")
+def _keeps_rules(table: pa.Table, keys: list[str] | None) -> bool:
+    for description, kept in _rules(table):
+        if not pc.all(kept, min_count=0).as_py():
+            raise ValueError(f"row {pc.index(kept, False).as_py()}: {description}")
+    if keys:
+        _refuse_repeated_keys(table, keys)
     return True
+
+
+def _refuse_repeated_keys(table: pa.Table, keys: list[str]) -> None:
+    """Pandera's own `unique` takes longer than all the other rules together."""
+    counts = table.select(keys).group_by(keys, use_threads=False).aggregate([([], "count_all")])
+    if len(counts) < len(table):
+        repeated = counts.filter(pc.greater(counts["count_all"], 1)).select(keys).slice(0, 1).to_pylist()[0]
+        raise ValueError(f"{', '.join(keys)} must be unique, but several rows have {repeated}")
 
 
 @functools.cache
 def schema_for(name: str, kind: KindName) -> pandera.DataFrameSchema:
-    """Its checks are of the whole table, since pandera does not look inside lists, and is slow a column."""
-    unique = (_UNIQUE_IN_CONTROL if kind == "control" else _UNIQUE).get(name)
-    return pandera.DataFrameSchema(checks=pandera.Check(_keeps_rules), unique=unique, name=name)
+    """It has one check, of the whole table, since pandera does not look inside lists, and is slow a check."""
+    keys = (_UNIQUE_IN_CONTROL if kind == "control" else _UNIQUE).get(name)
+    return pandera.DataFrameSchema(checks=pandera.Check(lambda data: _keeps_rules(data.table, keys)), name=name)
 
 
 def _fault_of_form(name: str, table: pa.Table) -> str | None:
     kind = kind_of(table)
-    columns = columns_of(name, kind)
-    if missing := [column for column in columns if column not in table.column_names]:
+    columns, present = columns_of(name, kind), set(table.column_names)
+    if missing := [column for column in columns if column not in present]:
         return f"column '{missing[0]}' is missing"
     for field, values in zip(table.schema, table.columns, strict=True):
         wanted = columns.get(field.name, pa.float64() if name in OPEN_TABLES else None)
@@ -127,12 +142,25 @@ def _fault_of_form(name: str, table: pa.Table) -> str | None:
     return None
 
 
+def _hash_of(name: str, table: pa.Table) -> bytes:
+    """Hash all that the rules depend on, given that the columns are of the right types."""
+    hashed = hashlib.sha256(repr((name, kind_of(table), table.column_names)).encode())
+    for batch in table.to_batches():
+        hashed.update(batch.serialize())
+    return hashed.digest()
+
+
 def check_table(name: str, table: pa.Table, place: object) -> pa.Table:
     if fault := _fault_of_form(name, table):
         raise TableError(f"{place}: the {name} table fails its schema: {fault}")
+    hashed = _hash_of(name, table)
+    if hashed in _passed:
+        return table
     try:
         schema_for(name, kind_of(table)).validate(table)
-    except (pandera.errors.SchemaError, pandera.errors.SchemaErrors) as error:
-        cause = " ".join(str(error).split())[:400]
+    except pandera.errors.SchemaError as error:
+        # Pandera's own message has a traceback in it.
+        cause = error.__cause__ or error
         raise TableError(f"{place}: the {name} table fails its schema: {cause}") from error
+    _passed.add(hashed)
     return table

@@ -274,9 +274,10 @@ def as_first_stored(tasks: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 def with_later_columns(name: str, table: pa.Table) -> pa.Table:
     """A stored table with the nullable columns that it lacks, each in its place. Most are left empty."""
-    kind = kind_of(table)
-    for index, field in enumerate(arrow_schema(name, kind)):
-        if field.name not in table.column_names and field.name in NULLABLE[kind]:
+    kind, present = kind_of(table), set(table.column_names)
+    for index, (column, data_type) in enumerate(columns_of(name, kind).items()):
+        if column not in present and column in NULLABLE[kind]:
+            field = pa.field(column, data_type)
             table = table.add_column(min(index, table.num_columns), field, _filling(field, table))
     return table
 
