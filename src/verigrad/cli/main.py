@@ -1,6 +1,8 @@
 """The commands, their options and the exit status. Each imports what it needs itself, so that `--help` is instant."""
 
+import atexit
 import contextlib
+import gc
 import os
 import sys
 from enum import StrEnum
@@ -308,6 +310,8 @@ def step(name: Annotated[StepName, typer.Argument()]) -> None:
 
 def main() -> None:
     turn_off_telemetry()
+    # Python's last garbage collections would spend a second on the objects of torch and transformers.
+    atexit.register(gc.freeze)
     try:
         app(prog_name="verigrad")
     except (InputError, RunError, OSError) as error:

@@ -1,5 +1,7 @@
 """The process of a Prefect server. `server.py` starts it with the number of a listening socket, and its kind."""
 
+import atexit
+import gc
 import socket
 import sys
 
@@ -38,6 +40,8 @@ def _is_from_foreign_page(headers: Headers) -> bool:
 
 
 def main() -> None:
+    # Whoever stops the server waits for it, and Python's last garbage collections are slow.
+    atexit.register(gc.freeze)
     descriptor, kind = sys.argv[1:]
     # A temporary server has no UI and no scheduler.
     app = create_app(ephemeral=kind == "temporary")
