@@ -6,13 +6,17 @@ VLLM := .venv-vllm/.installed
 # The GPU targets install nothing. docs/gpus.md lists the few packages that they need.
 BARE_PYTHON := PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: install vllm run test test-slow test-vllm test-gpu lint bench bench-gpu
+.PHONY: install bytecode vllm run test test-slow test-vllm test-gpu lint bench bench-gpu
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt scripts/install.sh scripts/cpu-torch.sh
 	PYTHON="$(PYTHON)" bash scripts/install.sh
 	touch $@
+
+# Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the source again.
+bytecode: install
+	$(BIN)/python -m compileall -q src
 
 vllm: $(VLLM)
 
@@ -24,14 +28,14 @@ $(VLLM): pyproject.toml scripts/install-vllm.sh scripts/vllm-kernels.mk
 run: install
 	$(BIN)/verigrad run quickstart $(ARGS)
 
-test: install
+test: bytecode
 	$(PYTEST) -m "not slow and not vllm" $(ARGS)
 
 # Learning on the real model, faults, signals, two ranks, workers, DVC, installs and the tutorial.
-test-slow: install
+test-slow: bytecode
 	$(PYTEST) -m slow $(ARGS)
 
-test-vllm: install vllm
+test-vllm: bytecode vllm
 	$(PYTEST) -m vllm $(ARGS)
 
 test-gpu:

@@ -6,7 +6,7 @@ It runs no CUDA kernel, so it says nothing about their speed or their rounding.
 
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -17,7 +17,6 @@ import torch
 from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import _allowed_determinism_checks_to_fns
 
 _CUDA = torch.device("cuda", 0)
@@ -63,6 +62,17 @@ def _is_on_gpu(value: Any) -> bool:
         return isinstance(value, torch.Tensor) and hasattr(value.untyped_storage(), "on_gpu")
 
 
+def _tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    """An operation's arguments and results nest only in lists and tuples, and torch's `tree_leaves` is slow."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _tensors_in(value)
+    return found
+
+
 class _Operations(TorchDispatchMode):
     def __init__(self, usage: Usage) -> None:
         super().__init__()
@@ -92,7 +102,7 @@ class _Operations(TorchDispatchMode):
             self.is_paused = before
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        tensors = _tensors_in((*args, *(kwargs or {}).values()))
         if self.is_paused or not any(map(_is_on_gpu, tensors)):
             return operation(*args, **kwargs or {})
         kind, on_host = operation.overloadpacket, [each for each in tensors if each.dim() and not _is_on_gpu(each)]
@@ -111,9 +121,8 @@ class _Operations(TorchDispatchMode):
         started = time.perf_counter()
         result = operation(*args, **kwargs or {})
         self.usage.device_seconds += time.perf_counter() - started
-        for each in () if kind in _ACROSS_DEVICES else tree_leaves(result):
-            if isinstance(each, torch.Tensor):
-                self.place(each)
+        for each in () if kind in _ACROSS_DEVICES else _tensors_in([result]):
+            self.place(each)
         return result
 
 

@@ -179,6 +179,11 @@ def test_good_form_does_not_lift_a_failure_above_a_wrong_answer():
     assert [each.reward for each in verdicts] == [-3, -3]
 
 
+class ServerForManyCalls(ThreadingHTTPServer):
+    # The default is 5, and a connection beyond that is tried again only after a second.
+    request_queue_size = 128
+
+
 class JudgeServer:
     """Passes a completion that holds the answer. It fails with a 500 on "poison"."""
 
@@ -198,7 +203,7 @@ class JudgeServer:
             def log_message(self, *_):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
+        self._server = ServerForManyCalls(("127.0.0.1", self.port), Handler)
         self.port = self._server.server_port
         Path("url").write_text(f"http://127.0.0.1:{self.port}")
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
