@@ -10,9 +10,11 @@ import sys
 import pytest
 
 from verigrad.problems import FAMILIES, VERIFIERS
+from verigrad.util.garbage import collect_garbage_less_often
 from verigrad.util.telemetry import turn_off_telemetry
 
 turn_off_telemetry()
+collect_garbage_less_often()
 # A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -25,6 +25,23 @@ PLAIN = TEXT_STAGES
 STATEFUL = {"ema": {"enabled": True}, "training": {"epochs": 2}}
 
 
+@pytest.fixture(scope="module")
+def unbroken_runs():
+    return {}
+
+
+@pytest.fixture
+def unbroken(run, unbroken_runs):
+    """A finished run to compare with. These tests share it, so none may change it or patch what it does."""
+
+    def unbroken(**changes):
+        if (key := repr(changes)) not in unbroken_runs:
+            unbroken_runs[key] = run(f"unbroken {len(unbroken_runs)}", **changes)
+        return unbroken_runs[key]
+
+    return unbroken
+
+
 @pytest.mark.parametrize("prompts", [5, 4])
 def test_a_run_killed_after_each_round_in_turn_ends_as_an_unbroken_one(run, prompts):
     settings = {
@@ -75,7 +92,7 @@ def flip_a_bit(path):
 
 @pytest.mark.parametrize("damage", [cut_short, flip_a_bit])
 @pytest.mark.parametrize("damaged", [1, 2], ids=["the newest", "all"])
-def test_a_damaged_checkpoint_is_named_and_costs_no_round(run, tmp_path, caplog, damage, damaged):
+def test_a_damaged_checkpoint_is_named_and_costs_no_round(run, unbroken, tmp_path, caplog, damage, damaged):
     with pytest.raises(Killed):
         run(stages=counting_rollouts([], kill_after=3), rounds=4, **STATEFUL)
     for path in sorted((tmp_path / "run/.work/checkpoints").iterdir())[-damaged:]:
@@ -85,7 +102,7 @@ def test_a_damaged_checkpoint_is_named_and_costs_no_round(run, tmp_path, caplog,
     assert "0000003.safetensors: the checkpoint is damaged" in caplog.text
     assert "not exactly" not in caplog.text
     assert rolled_out == [4]
-    assert files_of(resumed.folder.path) == files_of(run("unbroken", rounds=4, **STATEFUL).folder.path)
+    assert files_of(resumed.folder.path) == files_of(unbroken(rounds=4, **STATEFUL).folder.path)
 
 
 def test_a_rebuild_that_does_not_match_the_stored_rounds_says_so(run, caplog, monkeypatch):
@@ -111,14 +128,14 @@ def test_old_checkpoints_are_pruned(run):
 
 
 @pytest.mark.parametrize("keep_checkpoints", [True, False], ids=["in place", "after dvc pull"])
-def test_raising_rounds_extends_a_finished_run(run, keep_checkpoints):
+def test_raising_rounds_extends_a_finished_run(run, unbroken, keep_checkpoints):
     short = run(rounds=2, **STATEFUL)
     if not keep_checkpoints:
         shutil.rmtree(short.folder.work)
     rolled_out = []
     extended = run(stages=counting_rollouts(rolled_out), rounds=4, **STATEFUL)
     assert rolled_out == [3, 4]
-    assert files_of(extended.folder.path) == files_of(run("unbroken", rounds=4, **STATEFUL).folder.path)
+    assert files_of(extended.folder.path) == files_of(unbroken(rounds=4, **STATEFUL).folder.path)
 
 
 def test_the_validation_that_ended_a_run_does_not_count_towards_a_plateau(run):
@@ -171,19 +188,18 @@ def checkout(saved, folder):
 
 
 @pytest.mark.parametrize("locked", [{"rounds": 2}, {"seed": 1}], ids=["an extension", "other settings"])
-def test_finished_rounds_outlast_a_checkout(run, model_folder, tmp_path, locked):
+def test_finished_rounds_outlast_a_checkout(run, unbroken, model_folder, tmp_path, locked):
     saved, rolled_out = shutil.copytree(run(**locked).folder.path, tmp_path / "saved"), []
     with pytest.raises(Killed):
         as_dvc_does(model_folder, tmp_path / "run", counting_rollouts([], kill_after=3), rounds=4)
     checkout(saved, tmp_path / "run")
     resumed = as_dvc_does(model_folder, tmp_path / "run", counting_rollouts(rolled_out), rounds=4)
-    unbroken = run("unbroken", rounds=4)
     assert rolled_out == [4]
-    assert files_of(resumed.folder.rounds) == files_of(unbroken.folder.rounds)
-    assert adapter_bytes(resumed) == adapter_bytes(unbroken)
+    assert files_of(resumed.folder.rounds) == files_of(unbroken(rounds=4).folder.rounds)
+    assert adapter_bytes(resumed) == adapter_bytes(unbroken(rounds=4))
 
 
-def test_a_checkout_under_a_running_job_is_named_and_costs_no_round(run, tmp_path):
+def test_a_checkout_under_a_running_job_is_named_and_costs_no_round(run, unbroken, tmp_path):
     saved = shutil.copytree(run(rounds=2).folder.path, tmp_path / "saved")
 
     def generate_tasks(runtime, number, draw):
@@ -194,7 +210,7 @@ def test_a_checkout_under_a_running_job_is_named_and_costs_no_round(run, tmp_pat
     with pytest.raises(RunError, match="replaced files here during the run"):
         run(stages=replace(TEXT_STAGES, generate_tasks=generate_tasks), rounds=4)
     resumed = run(stages=counting_rollouts([], kill_after=0), rounds=4)
-    assert files_of(resumed.folder.path) == files_of(run("unbroken", rounds=4).folder.path)
+    assert files_of(resumed.folder.path) == files_of(unbroken(rounds=4).folder.path)
 
 
 def test_a_resume_after_an_input_file_changed_is_refused(run, model_folder, tmp_path):

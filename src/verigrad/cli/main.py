@@ -1,8 +1,6 @@
 """The commands, their options and the exit status. Each imports what it needs itself, so that `--help` is instant."""
 
-import atexit
 import contextlib
-import gc
 import os
 import sys
 from enum import StrEnum
@@ -14,6 +12,7 @@ import typer
 from verigrad import __version__
 from verigrad.types import Split
 from verigrad.util.errors import InputError, RunError, stop_like_ctrl_c, stopping_cleanly
+from verigrad.util.garbage import collect_garbage_less_often
 from verigrad.util.telemetry import turn_off_telemetry
 
 StepName = Literal["plan", "tasks", "baseline", "train", "evaluate", "report"]
@@ -310,8 +309,7 @@ def step(name: Annotated[StepName, typer.Argument()]) -> None:
 
 def main() -> None:
     turn_off_telemetry()
-    # Python's last garbage collections would spend a second on the objects of torch and transformers.
-    atexit.register(gc.freeze)
+    collect_garbage_less_often()
     try:
         app(prog_name="verigrad")
     except (InputError, RunError, OSError) as error:

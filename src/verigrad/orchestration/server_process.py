@@ -1,7 +1,5 @@
 """The process of a Prefect server. `server.py` starts it with the number of a listening socket, and its kind."""
 
-import atexit
-import gc
 import socket
 import sys
 
@@ -12,6 +10,8 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
+
+from verigrad.util.garbage import collect_garbage_less_often
 
 # A page can point its own name at 127.0.0.1, and would then count as the server's own. Any port goes, for tunnels.
 _OWN_HOSTS = ["127.0.0.1", "localhost", "[::1]"]
@@ -40,8 +40,7 @@ def _is_from_foreign_page(headers: Headers) -> bool:
 
 
 def main() -> None:
-    # Whoever stops the server waits for it, and Python's last garbage collections are slow.
-    atexit.register(gc.freeze)
+    collect_garbage_less_often()
     descriptor, kind = sys.argv[1:]
     # A temporary server has no UI and no scheduler.
     app = create_app(ephemeral=kind == "temporary")
