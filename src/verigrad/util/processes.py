@@ -79,6 +79,11 @@ def owner_environment() -> dict[str, str]:
     return {_OWNER: str(os.getpid())}
 
 
+def has_owner() -> bool:
+    """Whether this process has an `owner_environment` that `end_with_owner` has not yet taken."""
+    return _OWNER in os.environ
+
+
 def end_with_owner() -> None:
     """Watch the process that gave this one its `owner_environment`, if any did."""
     if owner := os.environ.pop(_OWNER, None):
