@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from verigrad.model.fast.compiled import CompiledSteps
+from verigrad.model.fast.compiled import CompiledModel
 from verigrad.model.fast.lean_modules import product
+from verigrad.model.policy import Policy
 
 
 def weight_counts(model: Any) -> tuple[int, int]:
@@ -22,22 +23,30 @@ class OperationCounter:
     def __init__(self, model: Any) -> None:
         self.total, self._weights = 0, weight_counts(model)
         model.register_forward_pre_hook(self._count, with_kwargs=True)
-        # Compiled steps do not go through the model.
-        run = CompiledSteps.run
+        # Compiled passes do not go through the model.
+        forward, predict, predictions = CompiledModel.forward, CompiledModel.predict, Policy.predict
 
-        def counted(*arguments: Any) -> torch.Tensor:
-            logits = run(*arguments)
-            self.total += 2 * len(logits) * sum(self._weights)
-            return logits
+        def counted_forward(own: CompiledModel, rows: Any, embeddings: torch.Tensor, *, keeps: bool = False) -> Any:
+            self.total += 2 * (1 + keeps) * len(embeddings) * self._weights[0]
+            return forward(own, rows, embeddings, keeps=keeps)
 
-        CompiledSteps.run = counted  # type: ignore[method-assign,assignment]
+        def counted_predict(own: CompiledModel, states: torch.Tensor, logits: torch.Tensor) -> None:
+            self.total += 2 * len(states) * self._weights[1]
+            predict(own, states, logits)
+
+        def counted_predictions(policy: Policy, rows: Any) -> Any:
+            found = predictions(policy, rows)
+            self.total += 2 * (1 + torch.is_grad_enabled()) * len(found.states) * self._weights[1]
+            return found
+
+        CompiledModel.forward, CompiledModel.predict = counted_forward, counted_predict  # type: ignore[method-assign,assignment]
+        Policy.predict = counted_predictions  # type: ignore[method-assign,assignment]
 
     def _count(self, _: Any, __: Any, inputs: dict[str, Any]) -> None:
-        tokens = inputs["input_ids"].numel()
-        predicted = len(inputs["logits_to_keep"]) if torch.is_tensor(inputs.get("logits_to_keep")) else tokens
         # Frozen weights have no gradient, so the backward pass is one more product and not two.
-        passes = 2 if torch.is_grad_enabled() else 1
-        self.total += 2 * passes * (tokens * self._weights[0] + predicted * self._weights[1])
+        self.total += 2 * (1 + torch.is_grad_enabled()) * inputs["input_ids"].numel() * self._weights[0]
+        if torch.is_inference_mode_enabled():
+            self.total += 2 * len(inputs["logits_to_keep"]) * self._weights[1]
 
 
 @torch.no_grad()

@@ -28,7 +28,7 @@ _PROMPT = tuple(range(64))
 
 
 def time_arithmetic(policy: Policy, usage: Usage) -> None:
-    """On the CPU, that is the compiled decoding step, and the model's forward and backward passes."""
+    """On the CPU, that is the model's forward and backward passes, in C or in torch."""
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -38,7 +38,12 @@ def time_arithmetic(policy: Policy, usage: Usage) -> None:
 
         return call
 
-    parts = (policy.model, "forward"), (torch.autograd, "backward"), (compiled.library(), "decode_step")
+    parts = (
+        (policy.model, "forward"),
+        (torch.autograd, "backward"),
+        (compiled.library(), "forward"),
+        (compiled.library(), "predict"),
+    )
     for owner, name in parts:
         setattr(owner, name, timed(getattr(owner, name)))
 

@@ -63,7 +63,7 @@ def plan_of(model_folder):
 @pytest.mark.parametrize(
     ("edited", "changed"),
     [
-        ("model/fast/decode_step.c", ["training_code"]),
+        ("model/fast/kernels/attention.h", ["training_code"]),
         ("config/schema.py", ["training_code"]),
         ("new_package/new.py", ["training_code"]),
         ("problems/family.py", ["task_code"]),

@@ -1,4 +1,4 @@
-"""Decoding in C against the model's own forward pass."""
+"""Decoding and training in C, against the model's own passes."""
 
 import copy
 import platform
@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import torch
+from gradients import GRPO, gradient, make_step
 from tiny import (
     BY_LENGTH,
     VOCABULARY,
@@ -18,14 +19,16 @@ from tiny import (
     make_model,
     policy_for,
     relative_gap,
+    take_gradient,
     with_uneven_norms_and_biases,
 )
 
 from verigrad.algorithms.embedding_attack import ShiftedPrompts
 from verigrad.config.text_settings import Lora
 from verigrad.model.build import make_policy
-from verigrad.model.fast import compiled
+from verigrad.model.fast import compiled, compiled_steps
 from verigrad.model.sampler import Limits, LocalSampler, Request
+from verigrad.types import Exchange
 from verigrad.util.errors import DivergedError
 
 pytestmark = pytest.mark.skipif(
@@ -51,7 +54,9 @@ def rows_of(count):
 def decode(policy, prompts, steps=3):
     """Each row's text and its next logits after every step. Some rows stay equal, and some finish early."""
     decoder, texts, found = policy.decoder(64), [list(prompt) for prompt in prompts], []
-    running = decoder.add(dict(enumerate(prompts))).index_of_row.keys()
+    logits, index_of_row = decoder.add(dict(enumerate(prompts)))
+    found += [(list(prompts[row]), logits[index]) for row, index in index_of_row.items()]
+    running = index_of_row.keys()
     for step in range(steps):
         tokens = {row: 3 + row % 97 + step for row in range(len(texts)) if row % 5 != 4 or step == 0}
         decoder.drop(running - tokens.keys())
@@ -68,6 +73,32 @@ def largest_gap(policy, plain, prompts):
     assert policy.compiled
     found = decode(policy, prompts)
     return max(relative_gap(logits, plain.model(torch.tensor([text])).logits[0, -1]) for text, logits in found)
+
+
+def on_all_layers(tokenizer, model, rank, **options):
+    """A policy on the fast path and one on the plain, with the same adapter, which is not zero."""
+    lora = Lora(rank=rank, targets=[f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")])
+    both = [make_policy(copy.deepcopy(model), tokenizer, lora, seed=0, fast=fast, **options) for fast in (True, False)]
+    torch.manual_seed(0)
+    weights = {name: values + 0.01 * torch.randn_like(values) for name, values in both[0].weights().items()}
+    for policy in both:
+        policy.load_weights(weights)
+    return both
+
+
+def gradient_gap(policy, plain, algorithm=GRPO, **options):
+    assert policy.compiled
+    step = make_step(plain)
+    found, _ = gradient(policy, step, algorithm, **options)
+    expected, _ = gradient(plain, step, algorithm, fast=False)
+    return relative_gap(found, expected)
+
+
+@pytest.fixture
+def backward_passes(monkeypatch):
+    made, backward = [], compiled.CompiledModel.backward
+    monkeypatch.setattr(compiled.CompiledModel, "backward", lambda *given: made.append(1) or backward(*given))
+    return made
 
 
 @pytest.fixture
@@ -90,6 +121,7 @@ def rebuilt():
 def test_each_architecture_gives_its_own_logits(tokenizer, kind, settings):
     policy, plain = (policy_for(wide_model(kind, **settings), tokenizer, fast=fast) for fast in (True, False))
     assert largest_gap(policy, plain, rows_of(5)) < 1e-5
+    assert gradient_gap(policy, plain) < 1e-5
 
 
 @pytest.mark.parametrize("flags", [(), ("-mno-avx512f",), ("-mno-avx",)], ids=["native", "8 lanes", "4 lanes"])
@@ -100,6 +132,20 @@ def test_any_number_of_rows_at_any_width_of_vector(tokenizer, monkeypatch, rebui
     policy, plain = (policy_for(wide_model(), tokenizer, fast=fast) for fast in (True, False))
     for count in (1, 21, 110):
         assert largest_gap(policy, plain, rows_of(count)) < 1e-5
+    # With 4 lanes, the heads that share their keys take two turns.
+    for heads in ({}, {"num_attention_heads": 5, "num_key_value_heads": 1}):
+        assert gradient_gap(*on_all_layers(tokenizer, wide_model("qwen3", **heads), rank=3)) < 1e-5
+
+
+@pytest.mark.parametrize("settings", [{}, {"head_dim": 64, "num_key_value_heads": 4}])
+def test_long_prompts_that_part_at_any_place(tokenizer, settings):
+    policy, plain = (policy_for(wide_model(**settings), tokenizer, fast=fast) for fast in (True, False))
+    rng, prompts = random.Random(0), [[]]
+    for _ in range(30):
+        earlier = rng.choice(prompts)
+        stem = earlier[: rng.choice([len(earlier), rng.randint(0, len(earlier))])][:150]
+        prompts.append(stem + rng.choices(range(3, VOCABULARY), k=rng.choice([1, 1, 2, 9, 70])))
+    assert largest_gap(policy, plain, sorted(prompts[1:])) < 1e-5
 
 
 def test_scores_and_gates_far_past_the_limits_of_the_exponential(tokenizer):
@@ -126,6 +172,56 @@ def test_stand_in_weights_are_used_and_then_left(tokenizer, adapter):
         with plain.using(others):
             assert largest_gap(policy, plain, rows_of(3)) < 1e-5
     assert largest_gap(policy, plain, rows_of(3)) < 1e-5
+
+
+@pytest.mark.parametrize(("rank", "budget", "passes"), [(1, 10_000, 1), (9, 6, 9), (300, 130, 2)])
+def test_the_gradient_however_the_step_is_cut(tokenizer, backward_passes, rank, budget, passes):
+    # The smallest budget has each prompt run once, for several micro-batches.
+    assert gradient_gap(*on_all_layers(tokenizer, wide_model(), rank), budget=budget) < 1e-5
+    assert len(backward_passes) >= passes
+
+
+def test_passes_that_are_alive_together_do_not_share_recycled_memory(tokenizer):
+    found = []
+    for policy in on_all_layers(tokenizer, wide_model(), 4):
+        policy.score([Exchange(range(5, 90), [9, 10])], 1.0).logprobs.sum().backward()
+        for memory in compiled._spare:
+            memory.fill_(torch.nan)
+        first, second = (policy.score([Exchange(range(start, 30), [9, 10])], 1.0).logprobs for start in (5, 6))
+        first.sum().backward(retain_graph=True)
+        (first * second).sum().backward()
+        found.append(take_gradient(policy))
+    assert relative_gap(*found) < 1e-5
+
+
+def test_the_gradient_of_an_entropy_bonus(tokenizer):
+    assert gradient_gap(*on_all_layers(tokenizer, wide_model(), 4), GRPO | {"entropy_coef": 0.1}) < 1e-5
+
+
+def test_the_number_of_threads_changes_no_bit_of_the_layers_gradient(tokenizer, monkeypatch):
+    policy, _ = on_all_layers(tokenizer, wide_model(), 4)
+    step, found = make_step(policy), []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        found.append(gradient(policy, step, GRPO)[0])
+    assert torch.equal(*found)
+
+
+def test_checkpointed_activations_and_trained_base_weights_leave_the_gradient_to_torch(tokenizer, backward_passes):
+    assert gradient_gap(*on_all_layers(tokenizer, wide_model(), 4, checkpointing=True)) < 1e-5
+    whole = (make_policy(wide_model(), tokenizer, Lora(enabled=False), seed=0, fast=fast) for fast in (True, False))
+    assert gradient_gap(*whole) < 1e-5
+    assert not backward_passes
+
+
+def test_the_gradient_in_a_prompts_shift(tokenizer):
+    found = []
+    for policy in on_all_layers(tokenizer, wide_model(), 4):
+        shiftable, shift = ShiftedPrompts(policy, {(5, 6, 7, 8): 1}), torch.arange(3 * 260.0).sin().view(3, 260) / 10
+        with shiftable.shifted_by(shift.requires_grad_()):
+            scores = policy.score([Exchange(shiftable.ids[5, 6, 7, 8], [9, 10])], 1.0)
+        found.append(torch.autograd.grad(scores.logprobs.sum(), shift)[0])
+    assert relative_gap(*found) < 1e-5
 
 
 def test_a_shifted_prompt_is_answered_as_on_the_plain_path(tokenizer):
@@ -192,7 +288,7 @@ def test_without_a_compiler_torch_decodes(tokenizer, monkeypatch, tmp_path, capl
         monkeypatch.setattr(compiled, "_FLAGS", (cause,))
     policy = policy_for(wide_model(), tokenizer)
     assert cause in caplog.text
-    ((text, logits),) = decode(policy, [[5, 6]], steps=1)
+    _, (text, logits) = decode(policy, [[5, 6]], steps=1)
     assert relative_gap(logits, policy.model(torch.tensor([text])).logits[0, -1]) < 1e-5
 
 
@@ -215,8 +311,8 @@ def test_a_resume_with_other_rounding_says_so(model, tmp_path, monkeypatch, capl
 
 
 def test_a_run_resumes_to_the_same_bytes(model, tmp_path, monkeypatch, caplog):
-    steps, run = [], compiled.CompiledSteps.run
-    monkeypatch.setattr(compiled.CompiledSteps, "run", lambda *given: steps.append(1) or run(*given))
+    steps, run = [], compiled_steps.CompiledSteps.run
+    monkeypatch.setattr(compiled_steps.CompiledSteps, "run", lambda *given: steps.append(1) or run(*given))
     make_job(model, tmp_path / "whole", **BY_LENGTH).run()
     with pytest.raises(Killed):
         make_job(model, tmp_path / "broken", counting_rollouts([], kill_after=1), **BY_LENGTH).run()
@@ -238,7 +334,7 @@ def test_packed_weights_change_no_bit_and_are_used_only_if_exact(tokenizer, monk
     for policy, outcomes in ((rounded, {1}), (unrounded, {0})):
         found = []
         for steps_before in (100, 1):
-            monkeypatch.setattr(compiled, "_STEPS_BEFORE_PACKING", steps_before)
+            monkeypatch.setattr(compiled_steps, "_STEPS_BEFORE_PACKING", steps_before)
             were_exact.clear()
             found.append(torch.stack([logits for _, logits in decode(policy, rows_of(8))]))
         assert set(were_exact) == outcomes

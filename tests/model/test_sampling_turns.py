@@ -9,7 +9,7 @@ from tiny import EOS, WIDE, fix_next_token_probabilities, make_model, policy_for
 from turns import EXAMPLES, PROMPTS, assert_same_episodes, play
 
 from verigrad.model.budgets import batch_tokens
-from verigrad.model.fast.compiled import CompiledSteps
+from verigrad.model.fast.compiled import CompiledModel
 from verigrad.model.placement import Placement
 from verigrad.model.sampler import Limits, LocalSampler, Request
 from verigrad.text.settings import TextPipeline
@@ -127,9 +127,9 @@ def test_running_out_of_memory_in_a_later_turn_gives_the_same_episodes(policy, a
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="It takes a C compiler.")
 def test_the_compiled_decoder_goes_on_from_kept_rows_and_packs_once(tokenizer, monkeypatch):
-    policy, packed, pack = policy_for(make_model(**WIDE, head_dim=16), tokenizer), [], CompiledSteps._pack
+    policy, packed, pack = policy_for(make_model(**WIDE, head_dim=16), tokenizer), [], CompiledModel.pack
     assert policy.compiled
-    monkeypatch.setattr(CompiledSteps, "_pack", lambda steps: packed.append(pack(steps)))
+    monkeypatch.setattr(CompiledModel, "pack", lambda steps: packed.append(pack(steps)))
     played = {"size": 2, "prompts": PROMPTS[:1], "limits": Limits(20, 20)}
     episodes = play(LocalSampler(policy, 10_000), **played)
     assert len(packed) == 1

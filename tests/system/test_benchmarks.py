@@ -67,8 +67,8 @@ def test_the_long_answer_benchmark_measures_both_devices():
 
 @pytest.mark.slow
 def test_the_benchmark_of_many_turns_counts_the_arithmetic():
-    result = last_line("many_turns.py", "--size", "tiny", "--turns", 1, 3, "--groups", 1, "--repeats", 1)
-    assert result["many"]["gigaflop"] > result["few"]["gigaflop"] > 0
+    result = last_line("many_turns.py", "--size", "tiny", "--turns", 1, 3, "--groups", 1)
+    assert result["many"]["round_gigaflop"] > result["few"]["round_gigaflop"] > 0
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,9 @@ _TOKENS_FOR_SCALE = 4096
 class ShiftedPrompts:
     def __init__(self, policy: Policy, starts: Mapping[Prompt, int]) -> None:
         """Give new ids to each prompt from its start to its end. A shift is [positions, width], in this order."""
-        self._model = policy.model
+        self._embeddings = policy.model.get_input_embeddings()
+        # Some models use the ids for more than their embeddings. Compiled ones do not, and decode without the model.
+        self._reader = self._embeddings if policy.compiled else policy.model
         tokens: list[int] = []
         # What to give the model in each prompt's place.
         self.ids: dict[Prompt, Prompt] = {}
@@ -45,20 +47,19 @@ class ShiftedPrompts:
         given: list[torch.Tensor] = []
 
         def turn_back(_: Any, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-            ids = options["input_ids"]
+            ids = arguments[0] if arguments else options["input_ids"]
             given[:] = [ids]
             tokens = torch.where(ids < _FIRST_ID, ids, self._tokens[(ids - _FIRST_ID).clamp(min=0)])
-            return arguments, options | {"input_ids": tokens}
+            return ((tokens,), options) if arguments else ((), options | {"input_ids": tokens})
 
         def add(_: Any, __: Any, embeddings: torch.Tensor) -> torch.Tensor:
             (ids,) = given
             rows = shift.index_select(0, (ids - _FIRST_ID).clamp(min=0).flatten()).view(embeddings.shape)
             return (embeddings + rows * (ids >= _FIRST_ID)[..., None]).to(embeddings.dtype)
 
-        model = self._model
         with (
-            model.register_forward_pre_hook(turn_back, with_kwargs=True),
-            model.get_input_embeddings().register_forward_hook(add),
+            self._reader.register_forward_pre_hook(turn_back, with_kwargs=True),
+            self._embeddings.register_forward_hook(add),
         ):
             yield
 

@@ -30,7 +30,7 @@ def describe_code(packages: Iterable[str]) -> dict[str, Any]:
 @functools.cache
 def _hash_of(parts: tuple[str, ...], without: tuple[str, ...] = ()) -> str:
     """Hash the source in these files and folders of the package. Each must hold some."""
-    sources = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*") if path.suffix in (".py", ".c"))
+    sources = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*") if path.suffix in (".py", ".c", ".h"))
     files = []
     for part in parts:
         found = [path for path in sources if path.is_relative_to(part)]

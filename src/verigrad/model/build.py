@@ -91,7 +91,7 @@ def make_policy(
     use_lean_adapters(model)
     compiled = not (shard_on or mixed_precision) and is_compilable(model)
     if compiled and (obstacle := try_compiled_steps(model)):
-        logger.warning("Sampling is slower than it could be, because %s.", obstacle)
+        logger.warning("Sampling and training are slower than they could be, because %s.", obstacle)
         compiled = False
     return Policy(model, tokenizer, fast=True, compiled=compiled, synchronizer=synchronizer)
 

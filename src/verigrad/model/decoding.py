@@ -12,10 +12,10 @@ import torch
 from transformers import Cache
 
 from verigrad.model.fast.attention import layout_of, model_inputs
-from verigrad.model.fast.compiled import CompiledSteps
+from verigrad.model.fast.compiled_steps import CompiledSteps
 from verigrad.model.fast.kv_cache import SlotCache
 from verigrad.model.fast.prefix_cache import PrefixCache
-from verigrad.model.fast.prefix_tree import Chain, PrefixTree, shared_length
+from verigrad.model.fast.prefix_tree import Chain, PrefixTree, addresses_of, shared_length
 from verigrad.model.tensors import on_device
 
 # Prompts go through in chunks, which bounds their activations.
@@ -73,16 +73,21 @@ class TreeDecoder:
         slots = np.array(self._take(len(tree)))
         self._slots.append({row: slots[own] for row, own in nodes.items()})
         ends, chunks = sorted({own[-1] for own in nodes.values()}), []
-        for start in range(0, len(tree), _PREFILL_TOKENS[device.type]):
-            stop = start + _PREFILL_TOKENS[device.type]
+        # The C makes its own chunks, and reads the output layer once for all of them.
+        size = len(tree) if self._compiled else _PREFILL_TOKENS[device.type]
+        for start in range(0, len(tree), size):
+            stop = start + size
             chains = [
                 Chain(np.where(path < 0, ~path, slots[path.clip(0)]), queries)
                 for path, queries in tree.chains(start, stop)
             ]
-            layout = layout_of(chains, device, are_apart=any(map(len, stems.values())))
+            new = tree.tokens[start:stop], tree.positions[start:stop]
             wanted = [node - start for node in ends if start <= node < stop]
-            inputs = model_inputs(self._model, tree.tokens[start:stop], tree.positions[start:stop], layout, wanted)
-            chunks.append(self._run(inputs, slots[start:stop].tolist()))
+            if self._compiled:
+                chunks.append(self._compiled.run(*new, addresses_of(chains), wanted, self._slots.capacity))
+            else:
+                layout = layout_of(chains, device, are_apart=any(map(len, stems.values())))
+                chunks.append(self._run(model_inputs(self._model, *new, layout, wanted), slots[start:stop].tolist()))
         index_of_node = {node: index for index, node in enumerate(ends)}
         index_of_row = {row: index_of_node[nodes[row][-1]] for row in texts}
         return NextLogits(torch.cat(chunks) if len(chunks) > 1 else chunks[0], index_of_row)
@@ -97,7 +102,8 @@ class TreeDecoder:
         tokens, positions = [token_of_row[row] for row in rows], [len(paths[row]) for row in rows]
         self._slots.extend({row: slots[index[first]] for row, first in twin.items()})
         if self._compiled:
-            logits = self._compiled.run(tokens, positions, self._slots.addresses_of(rows), self._slots.stores())
+            addresses = [paths[row].buffer_info()[0] for row in rows]
+            logits = self._compiled.run(tokens, positions, addresses, range(len(rows)), self._slots.capacity)
         else:
             layout = self._slots.layout_of(rows)
             logits = self._run(model_inputs(self._model, tokens, positions, layout, range(len(rows))), slots)

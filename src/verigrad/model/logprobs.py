@@ -14,7 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from verigrad.model.fast.attention import layout_of, model_inputs
-from verigrad.model.fast.prefix_tree import PrefixTree
+from verigrad.model.fast.compiled_tree import run_tree
+from verigrad.model.fast.prefix_tree import Chain, PrefixTree
 from verigrad.model.fast.shared_prompt import SharedPrompt
 from verigrad.model.head import CHUNK_VALUES, Head, HeadKind, fused_logprobs, head_of
 from verigrad.model.tensors import on_device
@@ -140,37 +141,49 @@ def predict(
     fast: bool,
     head_kind: HeadKind = "inseparable",
     shared: SharedPrompt | None = None,
+    compiled: bool = False,
 ) -> Predictions:
     """Run a model over prompts and their completions. Unless the head is inseparable, no logits are computed yet."""
-    separable = head_kind != "inseparable"
-    inputs, needed, predictors = _as_tree(model, rows, shared) if fast else _as_padded_batch(model, rows)
-    layer = model.get_output_embeddings()
-    read = []
+    separable, layer = head_kind != "inseparable", model.get_output_embeddings()
+    if compiled:
+        tree = _tree_of(rows, shared)
+        outputs, _ = run_tree(model, tree.tokens, tree.positions, tree.chains, shared.past() if shared else None)
+        states = features = model.get_decoder().norm(outputs[tree.wanted])
+        predictors, vocabulary = tree.predictors, layer.out_features
+    else:
+        inputs, needed, predictors = _as_tree(model, rows, shared) if fast else _as_padded_batch(model, rows)
+        read = []
 
-    def take_states(_: Any, given: tuple[torch.Tensor]) -> torch.Tensor:
-        read.append(given[0][needed])
-        return given[0][:, :0] if separable else given[0]
+        def take_states(_: Any, given: tuple[torch.Tensor]) -> torch.Tensor:
+            read.append(given[0][needed])
+            return given[0][:, :0] if separable else given[0]
 
-    with layer.register_forward_pre_hook(take_states):
-        logits = model(**inputs, use_cache="cache" in inputs).logits
-    features = read[0] if separable else logits[needed]
+        with layer.register_forward_pre_hook(take_states):
+            logits = model(**inputs, use_cache="cache" in inputs).logits
+        states, features, vocabulary = read[0], read[0] if separable else logits[needed], logits.shape[-1]
     return Predictions(
-        read[0],
+        states,
         features,
-        head_of(model) if separable else torch.nn.Identity(),
-        max(1, CHUNK_VALUES[logits.device.type] // logits.shape[-1]),
-        on_device(predictors, logits.device),
-        on_device([token for row in rows for token in row.own_ids], logits.device),
+        head_of(model) if separable or compiled else torch.nn.Identity(),
+        max(1, CHUNK_VALUES[states.device.type] // vocabulary),
+        on_device(predictors, states.device),
+        on_device([token for row in rows for token in row.own_ids], states.device),
         [len(row.own_ids) for row in rows],
         layer if fast and head_kind == "linear" else None,
     )
 
 
-# The model's arguments, the index that leaves [N, ...] of its output, and each token's row among those N.
-_Layout = tuple[dict[str, Any], tuple[torch.Tensor, ...] | int, list[int]]
+class _Tree(NamedTuple):
+    """The nodes that are run, the N of them that predict a token, and each token's row among those."""
+
+    tokens: list[int]
+    positions: list[int]
+    chains: list[Chain]
+    wanted: list[int]
+    predictors: list[int]
 
 
-def _as_tree(model: Any, rows: Sequence[Exchange], shared: SharedPrompt | None) -> _Layout:
+def _tree_of(rows: Sequence[Exchange], shared: SharedPrompt | None) -> _Tree:
     """A `shared` prompt is that of every row, so its tokens are the first nodes, and are not run."""
     tree = PrefixTree()
     needed: dict[int, int] = {}
@@ -181,9 +194,18 @@ def _as_tree(model: Any, rows: Sequence[Exchange], shared: SharedPrompt | None) 
         before_own = compress(path[len(prompt) - 1 :], sampled or repeat(True))
         predictors += [needed.setdefault(node, len(needed)) for node in before_own]
     start = shared.length if shared else 0
-    layout, wanted = layout_of(tree.chains(start, len(tree)), model.device), [node - start for node in needed]
-    inputs = model_inputs(model, tree.tokens[start:], tree.positions[start:], layout, wanted)
-    return inputs | ({"cache": shared.cache()} if shared else {}), 0, predictors
+    wanted = [node - start for node in needed]
+    return _Tree(tree.tokens[start:], tree.positions[start:], tree.chains(start, len(tree)), wanted, predictors)
+
+
+# The model's arguments, the index that leaves [N, ...] of its output, and each token's row among those N.
+_Layout = tuple[dict[str, Any], tuple[torch.Tensor, ...] | int, list[int]]
+
+
+def _as_tree(model: Any, rows: Sequence[Exchange], shared: SharedPrompt | None) -> _Layout:
+    tree = _tree_of(rows, shared)
+    inputs = model_inputs(model, tree.tokens, tree.positions, layout_of(tree.chains, model.device), tree.wanted)
+    return inputs | ({"cache": shared.cache()} if shared else {}), 0, tree.predictors
 
 
 def _as_padded_batch(model: Any, rows: Sequence[Exchange]) -> _Layout:

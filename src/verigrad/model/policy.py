@@ -54,6 +54,7 @@ class Policy:
         self.tokenizer = tokenizer
         self.fast, self.compiled, self.plain_batching = fast, compiled, plain_batching
         self.has_adapter = isinstance(model, PeftModel)
+        self._trains_in_c = self.has_adapter and not has_checkpointed_activations(model)
         self.is_sharded = synchronizer is not None
         self._synchronizer = synchronizer
         self.head_kind = kind_of_head(self.model)
@@ -89,14 +90,20 @@ class Policy:
         shared = self._shared if torch.is_grad_enabled() else None
         if shared and any(tuple(row.prompt_ids) != shared.prompt for row in rows):
             shared = None
-        return predict(self.model, rows, fast=self.fast, head_kind=self.head_kind, shared=shared)
+        compiled = self._is_pass_compiled
+        return predict(self.model, rows, fast=self.fast, head_kind=self.head_kind, shared=shared, compiled=compiled)
+
+    @property
+    def _is_pass_compiled(self) -> bool:
+        """The C gives a gradient to an adapter alone, and keeps every layer's activations for it."""
+        return self.fast and self.compiled and (self._trains_in_c or not torch.is_grad_enabled())
 
     @contextmanager
     def sharing(self, prompt: Sequence[int]) -> Iterator[None]:
         """Within this, passes with a gradient run the prompt only once. The gradient is whole when it ends."""
         # FSDP needs each pass's backward pass before the next, and a checkpointed layer would fill the cache twice.
         if self.fast and len(prompt) > 1 and not (self.is_sharded or has_checkpointed_activations(self.model)):
-            self._shared = SharedPrompt(self.model, prompt)
+            self._shared = SharedPrompt(self.model, prompt, compiled=self._is_pass_compiled)
         try:
             yield
             if self._shared:

@@ -8,7 +8,7 @@ import torch
 
 from verigrad.model.decoding import PlainBatching, PlainDecoder, TreeDecoder
 from verigrad.model.fast.attention import use_tree_attention
-from verigrad.model.fast.compiled import CompileError
+from verigrad.model.fast.compiled import CompileError, library
 from verigrad.model.logprobs import predict
 from verigrad.model.precision import precision_of
 from verigrad.types import Exchange
@@ -42,12 +42,12 @@ def try_fast_path(model: Any) -> str | None:
 
 @torch.no_grad()
 def try_compiled_steps(model: Any) -> str | None:
-    """Why a compilable model on the fast path cannot decode in C, if it cannot."""
+    """Why a compilable model on the fast path cannot run in C, if it cannot."""
     try:
-        decoder = TreeDecoder(model, _BUDGET, compiled=True)
+        library()
     except CompileError as error:
         return str(error)
-    gap = _decoding_gap(decoder, _SHARING, _logprobs(model, _SHARING, fast=True))
+    gap = _decoding_gap(TreeDecoder(model, _BUDGET, compiled=True), _SHARING, _logprobs(model, _SHARING, fast=True))
     return None if gap <= _FLOAT32_TOLERANCE else f"compiled steps change this model's log-probabilities by {gap:.2g}"
 
 

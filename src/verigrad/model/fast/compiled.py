@@ -1,33 +1,33 @@
-"""Decode a step of a prefix tree with `decode_step.c`, which is built for this processor when it is first needed.
+"""Build the C in `kernels/` for this processor when it is first needed, and describe a model and its rows to it.
 
-With a few rows, torch's products wait on memory and its many small operations on Python. The C has neither wait.
+In torch, products of few rows wait on memory, and the many small operations on Python. The C has neither wait.
 """
 
 import ctypes
+import math
 import shutil
 import subprocess
 import tempfile
+import weakref
 from collections.abc import Sequence
 from ctypes import POINTER, Structure, byref, c_char_p, c_float, c_long, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from peft.tuners import lora
 
 from verigrad.model.fast.attention import windows_of
 
-_FLAGS = ("-O3", "-march=native", "-fopenmp")
+# With -O3 it runs no faster, and takes over twice as long to compile.
+_FLAGS = ("-O2", "-fpeel-loops", "-march=native", "-fopenmp")
 _ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 # A smaller model does not earn back the second that compiling takes.
 _LEAST_MLP_WEIGHTS = 2**16
 _MOST_LANES = 16
 _SECONDS_TO_COMPILE = 120
-# In one pass. The activations of more would not stay in a core's cache.
-_ROWS = 48
-# Packing the weights costs about as much as it saves in so many steps of few rows.
-_STEPS_BEFORE_PACKING = 16
 _ATTENTION = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "o_proj"}
 _MLP = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 
@@ -37,23 +37,37 @@ def _structure(*groups: tuple[Any, str]) -> Any:
     return type("Structure", (Structure,), {"_fields_": fields})
 
 
-_Matrix = _structure((c_void_p, "weight bias"), (c_long, "inputs outputs"), (c_float, "scale"), (c_void_p, "packed"))
+_Matrix = _structure(
+    (c_void_p, "weight bias"), (c_long, "inputs outputs"), (c_float, "scale"), (c_void_p, "packed gradient")
+)
 _Linear = _structure((_Matrix, "base down up"))
 _Norm = _structure((c_void_p, "weight"), (c_float, "epsilon"))
+_Heads = _structure((c_long, "heads key_heads width"), (c_float, "scale"))
 _Layer = _structure(
     (_Norm, "before_attention of_query of_key before_mlp"),
     (_Linear, "query key value output gate up down"),
-    (c_void_p, "keys values"),
-    (c_long, "capacity"),
+    (c_void_p, "store"),
+    (c_long, "slots"),
+    (c_void_p, "store_gradient"),
 )
 _Model = _structure(
-    (POINTER(_Layer), "layers"),
-    (c_long, "depth head_width widest"),
-    (c_float, "scale"),
-    (_Norm, "norm"),
-    (_Linear, "head"),
+    (POINTER(_Layer), "layers"), (c_long, "depth hidden widest"), (_Heads, "heads"), (_Norm, "norm"), (_Linear, "head")
 )
-_Rows = _structure((c_void_p, "paths positions"), (c_long, "count tiles"), (c_void_p, "cosines sines"))
+_Rows = _structure((c_long, "count tiles"), (c_void_p, "paths positions starts keys"))
+_Buffers = _structure((c_void_p, "states cosines sines kept scratch"))
+# For each function, how many pointers it takes, and then how many integers.
+_ARGUMENTS = {
+    "lanes": (0, 0),
+    "few_rows": (0, 0),
+    "parts": (0, 0),
+    "scratch_features": (1, 1),
+    "kept_features": (1, 0),
+    "list_keys": (2, 0),
+    "pack": (2, 1),
+    "forward": (3, 2),
+    "backward": (4, 1),
+    "predict": (4, 1),
+}
 
 
 class CompileError(Exception):
@@ -67,20 +81,20 @@ def library() -> ctypes.CDLL:
         raise CompileError("there is no C compiler, such as gcc, under the name `cc`")
     try:
         with tempfile.TemporaryDirectory() as folder:
-            source, built = Path(__file__).with_name("decode_step.c"), f"{folder}/decode_step.so"
+            source, built = Path(__file__).with_name("kernels") / "passes.c", f"{folder}/passes.so"
             command = ["cc", *_FLAGS, "-shared", "-fPIC", str(source), "-o", built, "-lm"]
             subprocess.run(command, check=True, capture_output=True, input=b"", timeout=_SECONDS_TO_COMPILE)
             found = ctypes.CDLL(built)
     except subprocess.CalledProcessError as error:
         said = error.stderr.decode(errors="replace").splitlines()
         cause = next((line for line in said if "error" in line), f"exit status {error.returncode}")
-        raise CompileError(f"`cc` could not compile the decoder ({cause})") from error
+        raise CompileError(f"`cc` could not compile the model's passes ({cause})") from error
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise CompileError(f"the decoder could not be compiled and loaded ({error})") from error
-    found.lanes.restype = found.few_rows.restype = c_long
-    found.compiler.restype, found.decode_step.restype = c_char_p, None
-    found.pack.restype, found.pack.argtypes = c_long, [c_void_p, c_void_p, c_long]
-    found.decode_step.argtypes = [*[c_void_p] * 5, c_long]
+        raise CompileError(f"the model's passes could not be compiled and loaded ({error})") from error
+    for name, (pointers, integers) in _ARGUMENTS.items():
+        function = getattr(found, name)
+        function.restype, function.argtypes = c_long, [c_void_p] * pointers + [c_long] * integers
+    found.compiler.restype = c_char_p
     return found
 
 
@@ -103,71 +117,128 @@ def is_compilable(model: Any) -> bool:
     )
 
 
-class CompiledSteps:
-    """Runs decoding steps in C, with the weights that the model has now, which may be stand-ins."""
+def zeros(*shape: int) -> torch.Tensor:
+    """Floats that begin on a line of the cache. NumPy asks for large pages, which are much quicker to touch first."""
+    values = np.zeros(math.prod(shape) + _MOST_LANES, dtype=np.float32)
+    first = -(values.ctypes.data // values.itemsize) % _MOST_LANES
+    return torch.from_numpy(values[first : first + math.prod(shape)].reshape(shape))
+
+
+# The memory of a pass that has ended. Touching new memory for each would take a tenth of training's time.
+_spare: list[torch.Tensor] = []
+
+
+def free_spare_memory() -> None:
+    _spare.clear()
+
+
+def _recycled(size: int) -> torch.Tensor:
+    """Floats with any values, which become spare when the last reference to them goes."""
+    found = next((each for each in _spare if len(each) >= size), None)
+    free_spare_memory()
+    whole = zeros(size) if found is None else found
+    weakref.finalize(part := whole.numpy()[:size], _spare.append, whole)
+    return torch.from_numpy(part)
+
+
+class Rows:
+    """The tokens of one pass, each after any of the others that it attends to."""
+
+    def __init__(self, model: "CompiledModel", positions: Sequence[int], paths: Sequence[int]) -> None:
+        """`paths` has, for each token, the address of its text's slots as 64-bit integers, up to its own."""
+        self._given, self._starts = torch.tensor([paths, positions]), np.zeros(len(paths) + 1, dtype=np.int64)
+        self.padded = _padded(len(paths))
+        pointers = self._given[0].data_ptr(), self._given[1].data_ptr(), self._starts.ctypes.data
+        self.described = _Rows(len(paths), self.padded // library().lanes(), *pointers)
+        arguments = byref(model.described.heads), byref(self.described)
+        self._keys = np.zeros((library().list_keys(*arguments), 2), dtype=np.int32)
+        self.described.keys = self._keys.ctypes.data
+        library().list_keys(*arguments)
+        angles = model.backbone.rotary_emb(zeros(1), self._given[1:])
+        self.cosines, self.sines = (each.contiguous() for each in angles)
+
+
+def _padded(rows: int) -> int:
+    return rows + -rows % library().lanes()
+
+
+class CompiledModel:
+    """A model as the C sees it, with the weights that it has now, which may be stand-ins."""
 
     def __init__(self, model: Any) -> None:
-        self._library = library()
-        self._backbone = model.get_decoder()
+        self.backbone = model.get_decoder()
         self._held: list[torch.Tensor] = []
-        layers, attention = self._backbone.layers, self._backbone.layers[0].self_attn
+        layers, attention = self.backbone.layers, self.backbone.layers[0].self_attn
         self._layers = (_Layer * len(layers))(*map(self._layer, layers))
-        linears = [getattr(layer, name) for layer in self._layers for name in _ATTENTION | _MLP]
-        widest = max(matrix.outputs for each in linears for matrix in (each.base, each.down))
-        norm, head = self._norm(self._backbone.norm), self._linear(model.get_output_embeddings())
-        self._model = _Model(self._layers, len(layers), attention.head_dim, widest, attention.scaling, norm, head)
-        self._bases = [each.base for each in (*linears, self._model.head)]
-        self._steps_of_few_rows = 0
+        first, width, head = self._layers[0], attention.head_dim, self._linear(model.get_output_embeddings())
+        self._linears = [getattr(layer, name) for layer in self._layers for name in _ATTENTION | _MLP]
+        widths = (matrix.outputs for each in self._linears for matrix in (each.base, each.down))
+        heads = _Heads(first.query.base.outputs // width, first.key.base.outputs // width, width, attention.scaling)
+        sizes = len(layers), head.base.inputs, max(head.down.outputs, *widths)
+        self.described = _Model(self._layers, *sizes, heads, self._norm(self.backbone.norm), head)
+        # In the order of `backward`'s gradients.
+        self.adapters: list[Any] = [
+            part["default"].weight
+            for layer in layers
+            for each in _linears_of(layer).values()
+            if type(each) is lora.Linear
+            for part in (each.lora_A, each.lora_B)
+        ]
 
-    def run(
-        self,
-        tokens: Sequence[int],
-        positions: Sequence[int],
-        paths: Sequence[int],
-        stores: Sequence[Sequence[torch.Tensor]],
-    ) -> torch.Tensor:
-        """The logits after each row's new token. `paths` are the addresses of the rows' slots, that token's included.
+    def store_shape(self, slots: int) -> tuple[int, ...]:
+        """Of one layer's keys and values."""
+        return 2, self.described.heads.key_heads, slots, self.described.heads.width
 
-        `stores` has each layer's keys and values, with the earlier tokens' entries and room for these.
-        """
-        if len(tokens) <= self._library.few_rows():
-            self._steps_of_few_rows += 1
-            if self._steps_of_few_rows == _STEPS_BEFORE_PACKING:
-                self._pack()
-        for layer, (keys, values) in zip(self._layers, stores, strict=True):
-            layer.keys, layer.values, layer.capacity = keys.data_ptr(), values.data_ptr(), keys.shape[-2]
-        logits = stores[0][0].new_empty(len(tokens), self._model.head.base.outputs)
-        rows = torch.tensor([tokens, positions, paths]).split(_ROWS, dim=1)
-        for part, own in zip(logits.split(_ROWS), rows, strict=True):
-            self._run_into(part, *own)
-        return logits
+    def use_stores(self, stores: Sequence[torch.Tensor] | torch.Tensor) -> None:
+        """Say where each layer's keys and values are. The caller keeps them alive."""
+        for layer, store in zip(self._layers, stores, strict=True):
+            layer.store, layer.slots = store.data_ptr(), store.shape[2]
 
-    def _pack(self) -> None:
-        """Give the weights their copy of half the size, if it is exact. It is freed with the decoder."""
-        for matrix in (each for each in self._bases if each.outputs % (2 * _MOST_LANES) == 0):
-            copy = torch.empty(matrix.inputs * matrix.outputs // 2, dtype=torch.int32)
-            if not self._library.pack(byref(matrix), copy.data_ptr(), torch.get_num_threads()):
-                return
-            matrix.packed = self._address(copy)
+    def forward(
+        self, rows: Rows, embeddings: torch.Tensor, *, keeps: bool = False
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The last layer's output, and what `backward` needs if it `keeps` that."""
+        states, model = embeddings.clone(memory_format=torch.contiguous_format), byref(self.described)
+        a_layer = library().kept_features(model) * rows.padded
+        kept = _recycled(len(self._layers) * a_layer) if keeps else zeros(a_layer)
+        scratch = zeros(library().scratch_features(model, False), rows.padded)
+        buffers = _Buffers(*(each.data_ptr() for each in (states, rows.cosines, rows.sines, kept, scratch)))
+        library().forward(model, byref(rows.described), byref(buffers), keeps, torch.get_num_threads())
+        return states, kept
 
-    def _run_into(
-        self, logits: torch.Tensor, tokens: torch.Tensor, positions: torch.Tensor, paths: torch.Tensor
-    ) -> None:
-        count = len(logits)
-        lanes = self._library.lanes()
-        tiles = -(-count // lanes)
-        embeddings = self._backbone.embed_tokens.weight[tokens]
-        angles = self._backbone.rotary_emb(embeddings, positions[None])
-        states, cosines, sines = (
-            torch.nn.functional.pad(each.reshape(count, -1).T, (0, tiles * lanes - count)).contiguous()
-            for each in (embeddings, *angles)
-        )
-        activations = 5 * self._model.widest
-        scratch = logits.new_empty(activations + logits.shape[1], tiles * lanes)
-        scratch[:activations].zero_()
-        rows = _Rows(paths.data_ptr(), positions.data_ptr(), count, tiles, cosines.data_ptr(), sines.data_ptr())
-        buffers = states.data_ptr(), scratch.data_ptr(), logits.data_ptr()
-        self._library.decode_step(byref(self._model), byref(rows), *buffers, torch.get_num_threads())
+    def backward(
+        self, rows: Rows, kept: torch.Tensor, of_output: torch.Tensor, of_stores: torch.Tensor
+    ) -> list[torch.Tensor]:
+        """The gradients of the embeddings and of each adapter's weight. That of the stores is added to `of_stores`."""
+        gradients = [of_output.clone(memory_format=torch.contiguous_format), *map(torch.empty_like, self.adapters)]
+        matrices = [matrix for each in self._linears if each.down.weight for matrix in (each.down, each.up)]
+        for matrix, gradient in zip(matrices, gradients[1:], strict=True):
+            matrix.gradient = gradient.data_ptr()
+        for layer, gradient in zip(self._layers, of_stores, strict=True):
+            layer.store_gradient = gradient.data_ptr()
+        model, parts = byref(self.described), zeros(library().parts(), *of_stores.shape[1:])
+        scratch = zeros(library().scratch_features(model, True), rows.padded)
+        buffers = _Buffers(*(each.data_ptr() for each in (gradients[0], rows.cosines, rows.sines, kept, scratch)))
+        library().backward(model, byref(rows.described), byref(buffers), parts.data_ptr(), torch.get_num_threads())
+        return gradients
+
+    def predict(self, states: torch.Tensor, logits: torch.Tensor) -> None:
+        """Write the logits that follow these outputs of the last layer."""
+        padded = _padded(len(states))
+        rows = _Rows(len(states), padded // library().lanes())
+        by_token, scratch = states.new_empty(logits.shape[1], padded), zeros(2 * self.described.widest, padded)
+        buffers = _Buffers(states.data_ptr(), kept=by_token.data_ptr(), scratch=scratch.data_ptr())
+        pointers = byref(self.described), byref(rows), byref(buffers), logits.data_ptr()
+        library().predict(*pointers, torch.get_num_threads())
+
+    def pack(self) -> None:
+        """Give the weights their copy of half the size, if it is exact. It is freed with this."""
+        for matrix in (each.base for each in (*self._linears, self.described.head)):
+            if matrix.outputs % (2 * _MOST_LANES) == 0:
+                copy = torch.empty(matrix.inputs * matrix.outputs // 2, dtype=torch.int32)
+                if not library().pack(byref(matrix), copy.data_ptr(), torch.get_num_threads()):
+                    return
+                matrix.packed = self._address(copy)
 
     def _layer(self, layer: Any) -> Any:
         of_heads = (getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm"))

@@ -1,5 +1,6 @@
 """The local sampler's key-value cache: a pool of slots, of which rows share some and give back all when they finish."""
 
+from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -31,7 +32,7 @@ class SlotCache:
         self._users = np.zeros(0, dtype=np.int64)
         self._keepers = np.zeros(0, dtype=np.int64)
         self._in_use = 0
-        self.paths: dict[int, list[int]] = {}
+        self.paths: dict[int, array[int]] = {}
         # The paths again, on the device, so that a step sends it only what is new. Each row has a line.
         self._table = torch.zeros(0, 0, dtype=torch.long, device=device)
         self._lines: dict[int, int] = {}
@@ -41,6 +42,10 @@ class SlotCache:
     def __len__(self) -> int:
         """The slots of running rows."""
         return self._in_use
+
+    @property
+    def capacity(self) -> int:
+        return len(self._users)
 
     @property
     def filled(self) -> int:
@@ -63,7 +68,7 @@ class SlotCache:
         self._make_room(len(self.paths) + len(rows), 0)
         unused = sorted(set(range(len(self._table))) - set(self._lines.values()))
         for line, row in zip(unused, rows, strict=False):
-            self.paths[row], self._lines[row] = [], line
+            self.paths[row], self._lines[row] = array("q"), line
 
     def append(self, slots_of_row: Mapping[int, np.ndarray]) -> None:
         """Put any number of slots on each row's path. Other rows may have them already."""
@@ -72,7 +77,7 @@ class SlotCache:
             if len(slots):
                 start = len(self.paths[row])
                 self._table[self._lines[row], start : start + len(slots)] = on_device(slots, self._device)
-                self.paths[row] += slots.tolist()
+                self.paths[row].frombytes(slots.tobytes())
                 self._in_use += int(np.count_nonzero(self._users[slots] == 0))
                 self._users[slots] += 1
 
@@ -118,16 +123,6 @@ class SlotCache:
         """Say where the keys and values of the model's next pass go."""
         self._next.slots = on_device(slots, self._device)
 
-    def stores(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Each layer's keys and values, [1, heads, slots, width], for a pass that writes them by itself."""
-        return [layer.enlarged() for layer in self.cache.layers]
-
-    def addresses_of(self, rows: Sequence[int]) -> list[int]:
-        """Where these rows' paths lie in memory, until the next change."""
-        return [
-            self._table.data_ptr() + self._lines[row] * self._table.stride(0) * self._table.itemsize for row in rows
-        ]
-
     def layout_of(self, rows: Sequence[int]) -> Layout:
         """For a step whose queries are the last tokens of these rows."""
         lines, lengths = [self._lines[row] for row in rows], [len(self.paths[row]) for row in rows]
@@ -162,13 +157,10 @@ class _PooledLayer(DynamicLayer):
         if not self.is_initialized:
             self.keys, self.values = (states[:, :, :0] for states in new)
             self.is_initialized = True
-        for store, states in zip(self.enlarged(), new, strict=True):
-            store.index_copy_(2, self._next.slots, states)
-        return self.keys, self.values
-
-    def enlarged(self) -> tuple[torch.Tensor, torch.Tensor]:
         if self.keys.shape[2] < self._next.capacity:
             self.keys, self.values = (_enlarged(store, self._next.capacity) for store in (self.keys, self.values))
+        for store, states in zip((self.keys, self.values), new, strict=True):
+            store.index_copy_(2, self._next.slots, states)
         return self.keys, self.values
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 _NO_STEM = np.zeros(0, dtype=np.int64)
+_STRETCH = 128
 
 
 class Chain(NamedTuple):
@@ -59,7 +60,16 @@ class PrefixTree:
         return found
 
 
+def addresses_of(chains: Iterable[Chain]) -> list[int]:
+    """For each query, where its path lies in memory."""
+    return [address for path, queries in chains for address in [path.ctypes.data] * queries]
+
+
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """How many leading tokens two sequences have in common."""
-    differences = itertools.compress(itertools.count(), map(operator.ne, first, second))
-    return next(differences, min(len(first), len(second)))
+    start, stop = 0, min(len(first), len(second))
+    # Whole stretches compare many times quicker than their tokens do one by one.
+    while start + _STRETCH < stop and first[start : start + _STRETCH] == second[start : start + _STRETCH]:
+        start += _STRETCH
+    differences = itertools.compress(itertools.count(start), map(operator.ne, first[start:], second[start:]))
+    return next(differences, stop)
