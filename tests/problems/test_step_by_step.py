@@ -59,3 +59,12 @@ def test_padding_adds_nothing_to_a_right_answer_or_a_weaker_form_of_a_step():
     judge = step_by_step(FAMILIES["syllogism"], 1).verify
     padded = "Some cooks are judges. All cooks are judges. Some judges are cooks. All poets are guests."
     assert judge(SORITES, padded).reward == judge(SORITES, "All cooks are judges.").reward == -0.5
+
+
+@pytest.mark.parametrize("steps", ["", "All cooks are judges. "])
+def test_trying_some_before_all_gains_nothing(steps):
+    judge = step_by_step(FAMILIES["syllogism"], 1).verify
+    hedged = judge(SORITES, f"{steps}Some cooks are guests. All cooks are guests.")
+    assert (hedged.correct, hedged.reward) == (False, judge(SORITES, steps).reward)
+    assert "something stronger" in hedged.feedback
+    assert judge(SORITES, f"{steps}All cooks are guests.").correct

@@ -8,7 +8,8 @@ from random import Random
 import pytest
 
 from verigrad.problems.family import LEVELS
-from verigrad.problems.syllogism import FAMILY, Statement, entails, generate
+from verigrad.problems.inference import write_question
+from verigrad.problems.syllogism import FAMILY, Statement, _valid_forms, entails, generate
 
 verify = FAMILY.verify
 TRUE_OF = {
@@ -19,6 +20,9 @@ TRUE_OF = {
 }
 BARBARA = "All cooks are poets. All poets are judges. What follows?"
 FERIO = "Some cooks are poets. No poets are judges. What follows?"
+DARAPTI = "All poets are cooks. All poets are judges. What follows?"
+CELARENT = "All cooks are poets. No poets are judges. What follows?"
+ENDS = ("cooks", "judges")
 CHAIN = "All cooks are poets. All poets are judges. No judges are pilots. What follows from all of these together?"
 
 
@@ -52,6 +56,15 @@ def follows(premises, conclusion, terms, size):
     return frozenset.intersection(*(true_in(p, terms, size) for p in premises)) <= true_in(conclusion, terms, size)
 
 
+def is_strongest(premises, conclusion, terms, size):
+    """Whether nothing that follows about the same two terms is true in only some of the conclusion's worlds."""
+    rivals = [(mood, *pair) for mood in TRUE_OF for pair in itertools.permutations(conclusion[1:])]
+    return not any(
+        follows(premises, rival, terms, size) and true_in(rival, terms, size) < true_in(conclusion, terms, size)
+        for rival in rivals
+    )
+
+
 def cases(level):
     """Generated premises with every conclusion over their terms."""
     rng = Random(level)
@@ -83,14 +96,16 @@ def test_24_of_the_256_classical_forms_are_valid():
 
 
 @pytest.mark.parametrize("level", LEVELS)
-def test_exactly_the_conclusions_that_need_the_premises_pass(level):
+def test_exactly_the_strongest_conclusions_that_need_the_premises_pass(level):
     # Enough individuals for these premises; with five terms, more would make the oracle slow.
     size = 3 if level == 4 else 4
     for question, premises, terms, conclusion in cases(level):
         *numbered, goal = [(mood, terms.index(a), terms.index(b)) for mood, a, b in (*premises, conclusion)]
         too_few = itertools.combinations(numbered, 2 if level == 5 else 1)
-        expected = follows(numbered, goal, len(terms), size) and not any(
-            follows(fewer, goal, len(terms), size) for fewer in too_few
+        expected = (
+            follows(numbered, goal, len(terms), size)
+            and not any(follows(fewer, goal, len(terms), size) for fewer in too_few)
+            and is_strongest(numbered, goal, len(terms), size)
         )
         verdict = verify({"question": question}, str(Statement(*conclusion)))
         assert (verdict.correct, verdict.status) == (expected, "ok"), (question, conclusion)
@@ -129,11 +144,18 @@ def test_another_wording_of_a_conclusion_passes(question, completion):
     assert verify({"question": question}, completion).correct
 
 
-def test_every_valid_conclusion_passes_and_equivalent_ones_vote_together():
-    answers = ("All cooks are judges.", "Some cooks are judges.", "Some judges are cooks.")
-    strong, weak, swapped = (verify({"question": BARBARA}, answer) for answer in answers)
-    assert [strong.correct, weak.correct, swapped.correct] == [True, True, True]
-    assert strong.extracted != weak.extracted == swapped.extracted
+def test_some_passes_where_nothing_stronger_follows_and_equivalent_answers_vote_together():
+    plain, swapped = (verify({"question": DARAPTI}, f"Some {a} are {b}.") for a, b in itertools.permutations(ENDS))
+    assert plain.correct
+    assert swapped.correct
+    assert plain.extracted == swapped.extracted
+
+
+@pytest.mark.parametrize("length", [2, 3])
+def test_the_reference_of_every_form_that_can_be_generated_passes(length):
+    for *premises, reference in _valid_forms(length):
+        question = write_question(premises, needs_all=length == 3).translate(str.maketrans("0123", "pqrs"))
+        assert verify({"question": question}, str(reference).translate(str.maketrans("0123", "pqrs"))).correct, question
 
 
 @pytest.mark.parametrize(
@@ -141,6 +163,10 @@ def test_every_valid_conclusion_passes_and_equivalent_ones_vote_together():
     [
         (BARBARA, "All judges are cooks.", "ok", "Counter-example"),
         (BARBARA, "Some poets are cooks.", "ok", "says no more than 'All cooks are poets'"),
+        (BARBARA, "Some cooks are judges.", "ok", "so does something stronger"),
+        (BARBARA, "Some judges are cooks.", "ok", "so does something stronger"),
+        (CELARENT, "Not all judges are cooks.", "ok", "so does something stronger"),
+        (CHAIN, "Some cooks are not pilots.", "ok", "so does something stronger"),
         (BARBARA, "All cooks are cooks.", "ok", "says no more than"),
         (BARBARA, "All cooks are pilots.", "ok", "say nothing about pilots"),
         (CHAIN, "All cooks are judges.", "ok", "only some of the premises"),

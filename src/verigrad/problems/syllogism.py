@@ -1,4 +1,4 @@
-"""Syllogisms: draw a conclusion from "all", "no" and "some" premises.
+"""Syllogisms: draw the strongest conclusion from "all", "no" and "some" premises.
 
 Levels: 1, the four perfect forms in reading order; 2, the same in either order; 3, every valid form;
 4, with an irrelevant premise; 5, a chain of three premises.
@@ -21,6 +21,8 @@ from verigrad.problems.words import plural
 Mood = Literal["all", "no", "some", "some not"]
 
 _OPPOSITE: dict[Mood, Mood] = {"all": "some not", "no": "some", "some": "no", "some not": "all"}
+# Every term has a member, so each of these follows from the stronger mood, with the terms in either order.
+_STRONGER: dict[Mood, Mood] = {"some": "all", "some not": "no"}
 
 
 class Statement(NamedTuple):
@@ -65,6 +67,14 @@ class ModelChecker(inference.Checker[Statement]):
 
     def entails(self, premises: Sequence[Statement], conclusion: Statement) -> bool:
         return not all(self._witnesses(premises, conclusion))
+
+    def is_hedged(self, premises: Sequence[Statement], conclusion: Statement) -> bool:
+        """Whether the premises give a stronger statement about the same two terms."""
+        mood, first, second = conclusion
+        if mood not in _STRONGER:
+            return False
+        stronger = (Statement(_STRONGER[mood], *pair) for pair in ((first, second), (second, first)))
+        return any(self.entails(premises, statement) for statement in stronger)
 
     def counter_example(self, premises: Sequence[Statement], conclusion: Statement) -> str:
         """Describe individuals that make the premises true and the conclusion false."""
@@ -191,7 +201,12 @@ def judge_sentence(question: str, completion: str) -> Step:
     conclusion = Statement(said.mood, *named)
     # "No" and "some" statements mean the same with their terms swapped.
     extracted = str(Statement(said.mood, *sorted(named)) if said.mood in ("no", "some") else conclusion)
-    return ModelChecker(terms).judge(premises, conclusion, needs_all, extracted, named)
+    checker = ModelChecker(terms)
+    step = checker.judge(premises, conclusion, needs_all, extracted, named)
+    if step.kind == "conclusion" and checker.is_hedged(premises, conclusion):
+        # It ends an answer in steps too, or "some" could be tried before every "all".
+        return Step(wrong(f"'{conclusion}' follows, but so does something stronger about these two groups.", extracted))
+    return step
 
 
 FAMILY = inference.LogicFamily("syllogism", generate, judge_sentence)
