@@ -49,6 +49,22 @@ def test_the_page_and_the_closing_table_show_the_summarys_figures(finished, caps
     assert titles >= {"Reward", "Accuracy", "Entropy", "Length", "Groups with signal"}
 
 
+def test_the_page_and_the_closing_table_show_guessing_at_each_level_of_the_holdout(finished, capsys):
+    folder = finished()
+    capsys.readouterr()
+    print_closing_table(folder)
+    summary = read_json(folder.summary)
+    assert summary["guessing"].keys() == summary["final"]["by_family"].keys()
+    for text in (Page(folder.report).text, capsys.readouterr().out):
+        for family, levels in summary["guessing"].items():
+            assert {level: each["final"] for level, each in levels.items()} == (
+                summary["final"]["by_family"][family]["by_level"]
+            )
+            for level, guess in levels.items():
+                (line,) = (line for line in text.splitlines() if f"{family} {level}" in line)
+                assert f"{guess['accuracy']:.1%}{guess['form']}".replace(" ", "") in line.replace(" ", "")
+
+
 def test_model_text_stays_text_and_the_page_needs_no_other_file(finished, monkeypatch):
     monkeypatch.setattr(Renderer, "text_of", lambda self, completion, **_: MARKUP)
     page = Page(finished().report)

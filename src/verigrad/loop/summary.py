@@ -31,6 +31,7 @@ _RESULTS = (
     "best",
     "ema",
     "gain",
+    "guessing",
     "phases",
     "retention",
     "benchmarks",

@@ -98,13 +98,17 @@ def generate(rng: Random, level: int) -> Problem:
     return Problem(f"{_INSTRUCTION} {subject} (to {verb}).", f"{subject} {present(verb, plural_subject=many)}.")
 
 
-def verify(task: Mapping[str, Any], completion: str) -> Verdict:
-    match = _QUESTION.fullmatch(task["question"].strip())
+def _read_question(question: str) -> tuple[str, Subject, str]:
+    """The subject as it is written, its head, and the verb."""
+    match = _QUESTION.fullmatch(question.strip())
     subject = parse_subject(match[1]) if match else None
     if match is None or subject is None:
         raise ValueError(f"expected '{_INSTRUCTION} SUBJECT (to VERB).'")
-    phrase, verb = match[1].lower(), match[2].lower()
+    return match[1].lower(), subject, match[2].lower()
 
+
+def verify(task: Mapping[str, Any], completion: str) -> Verdict:
+    phrase, subject, verb = _read_question(task["question"])
     said = first_sentence(completion).replace(",", "")
     said_phrase, _, said_verb = said.rpartition(" ")
     forms = {many: present(verb, plural_subject=many) for many in (False, True)}
@@ -118,4 +122,11 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
     return right(f"'{said_verb}' agrees with '{subject.head}', which is {number}.", said)
 
 
-FAMILY = Family("agreement", generate, verify)
+def guesses(question: str, answer: str) -> dict[str, str]:
+    """The sentence with its verb in each number."""
+    phrase, _, verb = _read_question(question)
+    numbers = {"The singular": False, "The plural": True}
+    return {form: f"{phrase} {present(verb, plural_subject=many)}." for form, many in numbers.items()}
+
+
+FAMILY = Family("agreement", generate, verify, guesses)

@@ -57,11 +57,16 @@ class GeneratedSource(ABC):
             yield task
 
 
+# The answers that take no reasoning, by the name of their form. It is given a task's question and its reference answer.
+Guesses = Callable[[str, str], dict[str, str]]
+
+
 @dataclass(frozen=True)
 class Family(GeneratedSource):
     name: str
     generate: Callable[[Random, int], Problem]
     verify: Verifier
+    guesses: Guesses | None = None
 
     def make(self, rng: Random, level: int) -> tuple[str, Task]:
         question, answer, _ = self.generate(rng, level)

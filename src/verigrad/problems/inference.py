@@ -8,11 +8,12 @@ from dataclasses import replace
 from random import Random
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
-from verigrad.problems.family import Family, Problem, first_sentence, sentences
+from verigrad.problems.family import Family, Guesses, Problem, first_sentence, sentences
 from verigrad.problems.verifiers.verdict import malformed, right, wrong
 from verigrad.types import Verdict
 
 Claim = TypeVar("Claim", contravariant=True)
+Parsed = TypeVar("Parsed")
 
 MAX_TERMS = 10
 _ASK = "What follows?"
@@ -53,6 +54,15 @@ def read_conclusion(completion: str) -> str:
     return _AFTERTHOUGHT.split(first_sentence(completion), maxsplit=1)[0].removesuffix(",")
 
 
+def read_reference(answer: str, parse: Callable[[str], Parsed | None]) -> Parsed:
+    """The conclusion that a reference answer ends with, after any steps."""
+    *_, last = sentences(answer)
+    claim = parse(last)
+    if claim is None:
+        raise ValueError(f"the answer '{last}' is not in this family's grammar")
+    return claim
+
+
 class Checker(Protocol[Claim]):
     def entails(self, premises: Sequence[Claim], conclusion: Claim) -> bool: ...
 
@@ -88,9 +98,13 @@ class LogicFamily(Family):
     """A family whose conclusions may be reached in steps. `judge` takes a question and one sentence."""
 
     def __init__(
-        self, name: str, generate: Callable[[Random, int], Problem], judge: Callable[[str, str], Step]
+        self,
+        name: str,
+        generate: Callable[[Random, int], Problem],
+        judge: Callable[[str, str], Step],
+        guesses: Guesses | None = None,
     ) -> None:
-        super().__init__(name, generate, lambda task, completion: judge(task["question"], completion).verdict)
+        super().__init__(name, generate, lambda task, completion: judge(task["question"], completion).verdict, guesses)
         self.judge = judge
 
 

@@ -195,12 +195,15 @@ def _first_fault(said: list[str], questions: Questions) -> str:
     return f"After '{questions.auxiliary}' come the subject, the plain form of its verb, and the other words unchanged."
 
 
-def verify(task: Mapping[str, Any], completion: str) -> Verdict:
-    instruction, _, statement = task["question"].strip().partition(": ")
+def _read_question(question: str) -> Clause:
+    instruction, _, statement = question.strip().partition(": ")
     if f"{instruction}:" != _INSTRUCTION:
         raise ValueError(f"expected '{_INSTRUCTION} STATEMENT'")
-    questions = questions_about(parse_statement(statement))
+    return parse_statement(statement)
 
+
+def verify(task: Mapping[str, Any], completion: str) -> Verdict:
+    questions = questions_about(_read_question(task["question"]))
     said = first_sentence(completion).replace(",", "")
     if said in questions.forms:
         return right(f"That asks for '{questions.asked_about.text}' and keeps the rest.", questions.forms[0])
@@ -210,4 +213,20 @@ def verify(task: Mapping[str, Any], completion: str) -> Verdict:
     return wrong(_first_fault(tokens, questions), said)
 
 
-FAMILY = Family("movement", generate, verify)
+def guesses(question: str, answer: str) -> dict[str, str]:
+    """Each question word with each auxiliary or with none, and then the other words as they should be."""
+    clause = _read_question(question)
+    questions = questions_about(clause)
+    opening = _join(questions.wh_word, questions.auxiliary or clause.modal)
+    rest = questions.forms[0].removeprefix(f"{opening} ")
+    auxiliaries = {"": "", "do": "do", "does": "does", "did": "did"}
+    if clause.modal:
+        auxiliaries["MODAL"] = clause.modal
+    return {
+        _join(wh_word, name, "..."): f"{_join(wh_word, auxiliary, rest)}?"
+        for wh_word in ("Who", "What")
+        for name, auxiliary in auxiliaries.items()
+    }
+
+
+FAMILY = Family("movement", generate, verify, guesses)

@@ -160,4 +160,10 @@ def judge_sentence(question: str, completion: str) -> Step:
     return table.judge(premises, conclusion, needs_all, str(conclusion), conclusion.people)
 
 
-FAMILY = inference.LogicFamily("propositional", generate, judge_sentence)
+def guesses(question: str, answer: str) -> dict[str, str]:
+    """Both facts about the person that the conclusion is about."""
+    _, (person,), state = inference.read_reference(answer, parse)
+    return {str(_fact("X", "...", holds)): f"{_fact(person, state, holds)}." for holds in (True, False)}
+
+
+FAMILY = inference.LogicFamily("propositional", generate, judge_sentence, guesses)

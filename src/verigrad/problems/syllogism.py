@@ -209,4 +209,12 @@ def judge_sentence(question: str, completion: str) -> Step:
     return step
 
 
-FAMILY = inference.LogicFamily("syllogism", generate, judge_sentence)
+def guesses(question: str, answer: str) -> dict[str, str]:
+    """Every statement about the conclusion's two terms. X is the one that the question names first."""
+    premises, _ = inference.read_question(question, parse)
+    terms = sorted(inference.read_reference(answer, parse)[1:], key=terms_of(premises).index)
+    forms = zip(_statements_about("X", "Y"), _statements_about(*terms), strict=True)
+    return {str(form): f"{statement}." for form, statement in forms}
+
+
+FAMILY = inference.LogicFamily("syllogism", generate, judge_sentence, guesses)

@@ -16,6 +16,7 @@ from verigrad.store.parquet import read_table, read_whole_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.tables import make_table
 from verigrad.text.evaluation.diagnosis import Evidence, diagnose
+from verigrad.text.evaluation.guessing import score_guessing
 from verigrad.text.evaluation.scores import (
     as_retention,
     gain_by_family,
@@ -96,10 +97,12 @@ def results(
         *retention,
         advantages_cancel,
     )
+    holdout = read_table(folder.split("holdout"), "split").to_pylist()
     return {
         "baseline": score_split(baseline),
         **{name: {"round": rows[0]["round"], **score_split(rows)} for name, rows in policies.items()},
         "gain": gain_by_family(baseline, policies["final"]),
+        "guessing": score_guessing(config, holdout, policies["final"]),
         "phases": _phases(kind, metrics),
         "retention": score_retention(*retention),
         "benchmarks": _benchmarks(config, group_by(before, "source"), group_by(after, "source")),

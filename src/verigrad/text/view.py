@@ -66,6 +66,7 @@ class TextView(View[TextPipeline]):
         retention = (summary.get("retention") or {}).items()
         retention_rows = [_before_and_after("Retention set", name, scores) for name, scores in retention]
         tables = {
+            "guessing": Table("The hold-out by level, beside what guessing would score", _guessing_rows(summary)),
             "episodes": Table("The hold-out's episodes, before and after", _episode_rows(summary)),
             "promotion": Table("Right answers in the promotion test", _promotion_rows(summary["promotion"] or {})),
             "retention": Table("Retention sets, before and after", retention_rows),
@@ -166,6 +167,20 @@ def _score_rows(summary: Summary) -> Rows:
     if any(scores["verifier_errors"] for scores in policies):
         lines.append(["Verifier errors", *(str(scores["verifier_errors"]) for scores in policies), ""])
     return [dict(zip(["Hold-out", *headings.values(), "Change, points"], line, strict=True)) for line in lines]
+
+
+def _guessing_rows(summary: Summary) -> Rows:
+    return [
+        {
+            "Family and level": f"{family} {level}",
+            "After": accuracy_cell(guess["final"]),
+            "Guessing": percent(guess["accuracy"]),
+            "Best guess": guess["form"],
+            "Beaten": "clearly" if guess["beaten"] else "no",
+        }
+        for family, levels in (summary.get("guessing") or {}).items()
+        for level, guess in levels.items()
+    ]
 
 
 def _episode_rows(summary: Summary) -> Rows:
