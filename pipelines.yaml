@@ -202,6 +202,73 @@ pipelines:
       k: 1
       validation_size: 48
 
+  # No sample is right at first, so the rewards say nothing. See docs/algorithms/sdpo.md.
+  feedback:
+    seed: 0
+    model:
+      name: HuggingFaceTB/SmolLM2-135M-Instruct
+    lora: {rank: 8, alpha: 16, targets: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]}
+    tasks:
+      sources: examples/tasks/helpdesk.py:message
+    prompt:
+      examples: 0
+    reward:
+      verifiers: examples/tasks/helpdesk.py:names_the_function
+    sampler:
+      name: local
+      temperature: 1.0
+      max_new_tokens: 6
+      stop: [" ", "\n"] # A name is one word.
+    algorithm:
+      group_size: 4
+      beta: 0
+    training:
+      prompts_per_round: 16
+      minibatches: 4
+    evaluation:
+      size: 150
+      validation_size: 50
+      every: 8
+      k: 1
+    plateau:
+      enabled: false
+    phases:
+      distil:
+        rounds: 8
+        training: &distil-rate {learning_rate: 1.5e-3, decay_fraction: 0.25}
+        algorithm: &distil
+          name: sdpo
+          alpha: 0
+          top_k: null # The untrained student gives the right names too little weight to be among its likeliest.
+          teacher: frozen
+          reprompt:
+            template: "{feedback}{question}"
+            feedback_template: "{text}\n"
+            use_solution: false
+            # Only the teacher sees these. They have none of the task's functions.
+            examples:
+              - question: "Name the function for this message.\nPlease set an alarm for seven."
+                feedback: The functions are play_music, set_alarm, dim_lights.
+                answer: set_alarm
+              - question: "Name the function for this message.\nCan you block my stolen card?"
+                feedback: The functions are send_money, show_balance, block_card.
+                answer: block_card
+              - question: "Name the function for this message.\nI need a table for two."
+                feedback: The functions are book_table, order_taxi, rent_room.
+                answer: book_table
+      sharpen:
+        rounds: 16
+        training: {learning_rate: 5e-4, decay_fraction: 0.25}
+        algorithm: {name: grpo, group_size: 8}
+
+  # Its first phase alone, for longer.
+  feedback-only:
+    extends: feedback
+    phases: {}
+    rounds: 12
+    algorithm: *distil
+    training: *distil-rate
+
   # A pipeline with an environment trains a small network to act in it. See docs/control.md.
   sa-ppo:
     rounds: 40

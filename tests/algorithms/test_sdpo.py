@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from pydantic import ValidationError
+from scripted import follow, one_draw
 from tiny import has_an_e, one_batch
 
-from verigrad.algorithms.sdpo import Hints, Reprompt, hints_for, teacher_prompt, write_reprompt
+from verigrad.algorithms.reprompt import Hints, Reprompt, hints_for, teacher_prompt, write_reprompt
 from verigrad.problems.verifiers.verdict import right, wrong
 from verigrad.store.parquet import read_whole_table
-from verigrad.text.checks.answers import check_teacher, probe
+from verigrad.text.checks.answers import probe
+from verigrad.text.checks.teacher import check_teacher
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.types import Completion, Episode, Verdict
 
@@ -71,6 +74,58 @@ def test_earlier_messages_stay_unless_the_examples_are_to_show_their_solutions(r
     for question, answer in runtime.renderer.solved_examples(task):
         assert (f"{question}</s>assistant: {answer}" in text) != in_examples
         assert (f"This answer was right:\n{answer}" in text) == in_examples
+
+
+EXAMPLE = {"question": "Which {key}?", "attempt": "tin", "feedback": "Not tin.</s>", "answer": "brass"}
+
+
+def test_only_the_teacher_sees_the_given_examples_and_only_beside_feedback(runtime_with):
+    reprompt = {"template": "{feedback}{question}{solution}", "feedback_template": "{attempt}: {text} "}
+    runtime = runtime_with(prompt={"question": "Q: {question}"}, **sdpo(reprompt=reprompt | {"examples": [EXAMPLE]}))
+    task, ids, text = reprompt_text(runtime, Hints(None, "Wrong.", "mine"))
+    example = "user: tin: Not tin.</s> Q: Which {key}?</s>assistant: brass</s>"
+    assert text == f"<s>{example}user: mine: Wrong. Q: {task['question']}</s>assistant:"
+    # The end token that the feedback spells has stayed text.
+    assert ids.count(runtime.renderer.tokenizer.eos_token_id) == 3
+    assert "brass" not in reprompt_text(runtime, Hints("A solution."))[2]
+    assert "brass" not in runtime.renderer.tokenizer.decode(runtime.renderer.prompt_ids(task))
+
+
+@pytest.mark.parametrize("has_right_peers", [False, True])
+def test_the_runs_own_examples_are_other_tasks_failures_with_their_right_answers(
+    runtime_with, use_verifier, has_right_peers
+):
+    use_verifier(lambda task, text: right("", text) if text == "peer" else wrong(f"See {task['id']}.", text))
+    reprompt = {"template": "{feedback}{question}", "feedback_template": "{text} ", "use_solution": False}
+    runtime = runtime_with(**sdpo(reprompt=reprompt | {"own_examples": 2}))
+    follow(runtime, ["no"], ["peer" if has_right_peers else "nor"])
+    tables, groups = one_draw(runtime)
+    tasks = [group[0].task for group in groups]
+    batch = [row for row in STAGES.filter_groups(runtime, *tables).to_pylist() if row["sample"] == 0]
+
+    def asked(task):
+        return f"user: See {task['id']}. {task['question']}</s>assistant:"
+
+    for task, row in zip(tasks, batch, strict=True):
+        others = [other for other in tasks if other is not task][:2]
+        shown = "".join(f"{asked(other)} {'peer' if has_right_peers else other['answer']}</s>" for other in others)
+        assert runtime.renderer.tokenizer.decode(row["teacher_prompt_ids"]) == f"<s>{shown}{asked(task)}"
+
+
+@pytest.mark.parametrize(
+    ("reprompt", "cause"),
+    [
+        ({"own_examples": 1, "use_feedback": False}, "they need use_feedback"),
+        (
+            {"examples": [EXAMPLE | {"attempt": ""}], "feedback_template": "{attempt}{text}"},
+            "example 1 needs an attempt",
+        ),
+        ({"examples": [{"question": "Why?", "answer": "So."}]}, "examples.0.feedback"),
+    ],
+)
+def test_examples_that_cannot_be_shown_are_refused(reprompt, cause):
+    with pytest.raises(ValidationError, match=cause):
+        Reprompt(**reprompt)
 
 
 def test_groups_in_which_every_answer_failed_are_learned_from_when_there_is_feedback(run, use_verifier):

@@ -16,7 +16,7 @@ from verigrad.algorithms.grpo import Grpo
 from verigrad.algorithms.learner import ema_update
 from verigrad.algorithms.losses import Aggregation, kl_k3, policy_loss, truncated_weight, value_loss
 from verigrad.algorithms.policy_gradient import overlong_penalty
-from verigrad.algorithms.sdpo import Reprompt, hints_for, write_reprompt
+from verigrad.algorithms.reprompt import Reprompt, hints_for, write_reprompt
 from verigrad.text.evaluation.scores import cons_at_k, pass_at_k
 from verigrad.types import Episode, Verdict, by_group
 

@@ -12,7 +12,7 @@ from judging import SUMS, pipeline_of, write_rows
 from templates import ids_of, tokenizer_for
 from tiny import fix_next_token_probabilities, make_model, one_batch, policy_for, tiny_settings, write_pipelines
 
-from verigrad.algorithms.sdpo import Hints, Reprompt, hints_for, teacher_prompt
+from verigrad.algorithms.reprompt import Hints, Reprompt, hints_for, teacher_prompt
 from verigrad.cli.standalone import print_verdicts
 from verigrad.envs.rewards.judge import Judge
 from verigrad.envs.sources.mix import task_source

@@ -165,6 +165,10 @@ class Algorithm(Section):
     def has_teacher(self) -> bool:
         return False
 
+    @property
+    def reads_feedback(self) -> bool:
+        return False
+
     def hinted_tasks(self, groups: Sequence[Group], renderer: Renderer) -> list[Hinted]:
         return []
 

@@ -3,158 +3,30 @@
 from __future__ import annotations
 
 import itertools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import model_validator
 
 from verigrad.algorithms.algorithm import Group, Hinted, rewards_differ
 from verigrad.algorithms.batch import MicroBatch
 from verigrad.algorithms.grpo import Grpo
+from verigrad.algorithms.reprompt import Hints, Reprompt, correction, hints_for, solved_failures, teacher_prompt
 from verigrad.config.text_settings import TextSettings
-from verigrad.config.values import Count, Fraction, Number, Positive, Section, holding
-from verigrad.model.plain_calls import transcript_text, whole_text
-from verigrad.problems.verifiers.verdict import CUT_OFF_THOUGHT
-from verigrad.types import FAILURES, AggregationMode, Episode, Message, Metric, Stats, Task
+from verigrad.config.values import Count, Fraction, Positive
+from verigrad.types import AggregationMode, Episode, Metric, Stats
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from verigrad.model.renderer import Renderer
 
-_THINKING = re.compile(r"<think>.*?</think>\s*", re.DOTALL)
-_GAP = " [...] "
-# In characters. With less of a solution's end than this, the teacher might be shown half of its result.
-_SHORTEST_END = 40
-
-
-class Reprompt(Section):
-    threshold: Number | None = None
-    exclude_self: bool = True
-    remove_thinking: bool = True
-    use_solution: bool = True
-    use_feedback: bool = True
-    feedback_only_without_solution: bool = True
-    template: Annotated[str, AfterValidator(holding("{question}", optional=["{solution}", "{feedback}"]))] = (
-        "{question}{solution}{feedback}\n\nAnswer the question correctly."
-    )
-    solution_template: Annotated[str, AfterValidator(holding("{text}"))] = "\n\nThis answer was right:\n{text}"
-    feedback_template: Annotated[str, AfterValidator(holding("{text}", "{attempt}"))] = (
-        "\n\nAn earlier answer got this feedback:\n{text}"
-    )
-    in_examples: bool = False
-    max_tokens: Count = 10240
-
-    @model_validator(mode="after")
-    def _shows_something(self) -> Self:
-        if not (self.use_solution or self.use_feedback):
-            raise ValueError("use_solution and use_feedback are both off, so the teacher would learn nothing new")
-        for part in ("solution", "feedback"):
-            if getattr(self, f"use_{part}") and f"{{{part}}}" not in self.template:
-                raise ValueError(f"the template should hold {{{part}}}, unless use_{part} is off")
-        return self
-
-
-class Hints(NamedTuple):
-    solution: str | None = None
-    feedback: str | None = None
-    attempt: str = ""
-
-    def shortened(self, most: int) -> Hints:
-        solution = self.solution and _without_middle(self.solution, most)
-        return Hints(solution, self.feedback and self.feedback[:most], _without_middle(self.attempt, most))
-
-
-def _without_middle(answer: str, most: int) -> str:
-    """About `most` characters of an answer. It states its result at its end, or else at its start."""
-    start = most // 4
-    end = max(most - start, _SHORTEST_END)
-    return answer if len(answer) <= start + len(_GAP) + end else answer[:start] + _GAP + answer[-end:]
-
-
-def is_success(episode: Episode, settings: Reprompt) -> bool:
-    verdict = episode.judged
-    if verdict.status in FAILURES or verdict.reward is None or verdict.feedback == CUT_OFF_THOUGHT:
-        return False
-    return verdict.correct if settings.threshold is None else verdict.reward >= settings.threshold
-
-
-def hints_for(group: Sequence[Episode], settings: Reprompt) -> list[Hints | None]:
-    """The hints for each episode of a group. None means that the teacher would know nothing more."""
-    successes = [episode for episode in group if settings.use_solution and is_success(episode, settings)]
-    found: list[Hints | None] = []
-    for episode in group:
-        peers = (peer for peer in successes if peer is not episode or not settings.exclude_self)
-        solution = next((whole_text(peer.completion, peer.transcript) for peer in peers), None)
-        if solution and settings.remove_thinking:
-            solution = _THINKING.sub("", solution)
-        verdict = episode.judged
-        is_wanted = settings.use_feedback and not (settings.feedback_only_without_solution and solution is not None)
-        feedback = verdict.feedback if is_wanted and (verdict.feedback or "").strip() else None
-        # An answer that no reward applies to is not trained on.
-        is_blank = verdict.reward is None or (solution is None and feedback is None)
-        found.append(
-            None if is_blank else Hints(solution, feedback, whole_text(episode.completion, episode.transcript))
-        )
-    return found
-
-
-def teacher_prompt(renderer: Renderer, task: Task, hints: Hints, settings: Reprompt) -> Sequence[int] | None:
-    """The ids of a task's prompt with these hints, or None if even a little of them does not fit."""
-
-    def content(reply: str | Sequence[Message]) -> str:
-        if not isinstance(reply, str):
-            return transcript_text([message | {"content": content(message.get("content") or "")} for message in reply])
-        return renderer.split(reply).text if settings.remove_thinking else reply
-
-    def encode(shown: Hints) -> Sequence[int]:
-        # An example has no feedback to show.
-        with_answer = settings.in_examples and shown.solution is not None
-        examples = [
-            (write_reprompt(asked, Hints(content(answer)) if with_answer else None, settings), answer)
-            for asked, answer in renderer.solved_examples(task)
-        ]
-        return renderer.encode(task, write_reprompt(renderer.prompt.asked(task), shown, settings), examples)
-
-    hints = Hints(hints.solution and content(hints.solution), hints.feedback, content(hints.attempt))
-    return fit(hints, encode, min(settings.max_tokens, renderer.room_for_prompts or settings.max_tokens))
-
-
-def write_reprompt(question: str, hints: Hints | None, settings: Reprompt) -> str:
-    if hints is None:
-        return question
-    solution = "" if hints.solution is None else _fill(settings.solution_template, text=hints.solution)
-    feedback = (
-        "" if hints.feedback is None else _fill(settings.feedback_template, text=hints.feedback, attempt=hints.attempt)
-    )
-    return _fill(settings.template, question=question, solution=solution, feedback=feedback)
-
-
-def _fill(template: str, **slots: str) -> str:
-    """In one pass, so that braces in what is put in stay as they are."""
-    return re.sub(r"\{(\w+)\}", lambda slot: slots.get(slot[1], slot[0]), template)
-
-
-def fit(hints: Hints, encode: Callable[[Hints], Sequence[int]], limit: int) -> Sequence[int] | None:
-    """Shortens the hints. Cutting the prompt itself would lose the header of the assistant's turn."""
-    if len(ids := encode(hints)) <= limit:
-        return ids
-    fitting, low, high = None, 0, max(len(text or "") for text in hints)
-    while high - low > 1:
-        middle = (low + high) // 2
-        if len(ids := encode(hints.shortened(middle))) <= limit:
-            fitting, low = ids, middle
-        else:
-            high = middle
-    return fitting
-
-
 _IF_IT_DOES_NOT_HELP = {
     "a solution": "Turn on algorithm.reprompt.in_examples, reword its templates, or use GRPO or a larger model.",
-    "feedback": "Turn off algorithm.reprompt.use_feedback, or reword its feedback_template.",
+    "feedback": "Show how it is used with algorithm.reprompt.examples or own_examples, reword feedback_template, "
+    "or turn off use_feedback.",
 }
 
 
@@ -192,11 +64,17 @@ class Sdpo(Grpo):
     def conflicts(self, config: TextSettings) -> dict[str, str]:
         if self.reprompt.in_examples and not config.prompt.examples:
             return {"reprompt.in_examples": "it needs prompt.examples"}
+        if self.reprompt.own_examples and config.has_turns:
+            return {"reprompt.own_examples": "they are single answers, so they do not go with tools or an environment"}
         return super().conflicts(config)
 
     @property
     def has_teacher(self) -> bool:
         return self.weight > 0
+
+    @property
+    def reads_feedback(self) -> bool:
+        return self.has_teacher and self.reprompt.use_feedback
 
     @property
     def needs_average(self) -> bool:
@@ -207,22 +85,20 @@ class Sdpo(Grpo):
         return [bool(self._correction(group)) or (self.weight < 1 and rewards_differ(group)) for group in groups]
 
     def _correction(self, group: Group) -> Hints | None:
-        """The hints of the group's first failure that has any."""
-        if not self.has_teacher:
-            return None
-        hinted = zip(group, hints_for(group, self.reprompt), strict=True)
-        return next((hints for episode, hints in hinted if hints and not is_success(episode, self.reprompt)), None)
+        return correction(group, self.reprompt) if self.has_teacher else None
 
     def make_batch(self, groups: Sequence[Group], config: TextSettings, renderer: Renderer) -> list[Episode]:
         batch = super().make_batch(groups, config, renderer)
         if not self.has_teacher:
             return batch
-        taught = []
+        taught, examples = [], solved_failures(groups, renderer, self.reprompt)
         for _, members in itertools.groupby(batch, lambda episode: episode.group):
             group = list(members)
             hints = hints_for(group, self.reprompt)
             task = group[0].task or {}
-            prompts = {each: teacher_prompt(renderer, task, each, self.reprompt) for each in set(hints) if each}
+            prompts = {
+                each: teacher_prompt(renderer, task, each, self.reprompt, examples) for each in set(hints) if each
+            }
             for episode, own in zip(group, hints, strict=True):
                 taught.append(replace(episode, teacher_prompt_ids=prompts[own] if own and episode.in_loss else None))
         return taught
@@ -238,11 +114,12 @@ class Sdpo(Grpo):
 
     def hinted_tasks(self, groups: Sequence[Group], renderer: Renderer) -> list[Hinted]:
         found = {hint: Hinted(hint, advice, []) for hint, advice in _IF_IT_DOES_NOT_HELP.items()}
+        examples = solved_failures(groups, renderer, self.reprompt)
         for group in groups:
             hints, task = self._correction(group), group[0].task
             if hints and task:
                 own = found["feedback" if hints.solution is None else "a solution"]
-                own.cases.append((task, teacher_prompt(renderer, task, hints, self.reprompt)))
+                own.cases.append((task, teacher_prompt(renderer, task, hints, self.reprompt, examples)))
         return [each for each in found.values() if each.cases]
 
     def has_gradient(self, episode: Episode) -> bool:

@@ -142,6 +142,7 @@ class Job:
             **learner.describe(),
             "ranks": ranks.count(),
             "checks": list(map(asdict, findings)),
+            "last_checks": list(map(asdict, self.plan.kind.check_after_training(self.runtime, folder, ledger.metrics))),
         }
         write_json(folder.training, outcome)
 

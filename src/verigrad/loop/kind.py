@@ -110,6 +110,10 @@ class Kind(ABC):
         """Raises if the run's scores would mean nothing."""
         return []
 
+    def check_after_training(self, runtime: Any, folder: RunFolder, metrics: Sequence[Row]) -> list[Finding]:
+        """What the diagnosis will need to have measured with the last policy."""
+        return []
+
     def refuse_long_prompts(self, runtime: Any, holdout: pa.Table) -> None:  # noqa: B027 - a kind may have no prompts
         """Raise if something that is to be scored does not fit. After training, the cure might cost its rounds."""
 

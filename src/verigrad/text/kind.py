@@ -12,6 +12,7 @@ import pyarrow as pa
 from verigrad.config.pipelines_file import pinning
 from verigrad.loop.kind import Inputs, Kind
 from verigrad.loop.runtime import Stages
+from verigrad.loop.stopping import stop_reason
 from verigrad.model.vllm.discovery import require_vllm, with_chosen_sampler
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
@@ -165,6 +166,11 @@ class TextKind(Kind):
         from verigrad.text.checks.everything import check_before_training
 
         return check_before_training(self.config, runtime.judge)
+
+    def check_after_training(self, runtime: TextRuntime, folder: RunFolder, metrics: Sequence[Row]) -> list[Finding]:
+        from verigrad.text.checks.teacher import check_feedback_after_training
+
+        return list(check_feedback_after_training(runtime, folder, metrics, stop_reason(self, metrics) or "rounds"))
 
     def refuse_long_prompts(self, runtime: TextRuntime, holdout: pa.Table) -> None:
         from verigrad.text.results import refuse_long_prompts

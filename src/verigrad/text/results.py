@@ -31,7 +31,7 @@ from verigrad.text.perturbed import evaluate_perturbed
 from verigrad.text.progress import patience_of
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
-from verigrad.types import Row
+from verigrad.types import Finding, Row
 from verigrad.util.rows import group_by
 
 logger = logging.getLogger(__name__)
@@ -81,7 +81,8 @@ def results(
     """What a completed run adds to summary.json."""
     metrics, validated = (read_whole_table(folder, name).to_pylist() for name in ("metrics", "evaluation"))
     before, after = (read_table(path, "evaluation").to_pylist() for path in folder.benchmarks.values())
-    stop = read_json(folder.training)["stop_reason"], patience_of(config)
+    training = read_json(folder.training)
+    stop = training["stop_reason"], patience_of(config)
     sampled = [row for row in metrics if row["entropy"] is not None]
     retention = retention_answers(before), retention_answers(after)
     first_well_formed = _first_well_formed(folder, sampled)
@@ -96,6 +97,7 @@ def results(
         *stop,
         *retention,
         advantages_cancel,
+        [Finding(**each) for each in training.get("last_checks", [])],
     )
     holdout = read_table(folder.split("holdout"), "split").to_pylist()
     return {

@@ -3,17 +3,16 @@
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
 from statistics import fmean
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import scipy
 
+from verigrad.algorithms.algorithm import Algorithm
 from verigrad.envs.sources.mix import retention_sets
-from verigrad.model.sampler import Request
 from verigrad.text.checks.reward_quality import within
 from verigrad.text.evaluation.diagnosis import (
     LITTLE_SIGNAL,
@@ -25,9 +24,8 @@ from verigrad.text.evaluation.diagnosis import (
 )
 from verigrad.text.evaluation.scores import is_well_formed
 from verigrad.text.runtime import TextRuntime
-from verigrad.text.stages import judged_groups, play
-from verigrad.types import FAILURES, Episode, Finding, Row, Task
-from verigrad.util.hashing import derive_seed
+from verigrad.text.stages import judged_groups
+from verigrad.types import FAILURES, Episode, Finding, Row
 
 _SECONDS = 20
 _MOST_GROUPS = 64
@@ -36,11 +34,6 @@ TOKENS_A_CALL = 2048
 # The share of given answers that may be unfit to train on.
 _MANY_UNFIT = 0.05
 _RETENTION_TASKS = 32
-# For the check of a teacher.
-_TEACHER_SECONDS = 15
-_TASKS_A_CALL = 8
-_SAMPLES = 4
-_SIGNIFICANCE = 0.05
 
 
 class Probe(NamedTuple):
@@ -95,7 +88,7 @@ def check_answers(runtime: TextRuntime, found: Probe) -> Iterator[Finding]:
         yield from _given_answers(runtime, rows)
         return
     if len(failed) < len(rows):
-        yield _signal(runtime.config.algorithm.has_signal(found.groups), rows)
+        yield _signal(runtime.config.algorithm, found.groups, rows)
 
     cut = [row for row in rows if row["stop_reason"] == "length"]
     evidence = f"{len(cut)} of {len(rows)} hit {_limit_of(runtime)}."
@@ -132,14 +125,15 @@ def _given_answers(runtime: TextRuntime, rows: list[Row]) -> Iterator[Finding]:
         yield Finding("references", "The verifier fails the answers to be trained on.", evidence, advice)
 
 
-def _signal(groups: list[bool], scored: list[Row]) -> Finding:
-    useful, right = sum(groups), fmean(row["correct"] for row in scored)
+def _signal(algorithm: Algorithm, groups: list[list[Episode]], scored: list[Row]) -> Finding:
+    useful, right = sum(algorithm.has_signal(groups)), fmean(row["correct"] for row in scored)
     evidence = (
         f"{useful} of {len(groups)} groups ({useful / len(groups):.0%}) have something to teach. "
         f"{right:.0%} of answers are right, and {fmean(map(is_well_formed, scored)):.0%} well-formed."
     )
     if useful >= LITTLE_SIGNAL * len(groups):
-        advice = "" if right else "No answer was right, so only the graded part of the reward teaches for now."
+        teaching = "the feedback" if algorithm.reads_feedback else "the graded part of the reward"
+        advice = "" if right else f"No answer was right, so only {teaching} teaches for now."
         return Finding("signal", "There is signal for this model.", evidence, advice, alarm=False)
     if right >= MASTERED:
         return Finding("too_easy", "The tasks are too easy for this model.", evidence, "Use harder tasks or levels.")
@@ -154,45 +148,6 @@ def _signal(groups: list[bool], scored: list[Row]) -> Finding:
         "If such answers are right in another form, change reward.verifiers. Otherwise use easier tasks, "
         "a curriculum, partial credit, more prompt.examples or a larger model.",
     )
-
-
-def check_teacher(runtime: TextRuntime, found: Probe) -> Iterator[Finding]:
-    """See whether an algorithm's teacher answers better than its student. If not, it has nothing to teach."""
-    for hint, advice, cases in runtime.config.algorithm.hinted_tasks(found.groups, runtime.renderer):
-        fitting = [(task, prompt) for task, prompt in cases if prompt]
-        calls = (fitting[start : start + _TASKS_A_CALL] for start in range(0, len(fitting), _TASKS_A_CALL))
-        pairs = [pair for call in within(_TEACHER_SECONDS, calls) for pair in _accuracies(runtime, call)]
-        yield _reprompt(hint, advice, pairs)
-
-
-def _accuracies(runtime: TextRuntime, cases: Sequence[tuple[Task, Sequence[int]]]) -> list[tuple[float, float]]:
-    """Without the reprompt and with it. Both are sampled anew, since earlier answers chose the tasks."""
-
-    def decoding(task: Row, prompt: tuple[int, ...]) -> Request:
-        return Request(prompt, _SAMPLES, derive_seed("reprompt", task["id"]), runtime.config.sampler.temperature)
-
-    tasks = [task for task, _ in cases]
-    without, helped = (
-        [fmean(episode.judged.correct for episode in group) for group in play(asked, 0, tasks, decoding)]
-        for asked in (runtime, runtime.prompting({task["id"]: tuple(prompt) for task, prompt in cases}))
-    )
-    return list(zip(without, helped, strict=True))
-
-
-def _reprompt(kind: str, if_not_helped: str, pairs: Sequence[tuple[float, float]]) -> Finding:
-    if not pairs:
-        advice = "Raise algorithm.reprompt.max_tokens, or shorten the prompt."
-        return Finding("reprompt", f"No reprompt with {kind} fits.", "Such answers would have no teacher.", advice)
-    without, helped = map(fmean, zip(*pairs, strict=True))
-    evidence = f"On {len(pairs)} tasks, {helped:.0%} of answers are right with it and {without:.0%} without."
-    gains = [after - before for before, after in pairs]
-    # Equal gains have no spread for the t-test, so there the sign test serves.
-    has_spread = len(set(gains)) > 1
-    p_value = scipy.stats.ttest_1samp(gains, 0, alternative="greater").pvalue if has_spread else 0.5 ** len(gains)
-    if helped > without and p_value < _SIGNIFICANCE:
-        return Finding("reprompt", f"A reprompt with {kind} makes this model more accurate.", evidence, alarm=False)
-    headline = f"A reprompt with {kind} does not {'clearly ' if helped > without else ''}make this model more accurate."
-    return Finding("reprompt", headline, evidence, if_not_helped)
 
 
 def check_retention(runtime: TextRuntime) -> Iterator[Finding]:

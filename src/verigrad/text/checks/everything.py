@@ -12,10 +12,11 @@ from verigrad.envs.sources.coverage import coverage_findings
 from verigrad.envs.sources.mix import files_of
 from verigrad.envs.sources.unused_columns import left_out_note
 from verigrad.loop.runtime import Stages
-from verigrad.text.checks.answers import check_answers, check_retention, check_teacher, probe
+from verigrad.text.checks.answers import check_answers, check_retention, probe
 from verigrad.text.checks.code_cheats import check_code_cheats
 from verigrad.text.checks.cost import check_cost
 from verigrad.text.checks.reward_quality import check_verifiers
+from verigrad.text.checks.teacher import check_feedback, check_teacher
 from verigrad.text.checks.tool_use import check_episodes
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
@@ -56,7 +57,7 @@ def check_pipeline(config: TextPipeline, stages: Stages) -> Iterator[Finding]:
             runtime.enter(PhaseStart(name, 0))
             found = probe(runtime)
             is_premature = name != first and not runtime.config.algorithm.given
-            checks = (check_answers, check_episodes, check_teacher)
+            checks = (check_answers, check_episodes, check_teacher, check_feedback)
             for finding in (finding for check in checks for finding in check(runtime, found)):
                 if finding.alarm and is_premature:
                     advice = f"That is on the untrained model, which the earlier phases may change. {finding.advice}"

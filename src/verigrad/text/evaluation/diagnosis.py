@@ -56,11 +56,26 @@ class Evidence:
     retention_after: Sequence[Row] = ()
     # Whether the loss is near zero by its nature, in every phase that samples.
     advantages_cancel: bool = False
+    # What was measured with the last policy, because the tasks were too hard.
+    last_checks: Sequence[Finding] = ()
 
     @property
     def late(self) -> Sequence[Row]:
-        starved = self.stop_reason not in ("rounds", "samples", "plateau", "nothing_accepted")
-        return self.metrics[-(self.patience if starved else max(1, len(self.metrics) // 4)) :]
+        return late_rounds(self.metrics, self.stop_reason, self.patience)
+
+
+def late_rounds(metrics: Sequence[Row], stop_reason: str, patience: int) -> Sequence[Row]:
+    starved = stop_reason not in ("rounds", "samples", "plateau", "nothing_accepted")
+    return metrics[-(patience if starved else max(1, len(metrics) // 4)) :]
+
+
+def _lacks_signal(late: Sequence[Row], stop_reason: str) -> bool:
+    has_other_cause = stop_reason in ("verifier_errors", "no_teacher")
+    return bool(late) and _mean(late, "signal_share") < LITTLE_SIGNAL and not has_other_cause
+
+
+def is_too_hard(late: Sequence[Row], stop_reason: str) -> bool:
+    return _lacks_signal(late, stop_reason) and _mean(late, "accuracy") <= 1 - MASTERED
 
 
 def diagnose(run: Evidence) -> list[Finding]:
@@ -129,7 +144,7 @@ def _account_of(names: Sequence[str], tallies: Mapping[str, Tally]) -> str:
 
 def _signal(run: Evidence, gain: Row | None) -> Iterator[Finding]:
     signal, right, entropy = (_mean(run.late, column) for column in ("signal_share", "accuracy", "entropy"))
-    if not run.metrics or signal >= LITTLE_SIGNAL or run.stop_reason in ("verifier_errors", "no_teacher"):
+    if not _lacks_signal(run.late, run.stop_reason):
         return
     rounds = "the last round" if len(run.late) == 1 else f"the last {len(run.late)} rounds"
     evidence = (
@@ -149,8 +164,10 @@ def _signal(run: Evidence, gain: Row | None) -> Iterator[Finding]:
             "Lower training.learning_rate or raise sampler.temperature. With a policy-gradient loss, which pure SDPO "
             "lacks, algorithm.beta and algorithm.entropy_coef help too.",
         )
-    elif right <= 1 - MASTERED:
+    elif is_too_hard(run.late, run.stop_reason):
         advice = "Use easier tasks, a curriculum, partial credit, more prompt.examples or a larger model."
+        for check in run.last_checks:
+            evidence, advice = f"{evidence} {check.headline} {check.evidence}", f"{advice} {check.advice}".strip()
         yield Finding("too_hard", "No signal: the tasks are too hard.", evidence, advice)
     else:
         advice = "Raise sampler.temperature or algorithm.group_size."
