@@ -83,7 +83,8 @@ def main() -> None:
     parser.add_argument("--batch-tokens", type=int, default=2**15)
     args = parser.parse_args()
     policy = random_policy(args.size, "cpu", "float32")
-    measure(policy, args, 1)
+    # A smaller warm-up would leave the first timing to pay for fresh memory, which flatters the ratio.
+    measure(policy, args, args.turns[0])
     few, many = (measure(policy, args, turns) for turns in args.turns)
     print(json.dumps({"few": few, "many": many, "growth": {name: round(many[name] / few[name], 1) for name in few}}))
 
