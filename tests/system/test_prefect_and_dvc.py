@@ -50,8 +50,8 @@ def test_the_flow_runs_each_stage_as_a_task_on_a_temporary_server(flow_run):
     each_round = ("generate tasks", "roll out", "verify", "filter", "train", "update EMA", "check plateau")
     counts = Counter(name.rpartition("-")[0] for name, _ in tasks)
     once = {"write report": 1, "record in DVC": 1}
-    # Each evaluation rolls out and verifies too.
-    assert counts == dict.fromkeys(each_round, 2) | {"evaluate": 4, "roll out": 6, "verify": 6} | once
+    # Each evaluation rolls out and verifies too. No answer is right, so two reprompts are tried, each with a control.
+    assert counts == dict.fromkeys(each_round, 2) | {"evaluate": 4, "roll out": 10, "verify": 10} | once
     assert not prefect_servers()
     assert "Error" not in result.stderr
 
