@@ -1,11 +1,15 @@
 """Ways to need less memory leave the gradient as it is, and do need less."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 from gradients import DAPO, gradient, gradient_of, make_step
 from on_two_ranks import ALGORITHMS, runtime_for
 from tiny import VOCABULARY, has_an_e, make_model, one_batch, policy_for, relative_gap, tiny_settings
 
+from verigrad.model.build import load_base
 from verigrad.model.device import choose_dtype
 from verigrad.model.head import CHUNK_VALUES
 from verigrad.model.layers import checkpoint_activations
@@ -164,3 +168,10 @@ def test_full_weights_in_bfloat16_stay_in_float32_and_get_nearly_its_gradient(ru
     found, expected = (gradient(each, step, {"name": "sft"}, fast=fast)[0] for each in (mixed, exact))
     assert (products, found.dtype) == ({torch.bfloat16}, torch.float32)
     assert 1e-4 < relative_gap(found, expected) < 0.1
+
+
+def test_a_loaded_model_holds_no_map_of_its_file(model_folder, tmp_path):
+    folder = shutil.copytree(model_folder, tmp_path / "model")
+    model, _ = load_base(str(folder), None, "float32", "cpu")
+    assert str(folder) not in Path("/proc/self/maps").read_text()
+    assert model.dtype == torch.float32

@@ -25,7 +25,7 @@ from tiny import (
 
 from verigrad.algorithms.embedding_attack import EmbeddingAttack, Pgd, RobustPenalty
 from verigrad.algorithms.robustness import Strength
-from verigrad.model import logprobs as scoring
+from verigrad.model.head import CHUNK_VALUES
 from verigrad.problems import FAMILIES, VERIFIERS
 from verigrad.problems.task_source import TaskSource
 from verigrad.store.files import read_json
@@ -63,7 +63,7 @@ def plain_kl(policy, shift):
 
 @pytest.mark.parametrize(("fast", "tokens", "chunk"), [(True, 1000, 2**24), (True, 4, 800), (False, 1000, 800)])
 def test_the_kl_and_its_gradient_equal_those_of_plain_transformers(tokenizer, monkeypatch, fast, tokens, chunk):
-    monkeypatch.setitem(scoring.CHUNK_VALUES, "cpu", chunk)
+    monkeypatch.setitem(CHUNK_VALUES, "cpu", chunk)
     policy = policy_for(make_model(), tokenizer, fast=fast)
     attack = attack_on(policy, tokens=tokens)
     shift = attack.worst_shift()

@@ -2,9 +2,11 @@
 
 import logging
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
+from safetensors import safe_open
 
 from verigrad.config.text_settings import Lora
 from verigrad.model import quantization
@@ -33,9 +35,10 @@ def load_base(name: str, revision: str | None, dtype: str, device: str, *, nf4: 
         if reads_ahead(config):
             raise ValueError(f"{config.model_type} attends in both directions.")
         options = trainable_form(config) | options
-        loaded: Any = auto_class_for(config).from_pretrained(
-            name, dtype=getattr(torch, dtype), use_safetensors=True, output_loading_info=True, **source, **options
-        )
+        with patch("transformers.modeling_utils.safe_open", _open_unmapped):
+            loaded: Any = auto_class_for(config).from_pretrained(
+                name, dtype=getattr(torch, dtype), use_safetensors=True, output_loading_info=True, **source, **options
+            )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"model.name: '{name}' does not load as a causal language model: {cause}") from error
@@ -46,6 +49,11 @@ def load_base(name: str, revision: str | None, dtype: str, device: str, *, nf4: 
         # The default kernel leaves Gemma 2's cap out, and would compute another model than vLLM does.
         model.set_attn_implementation("eager")
     return quantization.keep_trainable(model) if nf4 else model.to(device), tokenizer
+
+
+def _open_unmapped(path: str, **options: Any) -> Any:
+    """A mapped file stays in memory beside its converted weights until the last of them is read."""
+    return safe_open(path, **options | {"backend": "pread"})
 
 
 def load_dequantized(name: str, revision: str | None, dtype: str) -> tuple[Any, Any]:

@@ -12,6 +12,13 @@ Head = Callable[[torch.Tensor], torch.Tensor]
 HeadKind = Literal["inseparable", "separable", "linear"]
 # Logits in one chunk. A GPU needs larger ones to be kept busy.
 CHUNK_VALUES = {"cpu": 2**23, "cuda": 2**26}
+# On a CPU, larger chunks than have both of these are little quicker, and several copies of one are alive at once.
+_ENOUGH_ROWS, _ENOUGH_VALUES = 32, 2**20
+
+
+def rows_in_a_chunk(device: torch.device, vocabulary: int) -> int:
+    most = max(1, CHUNK_VALUES[device.type] // vocabulary)
+    return min(most, max(_ENOUGH_ROWS, _ENOUGH_VALUES // vocabulary)) if device.type == "cpu" else most
 
 
 def head_of(model: Any) -> Head:

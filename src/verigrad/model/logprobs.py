@@ -17,7 +17,7 @@ from verigrad.model.fast.attention import layout_of, model_inputs
 from verigrad.model.fast.compiled_tree import run_tree
 from verigrad.model.fast.prefix_tree import Chain, PrefixTree
 from verigrad.model.fast.shared_prompt import SharedPrompt
-from verigrad.model.head import CHUNK_VALUES, Head, HeadKind, fused_logprobs, head_of
+from verigrad.model.head import Head, HeadKind, fused_logprobs, head_of, rows_in_a_chunk
 from verigrad.model.tensors import on_device
 from verigrad.types import Exchange
 
@@ -165,7 +165,7 @@ def predict(
         states,
         features,
         head_of(model) if separable or compiled else torch.nn.Identity(),
-        max(1, CHUNK_VALUES[states.device.type] // vocabulary),
+        rows_in_a_chunk(states.device, vocabulary),
         on_device(predictors, states.device),
         on_device([token for row in rows for token in row.own_ids], states.device),
         [len(row.own_ids) for row in rows],

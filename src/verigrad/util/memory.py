@@ -1,5 +1,6 @@
 """How much memory this process has needed, and how to go on when it runs out."""
 
+import ctypes
 import gc
 import logging
 import resource
@@ -56,3 +57,9 @@ def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         words in str(error) for words in ("can't allocate memory", "std::bad_alloc", "CUBLAS_STATUS_ALLOC_FAILED")
     )
+
+
+def return_free_memory() -> None:
+    """glibc keeps what was freed in the middle of its heap, where a large block cannot use it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -20,6 +20,7 @@ import torch
 from peft.tuners import lora
 
 from verigrad.model.fast.attention import windows_of
+from verigrad.util.memory import return_free_memory
 
 # With -O3 it runs no faster, and takes over twice as long to compile.
 _FLAGS = ("-O2", "-fpeel-loops", "-march=native", "-fopenmp")
@@ -136,7 +137,9 @@ def _recycled(size: int) -> torch.Tensor:
     """Floats with any values, which become spare when the last reference to them goes."""
     found = next((each for each in _spare if len(each) >= size), None)
     free_spare_memory()
-    whole = zeros(size) if found is None else found
+    if (whole := found) is None:
+        return_free_memory()
+        whole = zeros(size)
     weakref.finalize(part := whole.numpy()[:size], _spare.append, whole)
     return torch.from_numpy(part)
 
@@ -233,12 +236,14 @@ class CompiledModel:
 
     def pack(self) -> None:
         """Give the weights their copy of half the size, if it is exact. It is freed with this."""
-        for matrix in (each.base for each in (*self._linears, self.described.head)):
-            if matrix.outputs % (2 * _MOST_LANES) == 0:
-                copy = torch.empty(matrix.inputs * matrix.outputs // 2, dtype=torch.int32)
-                if not library().pack(byref(matrix), copy.data_ptr(), torch.get_num_threads()):
-                    return
-                matrix.packed = self._address(copy)
+        bases = (each.base for each in (*self._linears, self.described.head))
+        matrices = [matrix for matrix in bases if matrix.outputs % (2 * _MOST_LANES) == 0]
+        sizes = [matrix.inputs * matrix.outputs // 2 for matrix in matrices]
+        # In one piece, which the system gets back. The allocator would keep many small ones through training.
+        for matrix, copy in zip(matrices, zeros(sum(sizes)).split(sizes), strict=True):
+            if not library().pack(byref(matrix), copy.data_ptr(), torch.get_num_threads()):
+                return
+            matrix.packed = self._address(copy)
 
     def _layer(self, layer: Any) -> Any:
         of_heads = (getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm"))
