@@ -181,6 +181,24 @@ def test_a_blend_of_weight_zero_is_exactly_grpo_and_builds_no_teacher(runtime_wi
     assert blend.learner.average is None
 
 
+def test_a_routed_blend_distils_only_failures_and_gives_grpo_what_it_does_not_distil(runtime_with, use_verifier):
+    verdicts = {"yes": right("Good.", ""), "told": wrong("Say yes.", ""), "untold": wrong("", "")}
+    use_verifier(lambda task, text: verdicts[text])
+    found = {}
+    for routed in (False, True):
+        runtime = runtime_with(**sdpo(weight=0.5, routed=routed, group_size=3, reprompt={"use_solution": False}))
+        follow(runtime, *([text] for text in verdicts))
+        rows = STAGES.filter_groups(runtime, *one_draw(runtime)[0]).to_pylist()[:3]
+        found[routed] = [(row["teacher_prompt_ids"] is not None, round(row["advantage"], 1)) for row in rows]
+    assert found[False] == [(True, 1.2), (True, -0.6), (False, -0.6)]
+    assert found[True] == [(False, 1.2), (True, 0), (False, -0.6)]
+
+
+def test_routing_needs_both_parts_of_a_blend(runtime_with):
+    with pytest.raises(ValidationError, match="needs a weight such as"):
+        runtime_with(**sdpo(routed=True))
+
+
 @pytest.mark.parametrize("heeds", [True, False])
 def test_check_says_whether_the_reprompt_helps(runtime_with, use_verifier, heeds):
     """A random model cannot heed a hint, so a sampler stands in for one that does."""

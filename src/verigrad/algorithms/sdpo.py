@@ -13,7 +13,15 @@ from pydantic import model_validator
 from verigrad.algorithms.algorithm import Group, Hinted, rewards_differ
 from verigrad.algorithms.batch import MicroBatch
 from verigrad.algorithms.grpo import Grpo
-from verigrad.algorithms.reprompt import Hints, Reprompt, correction, hints_for, solved_failures, teacher_prompt
+from verigrad.algorithms.reprompt import (
+    Hints,
+    Reprompt,
+    correction,
+    hints_for,
+    is_success,
+    solved_failures,
+    teacher_prompt,
+)
 from verigrad.config.text_settings import TextSettings
 from verigrad.config.values import Count, Fraction, Positive
 from verigrad.types import AggregationMode, Episode, Metric, Stats
@@ -34,6 +42,8 @@ class Sdpo(Grpo):
     name: str = "sdpo"
     # The rest of the loss is GRPO's.
     weight: Fraction = 1.0
+    # As in SRPO (arXiv 2604.02288): each answer goes to one part of the blend.
+    routed: bool = False
     teacher: Literal["ema", "frozen", "trust_region"] = "ema"
     alpha: Fraction = 0.5
     top_k: Count | None = 100
@@ -59,6 +69,8 @@ class Sdpo(Grpo):
             raise ValueError("sampled_token estimates KL(student || teacher), so it needs alpha: 1")
         if self.top_k == 1 and not self.tail:
             raise ValueError("with top_k: 1 and no tail, both sides give one token all of their probability")
+        if self.routed and self.weight in (0, 1):
+            raise ValueError("routed shares the answers between SDPO and GRPO, so it needs a weight such as 0.5")
         return self
 
     def conflicts(self, config: TextSettings) -> dict[str, str]:
@@ -101,7 +113,12 @@ class Sdpo(Grpo):
             }
             for episode, own in zip(group, hints, strict=True):
                 taught.append(replace(episode, teacher_prompt_ids=prompts[own] if own and episode.in_loss else None))
-        return taught
+        return list(map(self._route, taught)) if self.routed else taught
+
+    def _route(self, episode: Episode) -> Episode:
+        if is_success(episode, self.reprompt):
+            return replace(episode, teacher_prompt_ids=None)
+        return replace(episode, advantage=0.0) if _is_taught(episode) else episode
 
     def describe_batch(self, groups: Sequence[Group], batch: Sequence[Episode]) -> Stats:
         stats = super().describe_batch(groups, batch)

@@ -122,7 +122,10 @@ def _try_feedback(runtime: TextRuntime, groups: Sequence[Group], seconds: float)
         if trial.is_clear(_SIGNIFICANCE / len(reprompts)):
             # In forward KL over the whole vocabulary, the student also learns tokens that it finds unlikely.
             settings = json.dumps({"name": "sdpo", "alpha": 0, "top_k": None, "reprompt": reprompt})
-            advice = f"SDPO can learn from this feedback. Try `algorithm: {settings}`."
+            advice = (
+                f"SDPO can learn from this feedback. Try `algorithm: {settings}`. A small model also needs "
+                "the `lora` and `training` of the shipped pipeline `feedback`: all layers, and a rate of 1.5e-3."
+            )
             yield Finding("feedback", "The feedback makes this model more accurate.", evidence[-1], advice, alarm=False)
             return
     if evidence:
