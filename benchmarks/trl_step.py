@@ -20,6 +20,7 @@ from peft import LoraConfig
 
 from verigrad.model.quantization import import_bitsandbytes
 
+_PAGE = 16
 QUICK_SETTINGS: dict[str, Any] = {
     "use_cpu": True,
     "bf16": False,
@@ -42,8 +43,31 @@ class Clock(transformers.TrainerCallback):
     on_step_end = on_train_begin
 
 
+def sampler_settings(sampler: str, workload: workloads.Workload, end_token: int) -> dict[str, Any]:
+    """With every sampler, each answer runs to the workload's length."""
+    if sampler != "continuous":
+        cache = "static" if sampler == "static" else None
+        return {"generation_kwargs": {"suppress_tokens": [end_token]}, "cache_implementation": cache}
+    # Small pages let a group share its prompt, and the cache has room for just the step's tokens.
+    pages = workload.prompts * workload.group_size * ((workload.prompt_tokens + workload.new_tokens) // _PAGE + 2)
+    return {
+        "generation_kwargs": {"eos_token_id": -1},
+        "use_transformers_continuous_batching": True,
+        "transformers_continuous_batching_config": {
+            "page_size": _PAGE,
+            "num_blocks": pages,
+            "max_batch_tokens": max(256, workload.prompt_tokens),
+        },
+    }
+
+
 def sampling_trainer(
-    algorithm: str, workload: workloads.Workload, tokens: list[int], common: dict[str, Any], given: dict[str, Any]
+    algorithm: str,
+    sampler: str,
+    workload: workloads.Workload,
+    tokens: list[int],
+    common: dict[str, Any],
+    given: dict[str, Any],
 ) -> Any:
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float | None]:
         tokens.append(sum(map(len, completion_ids)))
@@ -53,8 +77,8 @@ def sampling_trainer(
     settings: dict[str, Any] = common | {
         "num_generations": workload.group_size,
         "max_completion_length": workload.new_tokens,
-        "generation_kwargs": {"suppress_tokens": [tokenizer.eos_token_id]},
         "beta": 0.0,
+        **sampler_settings(sampler, workload, tokenizer.eos_token_id),
     }
     prompts = workloads.endless_prompts(tokenizer, workload.prompt_tokens)
     dataset = Dataset.from_dict({"prompt": list(itertools.islice(prompts, workload.prompts * common["max_steps"]))})
@@ -90,6 +114,7 @@ def dpo_trainer(workload: workloads.Workload, tokens: list[int], common: dict[st
 def main() -> None:
     parser = workloads.argument_parser(__doc__)
     parser.add_argument("--micro-batch", type=int, default=4, help="in answers. It must divide a step's")
+    parser.add_argument("--sampler", choices=workloads.TRL_SAMPLERS["grpo"], default="generate")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     # TRL would import it anyway, and less carefully.
@@ -112,7 +137,7 @@ def main() -> None:
             "gradient_accumulation_steps": workload.prompts * workload.group_size // args.micro_batch,
             "learning_rate": workloads.LEARNING_RATE,
         }
-        make = dpo_trainer if args.algorithm == "dpo" else partial(sampling_trainer, args.algorithm)
+        make = dpo_trainer if args.algorithm == "dpo" else partial(sampling_trainer, args.algorithm, args.sampler)
         make(workload, tokens, common, given).train()
 
     if not any(parameter.any() for name, parameter in model.named_parameters() if "lora_B" in name):

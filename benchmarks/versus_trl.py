@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from workloads import ALGORITHMS, WORKLOADS
+from workloads import ALGORITHMS, TRL_SAMPLERS, WORKLOADS
 
 Result = dict[str, Any]
 _COLUMNS = "Algorithm | Workload | verigrad | TRL | Speed | Memory | Sampling, training, the rest | Share of peak"
@@ -28,13 +28,24 @@ def summarise(turns: list[Result]) -> Result:
 
 
 def compare(algorithm: str, workload: str, steps: int, micro_batches: list[int]) -> Result:
-    """TRL has a turn at each micro-batch. Its quickest is the peer in speed, and its smallest the peer in memory."""
+    """TRL has a turn at each micro-batch, and then with each other sampler at the quickest of those.
+
+    Its quickest turn is the peer in speed, and its smallest the peer in memory.
+    """
     common = "--algorithm", algorithm, "--workload", workload, "--steps", steps
-    own, peers = [], dict[int, list[Result]]()
-    for size in micro_batches:
+    own, theirs = [], dict[str, Result]()
+
+    def take_turns(sampler: str, size: int) -> float:
         own.append(measure("step.py", *common))
-        peers.setdefault(size, []).append(measure("trl_step.py", *common, "--micro-batch", size))
-    ours, theirs = summarise(own), {size: summarise(turns) for size, turns in peers.items()}
+        peer = summarise([measure("trl_step.py", *common, "--sampler", sampler, "--micro-batch", size)])
+        theirs[f"{sampler} {size}"] = peer
+        return float(peer["seconds"])
+
+    usual, *others = TRL_SAMPLERS[algorithm]
+    _, quickest = min((take_turns(usual, size), size) for size in micro_batches)
+    for sampler in others:
+        take_turns(sampler, quickest)
+    ours = summarise(own)
     best = min(theirs.values(), key=lambda each: each["seconds"])
     least = min(each["peak_rss_mb"] for each in theirs.values())
     stages = {name: median(turn["seconds_by_stage"][name] for turn in own) for name in own[0]["seconds_by_stage"]}
@@ -51,7 +62,7 @@ def compare(algorithm: str, workload: str, steps: int, micro_batches: list[int])
         f"{ratios['share_of_peak']:.0%}",
     ]
     print("|", " | ".join(cells), "|", flush=True)
-    return {"algorithm": algorithm, "workload": workload, **ratios, "verigrad": ours, "trl_by_micro_batch": theirs}
+    return {"algorithm": algorithm, "workload": workload, **ratios, "verigrad": ours, "trl": theirs}
 
 
 def _cost(side: Result) -> str:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALGORITHMS = ("grpo", "sdpo", "dpo")
+# transformers' `generate` with a growing or a static cache, and its continuous batching, which TRL's SDPO lacks.
+TRL_SAMPLERS = {"grpo": ("generate", "static", "continuous"), "sdpo": ("generate", "static"), "dpo": ("generate",)}
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-5
 LORA_RANK, LORA_ALPHA, LORA_TARGETS = 8, 16, ["q_proj", "v_proj"]
