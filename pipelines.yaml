@@ -5,30 +5,38 @@ format_version: 1
 experiment: quickstart
 
 pipelines:
-  # GRPO on the three easier levels: about six minutes on two CPU cores.
+  # The three easier levels, in a few minutes on two CPU cores. docs/results.md says what each choice is worth.
   quickstart:
     seed: 0
     rounds: 20
-    model:
+    model: &small-model
       name: HuggingFaceTB/SmolLM2-135M-Instruct
-    tasks:
+    tasks: &easier-levels
       families: [syllogism, propositional, agreement, movement]
       levels: [1, 2, 3]
+    curriculum:
+      enabled: true
+      easier_share: 0.15
     prompt:
       examples: 3 # Without solved examples, a model this small almost never answers right.
     sampler:
       name: local
-      temperature: 1.0
+      temperature: 1.15 # With top_k, it tries the runners-up more often and nonsense less.
+      top_k: 6
       max_new_tokens: 16
       stop: [".", "?", "\n"]
     algorithm:
-      name: grpo
-      group_size: 16
+      name: maxrl
+      group_size: 20
       beta: 0
     training:
-      prompts_per_round: 24
-      minibatches: 4
-      learning_rate: 5e-4
+      prompts_per_round: 30
+      minibatches: 5
+      learning_rate: 1.5e-3
+      warmup_updates: 1
+      decay_fraction: 1
+      adam_beta1: 0.8
+      whitening: true
     evaluation:
       size: 300
       validation_size: 96
@@ -37,7 +45,7 @@ pipelines:
   # GRPO with its KL penalty, on all five levels.
   grpo:
     extends: quickstart
-    rounds: 40
+    rounds: 24
     tasks:
       levels: [1, 2, 3, 4, 5]
     prompt:
@@ -45,20 +53,55 @@ pipelines:
     sampler:
       max_new_tokens: 32
     algorithm:
+      name: grpo
+      group_size: 16
       beta: 0.01
+    training:
+      learning_rate: 1e-3
     evaluation:
+      size: 1000
+      k: 1
       validation_size: 100
+    plateau:
+      enabled: false
 
   # The same tasks with DAPO. The name turns on all of its switches but overlong filtering.
   dapo:
     extends: grpo
+    rounds: 16
     algorithm:
       name: dapo
       beta: 0
 
-  # Step-by-step answers with partial credit, at a level that rises as it is mastered.
+  # Plain GRPO on the quick start's tasks, with few samples. Most pipelines below change little but the algorithm.
+  brief:
+    seed: 0
+    rounds: 12
+    model: *small-model
+    tasks: *easier-levels
+    prompt:
+      examples: 3
+    sampler:
+      name: local
+      temperature: 1.0
+      max_new_tokens: 16
+      stop: [".", "?", "\n"]
+    algorithm:
+      name: grpo
+      group_size: 8
+      beta: 0
+    training:
+      prompts_per_round: 16
+      minibatches: 4
+      learning_rate: 5e-4
+    evaluation:
+      size: 240
+      validation_size: 96
+      every: 3
+
+  # Step-by-step answers with partial credit. The curriculum draws most tasks from the levels that have most to teach.
   steps:
-    extends: quickstart
+    extends: brief
     rounds: 24
     tasks:
       families: [propositional]
@@ -71,8 +114,6 @@ pipelines:
     sampler:
       max_new_tokens: 20
       stop: ["\n"]
-    algorithm:
-      group_size: 8
     training:
       prompts_per_round: 8
       minibatches: 2
@@ -83,18 +124,6 @@ pipelines:
       every: 4
     plateau:
       enabled: false
-
-  # A fifth of the quick start's samples. The pipelines below change little but the algorithm.
-  brief:
-    extends: quickstart
-    rounds: 12
-    algorithm:
-      group_size: 8
-    training:
-      prompts_per_round: 16
-    evaluation:
-      size: 240
-      every: 3
 
   # Distillation alone, from a teacher that is shown a right answer of the same group.
   sdpo:
@@ -149,7 +178,7 @@ pipelines:
   # Questions that take one or two calls of a tool. See docs/tutorial-agent.md.
   agent:
     seed: 0
-    rounds: 20
+    rounds: 10
     model:
       name: HuggingFaceTB/SmolLM2-135M-Instruct
     tasks:
@@ -166,13 +195,17 @@ pipelines:
       max_new_tokens: 12
       stop: ["\n"]
     algorithm:
-      name: grpo
+      name: maxrl
       group_size: 8
       beta: 0
     training:
       prompts_per_round: 16
       minibatches: 4
-      learning_rate: 5e-4
+      learning_rate: 1.5e-3
+      warmup_updates: 1
+      decay_fraction: 1
+      adam_beta1: 0.8
+      whitening: true
     evaluation:
       size: 300
       validation_size: 96
@@ -181,8 +214,8 @@ pipelines:
 
   # Small functions, which are run in a sandbox against hidden tests. It needs bubblewrap: see docs/code.md.
   code:
-    extends: quickstart
-    rounds: 10
+    extends: brief
+    rounds: 8
     tasks:
       sources: [examples/tasks/functions.py:functions]
     prompt:
@@ -193,14 +226,18 @@ pipelines:
       max_new_tokens: 28
       stop: ["\n"]
     algorithm:
-      group_size: 8
+      name: maxrl
     training:
-      prompts_per_round: 16
-      learning_rate: 1e-3
+      learning_rate: 1.5e-3
+      warmup_updates: 1
+      decay_fraction: 1
+      adam_beta1: 0.8
+      whitening: true
     evaluation:
       size: 150
       k: 1
       validation_size: 48
+      every: 4
 
   # No sample is right at first, so the rewards say nothing. See docs/algorithms/sdpo.md.
   feedback:
@@ -388,6 +425,12 @@ comparisons:
       grpo:
       dapo:
         algorithm: {name: dapo}
+      maxrl:
+        algorithm: {name: maxrl}
+      # With the quick start's way of training too.
+      maxrl-tuned:
+        algorithm: {name: maxrl}
+        training: {learning_rate: 1.5e-3, warmup_updates: 1, decay_fraction: 1, adam_beta1: 0.8, whitening: true}
       ppo: {extends: ppo}
       dpo: {extends: dpo}
       sdpo: {extends: sdpo}
@@ -421,6 +464,24 @@ comparisons:
         algorithm: &token-level {<<: *punishment, aggregation: token_mean}
       dynamic-sampling:
         algorithm: {<<: *token-level, dynamic_sampling: true}
+
+  # The teacher is shown a right answer of the same group, or else the failing tests.
+  code-algorithms:
+    extends: code
+    seeds: [0, 1]
+    samples: 640
+    arms:
+      grpo:
+        algorithm: {name: grpo}
+      sdpo:
+        algorithm:
+          name: sdpo
+          reprompt:
+            template: "{feedback}{question}{solution}"
+            solution_template: "\nThe answer is: {text}"
+            feedback_template: "{text}\n"
+            in_examples: true
+            own_examples: 2
 
   hopper-robustness:
     extends: hopper

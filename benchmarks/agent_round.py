@@ -142,7 +142,8 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, default=4, help="the plain loop's, for training")
     args = parser.parse_args()
     torch.manual_seed(0)
-    config = require_text(PipelinesFile(Path("pipelines.yaml"), settings_class).resolve("agent"), "agent")
+    as_the_peer = ["algorithm.name=grpo", "training.whitening=false"]
+    config = require_text(PipelinesFile(Path("pipelines.yaml"), settings_class).resolve("agent", as_the_peer), "agent")
     runtime = TextRuntime(config, TEXT_STAGES, draw_split(config, "examples").to_pylist())
     # Loading is no part of a round. Both sides then take the first round, from the untrained model.
     _ = runtime.judge, runtime.sampler, runtime.renderer, runtime.learner.optimizer

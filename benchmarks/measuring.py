@@ -43,10 +43,15 @@ def measure(
 
 
 @contextlib.contextmanager
-def new_workspace() -> Iterator[tuple[Path, dict[str, str]]]:
-    """With an environment in which Prefect has never run, so that building its database is counted."""
+def new_workspace(checkout: Path | None = None) -> Iterator[tuple[Path, dict[str, str]]]:
+    """With an environment in which Prefect has never run, so that building its database is counted.
+
+    Given a `checkout`, the workspace and the environment have that one's verigrad.
+    """
     with tempfile.TemporaryDirectory() as temporary:
         root = Path(temporary, "my workspace")
-        subprocess.run([*VERIGRAD, "init", root], check=True, capture_output=True)
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+        if checkout:
+            environment["PYTHONPATH"] = str(checkout / "src")
+        subprocess.run([*VERIGRAD, "init", root], env=environment, check=True, capture_output=True)
         yield root, environment | {"PREFECT_HOME": str(Path(temporary, "prefect"))}

@@ -1,8 +1,8 @@
 """Seconds from the command to a validation accuracy on the quick start's tasks, beside TRL. Prints JSON Lines.
 
 Ours is `verigrad run quickstart` in a new workspace, with Prefect's start and a validation each round on its clock.
-TRL gets the same model, adapter, prompts and verifiers, at each learning rate. Its clock stops while our code validates
-it. `seconds` is null for a run that ended short of the accuracy.
+TRL gets the same model, adapter, prompts, sampling and verifiers, at each learning rate. Its clock stops while our code
+validates it. `seconds` is null for a run that ended short of the accuracy.
 """
 
 import argparse
@@ -68,6 +68,8 @@ def plan_for_trl(runtime: TextRuntime, learning_rate: float, prompts_a_step: int
         "per_device_train_batch_size": 4,
         "gradient_accumulation_steps": prompts_a_step * config.algorithm.group_size // 4,
         "max_completion_length": config.sampler.max_new_tokens,
+        "temperature": config.sampler.temperature,
+        "top_k": config.sampler.top_k or 0,
         "generation_kwargs": {"eos_token_id": sorted(stopping | runtime.learner.policy.end_token_ids)},
         "beta": 0.0,
         "learning_rate": learning_rate,

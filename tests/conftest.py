@@ -155,6 +155,15 @@ def among_own_tasks(tmp_path, monkeypatch, model_folder):
 
 
 @pytest.fixture
+def warnings(caplog):
+    """The log, with the warnings about settings that a process gives only once."""
+    from verigrad.config import pipelines_file
+
+    pipelines_file._warn_once.cache_clear()
+    return caplog
+
+
+@pytest.fixture
 def cli(monkeypatch, capsys):
     """Call a command in this process, which saves importing torch again."""
     from verigrad.cli.main import main

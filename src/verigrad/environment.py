@@ -48,8 +48,9 @@ class LogicEnv(gymnasium.Env[str, str]):
         super().reset(seed=seed)
         task_seed, position = self.np_random.integers(2**62, size=2).tolist()
         asked = (options or {}).get("level")
-        level = (lambda name, turn: asked) if asked in self._source.levels else None
-        (self._task,) = self._source.take(self._split, task_seed, 1, start=position, level=level)
+        levels = [level for level in self._source.levels if level == asked]
+        source = TaskSource(self._source.sources, levels) if levels else self._source
+        (self._task,) = source.take(self._split, task_seed, 1, start=position)
         return self._task["question"], {name: self._task[name] for name in ("id", "category", "difficulty")}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:

@@ -1,7 +1,6 @@
 """A user's class trains as a built-in one does, and its faults are refused by file and line."""
 
 import json
-import logging
 import re
 import shutil
 from pathlib import Path
@@ -23,7 +22,6 @@ from tiny import (
 )
 
 from verigrad.algorithms.registry import BUILT_IN, find_algorithm
-from verigrad.config import pipelines_file
 from verigrad.config.overrides import with_overrides
 from verigrad.experiments.launch import write_reports
 from verigrad.experiments.plans import read_plan, resume_plan, stored_pipeline
@@ -240,15 +238,6 @@ def test_a_later_phases_metric_is_in_the_folder_as_pandas_reads_it(run):
     assert pd.read_parquet(job.folder.table_folder("metrics"))["surprise"].notna().tolist() == [False, True]
 
 
-@pytest.fixture
-def warnings(caplog, monkeypatch):
-    pipelines_file._warn_once.cache_clear()
-    # A command that ran earlier in this process has stopped the log short of caplog.
-    monkeypatch.setattr(logging.getLogger(pipelines_file.__name__), "handlers", [caplog.handler])
-    monkeypatch.setattr(logging.getLogger(pipelines_file.__name__), "propagate", False)
-    return caplog
-
-
 @pytest.mark.parametrize("way", ["--set", "extends", "phase", "arm"])
 def test_settings_that_a_change_of_name_drops_are_named_once(model_folder, warnings, way):
     Path("mine.py").write_text(HEAD + LOSS)
@@ -282,10 +271,11 @@ def test_the_shipped_pipelines_drop_nothing_worth_a_warning(warnings):
 
 def test_a_preset_lacks_only_the_settings_that_it_ignores():
     of_grpo = find_algorithm("grpo").model_fields.keys()
-    lacking = {name: of_grpo - find_algorithm(name).model_fields.keys() for name in BUILT_IN[-4:]}
+    lacking = {name: of_grpo - find_algorithm(name).model_fields.keys() for name in BUILT_IN[-5:]}
     assert lacking == {
         "gspo": set(),
         "cispo": {"eps_low", "eps_high", "dual_clip"},
         "rloo": {"divide_by_std", "aggregation", "entropy_coef"},
         "dr-grpo": set(),
+        "maxrl": {"eps_low", "eps_high", "dual_clip", "divide_by_std"},
     }

@@ -1,4 +1,4 @@
-"""Each preset against TRL, on answers that TRL sampled and with the advantages that it gave them."""
+"""Each preset against TRL, on answers that TRL sampled, or against its definition where TRL lacks it."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ import torch
 from random_models import backward, learner_for
 from tiny import EOS, make_model, policy_for, relative_gap, take_gradient
 
+from verigrad.algorithms.maxrl import Maxrl
 from verigrad.types import Episode, Verdict, by_group
 
 SAMPLER = {"temperature": 0.7, "max_new_tokens": 8}
@@ -88,3 +89,34 @@ def test_a_presets_gradient_equals_trls_on_the_same_batch(tokenizer, tmp_path, c
     assert relative_gap(take_gradient(fast), expected) < 1e-4
     assert stats["loss"] == pytest.approx(loss.item(), rel=1e-3, abs=1e-4)
     assert 0 < stats["clip_fraction"] < 0.9
+
+
+@pytest.mark.parametrize("subtract_mean", [False, True])
+def test_maxrls_gradient_is_the_mean_over_each_tasks_right_answers(tokenizer, subtract_mean):
+    marks = [(1, 0, 0, 0), (1, 1, 0, 1), (0, 0, 0, 0), (1, 1, 1, 1)]
+    groups = [
+        [
+            # The sampler's log-probabilities are far from the policy's, where any clip would act.
+            Episode([5, 6 + task], [20 + number, 30], group=task, sampler_logprobs=[-20, -20], verdict=verdict)
+            for number, verdict in enumerate(Verdict(2.0 * mark - 1, bool(mark), "ok", "") for mark in own)
+        ]
+        for task, own in enumerate(marks)
+    ]
+    policy = policy_for(make_model(), tokenizer, fast=False)
+    for group, own in zip(groups[:2], marks, strict=False):
+        scores = policy.score([episode.exchange for episode in group], SAMPLER["temperature"]).logprobs.mean(-1)
+        objective = scores[torch.tensor(own).bool()].mean() - subtract_mean * scores.mean()
+        (-objective / len(groups)).backward()
+    expected = take_gradient(policy)
+
+    fast = policy_for(make_model(), tokenizer)
+    learner = learner_for(fast, {"name": "maxrl", "subtract_mean": subtract_mean}, sampler=SAMPLER)
+    batch = learner.algorithm.make_batch(groups, learner.config, None)
+    backward(learner, batch, 30)
+    assert len(learner.algorithm.select(batch)) == (8 if subtract_mean else 4)
+    assert relative_gap(take_gradient(fast), expected) < 1e-5
+
+
+def test_maxrl_takes_no_rounding_error_for_a_success():
+    rewards = torch.tensor([0.1 + 0.2, 0.3, 0.3], dtype=torch.float64)
+    assert Maxrl().advantages(rewards).tolist() == [0, 0, 0]

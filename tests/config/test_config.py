@@ -123,11 +123,11 @@ def test_turning_robustness_on_again_keeps_its_settings(resolve):
     assert [resolve(content, f"algorithm.robustness={off}").robustness for off in ("false", "null")] == [None, None]
 
 
-def test_dpo_never_replaces_a_beta_of_zero_in_silence(resolve, caplog):
+def test_dpo_never_replaces_a_beta_of_zero_in_silence(resolve, warnings):
     assert resolve(below("algorithm: {beta: 0}"), "algorithm.name=dpo").algorithm.beta == 0.1
-    assert not caplog.text
+    assert "algorithm.beta is left out, since DPO does not inherit it" in warnings.text
     resolve(BASE + "    phases: {a: {algorithm: {name: dpo, beta: 0}}}")
-    assert "pipelines.yaml:12: phases.a.algorithm.beta: DPO would learn nothing at 0, so it takes 0.1." in caplog.text
+    assert "pipelines.yaml:12: phases.a.algorithm.beta: DPO would learn nothing at 0, so it takes 0.1." in warnings.text
     with pytest.raises(InputError, match="DPO would learn nothing at 0"):
         SHIPPED.resolve("dpo", ["algorithm.beta=0"])
 
@@ -200,7 +200,6 @@ def test_each_of_dapos_parts_is_a_switch(resolve):
         ),
         ("    prompt: {question: Solve it.}", "it should hold {question}"),
         ("    tasks: {steps: true}\n    sampler: {stop: .}", ":12: tasks.steps: a full stop in sampler.stop"),
-        ("    curriculum: {enabled: true}\n    evaluation: {validation_size: 7}", "the curriculum needs 8 or more"),
         ("    tasks: {levels: [1, 6]}", ":12: tasks.levels is 6"),
         ("    evaluation:\n      size: 20001", ":13: evaluation.size: the limit is 5,000 tasks a family"),
         ("    sampler: {min_new_tokens: 99}", ":12: sampler: min_new_tokens (99) is over max_new_tokens (32)"),
@@ -305,7 +304,7 @@ def test_the_docs_list_every_key():
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_the_name_alone_changes_the_algorithm(resolve, name):
-    edited = (ROOT / "pipelines.yaml").read_text().replace("name: grpo", f"name: {name}")
+    edited = (ROOT / "pipelines.yaml").read_text().replace("name: maxrl", f"name: {name}")
     assert resolve(edited, name="quickstart").algorithm.name == name
     for pipeline in ("grpo", "sdpo", "ppo", "dpo", "sft"):
         rule = SHIPPED.resolve(pipeline, [f"algorithm.name={name}"]).algorithm

@@ -70,7 +70,9 @@ def test_the_gradient_is_the_plain_paths_however_it_is_cut(policy, folder):
 
 def test_a_run_trains_it(folder, tmp_path, use_verifier):
     use_verifier(has_an_e)
-    job = make_job(folder, tmp_path, rounds=1, evaluation={"size": 4, "validation_size": 4})
+    job = make_job(
+        folder, tmp_path, rounds=1, training={"whitening": True}, evaluation={"size": 4, "validation_size": 4}
+    )
     job.run()
     policy = job.runtime.learner.policy
     assert all(not torch.equal(value, policy.initial_weights[name]) for name, value in policy.weights().items())

@@ -23,6 +23,7 @@ RUNS = {
         name: {"algorithm": {"name": name}}
         for name in ("dapo", "ppo", "dpo", "sft", "gspo", "cispo", "rloo", "dr-grpo")
     },
+    "whitened maxrl": {"algorithm": {"name": "maxrl"}, "training": SMALL["training"] | {"whitening": True}},
     "grpo": {"algorithm": {"beta": 0.1, "entropy_coef": 0.01}, "ema": {"enabled": True}},
     "sdpo": {"algorithm": {"name": "sdpo", "weight": 0.5, "teacher": "trust_region"}},
     "an attack on embeddings": {"algorithm": {"robustness": {"adversarial_ratio": 1, "pgd_steps": 1}}},

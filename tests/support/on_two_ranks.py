@@ -41,6 +41,7 @@ ROBUST = {"name": "grpo", "robustness": {"epsilon": 0.3, "robust_kl_coef": 5, "a
 OTHERS = {"robust": ROBUST, "rloo": {"beta": 0.1}, "own": OWN}
 RESUMED = {
     "ema": {"enabled": True},
+    "training": {"whitening": True},
     "phases": {
         "first": {"rounds": 2, "algorithm": {"name": "ppo"}},
         "second": {"rounds": 2, "algorithm": {"name": "sdpo"}},

@@ -65,7 +65,7 @@ def test_a_run_shows_its_episodes_and_replays_them_without_the_environment(cli, 
 @pytest.mark.parametrize(
     "algorithm",
     [
-        *({"name": name} for name in ("dapo", "ppo", "dpo", "sdpo", "gspo", "cispo", "dr-grpo")),
+        *({"name": name} for name in ("dapo", "ppo", "dpo", "sdpo", "gspo", "cispo", "dr-grpo", "maxrl")),
         {"name": "rloo", "beta": 0.1},
         {"name": "grpo", "robustness": True},
     ],

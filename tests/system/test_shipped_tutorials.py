@@ -25,7 +25,7 @@ def test_the_code_tutorials_commands_run(tmp_path):
 def test_the_agent_tutorials_commands_run(tmp_path):
     run = "verigrad run agent"
     shorter = (
-        "sed -i '/^  agent:/,/^$/{s/rounds: 20/rounds: 1/; s/ size: 300/ size: 8/; s/_size: 96/_size: 4/; "
+        "sed -i '/^  agent:/,/^$/{s/rounds: 10/rounds: 1/; s/ size: 300/ size: 8/; s/_size: 96/_size: 4/; "
         "s/per_round: 16/per_round: 4/}' pipelines.yaml"
     )
     printed = follow("tutorial-agent.md", tmp_path, {run: f"{shorter}\n{run}"})

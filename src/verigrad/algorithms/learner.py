@@ -15,6 +15,7 @@ from verigrad.algorithms.algorithm import Algorithm
 from verigrad.algorithms.batch import MicroBatch, Round
 from verigrad.algorithms.embedding_attack import RobustPenalty
 from verigrad.algorithms.optimizer import Optimizer, summarise
+from verigrad.algorithms.whitening import measure_inputs, whiten_untrained
 from verigrad.config.text_settings import TextSettings
 from verigrad.model.budgets import micro_batch_tokens
 from verigrad.model.fast.compiled import compiler_version
@@ -55,6 +56,7 @@ class Learner:
         config, trained = self.config, self.optimizer.parameters.values()
         round_in_phase = round_number - self.phase.rounds_before
         steps_a_round = config.training.epochs * min(config.training.minibatches, config.training.prompts_per_round)
+        self._begin_whitening(episodes)
         self._copy_leaders_state()
         this_round, episodes = self.prepare(episodes)
         penalty = self._robust_penalty(round_in_phase, renderer)
@@ -78,6 +80,15 @@ class Learner:
         self.version += len(steps)
         means = this_round.stats | summarise(steps, config)
         return means | (penalty.describe(round_number, means) if penalty else {})
+
+    def _begin_whitening(self, episodes: Sequence[Episode]) -> None:
+        """From a phase's first batch. Only the first rank resumes, so it says whether that has been seen."""
+        is_wanted = self.config.training.whitening and self.policy.has_adapter and episodes
+        if is_wanted and not ranks.gather(bool(self.optimizer.whitenings))[0]:
+            rows = sorted((group[0].exchange for group in by_group(episodes).values()), key=lambda row: [*row[0]])
+            self.optimizer.whitenings = measure_inputs(self.policy, rows)
+            whiten_untrained(self.policy, self.optimizer.whitenings)
+            self.average = self.average and self.policy.weights()
 
     def backward(
         self,

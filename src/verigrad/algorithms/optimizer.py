@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from verigrad.algorithms.whitening import Whitening
 from verigrad.config.schema import Optimiser, Pipeline
 from verigrad.types import Row, Stats, Weights
 from verigrad.util.errors import DivergedError
@@ -18,25 +19,36 @@ class Optimizer:
         self.parameters, self._settings = parameters, settings
         betas = settings.adam_beta1, settings.adam_beta2
         self._adam = torch.optim.AdamW(parameters.values(), betas=betas, weight_decay=settings.weight_decay, **options)
+        # A weight that has one is a matrix times it, and Adam steps that matrix.
+        self.whitenings: dict[str, Whitening] = {}
 
     def zero_grad(self) -> None:
         self._adam.zero_grad()
 
+    @torch.no_grad()
     def step(self, update: int, total: int) -> Stats:
         """Clip the gradient, and take the update that has this number among the phase's `total`."""
         settings, (group,) = self._settings, self._adam.param_groups
+        whitened = [(self.parameters[name], whiten) for name, whiten in self.whitenings.items()]
+        for weight, whiten in whitened:
+            weight.grad = None if weight.grad is None else whiten(weight.grad)
         norm = torch.nn.utils.clip_grad_norm_(group["params"], settings.max_grad_norm, foreach=True)
         if not norm.isfinite():
             raise DivergedError("the gradient")
         factor = learning_rate_factor(update, total, settings.warmup_updates, settings.decay_fraction)
         group["lr"] = settings.learning_rate * factor
+        starts = [weight.clone() for weight, _ in whitened]
         self._adam.step()
+        for (weight, whiten), start in zip(whitened, starts, strict=True):
+            weight.copy_(start + whiten(weight - start))
         return {"grad_norm": norm.item(), "learning_rate": group["lr"]}
 
     def checkpoint(self) -> dict[str, Weights]:
         """The trained weights, and Adam's state for each."""
         state, named = self._adam.state, self.parameters.items()
         parts = {part: {name: state[each][part] for name, each in named if each in state} for part in _ADAM_STATE}
+        for part in Whitening._fields:
+            parts[part] = {name: getattr(each, part).clone() for name, each in self.whitenings.items()}
         return {"policy": {name: each.detach().float() for name, each in named}, **parts}
 
     @torch.no_grad()
@@ -46,6 +58,10 @@ class Optimizer:
             parameter.copy_(tensors["policy"][name])
             if name in tensors.get("step", {}):
                 state[index] = {part: tensors[part][name] for part in _ADAM_STATE}
+        self.whitenings = {
+            name: Whitening(*(tensors[part][name].to(self.parameters[name].device) for part in Whitening._fields))
+            for name in tensors.get("directions", {})
+        }
         self._adam.load_state_dict({**self._adam.state_dict(), "state": state})
 
 

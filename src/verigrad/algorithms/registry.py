@@ -20,7 +20,7 @@ from verigrad.util.errors import InputError, RunError, nearest
 from verigrad.util.user_code import code_files, describe_failure, file_of, load_class, names_function
 
 # Each is the class of that name, in the file of that name in this folder.
-BUILT_IN = ("grpo", "dapo", "ppo", "dpo", "sdpo", "sft", "gspo", "cispo", "rloo", "dr-grpo")
+BUILT_IN = ("grpo", "dapo", "ppo", "dpo", "sdpo", "sft", "gspo", "cispo", "rloo", "dr-grpo", "maxrl")
 
 
 class StoredAlgorithm(Algorithm):

@@ -370,14 +370,14 @@ class PhaseTasks(Section):
         entries = [entry for entry in tasks.entries if not names or {entry.name, entry.label} & {*names}]
         return tasks.model_copy(update={"families": None, "sources": entries, "levels": self.levels or tasks.levels})
 
-    def conflicts(self, tasks: Tasks, *, curriculum: bool) -> dict[tuple[str, ...], str]:
+    def conflicts(self, tasks: Tasks) -> dict[tuple[str, ...], str]:
         known = {name for entry in tasks.entries for name in (entry.name, entry.label)}
         for key in ("families", "sources"):
             for name in set(getattr(self, key) or ()) - known:
                 return {("tasks", key): f"'{name}' is not among the pipeline's tasks. {suggest(name, known)[:-1]}"}
         if not set(self.levels or ()) <= set(tasks.levels):
             return {("tasks", "levels"): f"a phase chooses among the pipeline's levels, which are {tasks.levels}"}
-        return {("tasks", "levels"): "the curriculum chooses the levels"} if self.levels and curriculum else {}
+        return {}
 
 
 class Retention(Section):
@@ -400,7 +400,7 @@ class Retention(Section):
 
 class Curriculum(Section):
     enabled: bool = False
-    mastery: Annotated[Number, Field(gt=0, le=1)] = 0.7
+    mastery: Annotated[Number, Field(gt=0, le=1)] = 0.95
     easier_share: Annotated[Number, Field(ge=0, lt=1)] = 0.25
 
 
@@ -451,6 +451,7 @@ class Training(Optimiser):
     prompts_per_round: Count = 8
     micro_batch_tokens: Count | None = None
     max_rounds_without_signal: Count = 3
+    whitening: bool = False
 
 
 class Ema(Section):

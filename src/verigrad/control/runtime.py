@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from verigrad.loop.runtime import Stages
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.tables import as_array
-from verigrad.types import PhaseStart, Row
+from verigrad.types import PhaseStart
 from verigrad.util.hashing import derive_seed
 
 logger = logging.getLogger(__name__)
@@ -131,11 +131,8 @@ class ControlRuntime:
         for simulation in (*self._simulations, *(lane.simulation for lane in self._lanes)):
             simulation.close()
 
-    # The loop calls these on any runtime. This one has no phases, no curriculum and no servers.
+    # The loop calls these on any runtime. This one has no phases and no servers.
 
     def enter(self, phase: PhaseStart) -> None: ...
-
-    def note_validation(self, round_number: int, answers: Sequence[Row]) -> list[str]:
-        return []
 
     def sample_ahead(self, round_number: int) -> None: ...

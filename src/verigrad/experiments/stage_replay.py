@@ -13,12 +13,11 @@ from verigrad.loop.plan import Plan
 from verigrad.loop.runtime import Runtime, Stages
 from verigrad.loop.stopping import phase_of
 from verigrad.loop.summary import read_curves
-from verigrad.store.parquet import has_validated, key_of_rounds, read_metrics, read_table, read_whole_table
+from verigrad.store.parquet import has_validated, key_of_rounds, read_metrics, read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.tables import columns_of
 from verigrad.types import Row
 from verigrad.util.errors import InputError
-from verigrad.util.rows import group_by
 
 _IDENTITY = ("group", "sample", "task_id", "greedy", "episode", "attack")
 
@@ -39,9 +38,6 @@ class Replay:
         self._phase = phase_of(self._plan.config, self._metrics)
 
     def generate(self) -> tuple[pa.Table, pa.Table]:
-        for number, answers in group_by(read_whole_table(self._folder, "evaluation").to_pylist(), "round").items():
-            if number < self._number:
-                self._runtime.note_validation(number, answers)
         tables = [self._stages.generate_tasks(self._runtime, self._number, draw) for draw in range(len(self._draws))]
         return self._stored("tasks"), pa.concat_tables(tables)
 

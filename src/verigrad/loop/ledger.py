@@ -55,10 +55,8 @@ class Ledger:
         stored = read_rounds(folder, key)
         self.metrics = stored["metrics"]
         # Columns of the metrics, by round. Round 0 is the policy that the run starts from.
-        self.validation: dict[int, Row] = {}
-        for number, answers in group_by(stored["evaluation"], "round").items():
-            self.validation[number] = kind.validation_figures(answers)
-            runtime.note_validation(number, answers)
+        validated = group_by(stored["evaluation"], "round")
+        self.validation = {number: kind.validation_figures(answers) for number, answers in validated.items()}
         self._held_back: set[tuple[str, str | None]] = set()
         if self.metrics:
             self._take_up_splits(stored["evaluation"])
@@ -98,8 +96,6 @@ class Ledger:
     def store_validation(self, number: int, evaluation: pa.Table) -> None:
         answers = self.store("evaluation", number, evaluation).to_pylist()
         self.validation[number] = self._kind.validation_figures(answers)
-        for change in self._runtime.note_validation(number, answers):
-            logger.info("%s", change)
         if self.best_round == number:
             self.best_weights = self._runtime.learner.policy.weights()
 

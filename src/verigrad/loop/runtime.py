@@ -1,6 +1,6 @@
 """What the loop runs: eight stages, two of which are the same for every kind, and the runtime that they share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -70,9 +70,6 @@ class Runtime(Protocol):
 
     def enter(self, phase: PhaseStart) -> None:
         """Get ready to train in this phase."""
-
-    def note_validation(self, round_number: int, answers: Sequence[Row]) -> list[str]:
-        """Let a validation steer the tasks, and say what changed."""
 
     def sample_ahead(self, round_number: int) -> None:
         """Begin to sample this round, if that can go on while the one before it is trained."""

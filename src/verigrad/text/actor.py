@@ -20,7 +20,7 @@ class Actor:
     def sample(self, requests: Sequence[Request], limits: Limits) -> list[list[Completion]]:
         ahead, self._ahead = self._ahead, None
         if ahead and isinstance(self.engine, VllmSampler):
-            # The curriculum may have changed the tasks since.
+            # A stage of the user's may have changed the tasks since.
             if ahead[0].requests == requests:
                 return self.engine.collect(ahead[0])
             ahead[0].answers.cancel()

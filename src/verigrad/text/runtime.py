@@ -129,10 +129,6 @@ class TextRuntime:
         with blaming(self.config.algorithm):
             _ = self.learner.optimizer
 
-    def note_validation(self, round_number: int, answers: Sequence[Row]) -> list[str]:
-        raised = self.tasks.follow_curriculum(round_number, answers)
-        return [f"The curriculum raises {source} to level {level}." for source, level in raised.items()]
-
     def sample_ahead(self, round_number: int) -> None:
         if self.config.sampler.overlap and not self.config.algorithm.given:
             self.sampler.begin(self.tasks.draw(round_number, 0, self.renderer), self.renderer, self.learner.version)

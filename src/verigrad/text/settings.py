@@ -1,6 +1,5 @@
 """A language model's pipeline: its algorithm, its phases, and which values conflict."""
 
-import math
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, get_args
 
@@ -104,8 +103,6 @@ class TextPipeline(TextSettings):
         found |= self._model_conflicts() | self._retention_conflicts()
         if self.tasks.steps and {".", ". "} & set(self.sampler.stop):
             found["tasks", "steps"] = "a full stop in sampler.stop would end every answer after its first step"
-        if self.curriculum.enabled:
-            found |= self._curriculum_conflicts()
         has_sampled = False
         for name, phase in self.by_phase.items():
             own = phase._algorithm_conflicts(has_sampled)
@@ -117,7 +114,7 @@ class TextPipeline(TextSettings):
                     "with phases or dynamic sampling, max_samples may end the run before its learning rate has decayed"
                 )
             if name:
-                own |= self.phases[name].tasks.conflicts(self.tasks, curriculum=self.curriculum.enabled)
+                own |= self.phases[name].tasks.conflicts(self.tasks)
             chooses = (phase.tasks.entries, phase.tasks.levels) != (entries, self.tasks.levels)
             if phase.algorithm.given and phase.algorithm.given.source == "rollouts" and chooses:
                 own["tasks",] = "a phase on accepted rollouts takes them all, so it cannot choose among the tasks"
@@ -169,12 +166,3 @@ class TextPipeline(TextSettings):
             return {("training", "prompts_per_round"): f"a round takes {draw:,} samples, which is over max_samples"}
         prompts = max(1, self.training.prompts_per_round // self.training.minibatches)
         return self.robustness.conflicts(prompts, "prompts") if self.robustness else {}
-
-    def _curriculum_conflicts(self) -> dict[tuple[str, ...], str]:
-        entries = self.tasks.entries
-        if not (weights := [entry.weight for entry in entries if entry.is_generated]):
-            return {("curriculum", "enabled"): "it needs a task family or a generator, and every source is a file"}
-        least = math.ceil(len(self.tasks.levels) * sum(entry.weight for entry in entries) / min(weights))
-        if self.evaluation.validation_size < least:
-            return {("evaluation", "validation_size"): f"the curriculum needs {least} or more, to see every level"}
-        return {}

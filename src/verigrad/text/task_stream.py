@@ -16,9 +16,10 @@ from verigrad.envs.sources.mix import files_of, retention_sets, task_source, wit
 from verigrad.envs.sources.row_reader import content_key
 from verigrad.envs.sources.task_file import with_rehearsal
 from verigrad.model.renderer import PromptTooLongError, Renderer
-from verigrad.problems.task_source import CurriculumState, TaskSource
+from verigrad.problems.task_source import Steer, TaskSource
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
+from verigrad.text.curriculum import PassRates
 from verigrad.text.settings import TextPipeline
 from verigrad.text.splits import take_held_back, without_examples
 from verigrad.types import PhaseStart, Row, Split, Task
@@ -29,21 +30,22 @@ from verigrad.util.user_code import names_class
 logger = logging.getLogger(__name__)
 
 _MOST_SKIPPED = 100
+_FOR_CURRICULUM = ("tasks", "verdicts")
 
 
 class TaskStream:
     def __init__(self, pipeline: TextPipeline, examples: Sequence[Task], folder: RunFolder | None = None) -> None:
-        """`folder` is where a later phase finds the rollouts of earlier ones."""
+        """`folder` has the earlier rounds, for the curriculum and for a phase that trains on their rollouts."""
         self._pipeline, self._examples, self._folder = pipeline, examples, folder
-        settings, self.curriculum = pipeline.curriculum, None
-        if settings.enabled:
-            self.curriculum = CurriculumState(pipeline.tasks.levels, settings.mastery, settings.easier_share)
         self.enter(PhaseStart(next(iter(pipeline.by_phase)), 0))
 
     def enter(self, phase: PhaseStart) -> None:
         self._phase, self._config = phase, self._pipeline.in_phase(phase.name)
         # By draw, how many rows were skipped before each round.
         self._shifts: dict[int, list[int]] = {}
+        # The curriculum's pass rates, and the last round that they have taken in.
+        self._pass_rates: tuple[PassRates, int] | None = None
+        self._steer: Steer | None = None
         vars(self).pop("source", None)
         vars(self).pop("_answered", None)
 
@@ -51,6 +53,9 @@ class TaskStream:
         """One task for each group. `draw` counts from zero within the round, and rises with each refill."""
         given, count = self._config.algorithm.given, self._config.training.prompts_per_round
         turn = round_number - 1 - (self._phase.rounds_before if self._reads_answers else 0)
+        if self._config.curriculum.enabled and not given:
+            minibatch = max(1, count // self._config.training.minibatches)
+            self._steer = self._pass_rates_before(round_number).steering(minibatch)
         tasks, too_long = self._fitting(turn, draw, renderer)
         for task in too_long:
             logger.warning("%s, task %s: is too long for the model, and is skipped.", task["source"], task["id"])
@@ -108,15 +113,24 @@ class TaskStream:
 
     def _drawn_from(self, start: int, seed: int) -> Iterator[Task]:
         exclude = [example["id"] for example in self._examples]
-        level = self.curriculum.level if self.curriculum else None
-        tasks = self.source.stream("train", seed, start=start, exclude=exclude, level=level)
+        tasks = self.source.stream("train", seed, start=start, exclude=exclude, steer=self._steer)
         return without_examples(self._pipeline, self._examples, tasks)
 
-    def follow_curriculum(self, round_number: int, answers: Sequence[Row]) -> dict[str, int]:
-        """Return the sources whose level this validation raises, with their new levels."""
-        # One that was made only because a run ended there is left out, so that extending the run changes nothing.
-        is_regular = round_number % self._config.evaluation.every == 0
-        return self.curriculum.observe(answers) if self.curriculum and is_regular else {}
+    def _pass_rates_before(self, round_number: int) -> PassRates:
+        """From the phase's stored rounds. A round's verdicts are stored before the next one's tasks are drawn."""
+        if not self._pass_rates or self._pass_rates[1] >= round_number:
+            tasks, algorithm = self._config.tasks, self._config.algorithm
+            weights = {entry.label: entry.weight for entry in tasks.entries if entry.is_generated}
+            needs_contrast = algorithm.group_size > 1 and not algorithm.reads_feedback
+            rates = PassRates(self._config.curriculum, weights, tasks.levels, needs_contrast=needs_contrast)
+            self._pass_rates = rates, self._phase.rounds_before
+        rates, last = self._pass_rates
+        if self._folder:
+            for number in range(last + 1, round_number):
+                drawn, judged = (read_table(self._folder.round_table(name, number), name) for name in _FOR_CURRICULUM)
+                rates.observe(drawn.to_pylist(), judged.to_pylist())
+        self._pass_rates = rates, round_number - 1
+        return rates
 
     @cached_property
     def source(self) -> TaskSource:

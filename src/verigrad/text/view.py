@@ -47,7 +47,7 @@ _CURVES = (
         is_share=True,
     ),
 )
-_LEVEL = Curve("Level", "The mean level of the training tasks, which the curriculum raises.", {"mean_level": ""})
+_LEVEL = Curve("Level", "The mean level of the training tasks, which the curriculum chooses.", {"mean_level": ""})
 
 
 class TextView(View[TextPipeline]):
