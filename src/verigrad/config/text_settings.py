@@ -453,6 +453,10 @@ class Training(Optimiser):
     max_rounds_without_signal: Count = 3
     whitening: bool = False
 
+    @property
+    def prompts_a_minibatch(self) -> int:
+        return max(1, self.prompts_per_round // self.minibatches)
+
 
 class Ema(Section):
     enabled: bool = False

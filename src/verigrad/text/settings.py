@@ -164,5 +164,4 @@ class TextPipeline(TextSettings):
             return {("algorithm", "data"): "it needs algorithm.run, or an earlier phase that samples"}
         if self.max_samples is not None and self.max_samples < draw:
             return {("training", "prompts_per_round"): f"a round takes {draw:,} samples, which is over max_samples"}
-        prompts = max(1, self.training.prompts_per_round // self.training.minibatches)
-        return self.robustness.conflicts(prompts, "prompts") if self.robustness else {}
+        return self.robustness.conflicts(self.training.prompts_a_minibatch, "prompts") if self.robustness else {}

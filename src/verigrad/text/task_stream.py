@@ -54,8 +54,7 @@ class TaskStream:
         given, count = self._config.algorithm.given, self._config.training.prompts_per_round
         turn = round_number - 1 - (self._phase.rounds_before if self._reads_answers else 0)
         if self._config.curriculum.enabled and not given:
-            minibatch = max(1, count // self._config.training.minibatches)
-            self._steer = self._pass_rates_before(round_number).steering(minibatch)
+            self._steer = self._pass_rates_before(round_number).steering(self._config.training.prompts_a_minibatch)
         tasks, too_long = self._fitting(turn, draw, renderer)
         for task in too_long:
             logger.warning("%s, task %s: is too long for the model, and is skipped.", task["source"], task["id"])

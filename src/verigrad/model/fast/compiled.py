@@ -135,9 +135,9 @@ def free_spare_memory() -> None:
 
 def _recycled(size: int) -> torch.Tensor:
     """Floats with any values, which become spare when the last reference to them goes."""
-    found = next((each for each in _spare if len(each) >= size), None)
+    whole = next((each for each in _spare if len(each) >= size), None)
     free_spare_memory()
-    if (whole := found) is None:
+    if whole is None:
         return_free_memory()
         whole = zeros(size)
     weakref.finalize(part := whole.numpy()[:size], _spare.append, whole)
