@@ -45,7 +45,7 @@ pipelines:
   # GRPO with its KL penalty, on all five levels.
   grpo:
     extends: quickstart
-    rounds: 24
+    rounds: 48
     tasks:
       levels: [1, 2, 3, 4, 5]
     prompt:
@@ -56,8 +56,6 @@ pipelines:
       name: grpo
       group_size: 16
       beta: 0.01
-    training:
-      learning_rate: 1e-3
     evaluation:
       size: 1000
       k: 1
@@ -68,7 +66,7 @@ pipelines:
   # The same tasks with DAPO. The name turns on all of its switches but overlong filtering.
   dapo:
     extends: grpo
-    rounds: 16
+    rounds: 24
     algorithm:
       name: dapo
       beta: 0
