@@ -147,7 +147,7 @@ def test_a_model_that_does_not_fit_twice_is_refused_with_the_cure_or_split(serve
     ("name", "vllm", "chosen"), [("14B", {}, "vllm"), ("32B", {}, "local"), ("32B", {"gpus": [1]}, "vllm")]
 )
 def test_auto_takes_vllm_only_where_it_has_room(monkeypatch, tmp_path, name, vllm, chosen):
-    monkeypatch.setattr(discovery, "_has_gpu", lambda: True)
+    monkeypatch.setattr(discovery, "has_gpu", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * GIB))
     qwen3(name).save_pretrained(tmp_path)
     assert discovery.with_chosen_sampler(pipeline(tmp_path, **vllm)).sampler.name == chosen

@@ -26,7 +26,7 @@ from verigrad.util.errors import InputError
 )
 def test_auto_says_what_it_chose(monkeypatch, caplog, model_folder, has_gpu, device, vllm, chosen):
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=2**34))
-    monkeypatch.setattr(discovery, "_has_gpu", lambda: has_gpu)
+    monkeypatch.setattr(discovery, "has_gpu", lambda: has_gpu)
     model = {"device": device, "dtype": "bfloat16"}
     config = TextPipeline.model_validate(tiny_settings(model_folder, model=model, sampler={"vllm": vllm}))
     with caplog.at_level("INFO"):
@@ -41,7 +41,7 @@ def test_overlap_is_turned_off_with_a_warning_where_auto_is_local(caplog):
 
 
 def test_an_adapter_in_float32_is_kept_from_vllm_on_a_gpu(monkeypatch, tmp_path):
-    monkeypatch.setattr(discovery, "_has_gpu", lambda: True)
+    monkeypatch.setattr(discovery, "has_gpu", lambda: True)
     model, sampler = {"device": "auto", "dtype": "float32"}, {"vllm": {"command": sys.executable}}
     config = TextPipeline.model_validate(tiny_settings("model", model=model, sampler=sampler))
     assert discovery.with_chosen_sampler(config).sampler.name == "local"

@@ -105,7 +105,7 @@ def tiny_settings(model_folder, **changes):
         "tasks": {"levels": [1]},
         "prompt": {"examples": 0},
         "sampler": {"max_new_tokens": 6, "stop": ["e"]},
-        "algorithm": {"group_size": 4},
+        "algorithm": {"name": "grpo", "group_size": 4},
         "training": {"prompts_per_round": 4, "minibatches": 2, "learning_rate": 0.01},
         "evaluation": {"size": 8, "validation_size": 8, "every": 2, "k": 2},
     }

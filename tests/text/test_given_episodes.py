@@ -13,7 +13,7 @@ from verigrad.envs.sources.examples import MAX_EXAMPLES
 from verigrad.envs.sources.given import accepted_rollouts
 from verigrad.envs.sources.locate import Snapshot
 from verigrad.experiments.continual.generation import draw_promotion_tasks
-from verigrad.experiments.continual.snapshotting import reading, take_snapshot
+from verigrad.experiments.continual.snapshotting import reading, store_examples, take_snapshot
 from verigrad.store.parquet import read_table, read_whole_table, write_table
 from verigrad.store.tables import make_table
 from verigrad.text.checks.reward_quality import check_verifiers
@@ -142,8 +142,10 @@ def test_a_generation_keeps_its_own_copy_of_the_examples_and_the_next_reads_the_
     config = pipeline(episodes={"examples": written(tmp_path / "examples.jsonl", [solved(100)])})
     first, second = Snapshot(tmp_path / "first"), Snapshot(tmp_path / "second")
     take_snapshot(first, config, None, [])
+    store_examples(first, config, [])
     written(tmp_path / "examples.jsonl", [solved(101), solved(100)])
     take_snapshot(second, config, None, [])
+    store_examples(second, config, [])
     assert questions(reading(first, config), "examples") == ["Double 100."]
     assert questions(reading(second, config), "examples") == ["Double 101.", "Double 100."]
 

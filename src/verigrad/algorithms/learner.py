@@ -29,6 +29,7 @@ from verigrad.util import ranks
 from verigrad.util.errors import InputError
 from verigrad.util.hashing import derive_seed
 from verigrad.util.memory import TokenBudget
+from verigrad.util.terminal import say_if_quiet
 
 
 class Learner:
@@ -102,12 +103,14 @@ class Learner:
         self.optimizer.zero_grad()
         selected = self.algorithm.select(minibatch)
         rows = [[episode.exchange for episode in together] for together in selected]
-        parts = []
-        for prompt, run in by_shared_prompt(rows, own_micro_batches(self.policy, rows, tokens)):
+        parts: list[Stats] = []
+        planned = own_micro_batches(self.policy, rows, tokens)
+        for prompt, run in by_shared_prompt(rows, planned):
             with self.policy.sharing(prompt):
                 for members in run:
                     episodes = [episode for member in members for episode in selected[member]]
                     parts.append(self._add_gradient(MicroBatch(this_round, episodes, minibatch, tokens)))
+                    say_if_quiet("Training: %d of this update's %d micro-batches.", len(parts), len(planned))
         if penalty:
             parts.append(penalty.backward(minibatch, seed, tokens))
         return _added(parts)

@@ -15,13 +15,14 @@ from verigrad.experiments.continual.gate import TASKS_A_CATEGORY, fewest_wins
 from verigrad.experiments.continual.generation import Generation, NothingToDoError
 from verigrad.experiments.continual.line import History
 from verigrad.experiments.continual.snapshotting import examples_of_line
-from verigrad.experiments.plans import require_text, resolve_plan
+from verigrad.experiments.plans import make_plan, require_text, resolve_plan, stored_plans, with_defaults_of
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan
 from verigrad.loop.runtime import Stages
 from verigrad.orchestration.workspace_stages import workspace_stages
 from verigrad.report.view import name_of
 from verigrad.store.run_folder import RunFolder
+from verigrad.text.fitting import fit
 from verigrad.text.inputs import pin_policy
 from verigrad.text.splits import draw_split
 from verigrad.types import Finding
@@ -32,9 +33,13 @@ from verigrad.util.terminal import printable, printable_lines
 def print_checks(name: str, overrides: list[str], *, continual: bool) -> None:
     """Writes nothing but its findings."""
     workspace = Workspace.enter()
-    plan, alarms = resolve_plan(workspace.pipelines, name, overrides), 0
+    pipelines, alarms = workspace.pipelines, 0
+    config = pipelines.resolve(name, overrides)
+    is_line = continual or config.schedule.is_set
+    with pipelines.placing(name, overrides):
+        plan = make_plan(name, config) if is_line else resolve_plan(pipelines, name, overrides)
+    plan.say_what_is_fitted()
     with workspace_stages(plan.kind) as stages:
-        is_line = continual or plan.config.schedule.is_set
         for finding in _of_line(workspace, plan, overrides, stages) if is_line else plan.kind.check(stages):
             alarms += finding.alarm
             print(f"{'PROBLEM' if finding.alarm else 'ok':<8}{printable(finding.headline)}")
@@ -56,6 +61,7 @@ def _of_line(workspace: Workspace, line: Plan, overrides: list[str], stages: Sta
             advice = "That is no failure. Check again once there are more rows."
             yield Finding("waiting", "The next run would wait, and train nothing.", str(reason), advice, alarm=False)
             return
+        generation.plan.say_what_is_fitted()
         yield _training(generation)
         yield from _promotion_test(generation)
         yield from generation.plan.kind.check(stages)
@@ -110,18 +116,21 @@ def print_prompts(name: str, count: int, overrides: list[str], *, continual: boo
     pipelines = workspace.pipelines
     config = require_text(pipelines.resolve(name, overrides), name)
     with pipelines.placing(name, overrides):
-        config, _ = pin_policy(config)
+        config, _ = fit(pin_policy(config)[0])
     if continual or config.schedule.is_set:
-        examples = examples_of_line(config, History(workspace.line_of(name)).earlier_runs())
+        runs = History(workspace.line_of(name)).earlier_runs()
+        latest = next((plan for run in runs for plan in stored_plans(run)), None)
+        examples = examples_of_line(config := with_defaults_of(latest, config) if latest else config, runs)
     else:
         examples = draw_split(config, "examples").to_pylist()
 
     from verigrad.envs.episodes.worlds import describe
-    from verigrad.model.loading import load_tokenizer
+    from verigrad.model.loading import outline_of
     from verigrad.model.renderer import Renderer
     from verigrad.text.task_stream import TaskStream
 
-    renderer = Renderer(config, examples, *load_tokenizer(config.model), tools=describe(config).tools)
+    model = outline_of(config.model)
+    renderer = Renderer(config, examples, model.tokenizer, model.context, tools=describe(config).tools)
     stream = TaskStream(config, examples)
     tasks = (task for number in itertools.count(1) for task in stream.draw(number, 0, renderer))
     for task in itertools.islice(tasks, count):

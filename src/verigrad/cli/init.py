@@ -1,29 +1,94 @@
 """`verigrad init`."""
 
+import filecmp
+import io
 import logging
+import re
 import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from ruamel.yaml import YAML
 
 from verigrad.util.errors import InputError, RunError
 from verigrad.util.paths import TEMPLATE
 
 logger = logging.getLogger(__name__)
 
-_COPIED = ("pipelines.yaml", "dvc.yaml", "prefect.toml", "flows", "tasks", "examples/tasks")
+_COPIED = ("dvc.yaml", "prefect.toml", "flows", "tasks")
 _IGNORED = {
     ".gitignore": ("/.venv/", "/dvc_plots/", "__pycache__/", ".work/"),
     ".dvcignore": (".work/", "__pycache__/"),
 }
+_SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PIPELINES = Path("pipelines.yaml")
+_HEADING = "# The keys that this leaves out are fitted to the file and the machine. `verigrad check {}` prints them.\n"
 
 
-def init_workspace(folder: Path) -> None:
+class OwnTasks(NamedTuple):
+    """A user's task file, and a pipeline that names only it and a model."""
+
+    name: str
+    pipeline: dict[str, Any]
+    # The originals, by their place in the workspace.
+    files: dict[Path, Path]
+
+    @classmethod
+    def of(cls, file: Path, folder: Path, model: str | None, columns: Sequence[str]) -> "OwnTasks":
+        """The file is read first, so that nothing is written for one that has a fault."""
+        from verigrad.cli.standalone import entry_from_options, pairs
+        from verigrad.config.text_settings import SourceEntry
+        from verigrad.envs.sources.mix import task_source
+        from verigrad.text.settings import TextPipeline
+
+        file, root, mapping = file.expanduser(), folder.expanduser().resolve(), pairs("--column", columns)
+        if not file.is_file():
+            raise InputError(f"--from {file}: is not a file. Name a folder or a data set in pipelines.yaml.")
+        entry = entry_from_options(SourceEntry, name=str(file), columns=mapping)
+        task_source(TextPipeline.model_validate({"model": {"name": _SMALL_MODEL}, "tasks": {"sources": [entry]}}))
+        inputs, whole = Path("data/inputs"), file.parent.resolve() / file.name
+        place = whole.relative_to(root) if whole.is_relative_to(root / inputs) else inputs / file.name
+        if model and Path(model).expanduser().is_dir():
+            model = str(Path(model).expanduser().resolve())
+        tasks = {"sources": [{"name": str(place), "columns": mapping}]} if mapping else str(place)
+        name = re.sub(r"\W+", "-", file.name.partition(".")[0]).strip("-")[:100] or "mine"
+        return cls(name, {"model": model or _SMALL_MODEL, "tasks": tasks}, {place: file})
+
+    @property
+    def text(self) -> str:
+        """Of a pipelines.yaml that has only this pipeline."""
+        yaml, written = YAML(), io.StringIO()
+        yaml.width = sys.maxsize
+        yaml.dump({"format_version": 1, "experiment": self.name, "pipelines": {self.name: self.pipeline}}, written)
+        return _HEADING.format(self.name) + written.getvalue()
+
+    def refuse_clashes(self, folder: Path) -> None:
+        for place, original in self.files.items():
+            if (folder / place).exists() and _differs(folder / place, original):
+                raise InputError(f"{folder / place}: exists already, and is another file than {original}.")
+        pipelines = folder / _PIPELINES
+        if pipelines.exists() and not (pipelines.is_file() and pipelines.read_bytes() == self.text.encode()):
+            lines = self.text.partition("\npipelines:\n")[2].rstrip()
+            raise InputError(
+                f"{pipelines}: exists already, and would be replaced. Choose another folder, or put the file in "
+                f"data/inputs and add these lines under 'pipelines:'.\n{lines}"
+            )
+
+
+def init_workspace(folder: Path, own: OwnTasks | None = None) -> None:
     """Write the files that a workspace lacks, and set up git and DVC. Nothing is replaced."""
     folder = folder.expanduser()
-    files = {path.relative_to(TEMPLATE): path for name in _COPIED for path in _files_of(TEMPLATE / name)}
+    # The examples are for the pipelines that verigrad ships.
+    copied = _COPIED if own else (*_COPIED, str(_PIPELINES), "examples/tasks")
+    files = {path.relative_to(TEMPLATE): path for name in copied for path in _files_of(TEMPLATE / name)}
     _refuse_clashes(folder, files)
+    if own:
+        own.refuse_clashes(folder)
+        files |= own.files
     if not shutil.which("git"):
         raise RunError("git is not installed, and DVC needs it.")
     try:
@@ -35,6 +100,8 @@ def init_workspace(folder: Path) -> None:
                 logger.info("%s: is kept as it is.", folder / name)
         (folder / "data" / "inputs").mkdir(parents=True, exist_ok=True)
         (folder / "data" / "inputs" / ".gitkeep").touch()
+        if own:
+            (folder / _PIPELINES).write_text(own.text, encoding="utf-8")
     except OSError as error:
         raise InputError(f"{error.filename}: cannot be written: {error.strerror}.") from error
     _set_up_git_and_dvc(folder)
@@ -43,7 +110,7 @@ def init_workspace(folder: Path) -> None:
 
     print(folder.resolve())
     go_there = "" if folder.resolve() == Path.cwd() else f"cd {shlex.quote(str(folder))} && "
-    pipeline = "NAME" if _differs(folder / "pipelines.yaml", TEMPLATE / "pipelines.yaml") else "quickstart"
+    pipeline = own.name if own else "NAME" if _differs(folder / _PIPELINES, TEMPLATE / _PIPELINES) else "quickstart"
     logger.info("The workspace is ready. To try it:\n  %sverigrad run %s", go_there, pipeline)
 
 
@@ -65,7 +132,7 @@ def _refuse_clashes(folder: Path, files: dict[Path, Path]) -> None:
 
 
 def _differs(target: Path, source: Path) -> bool:
-    return not target.is_file() or target.read_bytes() != source.read_bytes()
+    return not target.is_file() or not filecmp.cmp(target, source, shallow=False)
 
 
 def _set_up_git_and_dvc(folder: Path) -> None:

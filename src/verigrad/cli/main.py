@@ -58,11 +58,20 @@ def _options(
 
 
 @app.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="By default, this folder.")] = Path()) -> None:
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="By default, this folder.")] = Path(),
+    file: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="Copy in a task file, and write a pipeline for it.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="With --from. By default, a small one.")] = None,
+    columns: Columns = None,
+) -> None:
     """Write a workspace, with git and DVC set up."""
-    from verigrad.cli.init import init_workspace
+    from verigrad.cli.init import OwnTasks, init_workspace
 
-    init_workspace(folder)
+    if (model or columns) and not file:
+        raise InputError("--model and --column are for the pipeline that --from FILE writes.")
+    init_workspace(folder, OwnTasks.of(file, folder, model, columns or []) if file else None)
 
 
 @app.command()

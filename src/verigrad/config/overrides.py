@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 _REPLACED_BY = {"families": "sources", "sources": "families"}
 # Without brackets, a list of one entry looks like a section.
 _LISTS = {("tasks", "sources"), ("tasks", "sources", "verifiers"), ("reward", "verifiers"), ("benchmarks", "sets")}
+# A section may be written as the value of its main key alone.
+_MAIN_KEYS = {"model": "name", "tasks": "sources"}
 # The user names their keys, so there may be none.
 _MAY_BE_EMPTIED = {("phases",), ("environment", "options")}
 
@@ -34,6 +36,8 @@ def merge(
     merged = {key: value for key, value in base.items() if not changes.get(_REPLACED_BY.get(key, ""))}
     for key, value in changes.items():
         inherited, path = base.get(key), (*at, key)
+        if not at and key in _MAIN_KEYS and isinstance(value, str | list):
+            value = {_MAIN_KEYS[key]: value}
         if path in _MAY_BE_EMPTIED and value in (None, {}):
             merged[key] = {}
         elif not isinstance(inherited, dict) or (path in _LISTS and through[: len(path)] != path):

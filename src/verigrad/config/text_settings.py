@@ -500,6 +500,19 @@ class TextSettings(Pipeline):
 
     @model_validator(mode="before")
     @classmethod
+    def _examples_may_be_a_file(cls, values: Any) -> Any:
+        """A file in `prompt.examples` is one of solved episodes, each of one turn or more."""
+        prompt = values.get("prompt") if isinstance(values, dict) else None
+        file = prompt.get("examples") if isinstance(prompt, dict) else None
+        if not (isinstance(file, str) and re.search(r"\.[a-z]|/", file, re.IGNORECASE)):
+            return values
+        if not isinstance(episodes := values.get("episodes") or {}, dict):
+            return values
+        others = {key: value for key, value in values["prompt"].items() if key != "examples"}
+        return values | {"prompt": others, "episodes": episodes | {"examples": file}}
+
+    @model_validator(mode="before")
+    @classmethod
     def _environment_is_the_source(cls, values: Any) -> Any:
         """As in TRL, `episodes.environment` makes the tasks where nothing else is named to."""
         if not isinstance(values, dict):

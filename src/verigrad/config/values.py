@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 from pydantic_core import PydanticCustomError, core_schema
@@ -85,6 +85,30 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 
 
+_Settings = TypeVar("_Settings")
+
+
+def is_stated(settings: Any, path: Sequence[str]) -> bool:
+    """Whether the key at this path was given a value."""
+    *outer, key = path
+    for part in outer:
+        settings = settings[part] if isinstance(settings, dict) else getattr(settings, part)
+    return key in settings.model_fields_set
+
+
+def with_default(settings: _Settings, path: Sequence[str], value: object) -> _Settings:
+    """The settings with another value at this path, which does not count as stated."""
+    key, *inner = path
+    section: Any = settings
+    if isinstance(section, dict):
+        changed: Any = section | {key: with_default(section[key], inner, value)}
+        return changed
+    changed = section.model_copy(update={key: with_default(getattr(section, key), inner, value) if inner else value})
+    # `model_copy` counts every update as stated.
+    changed.model_fields_set.intersection_update(section.model_fields_set)
+    return changed
+
+
 def name_alone(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
@@ -126,7 +150,10 @@ class ByName:
             raise PydanticCustomError("bad_name", "{cause}", {"cause": str(error)}) from None
         # Under its name, so that a fault's location says which class it was found in.
         named = {name: {**value, "name": name} if isinstance(value, dict) else value}
-        return _by_name(section).validate_python(named)[name]
+        made: Section = _by_name(section).validate_python(named)[name]
+        if isinstance(value, dict) and "name" not in value:
+            made.model_fields_set.discard("name")
+        return made
 
 
 def choice_at(section: type[BaseModel], key: str) -> ByName | None:

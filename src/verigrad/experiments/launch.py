@@ -10,7 +10,7 @@ from verigrad.envs.sources.mix import task_source
 from verigrad.experiments.continual.generation import Generation, next_generation
 from verigrad.experiments.continual.line import Event, History
 from verigrad.experiments.dvc_record import record_in_dvc, refuse_key_in_dvc_lock
-from verigrad.experiments.plans import make_plan, require_text, resume_plan, variant_folder
+from verigrad.experiments.plans import make_plan, require_text, resolve_plan, resume_plan, variant_folder
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan
 from verigrad.loop.resuming import refuse_other_run
@@ -47,14 +47,16 @@ class Launch:
         # Why a continual run has nothing to do, if it has not.
         self.skip: Event | None = None
         self._unpinned = workspace.pipelines.resolve(name, overrides)
-        with workspace.pipelines.placing(name, overrides):
-            self.plan = make_plan(name, self._unpinned)
         if self.history:
+            # Each generation is fitted to its own copy of the files.
+            with workspace.pipelines.placing(name, overrides):
+                self.plan = make_plan(name, self._unpinned)
             require_text(self._unpinned, f"--continual: {name}")
             self.folder = RunFolder(self.history.path)
             if out:
                 raise InputError("--out: a continual run chooses its own folder, in data/continual.")
             return
+        self.plan = resolve_plan(workspace.pipelines, name, overrides)
         if isinstance(self.plan.config, TextPipeline) and self.plan.inputs["tasks"]:
             task_source(self.plan.config)
         self.folder = RunFolder(workspace.folder_for(name, overrides, out))

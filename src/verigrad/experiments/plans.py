@@ -49,7 +49,30 @@ def resolve_plan(pipelines: PipelinesFile, name: str, overrides: Sequence[str] =
     """Make the plan of a pipeline or an arm in pipelines.yaml."""
     config = pipelines.resolve(name, overrides)
     with pipelines.placing(name, overrides):
-        return make_plan(name, config)
+        return fitted(make_plan(name, config), _fixed_sections(pipelines, name))
+
+
+def _fixed_sections(pipelines: PipelinesFile, name: str) -> tuple[str, ...]:
+    """The arms of a comparison are scored alike. Where one names its algorithm, the others have the plain default."""
+    if name in pipelines.names:
+        return ()
+    arms = pipelines.comparison(name.partition("/")[0]).arms.values()
+    compares_algorithms = any({"algorithm", "phases", "extends"} & set(arm or ()) for arm in arms)
+    return ("evaluation", "algorithm", "training") if compares_algorithms else ("evaluation",)
+
+
+def fitted(plan: Plan, fixed: Sequence[str] = ()) -> Plan:
+    """The plan with defaults that suit its tasks and this machine, but for the `fixed` sections."""
+    config, reasons = plan.kind.fit(fixed)
+    return replace(plan, kind=kind_of(_within_budget(config, plan)), fitted=reasons)
+
+
+def _within_budget(config: Pipeline, earlier: Plan) -> Pipeline:
+    """An arm has as many rounds as its budget buys, also once its batch has changed."""
+    old = earlier.config
+    if "/" in earlier.name and old.max_samples and old.rounds == old.max_samples // old.samples_a_draw:
+        return config.model_copy(update={"rounds": old.max_samples // config.samples_a_draw})
+    return config
 
 
 def make_plan(name: str, config: Pipeline) -> Plan:
@@ -71,7 +94,7 @@ def read_plan(folder: RunFolder, *, trains: bool = False) -> Plan:
             with suppress(InputError):
                 stored["inputs"]["reward"] |= pin_options(config)
         parts = (stored[name] for name in ("parent", "inputs", "sources", "stated", "keys"))
-        return Plan(stored["pipeline"], kind_of(config), *parts)
+        return Plan(stored["pipeline"], kind_of(config), *parts, fitted=stored.get("fitted", {}))
     except (AttributeError, KeyError, TypeError, ValidationError) as error:
         raise InputError(f"{folder.config}: is not a configuration that verigrad wrote.") from error
 
@@ -114,12 +137,9 @@ def keep_defaults(plan: Plan, stored: Plan) -> Plan:
     old, new = (flatten(each.model_dump(mode="json")) for each in (config, today))
     if old == new:
         return plan
-    is_arm = "/" in plan.name
-    if is_arm and today.max_samples and today.rounds == today.max_samples // today.samples_a_draw:
-        # An arm has as many rounds as its budget buys.
-        config = config.model_copy(update={"rounds": today.max_samples // config.samples_a_draw})
     newer = {key: value for key, value in new.items() if old.get(key) != value}
-    return replace(make_plan(plan.name, config), newer_defaults=newer)
+    kept = {key: reason for key, reason in stored.fitted.items() if key in plan.fitted}
+    return replace(make_plan(plan.name, _within_budget(config, plan)), newer_defaults=newer, fitted=kept)
 
 
 def resume_plan(plan: Plan, folder: RunFolder) -> Plan:

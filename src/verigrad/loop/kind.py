@@ -19,6 +19,8 @@ from verigrad.types import Finding, Row
 
 # The hashes of files, by the section that names them and then by name.
 Inputs = dict[str, dict[str, str]]
+# By dotted key, the reason for each value that was fitted to the tasks and the machine.
+Fitted = dict[str, str]
 
 _STOP_MESSAGES = {
     "rounds": "All {rounds} rounds ran.",
@@ -63,6 +65,10 @@ class Kind(ABC):
     def pin(self) -> tuple[Pipeline, str | None]:
         """Return the settings with the exact model and sampler, and a hash of the weights that training starts from."""
         return self.config, None
+
+    def fit(self, fixed: Sequence[str]) -> tuple[Pipeline, Fitted]:
+        """Return the settings with defaults that suit the tasks and the machine, but for the `fixed` sections."""
+        return self.config, {}
 
     def changed_weights(self, parent: str | None) -> str | None:
         """Name the model or the starting adapter, if it is no longer the one that was pinned."""

@@ -1,5 +1,6 @@
 """A pipeline resolved for one run, and frozen into one file for each step that depends on it."""
 
+import json
 import logging
 from collections.abc import Collection
 from contextlib import suppress
@@ -8,12 +9,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from verigrad.algorithms.algorithm import Algorithm
 from verigrad.algorithms.registry import StoredAlgorithm
 from verigrad.config.credentials import keys_in, pin_options, without_key_variables
 from verigrad.config.schema import Pipeline
 from verigrad.config.values import Section
 from verigrad.loop.code_version import describe_code, task_code_version
-from verigrad.loop.kind import Inputs, Kind
+from verigrad.loop.kind import Fitted, Inputs, Kind
 from verigrad.store.files import read_json, write_json
 from verigrad.store.run_folder import RunFolder
 from verigrad.util.errors import InputError
@@ -40,6 +42,7 @@ class Plan:
     stored_keys: dict[str, str] = field(default_factory=dict)
     # Today's defaults, by dotted key, where it keeps older ones.
     newer_defaults: dict[str, Any] = field(default_factory=dict)
+    fitted: Fitted = field(default_factory=dict)
 
     @property
     def config(self) -> Pipeline:
@@ -127,10 +130,23 @@ class Plan:
             logger.info("Taken for keys, which are not stored and may change before a resume: %s.", ", ".join(keys))
         if kept := differences(self.config.model_dump(mode="json"), self.newer_defaults):
             logger.info("A default has changed since this run began (%s). The run keeps the old value.", kept)
+        self.say_what_is_fitted()
         write_json(folder.config, self.as_stored())
         self.remember(folder)
         for step in _INPUTS:
             write_json(folder.plan(step), self.concern(step))
+
+    def say_what_is_fitted(self) -> None:
+        values, lines = flatten(self.config.model_dump(mode="json")), {}
+        for key, reason in self.fitted.items():
+            # An algorithm and a verifier go by their names.
+            own = next(each for each in (key, f"{key}.name", f"{key}.0.name") if each in values)
+            shown = values[own] if isinstance(values[own], str) else json.dumps(values[own])
+            lines[f"{own.removesuffix('.0.name')}: {shown}"] = reason
+        if lines:
+            width = max(map(len, lines))
+            listed = "".join(f"\n  {line:<{width}}  # {reason}" for line, reason in lines.items())
+            logger.info("These keys are fitted to the tasks and this machine. State one to change it.%s", listed)
 
     def remember(self, folder: RunFolder) -> None:
         """Keep a copy of config.json out of DVC's reach, for rounds that are set aside and come back."""
@@ -144,6 +160,7 @@ class Plan:
             "inputs": self.inputs,
             "sources": self.sources,
             "stated": [key for key in self.stated if not key.startswith("schedule")],
+            "fitted": self.fitted,
             "keys": self.keys,
             **self.code,
         }
@@ -210,6 +227,10 @@ def with_old_defaults(value: Any, old: Any, stated: Collection[str], prefix: str
         # If its file has changed so far that this fails, it is another run anyway.
         with suppress(ValidationError):
             old = type(value).model_validate(old.model_dump())
+    if isinstance(old, Algorithm) and type(value) is not type(old) and f"{prefix}name" not in stated:
+        # The default algorithm is another now. If the old one lacks a stated key, it is another run anyway.
+        with suppress(ValidationError):
+            value = type(old).model_validate(value.model_dump(exclude_unset=True))
     if isinstance(value, Section) and type(value) is type(old):
         fields = type(value).model_fields
         kept = value.model_copy(update={key: merged(key, getattr(value, key), getattr(old, key)) for key in fields})

@@ -1,8 +1,10 @@
 """What kind of model this is, and how transformers has to load it."""
 
+import copy
 import re
 from typing import Any
 
+import torch
 import transformers
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -22,6 +24,12 @@ def auto_class_for(config: Any) -> Any:
     if wrapper in (None, causal) or causal in (config.architectures or ()) or config.is_encoder_decoder:
         return transformers.AutoModelForCausalLM
     return transformers.AutoModelForImageTextToText
+
+
+def without_weights(config: Any) -> Any:
+    """The model that a transformers configuration describes, with the shapes of its weights and no values."""
+    with torch.device("meta"):
+        return auto_class_for(config).from_config(copy.deepcopy(config))
 
 
 def is_multimodal(config: Any) -> bool:

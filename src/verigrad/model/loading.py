@@ -4,14 +4,14 @@ import json
 import logging
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from verigrad.config.text_settings import Model, TextSettings
-from verigrad.model.architecture import is_multimodal
+from verigrad.model.architecture import is_multimodal, without_weights
 from verigrad.model.build import load_base, load_dequantized, make_policy
 from verigrad.model.device import choose_device, choose_dtype
 from verigrad.model.pinning import ADAPTER_CONFIG, ADAPTER_WEIGHTS, weights_file
@@ -69,16 +69,23 @@ def untrained_weights(policy: Policy, model: Model) -> Weights:
     return {name: value.detach() for name, value in base.named_parameters()}
 
 
-def load_tokenizer(model: Model) -> tuple[Any, int | None]:
-    """A model's tokenizer and the length of its context. No weights are read."""
+class Outline(NamedTuple):
+    tokenizer: Any
+    context: int | None
+    weights: int
+
+
+def outline_of(model: Model) -> Outline:
+    """A model's tokenizer, the length of its context and the number of its weights, none of which are read."""
     source: dict[str, Any] = {"revision": _commit_of(model), "trust_remote_code": False}
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model.name, **source)
         settings = transformers.AutoConfig.from_pretrained(model.name, **source)
+        weights = without_weights(settings).num_parameters()
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"model.name: the tokenizer of '{model.name}' does not load: {cause}") from error
-    return tokenizer, context_length_of(settings)
+        raise InputError(f"model.name: '{model.name}' does not load as a causal language model: {cause}") from error
+    return Outline(tokenizer, context_length_of(settings), weights)
 
 
 def _commit_of(model: Model) -> str | None:

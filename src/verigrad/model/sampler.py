@@ -20,6 +20,7 @@ from verigrad.types import Completion, StopReason
 from verigrad.util import ranks
 from verigrad.util.hashing import derive_seed
 from verigrad.util.memory import TokenBudget
+from verigrad.util.terminal import say_if_quiet
 
 
 @dataclass(frozen=True)
@@ -311,6 +312,8 @@ class _Scheduler:
                 self._waiting.appendleft(latest)
             if self._running:
                 self._draw(self._decoder.advance({number: row.ids[-1] for number, row in self._running.items()}))
+            tokens = self._finished_tokens + sum(len(row.ids) for row in self._running.values())
+            say_if_quiet("Sampling: %d of %d answers, and %d tokens.", self._finished, len(self._rows), tokens)
 
     def _admit(self) -> dict[int, tuple[int, ...]]:
         """Move the waiting rows that fit to those that run, and give their texts."""

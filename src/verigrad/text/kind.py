@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import pyarrow as pa
 
 from verigrad.config.pipelines_file import pinning
-from verigrad.loop.kind import Inputs, Kind
+from verigrad.loop.kind import Fitted, Inputs, Kind
 from verigrad.loop.runtime import Stages
 from verigrad.loop.stopping import stop_reason
 from verigrad.model.vllm.discovery import require_vllm, with_chosen_sampler
@@ -18,6 +18,7 @@ from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.tables import as_first_stored
 from verigrad.text import progress
+from verigrad.text.fitting import fit
 from verigrad.text.inputs import pin_inputs, pin_policy
 from verigrad.text.settings import TextPipeline
 from verigrad.text.splits import draw_split
@@ -106,6 +107,9 @@ class TextKind(Kind):
             with pinning("sampler", "name"):
                 require_vllm(config.sampler.vllm.command)
         return pin_policy(config)
+
+    def fit(self, fixed: Sequence[str]) -> tuple[TextPipeline, Fitted]:
+        return fit(self.config, fixed)
 
     def changed_weights(self, parent: str | None) -> str | None:
         config, now = pin_policy(self.config)

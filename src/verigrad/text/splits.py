@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from verigrad.config.text_settings import SourceEntry, TextSettings
 from verigrad.envs.episodes.environment_tasks import Resetter
+from verigrad.envs.sources.covering import covering_examples, is_solved, survey
 from verigrad.envs.sources.examples import questions_in, read_examples
 from verigrad.envs.sources.locate import Snapshot
 from verigrad.envs.sources.mix import files_of, retention_files, task_source
@@ -51,10 +52,15 @@ def _examples(config: TextPipeline) -> list[Task]:
         return list(read_table(kept, "split").to_pylist())
     if config.episodes.examples:
         return read_examples(config)
-    alone = (TaskSource([each], source.levels) for each in source.sources)
-    drawn = [task for each in alone for task in each.take("train", EXAMPLES_SEED, config.prompt.examples)]
-    # A small file repeats itself, and a task that nothing solves is no example.
-    return list({task["id"]: task for task in drawn if task["answer"] or task.get("transcript")}.values())
+    files, count, drawn = files_of(config), config.prompt.examples, list[Task]()
+    for each in source.sources if count else ():
+        # A survey would reset the environment for every row.
+        if each.name in files and not config.episodes.environment:
+            drawn += covering_examples(survey(each, files[each.name].sizes()["train"]), count)
+        else:
+            drawn += filter(is_solved, TaskSource([each], source.levels).take("train", EXAMPLES_SEED, count))
+    # A small source repeats itself.
+    return list({task["id"]: task for task in drawn}.values())
 
 
 def take_held_back(config: TextPipeline, split: Split, seed: int, size: int) -> list[Task]:

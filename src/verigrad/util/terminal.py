@@ -1,6 +1,7 @@
 """Print progress to standard error and results to standard output. Neither reads text as markup."""
 
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,9 +29,22 @@ STDERR = _PlainConsole(stderr=True, markup=False, highlight=False, emoji=False, 
 class _ConsoleHandler(logging.Handler):
     """Prints through the console, so that lines appear above a live progress bar."""
 
+    said_at = time.monotonic()
+
     def emit(self, record: logging.LogRecord) -> None:
+        _ConsoleHandler.said_at = time.monotonic()
         warning = record.levelno >= logging.WARNING
         STDERR.print(("Warning: " if warning else "") + record.getMessage(), style="yellow" if warning else None)
+
+
+QUIET_SECONDS = 20
+
+
+def say_if_quiet(message: str, *values: object) -> None:
+    """Log how far a stage has got, if nothing has been said for a while. A quick stage says nothing."""
+    if time.monotonic() - _ConsoleHandler.said_at > QUIET_SECONDS:
+        _ConsoleHandler.said_at = time.monotonic()
+        logging.getLogger(__name__).info(f"  {message}", *values)
 
 
 def results_console() -> Console:

@@ -17,7 +17,13 @@ from verigrad.envs.sources.task_file import key_of_task, shuffled
 from verigrad.envs.sources.task_rows import NoRowsError
 from verigrad.experiments.continual.gate import FEWEST_TEST_TASKS, TASKS_A_CATEGORY, next_start
 from verigrad.experiments.continual.line import History
-from verigrad.experiments.continual.snapshotting import names_to_copy, reading, snapshot_of, take_snapshot
+from verigrad.experiments.continual.snapshotting import (
+    names_to_copy,
+    reading,
+    snapshot_of,
+    store_examples,
+    take_snapshot,
+)
 from verigrad.experiments.plans import (
     keep_defaults,
     make_plan,
@@ -34,6 +40,7 @@ from verigrad.report.view import name_of
 from verigrad.store.files import TableError, read_json, write_json
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
+from verigrad.text.fitting import fit
 from verigrad.text.settings import TextPipeline
 from verigrad.text.splits import draw_split, scorable, take_held_back
 from verigrad.types import Task
@@ -45,6 +52,8 @@ logger = logging.getLogger(__name__)
 
 # As a multiple of `promotion.size`, so that a file with thousands of categories is not tested for hours.
 _MOST_EXTRA = 4
+_FOLLOW_THE_FILES = {"sampler.max_new_tokens", "sampler.stop"}
+_KEPT_BY_A_LINE = ("prompt", "algorithm", "training", "rounds", "evaluation")
 
 
 class PromotionTasks(NamedTuple):
@@ -114,6 +123,7 @@ class Generation:
             config = with_defaults_of(latest, config)
             line = keep_defaults(line, latest)
         self._line = line
+        self._is_first, self._fitted = not latest, dict(latest.fitted if latest else {})
         self._pinned = require_text(line.config, line.name)
         self._origin = digest(
             self._pinned.model.name, self._pinned.model.revision, config.lora.model_dump(), line.parent
@@ -158,7 +168,11 @@ class Generation:
     def _begin(self) -> None:
         try:
             if self._has_files:
-                take_snapshot(self.snapshot, self._config, self._start_run(), self.history.earlier_runs())
+                start = self._start_run()
+                runs = [*filter(None, [start]), *self.history.earlier_runs()]
+                take_snapshot(self.snapshot, self._config, start, runs)
+                self._fit()
+                store_examples(self.snapshot, self._config, runs)
             self._pin()
             _refuse_too_few_rows(self.config)
         except NoRowsError as error:
@@ -170,6 +184,16 @@ class Generation:
         found = len(self.evidence.sample)
         if found < needed:
             raise NothingToDoError(f"The files have {found} rows to test on, and a decision needs {needed}.")
+
+    def _fit(self) -> None:
+        """A line is fitted to its first generation's files. After that, only the limits of an answer follow them."""
+        if not (self._is_first or self._fitted.keys() & _FOLLOW_THE_FILES):
+            return
+        copy = reading(self.snapshot, self._config).model_copy(update={"model": self._pinned.model})
+        config, reasons = fit(copy, () if self._is_first else _KEPT_BY_A_LINE)
+        kept = {name: getattr(self._config, name) for name in ("model", "tasks")}
+        self._config = config.model_copy(update=kept)
+        self._fitted |= reasons
 
     def take_up(self) -> bool:
         """Go on with the rounds that its folder has, on the snapshot that they had. If it cannot, it is abandoned."""
@@ -186,7 +210,9 @@ class Generation:
 
     def _pin(self) -> None:
         config = reading(self.snapshot, self._config) if self._has_files else self._config
-        plan = replace(make_plan(self._line.name, config), newer_defaults=self._line.newer_defaults)
+        fitted = tuple(f"{key}." for key in self._fitted)
+        newer = {key: value for key, value in self._line.newer_defaults.items() if not f"{key}.".startswith(fitted)}
+        plan = replace(make_plan(self._line.name, config), newer_defaults=newer, fitted=self._fitted)
         self.plan = resume_plan(plan, self.folder)
 
     def _start_run(self) -> RunFolder | None:

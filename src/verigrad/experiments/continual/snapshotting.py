@@ -64,12 +64,9 @@ def reading(snapshot: Snapshot, config: TextPipeline) -> TextPipeline:
     return TextPipeline.model_copy(with_copy(config), update=changes)
 
 
-def take_snapshot(
-    snapshot: Snapshot, config: TextPipeline, start: RunFolder | None, others: Sequence[RunFolder]
-) -> None:
-    """Fill a snapshot. The generation trains from the run `start`, and `others` are the line's, the latest first."""
+def take_snapshot(snapshot: Snapshot, config: TextPipeline, start: RunFolder | None, runs: Sequence[RunFolder]) -> None:
+    """Copy the files, and note their rows. The generation trains from the run `start`, if any, the first of `runs`."""
     shutil.rmtree(snapshot.path, ignore_errors=True)
-    runs = [start, *others] if start else others
     _copy_files(snapshot, config, snapshot_of(runs[0]) if runs else None)
     _write_keys(snapshot.trained, _trained_on(start) if start else [])
     config = reading(snapshot, config)
@@ -85,7 +82,11 @@ def take_snapshot(
         new += file.keys[in_use[~np.isin(hashes, known)]].tolist()
     _write_keys(snapshot.rows, rows)
     _write_keys(snapshot.new, new)
-    write_table(snapshot.examples, "split", make_table("split", examples_of_line(config, runs)), key="")
+
+
+def store_examples(snapshot: Snapshot, config: TextPipeline, runs: Sequence[RunFolder]) -> None:
+    examples = examples_of_line(reading(snapshot, config), runs)
+    write_table(snapshot.examples, "split", make_table("split", examples), key="")
 
 
 def _pair_files(config: TextPipeline) -> list[str]:

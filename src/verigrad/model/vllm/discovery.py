@@ -45,7 +45,7 @@ def with_chosen_sampler(config: AnyText) -> AnyText:
 def _choose(config: AnyText) -> tuple[str, str]:
     if config.sampler.vllm.urls:
         return "vllm", "sampler.vllm.urls is given"
-    if config.model.device == "cpu" or not _has_gpu():
+    if config.model.device == "cpu" or not has_gpu():
         return "local", "no GPU is in use"
     if not find_vllm(config.sampler.vllm.command):
         return "local", "vLLM is not installed (`make vllm`, in a checkout of verigrad)"
@@ -59,7 +59,7 @@ def _choose(config: AnyText) -> tuple[str, str]:
     return "vllm", "it is installed and there is a GPU"
 
 
-def _has_gpu() -> bool:
+def has_gpu() -> bool:
     # A run is planned before torch is imported, which takes seconds.
     if not shutil.which("nvidia-smi"):
         return False

@@ -1,6 +1,5 @@
 """Size the GPU memory of the run's own vLLM servers, from the model, the batch and what is free."""
 
-import copy
 import json
 import os
 import subprocess
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from verigrad.config.text_settings import TextSettings
-from verigrad.model.architecture import auto_class_for, cached_values_a_token, has_experts
+from verigrad.model.architecture import cached_values_a_token, has_experts, without_weights
 from verigrad.model.budgets import total_memory
 from verigrad.model.policy import context_length_of
 from verigrad.util.errors import InputError
@@ -48,8 +47,7 @@ class ModelSize(NamedTuple):
     @classmethod
     def of(cls, config: Any, dtype: str) -> "ModelSize":
         """Measure a model by its transformers configuration. No weights are read."""
-        with torch.device("meta"):
-            model = auto_class_for(config).from_config(copy.deepcopy(config))
+        model = without_weights(config)
         text, value_bytes = config.get_text_config(), getattr(torch, dtype).itemsize
         cached = cached_values_a_token(model)
         is_hybrid = not cached or bool(set(getattr(text, "layer_types", None) or ()) - _ATTENTION_ALONE)

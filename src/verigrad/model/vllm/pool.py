@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from verigrad.model.placement import Placement
 from verigrad.model.vllm.client import Choice, Server, Snapshot, UnavailableError
 from verigrad.util.errors import RunError
+from verigrad.util.terminal import say_if_quiet
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +91,7 @@ class Pool:
                 while own or shared:
                     number = (own or shared).pop()
                     answers[number] = Answer(server.url, await server.complete(model, requests[number]))
+                    say_if_quiet("Sampling: %d of %d groups.", len(answers), len(requests))
 
             try:
                 if server not in hold.models:

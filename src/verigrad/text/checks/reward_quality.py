@@ -199,9 +199,9 @@ def _trials(
     @cache
     def template() -> ChatTemplate:
         """It says whether a run would take think tags for thoughts. Loading it takes seconds."""
-        from verigrad.model.loading import load_tokenizer
+        from verigrad.model.loading import outline_of
 
-        return template_of(load_tokenizer(config.model)[0])
+        return template_of(outline_of(config.model).tokenizer)
 
     trials: dict[str, list[_Trial]] = {kind: [] for kind in ("reference", *_SHORTCUTS)}
     for task in within(seconds, tasks):

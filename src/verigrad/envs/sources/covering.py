@@ -1,0 +1,75 @@
+"""Choose a file's solved examples so that between them they show each kind of answer."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from verigrad.problems.task_source import EXAMPLES_SEED, Source, TaskSource
+from verigrad.types import Task
+
+_SURVEYED = 1000
+# Answers are labels if there are no more of them than this, and each comes so many times on average.
+_MOST_LABELS, _ROWS_A_LABEL = 30, 4
+# A word recurs if so many rows, and this share of them, need it.
+_LEAST_ROWS, _LEAST_SHARE = 3, 0.02
+_WORD = re.compile(r"[^\W\d]\w+")
+
+
+class Trait(NamedTuple):
+    """What an example can show: a category, a label, or a word that answers need and questions do not give."""
+
+    kind: str
+    name: str
+
+
+def survey(source: Source, rows: int) -> list[Task]:
+    """Distinct training tasks of a file that has so many training `rows`. They are the same for every seed."""
+    return TaskSource([source], [1]).take("train", EXAMPLES_SEED, min(rows, _SURVEYED))
+
+
+def is_solved(task: Task) -> bool:
+    return bool(task["answer"] or task.get("transcript"))
+
+
+def covering_examples(tasks: Sequence[Task], count: int) -> list[Task]:
+    return [task for task, _ in itertools.islice(in_covering_order(tasks), count)]
+
+
+def in_covering_order(tasks: Sequence[Task]) -> Iterator[tuple[Task, set[Trait]]]:
+    """Each solved task, with the traits that neither it nor any before it shows.
+
+    The next is the one that shows the most that is new, categories and labels first. Once all are shown, they count as
+    new again, so that the examples stay balanced.
+    """
+    left = list(filter(is_solved, tasks))
+    traits = _traits_of(left)
+    rows = Counter(trait for own in traits for trait in own)
+    never_shown, wanted = set(rows), set[Trait]()
+
+    def worth(index: int) -> tuple[int, int]:
+        new = traits[index] & wanted
+        return sum(rows[each] for each in new if each.kind != "word"), sum(rows[each] for each in new)
+
+    while left:
+        wanted = wanted or set().union(*traits)
+        best = max(range(len(left)), key=worth)
+        shown = traits.pop(best)
+        wanted, never_shown = wanted - shown, never_shown - shown
+        yield left.pop(best), never_shown
+
+
+def _traits_of(tasks: Sequence[Task]) -> list[set[Trait]]:
+    answers = [task["answer"] or "" for task in tasks]
+    if len(set(answers)) <= min(_MOST_LABELS, len(tasks) / _ROWS_A_LABEL):
+        of_answers = [{Trait("label", answer)} for answer in answers]
+    else:
+        needed = Counter(word for task in tasks for word in _words(task["answer"]) - _words(task["question"]))
+        recurring = {word for word, count in needed.items() if count >= max(_LEAST_ROWS, _LEAST_SHARE * len(tasks))}
+        of_answers = [{Trait("word", word) for word in _words(answer) & recurring} for answer in answers]
+    return [own | {Trait("category", task["category"])} for task, own in zip(tasks, of_answers, strict=True)]
+
+
+def _words(text: str | None) -> set[str]:
+    return set(_WORD.findall((text or "").casefold()))

@@ -1,0 +1,296 @@
+"""Fit the keys that a pipeline does not state to its task files, its model and its device.
+
+No rule reads a held-back row or a clock, so one machine always gives the same values.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from verigrad.algorithms.registry import find_algorithm
+from verigrad.config.values import is_stated, with_default
+from verigrad.envs.sources.covering import covering_examples, in_covering_order, is_solved, survey
+from verigrad.envs.sources.examples import read_examples
+from verigrad.envs.sources.mix import files_of, task_source
+from verigrad.loop.kind import Fitted
+from verigrad.model.vllm.discovery import has_gpu
+from verigrad.problems.verifiers.auto import Auto
+from verigrad.problems.verifiers.cells import with_columns
+from verigrad.text.settings import TextPipeline
+from verigrad.types import Task
+
+# A value and the reason for it, or None to keep the plain default.
+_Choice = tuple[Any, str] | None
+_Rule = Callable[[TextPipeline], _Choice]
+
+# Each pair is for a CPU and for a GPU.
+_TOKENS_OF_EXAMPLES = 768, 2048
+_FREE_ANSWER = 256, 1024
+_THOUGHT = 1024, 4096
+
+_USUAL_EXAMPLES, _MOST_EXAMPLES, _ROWS_AN_EXAMPLE = 3, 30, 4
+# What a chat template puts around a question and its answer.
+_TOKENS_A_TURN = 10
+_ROOM_TO_SPARE = 1.5
+_GROUP, _PROMPTS_A_MINIBATCH = 8, 4
+_FEWEST_ROUNDS, _MOST_ON_A_CPU, _MOST_ON_A_GPU = 10, 40, 200
+_FEWEST_SCORED = {"holdout": 100, "validation": 48}
+# Tokens times weights. Two CPU cores get through these in a few minutes.
+_WORK_OF_TRAINING, _WORK_OF_SCORING = 2.7e13, 0.7e13
+# The settings that learned soonest have been tried on no larger model.
+_MOST_WEIGHTS_TUNED_FOR = 4e8
+_TUNED_ALGORITHM = "maxrl"
+_TUNED = {"learning_rate": 1.5e-3, "warmup_updates": 1, "decay_fraction": 1.0, "adam_beta1": 0.8, "whitening": True}
+_WHY_TUNED = "it learned soonest on a small model"
+
+
+def fit(config: TextPipeline, fixed: Sequence[str] = ()) -> tuple[TextPipeline, Fitted]:
+    """The pipeline with fitted values, which still count as not stated. No key in a `fixed` section is fitted."""
+    if config.has_turns or any(entry.is_generated for entry in config.tasks.entries):
+        return config, {}
+    # A file that cannot be trained on is refused in its own words.
+    task_source(config)
+    rules, reasons = _Rules(config), {}
+    steps: list[tuple[str | None, str, _Rule]] = [
+        (None, "reward.verifiers", rules.verifiers),
+        (None, "prompt.examples", rules.examples),
+        (None, "sampler.max_new_tokens", rules.answer_length),
+        (None, "sampler.stop", rules.stop),
+        *((phase, key, rule) for phase in config.by_phase for key, rule in rules.of_training().items()),
+        (None, "evaluation.k", rules.samples_of_holdout),
+        (None, "evaluation.size", rules.holdout),
+        (None, "evaluation.validation_size", rules.validation),
+    ]
+    for phase, key, rule in steps:
+        path = (*(("phases", phase) if phase else ()), *key.split("."))
+        is_given = is_stated(config, (*path, "name") if key == "algorithm" else path)
+        if is_given or key.partition(".")[0] in fixed or not (choice := rule(config.in_phase(phase))):
+            continue
+        fitted = with_default(config, path, choice[0])
+        # What the pipeline states comes first.
+        if not fitted.conflicts():
+            config, reasons[".".join(path)] = fitted, choice[1]
+    return config, reasons
+
+
+class _Rules:
+    """Each rule is given the settings as the earlier ones left them. Files and tokenizers are read only if needed."""
+
+    def __init__(self, config: TextPipeline) -> None:
+        self._config = config
+
+    def of_training(self) -> dict[str, _Rule]:
+        return {
+            "algorithm": self.algorithm,
+            "algorithm.group_size": self.group_size,
+            "training.prompts_per_round": self.prompts_per_round,
+            "training.minibatches": self.minibatches,
+            **{f"training.{key}": self._tuned(value) for key, value in _TUNED.items()},
+            "rounds": self.rounds,
+        }
+
+    def verifiers(self, config: TextPipeline) -> _Choice:
+        chosen = Counter[str]()
+        for entry in config.tasks.entries:
+            tasks = [] if entry.verifiers else self._surveys[entry.label]
+            chosen.update(map(Auto(tasks), map(with_columns, tasks)))
+        shares = ", ".join(f"{name} for {count / chosen.total():.0%}" for name, count in chosen.most_common())
+        return (config.reward.verifiers, f"it takes {shares} of the rows") if chosen else None
+
+    def examples(self, config: TextPipeline) -> _Choice:
+        if config.episodes.examples:
+            return None
+        room = _TOKENS_OF_EXAMPLES[self._on_gpu]
+        if context := self._model.context:
+            room = min(room, (context - max(self._questions)) // 2)
+        count, hidden = 0, 0
+        for tasks in self._surveys.values():
+            most = min(_MOST_EXAMPLES, max(1, len(tasks) // _ROWS_AN_EXAMPLE))
+            tokens, taken, never_shown = 0, 0, 0
+            for task, traits in itertools.islice(in_covering_order(tasks), most):
+                tokens += self._tokens_of_example(task)
+                # Without one, nothing would show the form of an answer.
+                if taken and (tokens > room or (taken >= _USUAL_EXAMPLES and not never_shown)):
+                    break
+                taken, never_shown = taken + 1, len(traits)
+            count, hidden = max(count, taken), hidden + never_shown
+        if not count:
+            return None
+        shown = "category, label and recurring word of the answers"
+        return count, f"as many as fit, which do not show every {shown}" if hidden else f"they show every {shown}"
+
+    def answer_length(self, config: TextPipeline) -> _Choice:
+        tokens, longest = self._enough, max(self._answers, default=0)
+        reason = f"the longest answer has {longest:,} token{'s' * (longest != 1)}"
+        if not self._shows_the_form(config):
+            tokens = max(tokens, _FREE_ANSWER[self._on_gpu])
+            reason = "no solved example shows how long an answer is"
+        if self._thinks:
+            tokens, reason = tokens + _THOUGHT[self._on_gpu], f"{reason}, and the model thinks first"
+        if self._model.context:
+            room = self._model.context - self._prefix(config) - max(self._questions)
+            if tokens > room:
+                tokens, reason = max(room, config.sampler.max_new_tokens), "the model's context has no room for more"
+        return max(tokens, config.sampler.min_new_tokens), reason
+
+    def stop(self, config: TextPipeline) -> _Choice:
+        if not self._shows_the_form(config):
+            return None
+        # A pipeline that gives this much room wants more than the references show, such as reasoning.
+        if is_stated(config, ("sampler", "max_new_tokens")) and config.sampler.max_new_tokens > 3 * self._enough:
+            return None
+        if any("\n" in config.prompt.answered(task) for task in self._solved):
+            return [], "some answers have several lines"
+        return ["\n"], "every answer is one line"
+
+    def algorithm(self, config: TextPipeline) -> _Choice:
+        """Any key but the group's size was written for GRPO."""
+        stated, tuned = config.algorithm.model_dump(exclude_unset=True), find_algorithm(_TUNED_ALGORITHM)
+        if tuned and stated.keys() <= {"group_size"} and self._is_tuned_for(config):
+            return tuned(**stated), _WHY_TUNED
+        return None
+
+    def group_size(self, config: TextPipeline) -> _Choice:
+        return None if config.algorithm.given else (_GROUP, "many small groups suit a file of distinct rows")
+
+    def prompts_per_round(self, config: TextPipeline) -> _Choice:
+        if self._on_gpu:
+            return 32, "there is a GPU"
+        if _FEWEST_ROUNDS * self._work_of_a_round(config, 16) > _WORK_OF_TRAINING:
+            return 8, "a larger round would be slow on a CPU"
+        return 16, "a round is quick on a CPU"
+
+    def minibatches(self, config: TextPipeline) -> _Choice:
+        count = max(1, min(4, config.training.prompts_per_round // _PROMPTS_A_MINIBATCH))
+        return count, f"an update has {config.training.prompts_per_round // count} prompts"
+
+    def _tuned(self, value: object) -> _Rule:
+        def rule(config: TextPipeline) -> _Choice:
+            is_tuned = config.algorithm.name == _TUNED_ALGORITHM and self._is_tuned_for(config)
+            return (value, _WHY_TUNED) if is_tuned else None
+
+        return rule
+
+    def rounds(self, config: TextPipeline) -> _Choice:
+        if config.max_samples:
+            return None
+        prompts = config.training.prompts_per_round
+        if self._on_gpu:
+            wanted, most = math.ceil(2 * self._rows("train") / prompts), _MOST_ON_A_GPU
+        else:
+            wanted, most = int(_WORK_OF_TRAINING / self._work_of_a_round(config, prompts)), _MOST_ON_A_CPU
+        rounds = min(most, max(_FEWEST_ROUNDS, wanted))
+        return rounds, f"they draw {rounds * prompts:,} tasks from {self._rows('train'):,} training rows"
+
+    def samples_of_holdout(self, config: TextPipeline) -> _Choice:
+        tasks = min(config.evaluation.size, self._rows("holdout"))
+        if self._on_gpu or tasks <= self._scorable(config, 1 + config.evaluation.k):
+            return None
+        return 1, "more samples of each hold-out task would be slow on a CPU"
+
+    def holdout(self, config: TextPipeline) -> _Choice:
+        return self._split(config, "holdout", config.evaluation.size, 1 + config.evaluation.k)
+
+    def validation(self, config: TextPipeline) -> _Choice:
+        # It is scored several times as often as the hold-out.
+        return self._split(config, "validation", config.evaluation.validation_size, 4)
+
+    def _split(self, config: TextPipeline, split: str, usual: int, answers: int) -> _Choice:
+        """A size is the most that is scored, so one over the rows of today's file leaves room for it to grow."""
+        rows = self._rows(split)
+        size = usual if self._on_gpu else max(_FEWEST_SCORED[split], self._scorable(config, answers))
+        if size < min(rows, usual):
+            return size, f"scoring more of the split's {rows:,} rows would be slow on a CPU"
+        return usual, f"of the split's {rows:,} rows" if rows > usual else f"at most, and the split has {rows:,} rows"
+
+    def _shows_the_form(self, config: TextPipeline) -> bool:
+        """Whether the model's answers will be like the references. Pairs and another run's answers need not be."""
+        given = (phase.algorithm.given for phase in self._config.by_phase.values())
+        if any(each and each.source != "references" and each.path for each in given):
+            return False
+        has_examples = config.prompt.examples or config.episodes.examples
+        return bool(has_examples and self._solved and not any(task.get("transcript") for task in self._solved))
+
+    def _is_tuned_for(self, config: TextPipeline) -> bool:
+        return config.lora.enabled and self._model.weights <= _MOST_WEIGHTS_TUNED_FOR
+
+    def _work_of_a_round(self, config: TextPipeline, prompts: int) -> float:
+        """The solved examples are computed once for each update, and a question once for its group."""
+        a_group = fmean(self._questions) + config.algorithm.group_size * self._usual_answer(config)
+        return self._model.weights * prompts * (a_group + self._prefix(config) / _PROMPTS_A_MINIBATCH)
+
+    def _scorable(self, config: TextPipeline, answers: int) -> int:
+        a_task = fmean(self._questions) + answers * self._usual_answer(config)
+        return int(_WORK_OF_SCORING / self._model.weights / a_task)
+
+    def _usual_answer(self, config: TextPipeline) -> float:
+        longest = config.sampler.max_new_tokens
+        is_like_references = self._shows_the_form(config) and not self._thinks
+        return min(longest, 1 + fmean(self._answers)) if is_like_references else longest / 2
+
+    def _prefix(self, config: TextPipeline) -> int:
+        """The tokens of the system message and the solved examples."""
+        covering = (covering_examples(tasks, config.prompt.examples) for tasks in self._surveys.values())
+        examples = [read_examples(config)] if config.episodes.examples else covering
+        system = self._lengths([config.prompt.system or ""])[0] + _TOKENS_A_TURN
+        return system + max(sum(map(self._tokens_of_example, each)) for each in examples)
+
+    def _tokens_of_example(self, task: Task) -> int:
+        prompt = self._config.prompt
+        return _TOKENS_A_TURN + sum(self._lengths([prompt.asked(task), self._solution(task)]))
+
+    def _solution(self, task: Task) -> str:
+        return task.get("transcript") or self._config.prompt.answered(task)
+
+    def _lengths(self, texts: Iterable[str]) -> list[int]:
+        encode = self._model.tokenizer.encode
+        return [len(encode(text, add_special_tokens=False, verbose=False)) for text in texts]
+
+    def _rows(self, split: str) -> int:
+        return sum(file.sizes()[split] for file in files_of(self._config).values())
+
+    @cached_property
+    def _surveys(self) -> dict[str, list[Task]]:
+        return {label: survey(file, file.sizes()["train"]) for label, file in files_of(self._config).items()}
+
+    @cached_property
+    def _solved(self) -> list[Task]:
+        return [*read_examples(self._config), *filter(is_solved, itertools.chain(*self._surveys.values()))]
+
+    @cached_property
+    def _answers(self) -> list[int]:
+        return self._lengths(map(self._solution, self._solved))
+
+    @property
+    def _enough(self) -> int:
+        """Tokens for any answer that is like the references, and its end."""
+        return 4 * math.ceil(_ROOM_TO_SPARE * max(self._answers, default=0) / 4) + 4
+
+    @cached_property
+    def _questions(self) -> list[int]:
+        """With any conversation before them."""
+        tasks = itertools.chain(*self._surveys.values())
+        asked = self._lengths(task.get("messages") or self._config.prompt.asked(task) for task in tasks)
+        return [tokens + _TOKENS_A_TURN for tokens in asked]
+
+    @cached_property
+    def _model(self) -> Any:
+        from verigrad.model.loading import outline_of
+
+        return outline_of(self._config.model)
+
+    @cached_property
+    def _thinks(self) -> bool:
+        from verigrad.model.chat_template import template_of
+
+        prompt, template = self._config.prompt, template_of(self._model.tokenizer)
+        is_off = any("think" in name and value is False for name, value in prompt.template_options.items())
+        return bool(prompt.chat and template.source and template.marks) and not is_off
+
+    @cached_property
+    def _on_gpu(self) -> bool:
+        return self._config.model.device != "cpu" and has_gpu()
