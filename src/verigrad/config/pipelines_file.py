@@ -9,9 +9,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from verigrad.config.comparison import Comparison
 from verigrad.config.explain import explain, place_of
 from verigrad.config.overrides import Origins, apply_overrides, merge, parse_override, validate
-from verigrad.config.schema import Comparison, Pipeline
+from verigrad.config.schema import Pipeline
 from verigrad.config.values import check_name
 from verigrad.config.yaml_document import KeyPath, parse_yaml
 from verigrad.types import KindName

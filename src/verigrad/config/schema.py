@@ -1,4 +1,4 @@
-"""What every kind of pipeline has, and a comparison of pipelines. docs/configuration.md explains each key."""
+"""What every kind of pipeline has. docs/configuration.md explains each key."""
 
 import re
 from abc import abstractmethod
@@ -22,7 +22,6 @@ from verigrad.config.values import (
     Section,
     Seed,
     Text,
-    check_name,
 )
 from verigrad.types import KindName, Metric
 from verigrad.util.errors import nearest
@@ -72,10 +71,6 @@ class Schedule(Section):
         if self.cron and self.interval:
             raise ValueError("give cron or interval, not both")
         return self
-
-
-MAX_ARMS, MAX_SEEDS = 50, 100
-_Keys = dict[str, Any]
 
 
 class Optimiser(Section):
@@ -208,13 +203,3 @@ class Pipeline(Section):
     def evaluation_seed(self) -> int:
         """For the validation and hold-out tasks, and their samples."""
         return self.seed if self.evaluation.seed is None else self.evaluation.seed
-
-
-class Comparison(Section):
-    extends: Text | None = None
-    seeds: Annotated[list[Seed], Field(min_length=2, max_length=MAX_SEEDS), *Listed] = [0, 1, 2]
-    samples: Budget
-    shared: _Keys | None = None
-    arms: Annotated[
-        dict[Annotated[str, AfterValidator(check_name)], _Keys | None], Field(min_length=2, max_length=MAX_ARMS)
-    ]
