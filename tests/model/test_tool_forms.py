@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 from templates import TASK, TEMPLATES, ids_of, renderer_for, tokenizer_for
-from tiny import ROOT
 
 from verigrad.model.chat_template import template_of
 from verigrad.model.tool_forms import own_form_of
@@ -27,6 +26,40 @@ NAMES = [name for name in TEMPLATES if not name.startswith(("idefics", "llava", 
 # One of each syntax runs with the quick tests.
 QUICK = {"qwen3", "qwen3_5_think", "glm4moe", "llama3_1", "gptoss", "gemma4_v5", "lfm2_2_5_v3", "smollm2", "gemma"}
 EVERY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in NAMES]
+# These show no call that can be read back.
+PLAIN = {
+    "cohere",
+    "cohere2",
+    "deepseek_r1_distill",
+    "deepseek_r1_distill_v2",
+    "deepseekv3",
+    "deepseekv3_v2",
+    "deepseekv3_v3",
+    "deepseekv3_v4",
+    "deepseekv3_v5",
+    "deepseekv3_v6",
+    "gemma",
+    "gemma3",
+    "lfm2",
+    "lfm2_v3",
+    "llama3",
+    "llama3_1_v2",
+    "mistral",
+    "mistral_v2",
+    "mistral_v3",
+    "olmo3_think",
+    "olmo3_think_v2",
+    "olmo3_think_v3",
+    "phi3",
+    "phi3_5",
+    "phi4",
+    "phi4_mini",
+    "phi4_mini_reasoning",
+    "qwen2",
+    "qwen2_5_vl",
+    "qwen2_base",
+    "smollm2",
+}
 
 
 def calling(*arguments, content=""):
@@ -101,11 +134,9 @@ def test_an_episode_under_every_template_that_trl_ships(name):
 
 
 @pytest.mark.slow
-def test_the_manual_says_which_templates_get_the_plain_form():
-    manual = (ROOT / "docs/tool-calls.md").read_text()
-    listed = set(re.findall(r"`(\w+)`", manual.partition("These get the plain form")[2].partition("\n\n")[0]))
+def test_only_the_known_templates_get_the_plain_form():
     names = [name for name in NAMES if not name.endswith("_training")]
-    assert {name for name in names if not own_form_of(template_of(tokenizer_for(name)))} == listed
+    assert {name for name in names if not own_form_of(template_of(tokenizer_for(name)))} == PLAIN
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The three additions of docs/architecture.md, made to a copy of the source as it says."""
+"""The two additions of docs/architecture.md, made to a copy of the source as it says, and an algorithm of a user's."""
 
 import json
 import os
@@ -16,6 +16,25 @@ LISTINGS = [
     ("problems/__init__.py", "(syllogism.FAMILY,", "(sums.FAMILY, syllogism.FAMILY,"),
     ("problems/verifiers/__init__.py", "BUILT_IN = {", 'BUILT_IN = {"brevity": "brevity",'),
 ]
+PENALISED = """
+from verigrad.algorithms import Algorithm, Metric
+
+
+class Penalised(Algorithm):
+    penalty: float = 0.01
+
+    metrics = {"drift": Metric("Drift", "How far a token's log-probability has moved, squared.")}
+
+    def advantages(self, rewards):
+        return rewards - rewards.mean()
+
+    def loss(self, batch):
+        reference = batch.reference_logprobs
+        drift = (batch.logprobs - reference) ** 2
+        batch.log("drift", batch.token_mean(drift))
+        gain = batch.advantages * batch.sampler_weights * batch.logprobs
+        return batch.token_mean(self.penalty * drift - gain)
+"""
 
 
 @pytest.mark.slow
@@ -23,9 +42,10 @@ def test_a_family_a_verifier_and_an_algorithm_are_a_file_each(model_folder, tmp_
     library = shutil.copytree(ROOT / "src" / "verigrad", tmp_path / "src" / "verigrad")
     (workspace := tmp_path / "workspace").mkdir()
     files = re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)
-    assert len(files) == 3
+    assert len(files) == 2
     for name, code in files:
-        (tmp_path / name if "/" in name else workspace / name).write_text(code)
+        (tmp_path / name).write_text(code)
+    (workspace / "penalised.py").write_text(PENALISED)
     for name, old, new in LISTINGS:
         text = (library / name).read_text()
         assert text.count(old) == 1
