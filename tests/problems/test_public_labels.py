@@ -1,4 +1,4 @@
-"""Pin what scripts/check_public_labels.py finds. docs/tasks.md explains each disagreement."""
+"""Pin what scripts/check_public_labels.py finds. The explanations of the disagreements are model-written."""
 
 import runpy
 from pathlib import Path
@@ -14,9 +14,17 @@ def test_the_syllogism_logic_differs_from_neubaroco_only_on_the_known_items():
     found = script.check_neubaroco(data_file(script.NEUBAROCO))
     assert (found.covered, found.total) == (571, 790)
     assert {int(item.id): item.ours for item in found.disagreements} == {
-        **dict.fromkeys([205, 695], "entailment"),
-        **dict.fromkeys([608, 609, 617, 618, 625, 693], "contradiction"),
-        **dict.fromkeys([660, 696, 697, 768, 770], "neutral"),
+        # These turn on whether a term has a member, which the data assumes elsewhere, as in 393 and 417.
+        205: "entailment",
+        **dict.fromkeys([608, 617, 625], "contradiction"),
+        # The premises keep two terms apart, and the hypothesis says that they overlap.
+        **dict.fromkeys([609, 618, 693], "contradiction"),
+        # The valid form Darii.
+        695: "entailment",
+        # The premises give "some are", which settles neither "all are" nor "some are not".
+        **dict.fromkeys([660, 696, 697, 770], "neutral"),
+        # Both premises are particular, so they may be about different individuals.
+        768: "neutral",
     }
 
 
