@@ -163,6 +163,16 @@ def test_a_large_model_gets_less_work_on_a_cpu_and_more_on_a_gpu(tmp_path, monke
     assert sizes() == (32, pytest.approx(188, abs=6), 4, 300)
 
 
+def test_labels_get_large_groups_and_longer_answers_small_ones(declare):
+    assert planned().config.algorithm.group_size == 32
+    declare("calls.jsonl")
+    assert planned().config.algorithm.group_size == 8
+
+
+def test_a_budget_that_could_be_spent_exactly_still_can():
+    assert 1536 % planned("max_samples=1536").config.samples_a_draw == 0
+
+
 def test_a_value_that_conflicts_with_a_stated_one_is_not_taken():
     config = planned("max_samples=128", "algorithm.group_size=16").config
     assert config.samples_a_draw == 128
@@ -195,12 +205,12 @@ def test_the_values_are_printed_and_stored_and_a_resume_keeps_them(declare, capl
     assert (stored.config.algorithm.name, stored.fitted["sampler.stop"]) == ("maxrl", "every answer is one line")
 
     # As on another machine, or after a release that changes the rules.
-    monkeypatch.setattr(fitting, "_GROUP", 2)
+    monkeypatch.setattr(fitting, "_GROUP_OF_LABELS", 2)
     monkeypatch.setattr(fitting, "_MOST_WEIGHTS_TUNED_FOR", 0)
     assert planned().config.algorithm.name == "grpo"
     assert train("rounds=2", out="run").summary["rounds"] == 2
     assert read_plan(folder).config.algorithm == stored.config.algorithm
-    with pytest.raises(InputError, match="group_size was 8, is 4"):
+    with pytest.raises(InputError, match="group_size was 32, is 4"):
         train("rounds=2", "algorithm.group_size=4", out="run")
 
 

@@ -36,8 +36,10 @@ _USUAL_EXAMPLES, _MOST_EXAMPLES, _ROWS_AN_EXAMPLE = 3, 30, 4
 # What a chat template puts around a question and its answer.
 _TOKENS_A_TURN = 10
 _ROOM_TO_SPARE = 1.5
-_GROUP, _PROMPTS_A_MINIBATCH = 8, 4
-_FEWEST_ROUNDS, _MOST_ON_A_CPU, _MOST_ON_A_GPU = 10, 40, 200
+_GROUP, _PROMPTS, _MINIBATCHES = 8, 16, 4
+# Labels are cheap to sample. With small groups, a model soon stops trying some of them, and then never learns those.
+_TOKENS_OF_A_LABEL, _GROUP_OF_LABELS = 6, 32
+_FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_TASKS_ON_A_CPU = 10, 200, 640
 _FEWEST_SCORED = {"holdout": 100, "validation": 48}
 # Tokens times weights. Two CPU cores get through these in a few minutes.
 _WORK_OF_TRAINING, _WORK_OF_SCORING = 2.7e13, 0.7e13
@@ -72,9 +74,18 @@ def fit(config: TextPipeline, fixed: Sequence[str] = ()) -> tuple[TextPipeline, 
             continue
         fitted = with_default(config, path, choice[0])
         # What the pipeline states comes first.
-        if not fitted.conflicts():
+        if not fitted.conflicts() and _spends_budget(fitted) >= _spends_budget(config):
             config, reasons[".".join(path)] = fitted, choice[1]
     return config, reasons
+
+
+def _spends_budget(config: TextPipeline) -> bool:
+    return not config.max_samples or config.max_samples % config.samples_a_draw == 0
+
+
+def _minibatches_for(prompts: int) -> int:
+    """None has fewer than four prompts."""
+    return max(1, min(_MINIBATCHES, prompts // 4))
 
 
 class _Rules:
@@ -155,17 +166,22 @@ class _Rules:
         return None
 
     def group_size(self, config: TextPipeline) -> _Choice:
-        return None if config.algorithm.given else (_GROUP, "many small groups suit a file of distinct rows")
+        if config.algorithm.given:
+            return None
+        if self._has_short_answers(config):
+            return _GROUP_OF_LABELS, "short answers are cheap, and a rare right one is then still found"
+        return _GROUP, "longer answers cost more each"
 
     def prompts_per_round(self, config: TextPipeline) -> _Choice:
         if self._on_gpu:
-            return 32, "there is a GPU"
-        if _FEWEST_ROUNDS * self._work_of_a_round(config, 16) > _WORK_OF_TRAINING:
-            return 8, "a larger round would be slow on a CPU"
-        return 16, "a round is quick on a CPU"
+            return 2 * _PROMPTS, "there is a GPU"
+        for prompts in (2 * _PROMPTS, _PROMPTS) if self._has_short_answers(config) else (_PROMPTS,):
+            if _FEWEST_ROUNDS * self._work_of_a_round(config, prompts) <= _WORK_OF_TRAINING:
+                return prompts, "such a round is quick on a CPU"
+        return _PROMPTS // 2, "a larger round would be slow on a CPU"
 
     def minibatches(self, config: TextPipeline) -> _Choice:
-        count = max(1, min(4, config.training.prompts_per_round // _PROMPTS_A_MINIBATCH))
+        count = _minibatches_for(config.training.prompts_per_round)
         return count, f"an update has {config.training.prompts_per_round // count} prompts"
 
     def _tuned(self, value: object) -> _Rule:
@@ -180,10 +196,11 @@ class _Rules:
             return None
         prompts = config.training.prompts_per_round
         if self._on_gpu:
-            wanted, most = math.ceil(2 * self._rows("train") / prompts), _MOST_ON_A_GPU
+            wanted = math.ceil(2 * self._rows("train") / prompts)
         else:
-            wanted, most = int(_WORK_OF_TRAINING / self._work_of_a_round(config, prompts)), _MOST_ON_A_CPU
-        rounds = min(most, max(_FEWEST_ROUNDS, wanted))
+            affordable = int(_WORK_OF_TRAINING / self._work_of_a_round(config, prompts))
+            wanted = min(affordable, _MOST_TASKS_ON_A_CPU // prompts)
+        rounds = min(_MOST_ROUNDS, max(_FEWEST_ROUNDS, wanted))
         return rounds, f"they draw {rounds * prompts:,} tasks from {self._rows('train'):,} training rows"
 
     def samples_of_holdout(self, config: TextPipeline) -> _Choice:
@@ -215,13 +232,16 @@ class _Rules:
         has_examples = config.prompt.examples or config.episodes.examples
         return bool(has_examples and self._solved and not any(task.get("transcript") for task in self._solved))
 
+    def _has_short_answers(self, config: TextPipeline) -> bool:
+        return self._usual_answer(config) <= _TOKENS_OF_A_LABEL
+
     def _is_tuned_for(self, config: TextPipeline) -> bool:
         return config.lora.enabled and self._model.weights <= _MOST_WEIGHTS_TUNED_FOR
 
     def _work_of_a_round(self, config: TextPipeline, prompts: int) -> float:
         """The solved examples are computed once for each update, and a question once for its group."""
         a_group = fmean(self._questions) + config.algorithm.group_size * self._usual_answer(config)
-        return self._model.weights * prompts * (a_group + self._prefix(config) / _PROMPTS_A_MINIBATCH)
+        return self._model.weights * (prompts * a_group + _minibatches_for(prompts) * self._prefix(config))
 
     def _scorable(self, config: TextPipeline, answers: int) -> int:
         a_task = fmean(self._questions) + answers * self._usual_answer(config)
