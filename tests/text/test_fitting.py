@@ -245,7 +245,7 @@ def test_only_a_stage_that_takes_long_says_how_far_it_is(runtime_with, use_verif
         monkeypatch.setattr(terminal, "QUIET_SECONDS", seconds)
         with caplog.at_level(logging.INFO, "verigrad"):
             runtime.stages.train(runtime, 1, one_batch(runtime))
-        assert ("Sampling: 16 of 16 answers" in caplog.text) == ("Training: 1 of this update's" in caplog.text) == says
+        assert ("Sampling: 16 of 16 answers" in caplog.text) == ("of this round's 2 updates" in caplog.text) == says
 
 
 def test_init_writes_a_pipeline_of_a_model_and_a_file(cli, model_folder, monkeypatch):

@@ -77,6 +77,7 @@ class Learner:
                 stats |= self.optimizer.step(update, config.planned_rounds * steps_a_round)
             ranks.copy_leaders(trained)
             steps.append(stats)
+            say_if_quiet("Training: %d of this round's %d updates.", number + 1, steps_a_round)
 
         self.version += len(steps)
         means = this_round.stats | summarise(steps, config)
@@ -110,7 +111,8 @@ class Learner:
                 for members in run:
                     episodes = [episode for member in members for episode in selected[member]]
                     parts.append(self._add_gradient(MicroBatch(this_round, episodes, minibatch, tokens)))
-                    say_if_quiet("Training: %d of this update's %d micro-batches.", len(parts), len(planned))
+                    if len(parts) < len(planned):
+                        say_if_quiet("Training: %d of this update's %d micro-batches.", len(parts), len(planned))
         if penalty:
             parts.append(penalty.backward(minibatch, seed, tokens))
         return _added(parts)
