@@ -85,6 +85,14 @@ class Outcome(NamedTuple):
     state: dict[str, Any] | None = None
 
 
+class Logged(NamedTuple):
+    """What reward functions gave to TRL's `log_metric` and `log_extra` as they scored one answer."""
+
+    # Every value, by its name.
+    metrics: Mapping[str, Sequence[float]] = {}
+    extra: Mapping[str, Any] = {}
+
+
 @dataclass(frozen=True, slots=True)
 class Verdict:
     """What a verifier says about one answer."""
@@ -96,6 +104,11 @@ class Verdict:
     feedback: str
     # One spelling for every way to say the same answer, so that samples can vote.
     extracted: str | None = None
+    # Each reward's own score by its name, before its weight. It is None where that reward gave none, or failed.
+    scores: Mapping[str, float | None] = field(default_factory=dict, compare=False)
+    # The two parts of a `Logged`.
+    logged_metrics: Mapping[str, Sequence[float]] = field(default_factory=dict, compare=False)
+    logged_extra: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True, eq=False)

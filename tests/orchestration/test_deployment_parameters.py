@@ -48,6 +48,7 @@ def check(tmp_path, monkeypatch):
         keyed={"extends": "text", "reward": {"verifiers": [{"name": "own.py:f", "options": KEYED}]}},
         simulated={"environment": {"name": "own.py:g", "options": {"api_key": "planted-Key-42", "region": "eu"}}},
         served={"extends": "text", "sampler": {"vllm": {"urls": ["http://vllm.invalid:8000"]}}},
+        tracked={"extends": "text", "tracking": {"name": "mlflow", "uri": "http://mlflow.invalid"}},
         broken={"extends": "text", "rounds": "many"},
     )
     monkeypatch.chdir(root)
@@ -83,6 +84,9 @@ def check(tmp_path, monkeypatch):
         ("text", {"sampler": {"vllm": {"arguments": ["--middleware", "a.b"]}}}, "sampler.vllm"),
         ("trusting", {"model.name": "another/model"}, "sampler.vllm"),
         ("trusting", {"model.revision": "refs/pr/1"}, "sampler.vllm"),
+        ("tracked", {"tracking.uri": "http://other.invalid"}, "tracking"),
+        ("control", {"tracking": "wandb"}, "tracking"),
+        ("text", {"tracking": {"name": "tensorboard", "folder": "up/logs"}}, "tracking"),
     ],
 )
 def test_outside_code_is_refused_wherever_and_however_it_is_named(check, name, overrides, key):
@@ -176,3 +180,7 @@ def test_any_model_may_be_named_since_its_own_code_is_never_run(model_folder, tm
     with pytest.raises(InputError, match="custom code"):
         load_base(str(folder), None, "float32", "cpu")
     assert not (tmp_path / "ran").exists()
+
+
+def test_overrides_may_ask_for_a_tracker_that_some_pipeline_has_or_that_stays_in_the_workspace(check):
+    check("text", {"tracking": ["tensorboard", {"name": "mlflow", "uri": "http://mlflow.invalid", "run_name": "x"}]})

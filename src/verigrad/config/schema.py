@@ -9,6 +9,7 @@ from zoneinfo import available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from verigrad.config.trackers import Trackers
 from verigrad.config.values import (
     Budget,
     Count,
@@ -110,6 +111,8 @@ class Pipeline(Section):
     seed: Seed = 0
     rounds: Count = 20
     max_samples: Budget | None = None
+    # No dump of the settings has it, so it is no part of what a run is, or of what a step depends on.
+    tracking: Trackers = Field(default=[], exclude=True)
 
     kind: ClassVar[KindName]
 

@@ -15,6 +15,7 @@ from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan
 from verigrad.loop.resuming import refuse_other_run
 from verigrad.loop.summary import read_curves
+from verigrad.loop.tracking import Tracking, check_trackers
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.settings import TextPipeline
 from verigrad.util.errors import InputError
@@ -55,6 +56,7 @@ class Launch:
             self.folder = RunFolder(self.history.path)
             if out:
                 raise InputError("--out: a continual run chooses its own folder, in data/continual.")
+            check_trackers(self.plan, self.folder)
             return
         self.plan = resolve_plan(workspace.pipelines, name, overrides)
         if isinstance(self.plan.config, TextPipeline) and self.plan.inputs["tasks"]:
@@ -63,6 +65,7 @@ class Launch:
         if deployed and overrides and not out:
             # Nobody is there to choose a folder for a deployment's run, so each set of settings gets its own.
             self.folder = variant_folder(self.plan, self.folder.path)
+        check_trackers(self.plan, self.folder)
         self.folder.refuse_if_busy()
         self.plan = resume_plan(self.plan, self.folder)
         refuse_other_run(self.plan, self.folder)
@@ -100,7 +103,7 @@ class Launch:
 
     def write_report(self) -> None:
         if not self.skip:
-            write_reports(self.workspace, self.plan, self.folder)
+            _write_report_files(self.workspace, self.plan, self.folder)
 
     def record_in_dvc(self) -> bool:
         if self.skip:
@@ -118,6 +121,13 @@ class Launch:
 
 
 def write_reports(workspace: Workspace, plan: Plan, folder: RunFolder) -> None:
+    """DVC's last stage. It has no job, so it tells the trackers of the completed run itself."""
+    with closing(Tracking(plan, folder)) as tracking:
+        tracking.catch_up()
+        _write_report_files(workspace, plan, folder)
+
+
+def _write_report_files(workspace: Workspace, plan: Plan, folder: RunFolder) -> None:
     from verigrad.report.run_reports import write_metrics_and_plots, write_report
 
     view = plan.kind.view

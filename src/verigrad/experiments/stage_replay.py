@@ -15,7 +15,7 @@ from verigrad.loop.stopping import phase_of
 from verigrad.loop.summary import read_curves
 from verigrad.store.parquet import has_validated, key_of_rounds, read_metrics, read_table
 from verigrad.store.run_folder import RunFolder
-from verigrad.store.tables import columns_of
+from verigrad.store.tables import LOGGED, REWARDS, columns_of
 from verigrad.types import Row
 from verigrad.util.errors import InputError
 
@@ -48,7 +48,9 @@ class Replay:
 
     def verify(self) -> tuple[pa.Table, pa.Table]:
         verdicts = self._stages.verify(self._runtime, self._stored("tasks"), self._stored("rollouts"))
-        return self._stored("verdicts"), verdicts
+        stored = self._stored("verdicts")
+        # What a function logs steers nothing, and may be such as the time that it took.
+        return stored.select([column for column in stored.column_names if column not in LOGGED]), verdicts
 
     def filter(self) -> tuple[pa.Table, pa.Table]:
         if self._plan.kind.filter_reads_weights:
@@ -103,9 +105,8 @@ class Replay:
 
     def _stored_row(self, name: str) -> pa.Table:
         metrics, kind = self._stored("metrics"), self._plan.config.kind
-        own = [
-            column for column in metrics.column_names if name == "update" and column not in columns_of("metrics", kind)
-        ]
+        unlisted = [column for column in metrics.column_names if column not in columns_of("metrics", kind)]
+        own = [column for column in unlisted if name == "update" and not column.startswith(REWARDS)]
         return metrics.select([*columns_of(name, kind), *own])
 
 

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from verigrad.loop.rounds import run_rounds
 from verigrad.loop.runtime import Runtime, Stages
 from verigrad.loop.stopping import stop_reason
 from verigrad.loop.summary import mark_completed, running, with_progress, write_summary
+from verigrad.loop.tracking import Tracking
 from verigrad.model.loading import remove_adapter, write_adapter
 from verigrad.model.pinning import pin_adapter, weights_file
 from verigrad.store.files import DamagedError, read_json, write_json
@@ -53,6 +54,7 @@ class Job:
         self.stages = stages or plan.kind.stages
         self._adapters = plan.config.saved_policies
         self._files = FilesRead(name for pins in plan.inputs.values() for name in pins)
+        self._tracking = Tracking(plan, folder)
 
     def run(self) -> None:
         """Take the steps that dvc.yaml lists, but for the report."""
@@ -71,13 +73,15 @@ class Job:
         return self.plan.kind.start(self.folder, self.stages)
 
     def close(self) -> None:
-        if "runtime" in vars(self):
-            self.runtime.close()
+        with closing(self._tracking):
+            if "runtime" in vars(self):
+                self.runtime.close()
 
     def train(self) -> None:
         key = self.plan.key("train")
         if self._is_trained(key):
             logger.info("Training had already finished.")
+            self._tracking.catch_up()
             return
         with running(self.plan, self.folder), listening(self._files.note):
             kind = self.plan.kind
@@ -86,10 +90,13 @@ class Job:
             kind.refuse_long_prompts(self.runtime, holdout)
             ledger = Ledger(kind, self.runtime, self.folder, key, self._files)
             self.folder.training.unlink(missing_ok=True)
+            if ledger.metrics:
+                self._tracking.update(ledger.curves)
             for _ in with_progress(run_rounds(kind, self.runtime, ledger, validation), len(ledger.metrics), kind):
                 write_summary(self.plan, self.folder)
+                self._tracking.update(ledger.curves)
                 if self.watcher:
-                    self.watcher([{"round": 0, **ledger.validation[0]}, *ledger.metrics])
+                    self.watcher(ledger.curves)
             if read_json(self.folder.plan("train")) != self.plan.concern("train"):
                 raise RunError(
                     f"{self.folder.path}: DVC, or something else, replaced files here during the run. "

@@ -82,6 +82,11 @@ class Ledger:
         self._held_back = self._kind.prompts_of(validation) | self._kind.prompts_of(holdout)
 
     @property
+    def curves(self) -> list[Row]:
+        """Each round's metrics, after a row for round 0 that has the first validation."""
+        return [{"round": 0, **self.validation[0]}, *self.metrics]
+
+    @property
     def best_round(self) -> int:
         """The latest of the rounds with the highest validation score."""
         score = self._runtime.config.score

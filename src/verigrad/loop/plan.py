@@ -153,9 +153,13 @@ class Plan:
         write_json(remembered(folder, self.key("train")).config, self.as_stored())
 
     def as_stored(self) -> dict[str, Any]:
+        config = self.config.model_dump(mode="json", exclude={"schedule"})
+        if self.config.tracking:
+            # DVC's stages read it from here. Only `report` depends on this file, and gives a new tracker the rounds.
+            config["tracking"] = [tracker.model_dump(exclude_none=True) for tracker in self.config.tracking]
         return {
             "pipeline": self.name,
-            "config": self.config.model_dump(mode="json", exclude={"schedule"}),
+            "config": config,
             "parent": self.parent,
             "inputs": self.inputs,
             "sources": self.sources,
@@ -232,7 +236,8 @@ def with_old_defaults(value: Any, old: Any, stated: Collection[str], prefix: str
         with suppress(ValidationError):
             value = type(old).model_validate(value.model_dump(exclude_unset=True))
     if isinstance(value, Section) and type(value) is type(old):
-        fields = type(value).model_fields
+        # One that is never dumped is no setting of the run's.
+        fields = [key for key, about in type(value).model_fields.items() if not about.exclude]
         kept = value.model_copy(update={key: merged(key, getattr(value, key), getattr(old, key)) for key in fields})
         # `model_copy` counts every update as stated.
         kept.model_fields_set.intersection_update(value.model_fields_set)

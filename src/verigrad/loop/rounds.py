@@ -14,7 +14,7 @@ from verigrad.loop.ledger import Ledger, plateau_history
 from verigrad.loop.runtime import Runtime
 from verigrad.loop.stopping import budget_used, draws_allowed, ends_phase, phase_after, stop_reason
 from verigrad.store.schemas import check_table
-from verigrad.store.tables import make_table
+from verigrad.store.tables import REWARDS, make_table
 from verigrad.types import Row
 
 
@@ -51,7 +51,7 @@ def run_rounds(kind: Kind, runtime: Runtime, ledger: Ledger, validation: pa.Tabl
 
         # Every file has every phase's columns, since pandas reads a folder with those of its first file.
         figures = dict.fromkeys(kind.config.metrics)
-        figures |= {name: value for name, value in metrics.items() if value is not None}
+        figures |= {name: value for name, value in metrics.items() if value is not None or name.startswith(REWARDS)}
         ledger.finish_round(number, make_table("metrics", [figures], kind.config.kind), time.perf_counter() - started)
         yield ledger.metrics[-1]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from verigrad.config.credentials import functions_in, leaves, sections_in
+from verigrad.config.schema import Pipeline
 from verigrad.config.values import Section
 from verigrad.config.yaml_document import parse_yaml
 from verigrad.control.settings import Environment
@@ -64,9 +65,19 @@ def _named_in_pipelines_file(workspace: Workspace) -> set[tuple[str | None, ...]
     return named
 
 
-def _restricted(config: Section, root: Path) -> Iterator[_Outside]:
+def _restricted(config: Pipeline, root: Path) -> Iterator[_Outside]:
     yield from _outside_code(config, root)
     yield from _uses_of_keys(config)
+    yield from _trackers(config, root)
+
+
+def _trackers(config: Pipeline, root: Path) -> Iterator[_Outside]:
+    for tracker in config.tracking:
+        if tracker.name != "tensorboard":
+            cause = f"{tracker.name} would send the run, with any key of its client's, to this place"
+            yield _Outside("tracking", (tracker.name, tracker.uri, tracker.project), cause)
+        if tracker.folder and not _is_inside(Path(tracker.folder), root):
+            yield _Outside("tracking", (tracker.name, tracker.folder), f"{tracker.folder} is outside the workspace")
 
 
 def _uses_of_keys(config: Section) -> Iterator[_Outside]:

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,20 +12,28 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from verigrad.report.view import ComparisonPlot, Curve, ImageFormat, Plot, Results, View, as_data_url
+from verigrad.store.tables import logged_figures
 from verigrad.types import Row
 
 COLOURS = ("#2563a8", "#c2570c", "#15703a")
 # Okabe and Ito's, which stay apart for colour-blind readers.
 ARM_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000")
 _STYLES = ("-", "--", ":", "-.")
+# A function might log a name for each task, and each plot takes a tenth of a second.
+_MOST_LOGGED = 24
 # [points] along the axis, and [seeds, points] of values.
 Band = tuple[np.ndarray, np.ndarray]
 
 
 def draw_curves(view: View[Any], metrics: Sequence[Row], form: ImageFormat = "svg") -> list[Plot]:
     """Draw the kind's main curve, and every other that some round has a value for."""
+    logged = [logged_figures(row) for row in metrics]
+    metrics = [row | figures for row, figures in zip(metrics, logged, strict=True)]
     known = {column for row in metrics for column, value in row.items() if value is not None}
-    main, *others = view.curves
+    main, *others = *view.curves, *view.reward_curves(metrics)
+    for column, _ in Counter(column for figures in logged for column in figures).most_common(_MOST_LOGGED):
+        caption = "The mean of what the reward functions gave to log_metric."
+        others.append(Curve(f"Logged: {column.partition('/')[2]}", caption, {column: ""}))
     for column, metric in view.config.metrics.items():
         if metric.title:
             others.append(Curve(metric.title, metric.caption, {column: ""}, metric.is_share))

@@ -40,22 +40,24 @@ def write_metrics_and_plots(folder: RunFolder, view: View[Any], metrics: Sequenc
 
     Their paths do not depend on the pipeline's name, so any two experiments can be compared.
     """
-    summary = read_results(folder)
-    gain = summary["gain"] or {"difference": None, "interval": None}
-    low, high = gain["interval"] or (None, None)
+    summary, score = read_results(folder), view.validation_score
+    validated = [row | {"score": row[score]} for row in metrics if row.get(score) is not None]
     figures = {
-        **view.account(summary).headline_scores,
-        "gain": gain["difference"],
-        "gain_low": low,
-        "gain_high": high,
+        "validation": validated[-1]["score"] if validated else None,
+        **holdout_figures(view, summary),
         "rounds_done": summary["rounds"],
     }
     refuse_foreign_report(out / "metrics.json", [out / "training.csv", out / "validation.csv"])
     write_json(out / "metrics.json", figures)
     write_csv(out / "training.csv", _TRAINING, metrics[1:])
-    score = view.validation_score
-    validated = [row | {"score": row[score]} for row in metrics if row.get(score) is not None]
     write_csv(out / "validation.csv", [*metrics[0], "score"], validated)
+
+
+def holdout_figures(view: View[Any], summary: Summary) -> dict[str, float | None]:
+    """Each policy's score on the hold-out, and the gain with its interval."""
+    gain = summary["gain"] or {"difference": None, "interval": None}
+    low, high = gain["interval"] or (None, None)
+    return {**view.account(summary).headline_scores, "gain": gain["difference"], "gain_low": low, "gain_high": high}
 
 
 def progress_line(view: View[Any], metrics: Sequence[Row]) -> str:

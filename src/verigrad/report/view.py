@@ -107,6 +107,10 @@ class View(ABC, Generic[_Config]):
     def __init__(self, config: _Config) -> None:
         self.config = config
 
+    def reward_curves(self, metrics: Sequence[Row]) -> list[Curve]:
+        """One for each reward, where the kind has several."""
+        return []
+
     @abstractmethod
     def account(self, summary: Summary) -> Account: ...
 

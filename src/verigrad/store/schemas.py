@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from verigrad.store.files import TableError
-from verigrad.store.tables import NULLABLE, OPEN_TABLES, columns_of, kind_of
+from verigrad.store.tables import NULLABLE, columns_of, is_open_to, kind_of
 from verigrad.types import FAILURES, Ending, KindName, Status, StopReason
 
 _SHARES = ("signal_share", "accuracy", "well_formed", "cut_off", "validation_accuracy", "teacher_coverage")
@@ -132,7 +132,7 @@ def _fault_of_form(name: str, table: pa.Table) -> str | None:
     if missing := [column for column in columns if column not in present]:
         return f"column '{missing[0]}' is missing"
     for field, values in zip(table.schema, table.columns, strict=True):
-        wanted = columns.get(field.name, pa.float64() if name in OPEN_TABLES else None)
+        wanted = columns.get(field.name, pa.float64() if is_open_to(name, field.name) else None)
         if wanted is None:
             return f"column '{field.name}' is not one of its columns"
         if field.type != wanted:

@@ -3,6 +3,7 @@
 A later release may add a column, if it is nullable: tables that lack it get it as they are read.
 """
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -43,6 +44,8 @@ _TOKENS = {
 # The last two are JSON.
 _PLAYED = {"ending": _TEXT, "transcript": _TEXT, "outcome": _TEXT}
 _VERDICT = {"reward": _FLOAT, "correct": _BOOL, "status": _TEXT, "feedback": _TEXT, "extracted": _TEXT}
+# JSON objects, since a name may first appear in any round, and pandas reads a folder with its first file's columns.
+LOGGED = {"logged_metrics": _TEXT, "logged_extra": _TEXT}
 _ROBUSTNESS = {
     "sa_ppo/kl_method": _TEXT,
     **{
@@ -99,13 +102,14 @@ _SAMPLING = {
     "pairs": _INT,
     "dropped_pairs": _INT,
     **_OF_EPISODES,
+    "logged_metrics": _TEXT,
 }
 
 COLUMNS: dict[str, dict[str, pa.DataType]] = {
     "split": _TASK,
     "tasks": {"round": _INT, "group": _INT, **_TASK, "given": pa.list_(_TEXT), "given_episodes": _TEXT},
     "rollouts": {**_KEY, **_TOKENS, "completion": _TEXT, **_PLAYED},
-    "verdicts": {**_KEY, **_VERDICT},
+    "verdicts": {**_KEY, **_VERDICT, **LOGGED},
     "batch": {
         **_KEY,
         **_TOKENS,
@@ -198,15 +202,17 @@ CONTROL_COLUMNS: dict[str, dict[str, pa.DataType]] = {
     "evaluation": {"round": _INT, "policy": _TEXT, "task_id": _TEXT, "attack": _TEXT, "radius": _FLOAT, **_RETURN},
 }
 
-# These may also hold any figures of an algorithm's own, as floats.
-OPEN_TABLES = ("update", "metrics")
+# How the column of a reward's own score begins, in `verdicts` and `metrics`.
+REWARDS = "rewards/"
+# These may hold further floats, whose names begin so: any figures of an algorithm's own, and the rewards' scores.
+_OPEN_TO = {"update": "", "metrics": "", "verdicts": REWARDS}
 # The names that a user's algorithm may not give to a metric.
 RESERVED_METRICS = (
     COLUMNS["metrics"].keys()
     - _OF_ALGORITHMS.keys()
     - {"kl", "clip_fraction", "teacher_coverage", "pairs", "dropped_pairs"}
 )
-_NULLABLE = frozenset((_UPDATE.keys() - {"updates"}) | {*_OF_EPISODES, *_PLAYED}) | frozenset(
+_NULLABLE = frozenset((_UPDATE.keys() - {"updates"}) | {*_OF_EPISODES, *_PLAYED, *LOGGED}) | frozenset(
     "reward shaped_reward extracted ema_distance validation_accuracy validation_range mean_reward accuracy well_formed "
     "reasoning_steps messages row sampler_logprobs entropy advantage teacher_prompt_ids pair phase teacher_coverage "
     "pairs dropped_pairs given given_episodes environment_seed sampled turns".split()
@@ -235,11 +241,26 @@ def kind_of(table: pa.Table) -> KindName:
     return "control" if (table.schema.metadata or {}).get(_KIND) == b"control" else "text"
 
 
+def is_open_to(name: str, column: str) -> bool:
+    """Whether a table may have this column of floats, beside those that are listed."""
+    return name in _OPEN_TO and column.startswith(_OPEN_TO[name])
+
+
+def reward_scores(row: Mapping[str, Any]) -> dict[str, float | None]:
+    """Each reward's own score by its name, from a row of `verdicts` or `metrics`."""
+    return {column.removeprefix(REWARDS): value for column, value in row.items() if column.startswith(REWARDS)}
+
+
+def logged_figures(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """The means of what was given to `log_metric` in a round, each as if it had the column logged/NAME."""
+    return {f"logged/{name}": mean for name, mean in json.loads(metrics.get("logged_metrics") or "{}").items()}
+
+
 def make_table(name: str, rows: Iterable[Mapping[str, Any]], kind: KindName = "text") -> pa.Table:
-    """An open table gains a column for each key that it lacks. Any other takes only its own columns from the rows."""
+    """Take from the rows the table's own columns, and any others that it is open to."""
     listed, schema = list(rows), arrow_schema(name, kind)
-    if name in OPEN_TABLES:
-        for key in sorted({key for row in listed for key in row} - {*schema.names}):
+    for key in sorted({key for row in listed for key in row} - {*schema.names}) if name in _OPEN_TO else ():
+        if is_open_to(name, key):
             schema = schema.append(pa.field(key, _FLOAT))
     return pa.Table.from_pylist(listed, schema=schema)
 

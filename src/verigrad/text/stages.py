@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,6 +21,7 @@ from verigrad.text.evaluation.scores import is_well_formed
 from verigrad.text.given_episodes import given_episodes
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
+from verigrad.text.verdict_rows import as_row, reward_metrics, verdict_in
 from verigrad.types import FAILURES, Episode, Exchange, Row, Task, Verdict, by_group
 from verigrad.util import ranks
 from verigrad.util.errors import InputError, RunError
@@ -72,7 +73,8 @@ def verify(runtime: TextRuntime, tasks: pa.Table, rollouts: pa.Table) -> pa.Tabl
     asked = [(task_of[number], [_answer_in(runtime, row) for row in group]) for number, group in groups.items()]
     judged = itertools.chain(*runtime.judge.many(asked)) if asked else iter(())
     verdicts = (verdict or _with_ending(next(judged), row) for row, verdict in zip(rows, settled, strict=True))
-    return make_table("verdicts", (row | asdict(verdict) for row, verdict in zip(rows, verdicts, strict=True)))
+    names = runtime.judge.reward_names
+    return make_table("verdicts", (row | as_row(verdict, names) for row, verdict in zip(rows, verdicts, strict=True)))
 
 
 def _settled_verdict(row: Row, given: GivenAnswers | None) -> Verdict | None:
@@ -174,10 +176,7 @@ def play(runtime: TextRuntime, round_number: int, tasks: Sequence[Task], decodin
 def judged_groups(tasks: pa.Table, rollouts: pa.Table, verdicts: pa.Table) -> list[list[Episode]]:
     """Join the first three stages' tables into episodes, by group."""
     task_of = {task["group"]: task for task in tasks.to_pylist()}
-    verdict_of = {
-        (row["group"], row["sample"]): Verdict(*(row[field.name] for field in fields(Verdict)))
-        for row in verdicts.to_pylist()
-    }
+    verdict_of = {(row["group"], row["sample"]): verdict_in(row) for row in verdicts.to_pylist()}
     episodes = []
     for row in rollouts.to_pylist():
         if (row["group"], row["sample"]) not in verdict_of:
@@ -205,6 +204,7 @@ def sampling_metrics(
     return {
         **own,
         **played,
+        **reward_metrics(groups[0][0].judged.scores if groups else (), sampled),
         "groups": len(groups),
         "groups_in_batch": len(batch["group"].unique()),
         "samples": len(rollouts),

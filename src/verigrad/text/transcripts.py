@@ -11,6 +11,7 @@ from verigrad.report.view import RolloutFilter, escape, fenced
 from verigrad.store.parquet import read_table, read_whole_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.evaluation.scores import pair_up
+from verigrad.text.verdict_rows import are_worth_showing, verdict_in
 from verigrad.types import Row
 from verigrad.util.errors import InputError, suggest
 from verigrad.util.terminal import printable, printable_lines
@@ -26,7 +27,7 @@ _OUTCOMES = {
 }
 _FROM_TASK = ("category", "difficulty", "question", "answer")
 _OF_EPISODES = ("turns", "ending", "transcript")
-_FROM_VERDICT = ("reward", "correct", "status", "feedback")
+_FROM_VERDICT = ("reward", "correct", "status", "feedback", "scores", "logged_extra")
 
 
 def verdict_word(row: Row) -> str:
@@ -50,6 +51,7 @@ def read_rollouts(folder: RunFolder, number: int) -> list[Row]:
     joined = []
     for rollout in rows("rollouts"):
         key = rollout["group"], rollout["sample"]
+        verdict = verdict_in(verdicts[key])
         joined.append(
             {
                 **{name: rollout[name] for name in ("round", "group", "sample", "task_id")},
@@ -57,7 +59,7 @@ def read_rollouts(folder: RunFolder, number: int) -> list[Row]:
                 **{name: rollout[name] for name in ("completion", "stop_reason")},
                 **{name: rollout[name] for name in _OF_EPISODES if rollout["transcript"]},
                 "verdict": verdict_word(verdicts[key]),
-                **{name: verdicts[key][name] for name in _FROM_VERDICT},
+                **{name: getattr(verdict, name) for name in _FROM_VERDICT},
                 "advantage": advantages.get(key),
             }
         )
@@ -96,6 +98,9 @@ def _for_reading(group: Sequence[Row]) -> Iterator[str]:
         advantage = "-" if row["advantage"] is None else f"{row['advantage']:+.2f}"
         start = f"  {row['sample']:>3} {row['verdict']:<9} {advantage:>5}  "
         yield start + printable_lines(_answer_and_feedback(row)).replace("\n", "\n" + " " * len(start))
+        if are_worth_showing(row["scores"]):
+            scores = (f"{name} {'-' if score is None else f'{score:g}'}" for name, score in row["scores"].items())
+            yield " " * len(start) + printable(f"Rewards: {', '.join(scores)}")
     yield ""
 
 

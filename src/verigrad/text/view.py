@@ -5,10 +5,12 @@ from typing import Any
 
 from verigrad.report.view import Account, Card, Curve, Rows, Summary, Table, View, name_of, percent, policy_headings
 from verigrad.store.run_folder import RunFolder
+from verigrad.store.tables import REWARDS, reward_scores
 from verigrad.text import transcripts
 from verigrad.text.evaluation.diagnosis import MANY_CUT_OFF
 from verigrad.text.evaluation.scores import clear_direction
 from verigrad.text.settings import TextPipeline
+from verigrad.text.verdict_rows import are_worth_showing
 from verigrad.types import Row
 
 _NEAR_ZERO = 0.05
@@ -60,6 +62,11 @@ class TextView(View[TextPipeline]):
     def __init__(self, config: TextPipeline) -> None:
         super().__init__(config)
         self.curves = (*_CURVES, _LEVEL) if config.curriculum.enabled else _CURVES
+
+    def reward_curves(self, metrics: Sequence[Row]) -> list[Curve]:
+        names = dict.fromkeys(name for row in metrics for name in reward_scores(row))
+        caption = "Its own mean before its weight, over the answers that it scored."
+        return [Curve(f"Reward: {name}", caption, {REWARDS + name: ""}) for name in names if are_worth_showing(names)]
 
     def account(self, summary: Summary) -> Account:
         benchmarks = (summary["benchmarks"] or {}).values()

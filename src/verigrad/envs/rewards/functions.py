@@ -14,9 +14,10 @@ from typing import Any
 
 from verigrad.envs.rewards.outages import NetworkUse, network_outage_behind, noting_exceptions, outage_behind
 from verigrad.envs.rewards.protocol import AS_ASKED, AS_WRITTEN, Calling, Outage, Reply, Score
+from verigrad.envs.rewards.reward_log import RewardLog
 from verigrad.problems.verifiers.cells import python_literal, row_of, with_columns
 from verigrad.problems.verifiers.verdict import Answer, spelling
-from verigrad.types import MAX_REWARD, Message
+from verigrad.types import MAX_REWARD, Logged, Message
 from verigrad.util.errors import InputError, suggest
 from verigrad.util.redaction import redact
 from verigrad.util.user_code import describe_failure, file_of, load_function, names_function
@@ -92,6 +93,7 @@ class RewardFunction:
         watch = watch or self.network.attempts > 0
         read: set[str] = set()
         raised: list[BaseException] = []
+        logged: list[Logged] = []
         if THOUGHTS in self.parameters and THOUGHTS not in calling.columns:
             # Also where the tags are only text to the model, or the answer comes from a file.
             answers = [Answer.split(answer.joined().text, answer.ids) for answer in answers]
@@ -100,7 +102,7 @@ class RewardFunction:
         try:
             with noting_exceptions(raised) if watch else contextlib.nullcontext():
                 if self.takes_groups:
-                    returned = self._call_as_trl(task, answers, calling, read)
+                    returned, logged = self._call_as_trl(task, answers, calling, read)
                 else:
                     returned = [self._call_alone(task, answer, calling, read) for answer in answers]
             scores = [self._read(value, answer.text) for value, answer in zip(returned, answers, strict=True)]
@@ -113,7 +115,7 @@ class RewardFunction:
         is_low = any(score is None or (score.value or 0.0) < 1 for score in scores)
         lost = [error for error in raised if network_outage_behind(error)] if is_low and self.network.attempts else []
         caught = self._failure(lost[-1], network_outage_behind(lost[-1])) if lost else None
-        return Reply(scores, sorted(read), any(map(_is_of_a_wrong_type, raised)), caught)
+        return Reply(scores, sorted(read), any(map(_is_of_a_wrong_type, raised)), caught, logged)
 
     def _failure(self, error: BaseException, outage: Outage) -> Score:
         return Score(None, False, "error", _redacted(describe_failure(self._name, error)), outage=outage)
@@ -138,9 +140,11 @@ class RewardFunction:
 
     def _call_as_trl(
         self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, read: set[str]
-    ) -> list[Any]:
-        def call(how: Calling) -> list[Any]:
+    ) -> tuple[list[Any], list[Logged]]:
+        def call(how: Calling) -> tuple[list[Any], list[Logged]]:
+            log = RewardLog()
             arguments = trl_arguments(task, answers, how, self._rounds)
+            arguments |= {"log_metric": log.log_metric, "log_extra": log.log_extra}
             if THOUGHTS in self.parameters:
                 arguments.setdefault(THOUGHTS, [answer.thoughts for answer in answers])
             if TRANSCRIPT in self.parameters:
@@ -151,7 +155,7 @@ class RewardFunction:
                 read.update(name for name, each in arguments.items() if isinstance(each, Column) and each.is_read)
             if len(returned) != len(answers):
                 raise ValueError(f"it gave {len(returned)} rewards for {len(answers)} completions")
-            return returned
+            return returned, log.by_answer(len(answers), _redacted)
 
         if calling.as_messages is not None:
             return call(calling)
@@ -344,5 +348,4 @@ def trl_arguments(task: Mapping[str, Any], answers: Sequence[Answer], calling: C
         "completions": completions,
         "completion_ids": [list(answer.ids) for answer in answers],
         "trainer_state": SimpleNamespace(global_step=max(0, task.get("round", 0) - 1), max_steps=rounds),
-        **dict.fromkeys(("log_extra", "log_metric"), lambda *given, **named: None),
     }

@@ -6,11 +6,12 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from verigrad.config.text_settings import BUILT_IN_VERIFIERS, Prompt, TextSettings, VerifierEntry
 from verigrad.envs.rewards.calibration import TaskSample
-from verigrad.envs.rewards.listing import verifiers_of
+from verigrad.envs.rewards.listing import RewardNames, verifiers_of
 from verigrad.envs.rewards.protocol import AS_ASKED, AS_WRITTEN, Group, Score, has_failed
 from verigrad.envs.rewards.scorers import Evidence, FunctionScorer, Scorer, VerifierProcesses, built_in_scorer
 from verigrad.envs.sources.mix import task_source
@@ -18,7 +19,7 @@ from verigrad.envs.sources.row_reader import RowReader
 from verigrad.problems.task_source import OutOfTasksError, TaskSource
 from verigrad.problems.verifiers.cells import row_of
 from verigrad.problems.verifiers.verdict import CUT_OFF_THOUGHT, Answer, spelling
-from verigrad.types import Task, Verdict
+from verigrad.types import Logged, Task, Verdict
 from verigrad.util.errors import InputError
 
 # Each verifier that applies to an answer, with its score.
@@ -28,8 +29,10 @@ Parts = Mapping[Scorer, Score]
 class Rubric:
     """Scores a task's answers with each of a source's verifiers, and combines the scores into verdicts."""
 
-    def __init__(self, scorers: Sequence[Scorer]) -> None:
+    def __init__(self, scorers: Sequence[Scorer], names: Sequence[str] = ()) -> None:
         self.scorers = scorers
+        # What each one's own score is called.
+        self.names = names or RewardNames().of(scorer.entry for scorer in scorers)
         # The first of these in which any applies to an answer says whether it is right.
         self._ranks = _ranked(scorers)
 
@@ -45,18 +48,30 @@ class Rubric:
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Verdict]:
         """No verifier sees an answer that ended inside a thought. It scores as low as any answer could."""
         finished = [answer for answer in answers if not answer.is_cut_off]
-        group = self._scores(task, finished) if finished else []
-        verdicts = self._verdicts(task, finished, group)
+        replies = {scorer: scorer.reply(task, finished) for scorer in self.scorers} if finished else {}
+        group = [
+            {scorer: score for scorer, score in zip(replies, scores, strict=True) if score}
+            for scores in zip(*(reply.scores for reply in replies.values()), strict=True)
+        ]
+        verdicts = [
+            self._itemised(verdict, group[number], [reply.logged_for(number) for reply in replies.values()])
+            for number, verdict in enumerate(self._verdicts(task, finished, group))
+        ]
         if len(finished) == len(answers):
             return verdicts
         cut_off, others = self._cut_off(group, verdicts), iter(verdicts)
         return [cut_off if answer.is_cut_off else next(others) for answer in answers]
 
-    def _scores(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Parts]:
-        by_answer = zip(*(scorer(task, answers) for scorer in self.scorers), strict=True)
-        return [
-            {scorer: score for scorer, score in zip(self.scorers, scores, strict=True) if score} for scores in by_answer
-        ]
+    def _itemised(self, verdict: Verdict, parts: Parts, logs: Sequence[Logged]) -> Verdict:
+        """The verdict with each reward's own score, and all that they logged. As in TRL, a metric's name is shared."""
+        named = zip(self.names, self.scorers, strict=True)
+        scores = {name: parts[scorer].value if scorer in parts else None for name, scorer in named}
+        metrics: dict[str, list[float]] = {}
+        for log in logs:
+            for name, values in log.metrics.items():
+                metrics.setdefault(name, []).extend(values)
+        extra = {name: value for log in logs for name, value in log.extra.items()}
+        return replace(verdict, scores=scores, logged_metrics=metrics, logged_extra=extra)
 
     def _cut_off(self, group: Sequence[Parts], others: Sequence[Verdict]) -> Verdict:
         total = 0.0
@@ -156,6 +171,7 @@ class Judge:
     def __init__(self, rubrics: Mapping[str, Rubric], preparers: Mapping[str, Preparer] | None = None) -> None:
         """Both are by source. Only a source with reward functions has a preparer."""
         self.rubrics, self._preparers = rubrics, preparers or {}
+        self.reward_names = list(dict.fromkeys(name for rubric in rubrics.values() for name in rubric.names))
 
     @classmethod
     def of(cls, config: TextSettings, stored: Sequence[Task] = ()) -> "Judge":
@@ -165,6 +181,7 @@ class Judge:
         mix = functools.cache(lambda: task_source(config))
         rubrics: dict[str, Rubric] = {}
         preparers: dict[str, Preparer] = {}
+        names = RewardNames()
         for source in config.tasks.entries:
             entries = verifiers_of(source, config)
             tasks: list[Task] = []
@@ -187,7 +204,8 @@ class Judge:
                 has_turns=source.is_environment or config.episodes.has_tools,
                 has_environment=bool(config.episodes.environment),
             )
-            rubrics[source.label] = make_rubric(entries, processes, sample, steps=config.tasks.steps)
+            own_names = names.of_source(source, config)
+            rubrics[source.label] = make_rubric(entries, processes, sample, steps=config.tasks.steps, names=own_names)
             _refuse_broken_functions(rubrics[source.label])
         return cls(rubrics, preparers)
 
@@ -213,7 +231,12 @@ class Judge:
 
 
 def make_rubric(
-    entries: Sequence[VerifierEntry], processes: VerifierProcesses, sample: TaskSample, *, steps: bool
+    entries: Sequence[VerifierEntry],
+    processes: VerifierProcesses,
+    sample: TaskSample,
+    *,
+    steps: bool,
+    names: Sequence[str] = (),
 ) -> Rubric:
     is_stated = any(entry.decides for entry in entries)
     scorers: list[Scorer] = []
@@ -223,7 +246,7 @@ def make_rubric(
         else:
             may_decide = not is_stated if entry.decides is None else entry.decides
             scorers.append(FunctionScorer(entry, processes, sample, may_decide=may_decide))
-    return Rubric(scorers)
+    return Rubric(scorers, names)
 
 
 def sample_of(mix: TaskSource, label: str, size: int) -> list[Task]:

@@ -1,10 +1,36 @@
-"""Which verifiers judge a source's tasks."""
+"""Which verifiers judge a source's tasks, and the names that their scores are stored under."""
+
+from collections.abc import Iterable
 
 from verigrad.config.text_settings import ENVIRONMENT, SourceEntry, TextSettings, VerifierEntry
 from verigrad.envs.episodes.worlds import describe
 from verigrad.problems import FAMILIES
 from verigrad.problems.verifiers import NEED_AN_ANSWER
 from verigrad.util.errors import InputError
+
+
+class RewardNames:
+    """Names each reward after its verifier or function, the same in every source. A namesake is NAME-2."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, list[str]] = {}
+
+    def of(self, entries: Iterable[VerifierEntry]) -> list[str]:
+        return [self._name(entry.name, repr((entry.name, entry.options))) for entry in entries]
+
+    def of_source(self, source: SourceEntry, config: TextSettings) -> list[str]:
+        """Whichever family `auto` stands for, it keeps its name."""
+        listed = {ENVIRONMENT, *(entry.name for entry in source.verifiers or config.reward.verifiers)}
+        entries = verifiers_of(source, config)
+        return self.of(entry if entry.name in listed else VerifierEntry(name="auto") for entry in entries)
+
+    def _name(self, reference: str, identity: str) -> str:
+        name = reference.rpartition(":")[2].removeprefix("trl.rewards.")
+        namesakes = self._known.setdefault(name, [])
+        if identity not in namesakes:
+            namesakes.append(identity)
+        number = namesakes.index(identity) + 1
+        return name if number == 1 else f"{name}-{number}"
 
 
 def verifiers_of(source: SourceEntry, config: TextSettings) -> list[VerifierEntry]:

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from verigrad.problems.verifiers.cells import with_columns
 from verigrad.problems.verifiers.verdict import Answer, Verifier, judge
-from verigrad.types import Status
+from verigrad.types import Logged, Status
 
 # What an exception says of its cause: the reward is surely down, or it may be, or the answer may be at fault.
 Outage = Literal["sure", "possible"] | None
@@ -61,6 +61,11 @@ class Reply(NamedTuple):
     met_wrong_type: bool = False
     # An error of the network that it caught itself before it gave a low score, as a failure.
     caught: Score | None = None
+    # One for each answer, or none at all.
+    logged: Sequence[Logged] = ()
+
+    def logged_for(self, number: int) -> Logged:
+        return self.logged[number] if self.logged else Logged()
 
 
 def has_failed(score: Score | None) -> bool:

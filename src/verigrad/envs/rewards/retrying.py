@@ -65,7 +65,7 @@ class RetryingVerifier:
         if len(asked) == len(answers):
             return reply
         by_text = {answer.text: score for answer, score in zip(asked, reply.scores, strict=True)}
-        return reply._replace(scores=[by_text[answer.text] for answer in answers])
+        return reply._replace(scores=[by_text[answer.text] for answer in answers], logged=())
 
     def expecting(self, groups: Iterable[Group], calling: Calling) -> contextlib.AbstractContextManager[None]:
         """Say which groups will be scored next, in order, so that their calls can overlap."""
@@ -112,15 +112,18 @@ class RetryingVerifier:
                 return together
         replies = [self._alone(task, answer, calling, watch) for answer in answers]
         scores = [reply.scores[0] for reply in replies]
+        logged = [reply.logged_for(0) for reply in replies]
         sound = [number for number, score in enumerate(scores) if not has_failed(score)]
         if is_a_group and len(sound) > 1:
             # The function may compare a group's answers.
             replies.append(self._ask(task, [answers[number] for number in sound], calling, watch))
-            for number, score in zip(sound, replies[-1].scores, strict=True):
-                scores[number] = scores[number] if has_failed(score) else score
+            for place, (number, score) in enumerate(zip(sound, replies[-1].scores, strict=True)):
+                if not has_failed(score):
+                    scores[number] = score
+                    logged[number] = replies[-1].logged_for(place)
         read = sorted({name for reply in replies for name in reply.read})
         caught = next((reply.caught for reply in replies if reply.caught), None)
-        return Reply(scores, read, any(reply.met_wrong_type for reply in replies), caught)
+        return Reply(scores, read, any(reply.met_wrong_type for reply in replies), caught, logged)
 
     def _ask(self, task: Mapping[str, Any], answers: Sequence[Answer], calling: Calling, watch: bool) -> Reply:
         reply = self._lookahead(Request(task, list(answers), calling), watch=watch)

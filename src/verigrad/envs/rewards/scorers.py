@@ -81,7 +81,11 @@ class Scorer:
 
     def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
         """Score each answer, with None where the verifier does not apply."""
-        return self._function(task, self._as_read(answers), self._calling).scores
+        return self.reply(task, answers).scores
+
+    def reply(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> Reply:
+        """The scores, with what the verifier logged."""
+        return self._function(task, self._as_read(answers), self._calling)
 
     def expecting(self, groups: Iterable[Group]) -> contextlib.AbstractContextManager[None]:
         """Say which groups will be scored next, in order, so that their calls can overlap."""
@@ -162,11 +166,11 @@ class FunctionScorer(Scorer):
         # The last task's own pass mark, for the answers of one group.
         self._last_mark: tuple[object, float] = None, 0.0
 
-    def __call__(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> list[Score | None]:
+    def reply(self, task: Mapping[str, Any], answers: Sequence[Answer]) -> Reply:
         if self.needs_episodes and not self.calibration.values and not any(each.transcript for each in answers):
             # It has never worked without an episode, and these are a check's answers, which have none.
-            return [None] * len(answers)
-        return super().__call__(task, answers)
+            return Reply([None] * len(answers), [])
+        return super().reply(task, answers)
 
     def restart(self) -> None:
         """Have the function's file loaded anew for the next call."""

@@ -19,6 +19,7 @@ from verigrad.config.text_settings import VerifierEntry
 from verigrad.envs.rewards.protocol import Calling, Reply, Request, Score, is_disturbed, timed_out
 from verigrad.problems.verifiers import BUILT_IN, SELF_TIMED
 from verigrad.problems.verifiers.verdict import Answer
+from verigrad.types import Logged
 from verigrad.util.errors import InputError, RunError
 from verigrad.util.hashing import hash_file
 from verigrad.util.output_forwarder import OutputForwarder
@@ -189,8 +190,9 @@ class VerifierProcess:
                 pipes = [reply.fileno()]
 
 
-def _as_reply(scores: list[Any], read: list[str], met_wrong_type: bool, caught: Any) -> Reply:
-    return Reply([fields and Score(*fields) for fields in scores], read, met_wrong_type, caught and Score(*caught))
+def _as_reply(scores: list[Any], read: list[str], met_wrong_type: bool, caught: Any, logged: list[Any]) -> Reply:
+    given = [fields and Score(*fields) for fields in scores]
+    return Reply(given, read, met_wrong_type, caught and Score(*caught), [Logged(*fields) for fields in logged])
 
 
 def _kill(process: ChildProcess, printed: OutputForwarder) -> None:
