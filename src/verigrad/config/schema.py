@@ -9,7 +9,7 @@ from zoneinfo import available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from verigrad.config.trackers import Trackers
+from verigrad.config.tracker_settings import Trackers
 from verigrad.config.values import (
     Budget,
     Count,

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from verigrad.config.trackers import Tracker
+from verigrad.config.tracker_settings import Tracker
 from verigrad.loop.plan import Plan, flatten
 from verigrad.loop.summary import read_curves
 from verigrad.report.trackers.delivery import Delivery
