@@ -94,7 +94,7 @@ def read_plan(folder: RunFolder, *, trains: bool = False) -> Plan:
             with suppress(InputError):
                 stored["inputs"]["reward"] |= pin_options(config)
         parts = (stored[name] for name in ("parent", "inputs", "sources", "stated", "keys"))
-        return Plan(stored["pipeline"], kind_of(config), *parts, fitted=stored.get("fitted", {}))
+        return replace(Plan(stored["pipeline"], kind_of(config), *parts), fitted=stored.get("fitted", {}))
     except (AttributeError, KeyError, TypeError, ValidationError) as error:
         raise InputError(f"{folder.config}: is not a configuration that verigrad wrote.") from error
 
