@@ -140,10 +140,9 @@ def test_the_model_cards_code_ends_with_the_turn_and_never_inside_a_thought(thin
     monkeypatch.chdir("merged")
     card = Path("README.md").read_text()
     exec(re.search("```python\n(.*)```", card, re.DOTALL)[1], names := {})
-    ends = json.loads(re.search(r"eos_token_id=(\[.*?\])", card)[1])
+    ends = names["model"].generation_config.eos_token_id
     assert names["tokenizer"].convert_tokens_to_ids("<|im_end|>") in ends
-    assert "stop_strings" not in card
-    assert "lets the chat template drop them" in card
+    assert "stop_strings" not in card + Path("generation_config.json").read_text()
 
 
 def test_a_reprompt_has_no_thoughts_and_no_forged_turn(start):

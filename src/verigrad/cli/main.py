@@ -205,11 +205,57 @@ def evaluate(
         typer.Option("--benchmark", metavar="NAME[=PATH]", help="gsm8k, math500 or aime2024. May be repeated."),
     ] = None,
     overrides: Overrides = None,
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--url", metavar="URL", help="Ask this OpenAI-compatible server. Any key goes in VERIGRAD_API_KEY."
+        ),
+    ] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="With --url. By default, its only model.")] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, max=1024, metavar="N", help="With --url: requests at once. By default, 8.")
+    ] = None,
 ) -> None:
-    """Score a run or a model, and print JSON."""
-    from verigrad.cli.stored import print_scores
+    """Score a run, a model or a server, and print JSON."""
+    from verigrad.cli.stored import print_scores, print_served_scores
 
-    print_scores(target, adapter, pipeline, split, benchmarks or [], overrides or [])
+    if url is None:
+        if model or concurrency:
+            raise InputError("--model and --concurrency are for the server that --url names.")
+        print_scores(target, adapter, pipeline, split, benchmarks or [], overrides or [])
+    elif pipeline or benchmarks or overrides:
+        raise InputError("--url asks a run's own tasks, so it does not go with --pipeline, --benchmark or --set.")
+    else:
+        print_served_scores(target, adapter, split, url, model, concurrency or 8)
+
+
+@app.command()
+def ask(
+    run: Annotated[Path, typer.Argument(help="A run folder, or an adapter's folder.")],
+    question: Annotated[str | None, typer.Argument(help="By default, each line of standard input.")] = None,
+    adapter: WhichAdapter = None,
+    untrained: Annotated[bool, typer.Option("--untrained", help="Also show the untrained model's answer.")] = False,
+    source: Annotated[str | None, typer.Option(metavar="NAME", help="Whose prompt to use, of several.")] = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option("--column", metavar="NAME=TEXT", help="A column that prompt.question names. May be repeated."),
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="In place of the run's system message.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
+) -> None:
+    """Answer new questions with a run's model, prompted as in training."""
+    from verigrad.cli.ask import print_answers
+
+    print_answers(
+        run,
+        question,
+        which=adapter,
+        source=source,
+        columns=columns or [],
+        system=system,
+        untrained=untrained,
+        as_json=as_json,
+    )
 
 
 @app.command()
@@ -246,7 +292,7 @@ def export(
     out: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder for the model.")],
     adapter: WhichAdapter = None,
 ) -> None:
-    """Write a merged model that transformers loads, with a model card."""
+    """Write a merged model that carries its prompt, with a model card."""
     from verigrad.cli.stored import export_model
 
     export_model(run, out, adapter)

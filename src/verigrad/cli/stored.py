@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 _DIFFERENCES_SHOWN = 10
 
 
-def _enter_workspace_of(path: Path) -> None:
+def enter_workspace_of(path: Path) -> None:
     """Change to the workspace around a run, or else the current one. The run's relative paths start there."""
     for start in (path, Path.cwd()):
         with contextlib.suppress(InputError):
@@ -58,7 +58,7 @@ def print_rollouts(run: Path, wanted: RolloutFilter, *, as_json: bool) -> None:
 def print_replay(run: Path, number: int, stage: str) -> None:
     folder = RunFolder(RunFolder.existing(run.expanduser()).path.resolve())
     folder.refuse_unfinished_round(number)
-    _enter_workspace_of(folder.path)
+    enter_workspace_of(folder.path)
 
     from verigrad.experiments.stage_replay import Replay, differences
 
@@ -79,14 +79,33 @@ def export_model(run: Path, out: Path, which: str | None) -> None:
     adapter = find_adapter(run.expanduser(), which)
     out = out.expanduser().resolve()
     refuse_inside_run(out)
-    _enter_workspace_of(adapter.path)
+    enter_workspace_of(adapter.path)
     if adapter.run and adapter.run.promotion.exists() and not read_json(adapter.run.promotion)["passed"]:
         logger.warning("This generation was not promoted. Its line's `promoted` is the adapter that was.")
 
     from verigrad.experiments.export import export_merged
 
-    export_merged(adapter, out)
+    with workspace_stages(kind_of(adapter.config)) as stages:
+        export_merged(adapter, out, stages)
     print(out)
+
+
+def print_served_scores(
+    target: str, which: str | None, split: str, url: str, model: str | None, concurrency: int
+) -> None:
+    from verigrad.model.chat_server import ChatServer
+
+    with contextlib.closing(ChatServer(url)) as server:
+        adapter = find_adapter(Path(target).expanduser(), which, "so --url does not apply.")
+        if adapter.config.has_turns:
+            raise InputError(f"--url: {target} plays episodes, and a chat request has no tools or environment.")
+        enter_workspace_of(adapter.path)
+        model = server.choose_model(model)
+
+        from verigrad.text.served import score_served
+
+        with workspace_stages(kind_of(adapter.config)) as stages:
+            print(json.dumps(score_served(adapter, stages, split, server, model, concurrency), indent=2))
 
 
 def print_scores(
@@ -101,7 +120,7 @@ def print_scores(
         raise InputError(f"--adapter: {target} is not a run folder.")
     if is_trained and not pipeline and not benchmarks:
         policy = find_trained(path, which)
-        _enter_workspace_of(policy)
+        enter_workspace_of(policy)
         kind = kind_of(settings_of(policy))
         with workspace_stages(kind) as stages:
             print(json.dumps(kind.rescore(stages, policy, split, overrides), indent=2))
@@ -116,7 +135,7 @@ def print_scores(
             own = adapter.config.model_dump(include={"model": {"name", "revision"}, "lora": True})
             pipeline, config = _of_pipeline(pipeline, [*as_overrides(own), *overrides])
         else:
-            _enter_workspace_of(adapter.path)
+            enter_workspace_of(adapter.path)
             pipeline, config = adapter.lineage["pipeline"], adapter.pinned(overrides)
     else:
         pipeline, config = _of_model(target, pipeline, overrides, needs_tasks=not sets)

@@ -3,6 +3,7 @@
 Its lineage and its model card hold no key, and a file's name in place of its path.
 """
 
+import copy
 import json
 import logging
 import os
@@ -16,16 +17,18 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from verigrad.config.credentials import OPTION_PIN
 from verigrad.config.text_settings import Model
-from verigrad.envs.episodes.worlds import describe
+from verigrad.loop.runtime import Stages
 from verigrad.report.view import escape
 from verigrad.store.files import read_json, replacing_folder, write_json
+from verigrad.text.settings import TextPipeline
 from verigrad.text.trained_adapter import TrainedAdapter
-from verigrad.text.view import accuracy_cell
-from verigrad.util.errors import InputError
+from verigrad.text.view import accuracy_cell, gain_cell
+from verigrad.types import Row
+from verigrad.util.errors import InputError, RunError
 from verigrad.util.redaction import hide
 
 if TYPE_CHECKING:
-    from verigrad.model.policy import Policy
+    from verigrad.experiments.export_prompt import ExportedPrompt
 
 logger = logging.getLogger(__name__)
 
@@ -39,22 +42,13 @@ _URL_OR_PATH = re.compile(
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w-]+(?:\.\d[\w-]*)*")
 
 
-def export_merged(adapter: TrainedAdapter, out: Path) -> None:
+def export_merged(adapter: TrainedAdapter, out: Path, stages: Stages | None = None) -> None:
+    """`stages` are a workspace's own, for scoring plain messages."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out}: exists and is not an empty folder. Choose another, or delete it.")
     if adapter.run and out.resolve().is_relative_to(adapter.run.path):
         raise InputError(f"{out}: is inside the run folder, which DVC tracks whole. Choose a folder outside it.")
     config = adapter.pinned()
-
-    from verigrad.model.architecture import auto_class_for, is_multimodal
-    from verigrad.model.loading import load_policy
-
-    logger.info("Loading %s.", config.model.name)
-    # The plain path leaves the model's attention as transformers has it.
-    plain = config.model.model_copy(update={"fast_path": False, "device": "cpu"})
-    policy = load_policy(config.model_copy(update={"model": plain}), dequantized=True)
-    # In bfloat16, the sum would round most of a small update away.
-    merged = policy.model.float().merge_and_unload(safe_merge=True) if policy.has_adapter else policy.model
     names = PublicNames(adapter)
     examples = [
         {
@@ -63,40 +57,78 @@ def export_merged(adapter: TrainedAdapter, out: Path) -> None:
             "answer": config.prompt.answered(task),
             **({"transcript": json.loads(task["transcript"])} if task["transcript"] else {}),
         }
-        for task in adapter.split("examples").to_pylist()
+        for task in adapter.shown_examples
     ]
     with replacing_folder(out) as staged:
-        merged.save_pretrained(staged)
-        policy.tokenizer.save_pretrained(staged)
-        if is_multimodal(merged.config):
-            _copy_processor_settings(config.model, staged)
+        prompt, auto_class = _save_model(config, adapter, staged)
         # Under another name than an adapter's, since this folder is a model.
         write_json(staged / "adapter_lineage.json", names.lineage())
         write_json(staged / "examples.json", {"examples": examples})
-        has_own_prompt = (
-            config.episodes.has_tools or config.episodes.examples or any("transcript" in row for row in examples)
-        )
-        first_turn = ("saved" if _save_prompt(adapter, policy, staged) else "lost") if has_own_prompt else None
-        card = model_card(adapter, names, policy, first_turn, auto_class=auto_class_for(merged.config).__name__)
+        has_episodes = any("transcript" in row for row in examples) or (examples and config.episodes.examples)
+        first_turn = None
+        if config.episodes.has_tools or has_episodes:
+            first_turn = "lost" if prompt.tools is None else "saved"
+        if first_turn == "saved":
+            _save_prompt(adapter, prompt, staged)
+        if not (prompt.shortfall or config.has_turns):
+            (staged / "Modelfile").write_text(prompt.modelfile(), encoding="utf-8")
+        card = model_card(adapter, names, prompt, first_turn, _plain_scores(prompt, stages), auto_class=auto_class)
         (staged / "README.md").write_text(card, encoding="utf-8")
         for settings in staged.glob("*config.json"):
             _drop_local_paths(settings)
 
 
-def _save_prompt(adapter: TrainedAdapter, policy: "Policy", folder: Path) -> bool:
-    """Write one task's prompt, since a few lines of code could not render tools and solved episodes as a run does."""
-    from verigrad.model.renderer import Renderer
+def _plain_scores(prompt: "ExportedPrompt", stages: Stages | None) -> Row | None:
+    """Say what a plain chat message gets. Its scores are measured only if its prompt is not the scored one."""
+    from verigrad.text.stages import TEXT_STAGES
 
+    if prompt.needed_stop:
+        logger.info("A request to a server needs `stop`: %s.", json.dumps(prompt.needed_stop))
+    if not prompt.shortfall:
+        logger.info("On every hold-out task, a plain chat message gives the prompt that was scored.")
+        return None
+    logger.warning("A plain chat message does not give the prompt that was scored, since %s.", prompt.shortfall)
     try:
-        tools = describe(adapter.config).tools
-    except InputError as error:
-        logger.warning("The model card has no prompt, since the tools cannot be listed: %s", error)
-        return False
-    renderer = Renderer(adapter.config, adapter.split("examples").to_pylist(), policy.tokenizer, None, tools=tools)
-    ids = renderer.prompt_ids(adapter.split("validation").slice(0, 1).to_pylist()[0])
-    text = policy.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-    write_json(folder / "prompt.json", {"text": text, "ids": list(ids), "tools": tools})
-    return True
+        scores = prompt.score_plain_messages(stages or TEXT_STAGES)
+    except (InputError, RunError) as error:
+        # The model is worth having where its rewards or tools no longer run.
+        logger.warning("What such a message gets could not be measured: %s", error)
+        return None
+    change = f", which differs from the run's score by {gain_cell(scores['change'])}" if scores["change"] else ""
+    logger.info("Plain messages get %s of the hold-out right%s.", accuracy_cell(scores), change)
+    logger.info("The model card shows how to send the scored prompt. docs/shipping.md has other ways.")
+    return scores
+
+
+def _save_prompt(adapter: TrainedAdapter, prompt: "ExportedPrompt", folder: Path) -> None:
+    """Write one task's prompt, since a few lines of code could not render tools and solved episodes as a run does."""
+    ids = prompt.renderer.prompt_ids(adapter.split("validation").slice(0, 1).to_pylist()[0])
+    text = prompt.renderer.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    write_json(folder / "prompt.json", {"text": text, "ids": list(ids), "tools": prompt.tools})
+
+
+def _save_model(config: TextPipeline, adapter: TrainedAdapter, folder: Path) -> tuple["ExportedPrompt", str]:
+    """Write the weights and the tokenizer. Returns their prompt, and the name of the class that loads them."""
+    from verigrad.experiments.export_prompt import ExportedPrompt
+    from verigrad.model.architecture import auto_class_for, is_multimodal
+    from verigrad.model.loading import load_policy
+
+    logger.info("Loading %s.", config.model.name)
+    # The plain path leaves the model's attention as transformers has it.
+    plain = config.model.model_copy(update={"fast_path": False, "device": "cpu"})
+    policy = load_policy(config.model_copy(update={"model": plain}), dequantized=True)
+    prompt = ExportedPrompt(adapter, policy.tokenizer, policy.end_token_ids)
+    # In bfloat16, the sum would round most of a small update away.
+    merged = policy.model.float().merge_and_unload(safe_merge=True) if policy.has_adapter else policy.model
+    merged.generation_config = prompt.generation_config(merged.generation_config)
+    merged.save_pretrained(folder)
+    tokenizer = copy.deepcopy(policy.tokenizer)
+    named = tokenizer.chat_template
+    tokenizer.chat_template = named | {"default": prompt.template} if isinstance(named, dict) else prompt.template
+    tokenizer.save_pretrained(folder)
+    if is_multimodal(merged.config):
+        _copy_processor_settings(config.model, folder)
+    return prompt, auto_class_for(merged.config).__name__
 
 
 def _copy_processor_settings(model: Model, folder: Path) -> None:
@@ -180,14 +212,22 @@ def _last_name(match: re.Match[str]) -> str:
 
 
 def model_card(
-    adapter: TrainedAdapter, names: PublicNames, policy: "Policy", first_turn: str | None, *, auto_class: str
+    adapter: TrainedAdapter,
+    names: PublicNames,
+    prompt: "ExportedPrompt",
+    first_turn: str | None,
+    plain: Row | None,
+    *,
+    auto_class: str,
 ) -> str:
     """The README.md of an exported model. Where the card cannot build the prompt, `first_turn` is "saved" or "lost"."""
     from verigrad.model.chat_template import TODAY, template_of
+    from verigrad.text.plain_chat import as_chat
 
-    config, lineage, template = adapter.config, adapter.lineage, template_of(policy.tokenizer)
+    config, lineage, template = adapter.config, adapter.lineage, template_of(prompt.renderer.tokenizer)
     chat = config.prompt.chat and bool(template.source)
     summary = read_json(adapter.run.summary) if adapter.run and adapter.run.summary.exists() else {}
+    sample = adapter.split("validation").slice(0, 1).to_pylist()[0]
     scores = summary.get(lineage["policy"])
     environment = Environment(
         loader=PackageLoader(__package__, "."), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
@@ -207,7 +247,11 @@ def model_card(
         first_turn=first_turn,
         thinks=bool(template.marks),
         fixed_day=f"{TODAY:%d %B %Y}" if chat and "strftime_now" in template.source else None,
-        end_token_ids=sorted(policy.end_token_ids),
+        shortfall=prompt.shortfall,
+        plain=plain,
+        stop=prompt.needed_stop,
+        has_examples=bool(prompt.renderer.examples),
         auto_class=auto_class,
-        sample=adapter.split("validation").slice(0, 1).to_pylist()[0],
+        sample=sample,
+        messages=as_chat(config, sample, whole=False),
     )

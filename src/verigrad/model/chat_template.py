@@ -32,6 +32,9 @@ _FIXED_CLOCK = (
     + " }}{% endmacro %}\n"
 )
 
+# In an exported model's template, what precedes this line carries its run's prompt.
+OWN_TEMPLATE = "\n{#- verigrad: the model's own template follows. #}\n"
+
 QUESTION, _THOUGHT, CONTENT, _FOLLOW_UP = (f"verigrad{part}" for part in ("Asks", "Thinks", "Says", "AsksAgain"))
 # Where a message has its thoughts, and what turns them on, under the names that templates use.
 _THOUGHT_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
@@ -68,9 +71,10 @@ _SPELLED_TAG = re.compile(f"<{_SPELLED}(/?think>)")
 
 
 def template_of(tokenizer: Any) -> "ChatTemplate":
-    """A tokenizer's template, which is examined only once."""
+    """A tokenizer's template, which is examined only once. An export's is the one that it was made from."""
     source = tokenizer.chat_template or ""
-    return _examined(tokenizer, source.get("default", "") if isinstance(source, dict) else source)
+    source = source.get("default", "") if isinstance(source, dict) else source
+    return _examined(tokenizer, source.rpartition(OWN_TEMPLATE)[2])
 
 
 @functools.lru_cache(maxsize=4)
@@ -83,7 +87,8 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, source: str) -> None:
         self._tokenizer, self.source = tokenizer, source
-        self._runnable = _FIXED_CLOCK + source if "strftime_now" in source else source
+        self.clock = _FIXED_CLOCK if "strftime_now" in source else ""
+        self._runnable = self.clock + source
         added = tokenizer.added_tokens_decoder
         self._special_ids = {number for number, token in added.items() if token.special}
         # Some vocabularies add plain words and runs of spaces too.
@@ -215,7 +220,7 @@ class ChatTemplate:
             messages.append(message)
 
         for asked, answered in examples:
-            for message in [{"role": "user", "content": asked}, *_as_messages(answered)]:
+            for message in [{"role": "user", "content": asked}, *as_messages(answered)]:
                 add(message)
         messages += map(self._as_earlier_turn, turns)
         if prefill:
@@ -254,7 +259,7 @@ class ChatTemplate:
         strict: bool = False,
     ) -> list[int]:
         """The ids of a prompt that is no chat. `turns` is the conversation before the question."""
-        messages = [*(message for _, reply in examples for message in _as_messages(reply)), *turns]
+        messages = [*(message for _, reply in examples for message in as_messages(reply)), *turns]
         replies = [prefill, *(message["content"] for message in messages if message["role"] == "assistant")]
         is_escaped = strict or any(self.split(reply).thinking for reply in replies)
         escape = self.control.escape if is_escaped else str
@@ -278,7 +283,7 @@ class ChatTemplate:
                     text += f"\n\n{asked(message['content'])}"
             return text
 
-        blocks = [asked(text) + written(_as_messages(reply), "\n") for text, reply in examples]
+        blocks = [asked(text) + written(as_messages(reply), "\n") for text, reply in examples]
         blocks += [written(turns, "\n" if strict else "\n\n").lstrip("\n")] if turns else []
         if prefill:
             blocks.append(f"{asked(question)}\n{answered(prefill)}")
@@ -451,7 +456,7 @@ class ChatTemplate:
         return max(len(END_THINK), *(len(names.sub(".", mark).encode()) for mark in marks))
 
 
-def _as_messages(reply: str | Sequence[Message]) -> Sequence[Message]:
+def as_messages(reply: str | Sequence[Message]) -> Sequence[Message]:
     return [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from verigrad.config.text_settings import TextSettings
 from verigrad.model.chat_template import ChatTemplate, Solved, template_of
@@ -31,6 +31,16 @@ class PromptTooLongError(InputError):
     pass
 
 
+class Conversation(NamedTuple):
+    """What a prompt is made of, with any tools and calls in the form that the model is shown."""
+
+    system: str | None
+    solved: Sequence[Solved]
+    # They end with the question.
+    turns: Sequence[Message]
+    options: Mapping[str, Any]
+
+
 class Renderer:
     """Decides which ids a model gets for a task. It needs the tokenizer, and no weights."""
 
@@ -49,7 +59,7 @@ class Renderer:
         self.prompt, self.examples, self.tokenizer = config.prompt, examples, tokenizer
         self._end_token_ids = end_token_ids
         self.limits = Limits(config.sampler.max_new_tokens, config.sampler.min_new_tokens, tuple(config.sampler.stop))
-        if tools and not (self.prompt.chat and tokenizer.chat_template):
+        if tools and not (self.prompt.chat and template_of(tokenizer).source):
             # Nothing ends a turn of plain text, so the model would go on to make up the result.
             self.limits = replace(self.limits, stop=(*self.limits.stop, _MADE_UP_RESULT))
         self.room_for_prompts = None if context_length is None else context_length - self.limits.max_new_tokens
@@ -122,10 +132,17 @@ class Renderer:
         return tuple(ids)
 
     def _encode_with_episodes(self, task: Task, question: str, solved: Sequence[Solved]) -> list[int]:
+        template, (_, prefill) = self._template, around_question(task)
+        system, solved, turns, options = self.conversation(task, question, solved)
+        if self._turns.is_chat:
+            return template.encode(system, solved, turns, prefill, options, strict=True)
+        return template.encode_plain(system, solved, turns[:-1], question, prefill, strict=True)
+
+    def conversation(self, task: Task, question: str, solved: Sequence[Solved]) -> Conversation:
         template, schemas = self._template, self.tools_of(task)
         options: Mapping[str, Any] = self.prompt.template_options
         template.check_options(options)
-        (turns, prefill), system, tools = around_question(task), self._system_of(task), by_name(schemas)
+        (turns, _), system, tools = around_question(task), self._system_of(task), by_name(schemas)
 
         def shown(messages: Sequence[Message]) -> list[Message]:
             form = self._turns.form if any(map(_is_about_tools, messages)) else self._turns.plain
@@ -146,9 +163,7 @@ class Renderer:
             solved = [(f"{describe_tools(tools)}\n\n{solved[0][0]}", solved[0][1]), *solved[1:]]
         elif tools:
             turns[0]["content"] = f"{describe_tools(tools)}\n\n{turns[0]['content']}"
-        if self._turns.is_chat:
-            return template.encode(system, solved, turns, prefill, options, strict=True)
-        return template.encode_plain(system, solved, turns[:-1], question, prefill, strict=True)
+        return Conversation(system, solved, turns, options)
 
     def _system_of(self, task: Task) -> str | None:
         turns, _ = around_question(task)

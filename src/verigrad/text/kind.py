@@ -21,6 +21,7 @@ from verigrad.text import progress
 from verigrad.text.fitting import fit
 from verigrad.text.inputs import pin_inputs, pin_policy
 from verigrad.text.settings import TextPipeline
+from verigrad.text.shown_examples import WITHOUT_EXAMPLES, sees_examples_after
 from verigrad.text.splits import draw_split
 from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.text.view import TextView
@@ -125,7 +126,8 @@ class TextKind(Kind):
             data["tasks"] = digest(data["tasks"] or "", as_first_stored(tasks))
         for name in ("examples", "validation"):
             data[name] = digest(as_first_stored(read_table(folder.split(name), "split").to_pylist()))
-        return {"parent": parent and {"adapter": self.config.lora.start, "weights": parent}, "data": data}
+        lineage = {"parent": parent and {"adapter": self.config.lora.start, "weights": parent}, "data": data}
+        return lineage if sees_examples_after(self.config, folder, rounds) else {**lineage, WITHOUT_EXAMPLES: True}
 
     @property
     def view(self) -> TextView:
@@ -204,7 +206,8 @@ class TextKind(Kind):
 
     def score_holdout(self, runtime: TextRuntime, round_number: int, tasks: pa.Table, policy_name: str) -> pa.Table:
         logger.info("Scoring the %s policy on %d hold-out tasks.", policy_name, len(tasks))
-        return runtime.stages.evaluate(runtime, round_number, tasks, policy_name, self.config.evaluation.k)
+        asking = runtime.as_after(round_number)
+        return runtime.stages.evaluate(asking, round_number, tasks, policy_name, self.config.evaluation.k)
 
     @property
     def scores_further(self) -> bool:
@@ -213,7 +216,7 @@ class TextKind(Kind):
     def further_answers(self, runtime: TextRuntime, round_number: int, holdout: pa.Table, policy_name: str) -> pa.Table:
         from verigrad.text.results import further_answers
 
-        return further_answers(runtime, holdout, policy_name, round_number)
+        return further_answers(runtime.as_after(round_number), holdout, policy_name, round_number)
 
     def results(self, folder: RunFolder, baseline: Sequence[Row], policies: Mapping[str, list[Row]]) -> Row:
         from verigrad.text.results import results

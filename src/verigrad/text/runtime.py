@@ -24,6 +24,7 @@ from verigrad.store.run_folder import RunFolder
 from verigrad.text.actor import Actor
 from verigrad.text.playing import Player
 from verigrad.text.settings import TextPipeline
+from verigrad.text.shown_examples import adapter_sees_examples, sees_examples_after
 from verigrad.text.task_stream import TaskStream
 from verigrad.types import PhaseStart, Row, Task
 from verigrad.util import ranks
@@ -52,6 +53,7 @@ class TextRuntime:
         # Whether the stages are answering held-back tasks, and not those of a round.
         self.is_scoring = False
         self._examples, self._folder, self._read_only = examples, folder, read_only
+        self._shows_examples = adapter_sees_examples(pipeline, pipeline.lora.start)
         self.tasks = TaskStream(self.pipeline, examples, folder)
         self._started = ExitStack()
 
@@ -63,9 +65,14 @@ class TextRuntime:
         ranks.announce("load", settings, self._examples)
         return Learner(load_policy(self.pipeline), self.config, self.phase)
 
+    @property
+    def examples(self) -> Sequence[Task]:
+        """The solved examples that its prompts have now."""
+        return self._examples if self._shows_examples else ()
+
     @cached_property
     def renderer(self) -> Renderer:
-        return self._renderer_for(self.pipeline, self._examples)
+        return self._renderer_for(self.pipeline, self.examples)
 
     @cached_property
     def sampler(self) -> Actor:
@@ -118,6 +125,26 @@ class TextRuntime:
         renderer.fixed_prompts = prompts
         return self.replacing(renderer=renderer)
 
+    def showing_examples(self, shows: bool) -> Self:
+        """The same policy, with the solved examples before its questions or without them."""
+        if shows == self._shows_examples:
+            return self
+        # They are started here, so that there is one of each, and it is closed with this runtime.
+        _ = self.sampler, self.player
+        other = copy.copy(self)
+        other._show_examples(shows)
+        return other
+
+    def as_after(self, rounds: int) -> Self:
+        """With the prompts of the run's policy after so many rounds. The weights stay as they are."""
+        _ = self.judge
+        return self.showing_examples(sees_examples_after(self.pipeline, self._folder, rounds))
+
+    def _show_examples(self, shows: bool) -> None:
+        if shows != self._shows_examples:
+            self._shows_examples = shows
+            vars(self).pop("renderer", None)
+
     # The rest is what the loop asks of any runtime.
 
     def enter(self, phase: PhaseStart) -> None:
@@ -125,6 +152,7 @@ class TextRuntime:
             self.phase, self.config = phase, self.pipeline.in_phase(phase.name)
             self.tasks.enter(phase)
             self.learner.begin(self.config, phase)
+        self._show_examples(self.pipeline.shows_examples_in(phase.name))
         # Making the algorithm's state may take seconds, which are no part of a round's time.
         with blaming(self.config.algorithm):
             _ = self.learner.optimizer

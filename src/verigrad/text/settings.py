@@ -9,14 +9,33 @@ from verigrad.algorithms.grpo import Grpo
 from verigrad.algorithms.registry import AnyAlgorithm
 from verigrad.algorithms.robustness import Robustness
 from verigrad.config.overrides import merge
-from verigrad.config.text_settings import MAX_TASKS_PER_FAMILY, Perturbation, PhaseTasks, Tasks, TextSettings, Training
-from verigrad.config.values import IS_STORED, Count, Section, check_name
+from verigrad.config.text_settings import (
+    MAX_TASKS_PER_FAMILY,
+    Perturbation,
+    PhaseTasks,
+    Prompt,
+    Tasks,
+    TextSettings,
+    Training,
+)
+from verigrad.config.values import IS_STORED, Count, Integer, Section, check_name
 from verigrad.types import KindName, Metric
+
+
+def _is_zero(count: int) -> int:
+    if count:
+        raise ValueError("a phase shows the pipeline's solved examples, or with 0 none of them")
+    return count
+
+
+class PhasePrompt(Section):
+    examples: Annotated[Integer, AfterValidator(_is_zero)] | None = None
 
 
 class Phase(Section):
     rounds: Count = 20
     tasks: PhaseTasks = PhaseTasks()
+    prompt: PhasePrompt = PhasePrompt()
     algorithm: AnyAlgorithm = Grpo()
     training: Training = Training()
 
@@ -45,7 +64,12 @@ class TextPipeline(TextSettings):
         if name is None:
             return self
         phase = self.phases[name]
-        return self.model_copy(update={**dict(phase), "tasks": phase.tasks.narrow(self.tasks), "phases": {}})
+        prompt = self.prompt if self.shows_examples_in(name) else self.prompt.model_copy(update={"examples": 0})
+        own = {**dict(phase), "tasks": phase.tasks.narrow(self.tasks), "prompt": prompt}
+        return self.model_copy(update=own | {"phases": {}})
+
+    def shows_examples_in(self, name: str | None) -> bool:
+        return name is None or self.phases[name].prompt.examples is None
 
     @property
     def samples_a_draw(self) -> int:
@@ -79,7 +103,8 @@ class TextPipeline(TextSettings):
 
     @classmethod
     def home_of(cls, key: str, section: type[Section]) -> str | None:
-        if section in (Phase, PhaseTasks) and key in (*cls.model_fields, *Tasks.model_fields):
+        is_of_pipeline = section in (Phase, PhaseTasks) and key in (*cls.model_fields, *Tasks.model_fields)
+        if is_of_pipeline or (section is PhasePrompt and key in Prompt.model_fields):
             return f"It holds for the whole pipeline. Here a phase may set {', '.join(section.model_fields)}."
         return None
 
@@ -103,6 +128,9 @@ class TextPipeline(TextSettings):
         found |= self._model_conflicts() | self._retention_conflicts()
         if self.tasks.steps and {".", ". "} & set(self.sampler.stop):
             found["tasks", "steps"] = "a full stop in sampler.stop would end every answer after its first step"
+        if not self.shows_examples_in(first := next(iter(self.by_phase))):
+            cause = "the first phase has the pipeline's own prompt. Set prompt.examples there"
+            found["phases", str(first), "prompt", "examples"] = cause
         has_sampled = False
         for name, phase in self.by_phase.items():
             own = phase._algorithm_conflicts(has_sampled)

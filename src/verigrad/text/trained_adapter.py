@@ -13,7 +13,9 @@ from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import LINEAGE, RunFolder
 from verigrad.text.inputs import pin_policy
 from verigrad.text.settings import TextPipeline
+from verigrad.text.shown_examples import adapter_sees_examples
 from verigrad.text.splits import draw_split
+from verigrad.types import Row, Task
 from verigrad.util.errors import InputError
 
 
@@ -63,3 +65,20 @@ class TrainedAdapter:
         """Read its run's split, which needs none of the task files, or else draw it again."""
         stored = self.run and self.run.split(name)
         return read_table(stored, "split") if stored and stored.exists() else draw_split(self.config, name)
+
+    @property
+    def shown_examples(self) -> list[Task]:
+        """The solved examples of the prompts that it was scored with."""
+        return self.split("examples").to_pylist() if adapter_sees_examples(self.config, self.path) else []
+
+    def stored_answers(self, split: str) -> list[Row]:
+        """Its greedy answers to a split as its run stored them, if that did."""
+        policy, rounds = self.lineage["policy"], self.lineage["round"]
+        # Validation scores the policy that is being trained, and never the average.
+        if not self.run or (split, policy) == ("validation", "ema"):
+            return []
+        path = self.run.trained if split == "holdout" else self.run.round_table("evaluation", rounds)
+        rows = read_table(path, "evaluation").to_pylist() if path.exists() else []
+        return [
+            row for row in rows if row["greedy"] and row["round"] == rounds and row["policy"] in (policy, "current")
+        ]

@@ -107,6 +107,10 @@ class EnvironmentSource(GeneratedSource):
             key, identity = digest(own_id), digest(short_name, own_id)
         return key, task | {"id": identity}
 
+    def task_of_seed(self, seed: int, level: int | None) -> Task:
+        """The task that a seed opens, whichever split it is in. It has no id."""
+        return self._task(seed, level)[0]
+
     def _task(self, seed: int, level: int | None) -> tuple[Task, str | None]:
         """A task without its id, and the `id` that the environment gave it."""
         known: dict[str, Any]

@@ -16,6 +16,7 @@ from verigrad.store.tables import make_table
 from verigrad.text.evaluation.scores import Tally, paired_gain, retention_answers, tally
 from verigrad.text.results import answer_retention_sets
 from verigrad.text.runtime import TextRuntime
+from verigrad.text.shown_examples import adapter_sees_examples
 from verigrad.types import Row, Weights
 from verigrad.util.rows import group_by
 
@@ -118,8 +119,13 @@ class _Policies:
 
     def answers(self, number: int, tasks: pa.Table) -> list[Row]:
         rounds = self.rounds if number == self._generation.number else 0
-        with self._runtime.learner.policy.using(self._weights(number)):
-            return list(self._runtime.stages.evaluate(self._runtime, rounds, tasks, self._role(number), 0).to_pylist())
+        if number in (self._generation.start, self._generation.number):
+            runtime = self._runtime.as_after(rounds)
+        else:
+            adapter = self._generation.adapter_of(number)
+            runtime = self._runtime.showing_examples(adapter_sees_examples(self._runtime.pipeline, adapter))
+        with runtime.learner.policy.using(self._weights(number)):
+            return list(runtime.stages.evaluate(runtime, rounds, tasks, self._role(number), 0).to_pylist())
 
     def on_holdout(self, number: int) -> list[Row]:
         if number not in self._holdout:
