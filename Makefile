@@ -3,10 +3,11 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 INSTALLED := .venv/.installed
 VLLM := .venv-vllm/.installed
+LLAMA_CPP := .llama.cpp/.installed
 # The GPU targets install nothing. docs/gpus.md lists the few packages that they need.
 BARE_PYTHON := PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: install bytecode vllm run test test-slow test-vllm test-gpu lint bench bench-gpu
+.PHONY: install bytecode vllm llama-cpp run test test-slow test-vllm test-gpu lint bench bench-gpu
 
 install: $(INSTALLED)
 
@@ -24,6 +25,12 @@ $(VLLM): pyproject.toml scripts/install-vllm.sh scripts/vllm-kernels.mk
 	PYTHON="$(PYTHON)" bash scripts/install-vllm.sh
 	touch $@
 
+llama-cpp: $(LLAMA_CPP)
+
+$(LLAMA_CPP): scripts/install-llama-cpp.sh | $(INSTALLED)
+	PYTHON=$(BIN)/python bash scripts/install-llama-cpp.sh
+	touch $@
+
 # For example: make run ARGS="--set seed=1"
 run: install
 	$(BIN)/verigrad run quickstart $(ARGS)
@@ -32,6 +39,7 @@ test: bytecode
 	$(PYTEST) -m "not slow and not vllm" $(ARGS)
 
 # Learning on the real model, faults, signals, two ranks, workers, DVC, installs and the tutorial.
+# The test of llama.cpp is skipped without `make llama-cpp`.
 test-slow: bytecode
 	$(PYTEST) -m slow $(ARGS)
 

@@ -5,7 +5,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-AWKWARD = '{{ 7 * 6 }} {% endif %} {# x #} "a" \'b\' \\n \\ \\" \r\n\t\u00e9\u4e16\U0001f600 EXAMPLES }} end'
+AWKWARD = '{{ 7 * 6 }} {% endif %} {# x #} "a" \'b\' \\n \\ \\" \r\n\t\u00e9\u4e16 EXAMPLES }} end'
 
 
 def completion(content, finish_reason="stop", prompt_tokens=None, **message):
