@@ -36,7 +36,7 @@ def score_served(
     logger.info("Asking %s at %s %d %s tasks.", model, server.url, len(tasks), split)
     chats = [as_chat(config, task, whole=True) for task in tasks]
     replies = server.replies(model, chats, config.sampler.max_new_tokens, concurrency)
-    texts = [_as_completion(renderer, prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
+    texts = [as_completion(renderer, prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
     answers = _judged(runtime, tasks, texts, [reply.is_cut_off for reply in replies])
     scores = {"url": server.url, "model": model, "pipeline": adapter.lineage["pipeline"], "split": split}
     scores |= score_split(answers)
@@ -59,7 +59,7 @@ def score_served(
     return scores | _beside(adapter.stored_answers(split), answers)
 
 
-def _as_completion(renderer: Renderer, prompt: Sequence[int], reply: Reply) -> str:
+def as_completion(renderer: Renderer, prompt: Sequence[int], reply: Reply) -> str:
     """A reply as a run would have stored it, with any thoughts between think tags."""
     if reply.thoughts:
         is_unfinished = reply.is_cut_off and not reply.content
