@@ -5,6 +5,7 @@ python scripts/bare_questions.py RUN EXPORT, in the run's workspace.
 
 import sys
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -18,7 +19,8 @@ def main(run: str, export: str) -> None:
     tasks = adapter.split("holdout").to_pylist()
     stored = {row["task_id"]: row for row in adapter.stored_answers("holdout")}
     judge = Judge.of(adapter.config, tasks)
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(export), AutoTokenizer.from_pretrained(export)
+    model = AutoModelForCausalLM.from_pretrained(export)
+    tokenizer: Any = AutoTokenizer.from_pretrained(export)
     right = different = 0
     for task in tasks:
         messages = [{"role": "user", "content": task["question"]}]

@@ -4,9 +4,10 @@ import json
 from dataclasses import replace
 
 import pytest
-from tiny import Killed, counting_rollouts, files_of, tiny_settings
+from tiny import Killed, counting_rollouts, files_of, has_an_e, tiny_settings, write_pipelines
 from transformers import AutoTokenizer
 
+import verigrad
 from verigrad.config.overrides import validate
 from verigrad.experiments.plans import find_adapter
 from verigrad.store.parquet import read_whole_table
@@ -63,6 +64,15 @@ def test_each_policy_is_scored_asked_and_exported_as_it_was_last_trained(run, cl
     later = SETTINGS | {"phases": {"shown": {"rounds": 1}, "bare": BARE}, "lora": {"start": str(adapter.path)}}
     run("later", noting(seen := {}), **later)
     assert (seen["baseline", 0], seen["current", 0], seen["current", 1]) == (False, False, True)
+
+
+def test_a_promotion_test_asks_each_policy_as_it_was_last_trained(model_folder, tmp_path, use_verifier, monkeypatch):
+    use_verifier(has_an_e)
+    monkeypatch.setattr("verigrad.text.stages.TEXT_STAGES", noting(seen := {}))
+    changes = {"phases": {"shown": {"rounds": 1}, "bare": BARE}, "promotion": {"size": 4}}
+    write_pipelines(tmp_path, tiny=tiny_settings(model_folder, **SETTINGS | changes))
+    verigrad.run("tiny", workspace=tmp_path, prefect=False, continual=True)
+    assert (seen["incumbent", 0], seen["candidate", 2]) == (True, False)
 
 
 def test_it_resumes_exactly(run):
