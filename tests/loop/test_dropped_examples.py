@@ -66,6 +66,7 @@ def test_each_policy_is_scored_asked_and_exported_as_it_was_last_trained(run, cl
     assert (seen["baseline", 0], seen["current", 0], seen["current", 1]) == (False, False, True)
 
 
+@pytest.mark.slow
 def test_a_promotion_test_asks_each_policy_as_it_was_last_trained(model_folder, tmp_path, use_verifier, monkeypatch):
     use_verifier(has_an_e)
     monkeypatch.setattr("verigrad.text.stages.TEXT_STAGES", noting(seen := {}))
