@@ -22,6 +22,12 @@ from verigrad.model import chat_server as client
 from verigrad.model.renderer import Renderer
 
 HAS_AN_E = "def reward(completion):\n    return float('e' in completion)\n"
+LIFT = """from worlds import Desk
+class Lift(Desk):
+    def reset(self, floor, **row):
+        super().reset()
+        return f" Go to {floor + 1}."
+"""
 SMALL = {
     **BY_LENGTH,
     "rounds": 1,
@@ -37,7 +43,7 @@ PIPELINES = {
     "several": {"tasks": {"sources": ["rows.jsonl", "sums.jsonl"]}, "prompt": WORDED, "sampler": {"stop": ["ZZZ"]}},
     "columns": {"tasks": {"sources": ["shops.jsonl"]}, "prompt": {"question": "In {shop}: {question}"}},
     "walk": {"tasks": {"sources": ["worlds.py:Walk"]}, "reward": {}, **EPISODES},
-    "desk": {"tasks": {"sources": ["rows.jsonl"]}, "episodes": {"environment": "worlds.py:Riddle"}, **EPISODES},
+    "desk": {"tasks": {"sources": ["floors.jsonl"]}, "episodes": {"environment": "lift.py:Lift"}, **EPISODES},
 }
 
 
@@ -49,6 +55,8 @@ def root(tmp_path_factory, model_folder, without_plots):
         write_rows(SUMS, "sums.jsonl")
         write_rows([row | {"shop": f"shop {n % 3}"} for n, row in enumerate(ROWS)], "shops.jsonl")
         Path("own.py").write_text(HAS_AN_E)
+        write_rows([row | {"floor": n} for n, row in enumerate(ROWS)], "floors.jsonl")
+        Path("lift.py").write_text(LIFT)
         write_worlds()
     write_pipelines(root, **{name: tiny_settings(model_folder, **SMALL | own) for name, own in PIPELINES.items()})
     return root
@@ -125,9 +133,10 @@ def test_ask_plays_the_episode_of_a_seed(cli, trained):
 
 
 def test_ask_lets_an_environment_add_to_the_question(cli, trained):
-    (row,) = json_lines(cli("ask", trained("desk"), "Mine.", "--json"))
-    assert re.fullmatch(r"Mine\.Riddle \d+", row["question"])
-    assert row["outcome"]["reward"] == 0
+    (row,) = json_lines(cli("ask", trained("desk"), "Mine.", "--column", "floor=7", "--json"))
+    assert (row["question"], row["outcome"]["reward"]) == ("Mine. Go to 8.", 0)
+    assert_refused(cli("ask", "desk", "Mine."), "--column", "floor=")
+    assert_refused(cli("ask", "desk", "Mine.", "--column", "floor=top"), "give JSON")
 
 
 @pytest.mark.parametrize(

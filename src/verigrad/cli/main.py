@@ -238,7 +238,7 @@ def ask(
     source: Annotated[str | None, typer.Option(metavar="NAME", help="Whose prompt to use, of several.")] = None,
     columns: Annotated[
         list[str] | None,
-        typer.Option("--column", metavar="NAME=TEXT", help="A column that prompt.question names. May be repeated."),
+        typer.Option("--column", metavar="NAME=TEXT", help="A column for prompt.question or reset. May be repeated."),
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="In place of the run's system message.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,

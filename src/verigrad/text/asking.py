@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from functools import cached_property
 
 from verigrad.envs.episodes.environment_tasks import EnvironmentSource, Resetter, WithEnvironment
-from verigrad.envs.episodes.opening import SEEDS, opening_of
+from verigrad.envs.episodes.opening import SEEDS, columns_of, opening_of
 from verigrad.model.loading import untrained_weights
 from verigrad.model.renderer import around_question
 from verigrad.model.sampler import Request
@@ -62,7 +62,16 @@ class Asker:
         for name in prompt.columns:
             if plain_name(name) not in given and {plain_name(name), plain_name(name.partition(".")[0])} & in_rows:
                 raise InputError(f"The run's prompt.question has the column {{{name}}}. Give --column '{name}=TEXT'.")
-        return dict(columns)
+        return {name: self._cell(name, text) for name, text in columns.items()}
+
+    def _cell(self, name: str, text: str) -> object:
+        """A cell is text, unless the source's own cells in that column are not."""
+        if all(isinstance(columns_of(task).get(name, ""), str | None) for task in self._known):
+            return text
+        try:
+            return json.loads(text)
+        except ValueError:
+            raise InputError(f"--column {name}: the run's tasks have no text there, so give JSON, such as 7.") from None
 
     def task_for(self, question: str) -> Task:
         config = self._config
@@ -80,10 +89,19 @@ class Asker:
         if tools := shared(self._runtime.renderer.tools_of(each) for each in self._known if not config.has_turns):
             # Only a task that has a transcript lists its row's tools.
             task |= {"row": json.dumps(self._row | {"tools": tools}), "transcript": "[]"}
-        if config.episodes.environment:
-            resetter = Resetter.of(config)
+        return self._opened(task) if config.episodes.environment else task
+
+    def _opened(self, task: Task) -> Task:
+        """The task with what the environment's `reset` adds to it."""
+        resetter = Resetter.of(self._config)
+        try:
             return WithEnvironment(EnvironmentSource(self._source, resetter), resetter).opened(task)
-        return task
+        except InputError as error:
+            cells = "; ".join(
+                f"{name}={cell!s:.40}" for known in self._known[:1] for name, cell in columns_of(known).items()
+            )
+            advice = f"\nGive what reset needs with --column. One of the run's tasks has: {cells}" if cells else ""
+            raise InputError(f"{error}{advice}") from error
 
     def answer(self, task: Task, *, untrained: bool = False) -> Row:
         """The greedy answer. The untrained model gets the solved examples, even if the trained one needs none."""
