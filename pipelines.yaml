@@ -510,3 +510,12 @@ comparisons:
       grpo:
       robust:
         algorithm: {robustness: true}
+
+  # A search. Six arms start, three go on after a quarter of the samples, and two after half of them.
+  search:
+    extends: brief
+    seeds: [0, 1, 2]
+    samples: 1024
+    grid:
+      training.learning_rate: [2.5e-4, 5e-4, 1.5e-3]
+      algorithm.group_size: [4, 8]

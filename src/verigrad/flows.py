@@ -19,13 +19,14 @@ from verigrad.config.overrides import as_overrides
 from verigrad.experiments.arms import Arms, start_subprocess
 from verigrad.experiments.launch import Launch
 from verigrad.experiments.plans import kind_of
+from verigrad.experiments.trial import run_trial, split_name
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.runtime import Stages
 from verigrad.orchestration.artifacts import Artifacts, key_prefix
 from verigrad.orchestration.deployments import WorkerRun
 from verigrad.orchestration.parameters import check_parameters
 from verigrad.orchestration.workspace_stages import with_stages
-from verigrad.report.comparison_view import as_markdown, write_comparison
+from verigrad.report.comparison_view import as_markdown, conclusion, write_comparison
 from verigrad.report.view import escape
 from verigrad.store.files import read_json
 from verigrad.util.errors import repeat_lost_stops
@@ -52,6 +53,24 @@ class Training(Launch):
         return {"folder": str(self.folder.path.resolve()), **summary}
 
 
+class _Trial(Training):
+    """One of a search's runs. It has no hold-out scores, so there is nothing to report or record."""
+
+    def __init__(self, *launch: Any, stop: int, deployed: bool) -> None:
+        super().__init__(*launch, deployed=deployed)
+        self._stop = stop
+
+    def train(self, stages: Mapping[str, Callable[..., pa.Table]]) -> None:
+        self.job.stages = with_stages(self.job.stages, stages)
+        run_trial(self.job, self._stop)
+
+    def write_report(self) -> None:
+        pass
+
+    def record_in_dvc(self) -> bool:
+        return False
+
+
 @contextmanager
 def training(
     pipeline: str,
@@ -63,13 +82,18 @@ def training(
     show_log()
     repeat_lost_stops()
     settings, folder = give_back(as_overrides(overrides)), Path(out).expanduser() if out else None
+    pipeline, stop = (pipeline, None) if continual else split_name(pipeline)
     with Artifacts(pipeline) as artifacts:
         workspace, deployed = Workspace.enter(), bool(deployment.id)
         if deployed:
             check_parameters(workspace, pipeline, settings, folder)
-        run = Training(workspace, pipeline, settings, folder, continual=continual, deployed=deployed)
+        if stop:
+            run: Training = _Trial(workspace, pipeline, settings, folder, stop=stop, deployed=deployed)
+        else:
+            run = Training(workspace, pipeline, settings, folder, continual=continual, deployed=deployed)
         with run.locked():
-            run.job.watcher = artifacts.watch(run)
+            # A trial shows its progress, and leaves out the results that `artifacts` would show at the end.
+            run.job.watcher = (Artifacts(pipeline) if stop else artifacts).watch(run)
             yield run
 
 
@@ -105,5 +129,5 @@ class Comparison:
         plots = write_comparison(view, results, self._arms.reports)
         create_table_artifact(view.score_rows(results), f"{prefix}-table", "Hold-out scores of each arm")
         page = as_markdown(view, results, plots, lambda plot: plot.data_url)
-        create_markdown_artifact(page, f"{prefix}-report", escape(view.conclusion(results)))
+        create_markdown_artifact(page, f"{prefix}-report", escape(conclusion(view, results)))
         return results

@@ -89,8 +89,8 @@ def _follow(
         if isinstance(part, str) and inner:
             keys, section = (*keys, part), inner
             inner = _section_at(section, part, parts)
-            # The user names the keys of these two.
-            if keys in (("arms",), ("phases",)) and (name := next(parts, None)) is not None:
+            # The user names the keys of these.
+            if keys in (("arms",), ("grid",), ("phases",)) and (name := next(parts, None)) is not None:
                 keys = indexed = (*keys, str(name))
             if inner is None:
                 break
@@ -99,7 +99,7 @@ def _follow(
 
 def _nearest_key(key: str, section: Any, root: type[BaseModel]) -> str:
     if not issubclass(root, Pipeline):
-        return f"A pipeline's keys go under 'shared' or an arm. {suggest(key, section.model_fields)}"
+        return f"A pipeline's keys go under 'shared' or an arm, or in 'grid'. {suggest(key, section.model_fields)}"
     owners = [name for name, each in _choices(root, "algorithm").items() if key in each.model_fields]
     if owners and issubclass(section, _sections_in(root.model_fields["algorithm"].annotation)[0]):
         own = section.model_fields["name"].default if section.__module__.startswith("verigrad.") else section.__name__

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from verigrad.config.comparison import Comparison
+from verigrad.config.comparison import UNCHANGED, Comparison, nested
 from verigrad.config.explain import explain, place_of
 from verigrad.config.overrides import Origins, apply_overrides, merge, parse_override, validate
 from verigrad.config.schema import Pipeline
@@ -96,9 +96,16 @@ class PipelinesFile:
         if not isinstance(self._comparisons[name], dict):
             raise InputError(f"{self._place('comparisons', name)}: comparison '{name}' has no keys.")
         try:
-            return Comparison.model_validate(self._comparisons[name])
+            declared = Comparison.model_validate(self._comparisons[name])
         except ValidationError as error:
             raise InputError(explain(error, self._origins("comparisons", name), Comparison)) from error
+        if conflict := declared.conflict():
+            key, cause = conflict
+            raise InputError(f"{place_of((key,), self._origins('comparisons', name))}: {cause}.")
+        if not declared.grid:
+            return declared
+        arms = {arm: nested(values) for arm, values in declared.combinations.items()}
+        return declared.model_copy(update={"arms": {UNCHANGED: None, **arms}})
 
     def kind_of(self, name: str) -> KindName:
         return self._settings_class(self._gather(name, ())[0]).kind
@@ -173,21 +180,37 @@ class PipelinesFile:
         outer, _, arm = name.partition("/")
         comparison, at = self.comparison(outer), ("comparisons", outer)
         if arm not in comparison.arms:
-            raise InputError(f"{self._place(*at, 'arms')}: there is no arm '{arm}'. {suggest(arm, comparison.arms)}")
+            place = self._place(*at, "grid" if comparison.grid else "arms")
+            raise InputError(f"{place}: there is no arm '{arm}'. {suggest(arm, comparison.arms)}")
         own, shared = comparison.arms[arm] or {}, comparison.shared or {}
-        for keys, place in [(shared, (*at, "shared")), (own, (*at, "arms", arm))]:
+        of_shared = self._origins(*at, "shared")
+        of_own = self._origins_in_grid(outer, own) if comparison.grid else self._origins(*at, "arms", arm)
+        for keys, origins in [(shared, of_shared), (own, of_own)]:
             for key in keys.keys() & {"seed", "max_samples", "rounds"}:
-                raise InputError(f"{self._place(*place, key)}: the comparison's seeds and samples decide '{key}'.")
-        base, asked_at = (own["extends"], (*at, "arms", arm)) if own.get("extends") else (comparison.extends, at)
+                raise InputError(f"{place_of((key,), origins)}: the comparison's seeds and samples decide '{key}'.")
+        base, asked_at = comparison.extends, self._place(*at, "extends")
+        if own.get("extends"):
+            base, asked_at = own["extends"], place_of(("extends",), of_own)
         fixed = {"max_samples": comparison.samples, "plateau": {"enabled": False}}
         return [
-            *(self._layers(str(base), self._place(*asked_at, "extends")) if base else []),
+            *(self._layers(str(base), asked_at) if base else []),
             # Every seed answers the same tasks, whichever seeds are listed.
             ({"evaluation": {"seed": 0}}, {}),
-            (shared, self._origins(*at, "shared")),
-            (own, self._origins(*at, "arms", arm)),
+            (shared, of_shared),
+            (own, of_own),
             (fixed, {("max_samples",): self._place(*at, "samples")}),
         ]
+
+    def _origins_in_grid(self, name: str, own: dict[str, Any]) -> Origins:
+        """A dotted key's line stands for each section on the way to it, and for all that its values hold."""
+        origins: Origins = {}
+        for keys, place in self._origins("comparisons", name, "grid").items() if own else ():
+            if keys:
+                path = tuple(keys[0].split("."))
+                # The second of the keys is a value's index.
+                origins.setdefault((*path, *keys[2:]), place)
+                origins = {path[:length]: place for length in range(1, len(path))} | origins
+        return origins
 
 
 def _warn_of_dropped_keys(config: Pipeline, stated: dict[str, Any]) -> None:

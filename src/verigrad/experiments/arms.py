@@ -1,4 +1,7 @@
-"""A comparison's runs: plan one for each arm and seed, run those that are not finished, and gather their results."""
+"""A comparison's runs: plan one for each arm and seed, run those that are not finished, and gather their results.
+
+With a grid, a search first chooses one arm, which is then compared with the unchanged pipeline like any other.
+"""
 
 import contextlib
 import contextvars
@@ -7,15 +10,18 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, Protocol
 
+from verigrad.config.comparison import UNCHANGED
 from verigrad.config.schema import Pipeline
 from verigrad.config.text_settings import VerifierEntry
 from verigrad.envs.rewards.judge import Judge
 from verigrad.envs.rewards.listing import verifiers_of
+from verigrad.experiments.halving import Standings, halve, score_file, stops_of
 from verigrad.experiments.plans import continuing, require_text, resolve_plan, variant_folder
 from verigrad.experiments.workspace import Workspace
 from verigrad.loop.plan import Plan, flatten
@@ -23,7 +29,7 @@ from verigrad.loop.resuming import split_for
 from verigrad.loop.summary import read_curves
 from verigrad.report.comparison_view import ComparisonView, FinishedRun
 from verigrad.report.view import Results
-from verigrad.store.files import read_json, replacing
+from verigrad.store.files import DamagedError, read_json, replacing
 from verigrad.store.integrity import is_whole
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.side_inputs import changed_inputs
@@ -33,6 +39,7 @@ from verigrad.util.errors import InputError, RunError
 from verigrad.util.intervals import SIGNIFICANCE
 from verigrad.util.paths import shown
 from verigrad.util.processes import ChildProcess
+from verigrad.util.redaction import hide
 
 logger = logging.getLogger(__name__)
 
@@ -61,9 +68,16 @@ class ArmRun:
     # Its name is COMPARISON/ARM, which `verigrad run` takes too.
     plan: Plan
     folder: RunFolder
+    # In a search, the samples after which it pauses and is scored on validation.
+    stop: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.plan.name}, seed {self.seed}"
+        return f"{self.plan.name}, seed {self.seed}" + (f", to {self.stop:,} samples" if self.stop else "")
+
+    @property
+    def name(self) -> str:
+        """What the train flow is given as its pipeline."""
+        return f"{self.plan.name}@{self.stop}" if self.stop else self.plan.name
 
     @property
     def overrides(self) -> list[str]:
@@ -72,6 +86,11 @@ class ArmRun:
     @property
     def is_finished(self) -> bool:
         folder = self.folder
+        if self.stop:
+            # A damaged score is made again.
+            with contextlib.suppress(DamagedError):
+                return "score" in read_json(score_file(folder, self.stop)) and not changed_inputs(folder)
+            return False
         if not folder.report.exists() or not is_whole(folder) or changed_inputs(folder):
             return False
         # One that other verifiers judged keeps its rounds, and is scored again.
@@ -99,10 +118,15 @@ class Arms:
         self.workspace, self.name = workspace, name
         self.declared = workspace.pipelines.comparison(name)
         self.reports = shown(workspace.root / "reports" / name)
-        self.runs = [self._resolve(arm, seed) for seed in self.declared.seeds for arm in self.declared.arms]
-        for run in self.runs:
+        # Until a search has ended, the unchanged pipeline is the only arm that is known to be compared.
+        arms = [UNCHANGED] if self.declared.grid else list(self.declared.arms)
+        searched = list(self.declared.combinations) if self.declared.grid else []
+        self.runs = [self._resolve(arm, seed) for seed in self.declared.seeds for arm in arms]
+        self._trials = [self._resolve(arm, seed) for seed in self.declared.search_seeds for arm in searched]
+        self._standings: Standings | None = None
+        for run in (*self.runs, *self._trials):
             self._refuse_mixed_defaults(run)
-        for run in self.runs[: len(self.declared.arms)]:
+        for run in (*self.runs[: len(arms)], *self._trials[: len(searched)]):
             self._refuse_unfair(run)
 
     @property
@@ -118,7 +142,7 @@ class Arms:
 
     def _refuse_mixed_defaults(self, older: ArmRun) -> None:
         """Raise if a stored run keeps an old default where another run takes today's."""
-        for run in self.runs if older.plan.newer_defaults else ():
+        for run in (*self.runs, *self._trials) if older.plan.newer_defaults else ():
             settings = flatten(run.plan.identity("holdout")) | flatten(run.plan.identity("train"))
             for key, default in older.plan.newer_defaults.items():
                 if key in settings and settings[key] == default and key not in run.plan.stated:
@@ -145,6 +169,8 @@ class Arms:
         if isinstance(config, TextPipeline) and not _judge_alike(config, require_text(first.plan.config, first.arm)):
             cause = f"reward.verifiers differs between the arms {first.arm} and {run.arm} in what says that an answer"
             refuse(("reward", "verifiers"), f"{cause} is right. Set it under 'shared'")
+        if self.declared.grid and config.score != first.plan.config.score:
+            refuse(("algorithm",), f"a search needs one score, and only one of {first.arm} and {run.arm} is attacked")
         if config.evaluation.size < 2:
             refuse(("evaluation", "size"), "evaluation.size: an interval needs two tasks or more")
         if config.evaluation.seed is None:
@@ -163,10 +189,49 @@ class Arms:
             refuse(("max_samples",), f"samples: {cause}, which is {_DRAWS[config.kind]}")
 
     def run(self, start: Callable[[ArmRun], Started], jobs: int) -> None:
-        """Run those that are not finished, `jobs` at a time. One that fails does not hold up the others."""
+        """Search if there is a grid, and then run the arms with every seed."""
         self.refuse_other_holdouts()
-        waiting = [run for run in self.runs if not run.is_finished]
-        logger.info("%d of %d runs are finished already.", len(self.runs) - len(waiting), len(self.runs))
+        if self.declared.grid:
+            self._search(start, jobs)
+        # A winner that is the unchanged pipeline shares its runs.
+        self._run_all(list({run.folder.path: run for run in self.runs}.values()), start, jobs)
+
+    def _search(self, start: Callable[[ArmRun], Started], jobs: int) -> None:
+        """Choose the winner, and add its runs. Every decision follows from stored scores, so a resume repeats it."""
+
+        def score(arms: Sequence[str], stop: int) -> dict[str, float | None]:
+            logger.info("Searching among %d arms, up to %s samples.", len(arms), f"{stop:,}")
+            trials = [replace(run, stop=stop) for run in self._trials if run.arm in arms]
+            self._run_all(trials, start, jobs)
+            means = {}
+            for arm in arms:
+                by_seed = [read_json(score_file(run.folder, stop))["score"] for run in trials if run.arm == arm]
+                # Rounded, so that equal counts of right answers are a tie.
+                means[arm] = None if None in by_seed else round(fmean(by_seed), 12)
+                logger.info("%s: %s", arm, "diverged" if None in by_seed else self.view.score_cell(fmean(by_seed)))
+            return means
+
+        self._standings = halve(list(self.declared.combinations), self._stops, score)
+        if not self._standings.ranked:
+            raise RunError(f"{self.name}: every arm of the grid has diverged. Try lower learning rates.")
+        winner = self._standings.ranked[0]
+        logger.info("The search chose %s. It is now run beside the unchanged pipeline, on fresh seeds.", winner)
+        references = [run for run in self.runs if run.arm == UNCHANGED]
+        self.runs = []
+        for unchanged in references:
+            own = self._resolve(winner, unchanged.seed)
+            is_same = own.plan.variant == unchanged.plan.variant
+            self.runs += [unchanged, replace(unchanged, arm=winner) if is_same else own]
+
+    @property
+    def _stops(self) -> list[int]:
+        draws = {run.arm: run.plan.config.samples_a_draw for run in self._trials}
+        return stops_of(self.declared.samples, list(draws.values()), self.declared.halvings)
+
+    def _run_all(self, runs: Sequence[ArmRun], start: Callable[[ArmRun], Started], jobs: int) -> None:
+        """Run those that are not finished, `jobs` at a time. One that fails does not hold up the others."""
+        waiting = [run for run in runs if not run.is_finished]
+        logger.info("%d of %d runs are finished already.", len(runs) - len(waiting), len(runs))
         statuses: dict[str, Future[int]] = {}
         running: set[Future[int]] = set()
         # The threads only wait. Runs are started and stopped in this one, which is where Ctrl-C lands.
@@ -189,7 +254,7 @@ class Arms:
         if failed:
             error = InputError if set(failed.values()) == {_BAD_INPUT} else RunError
             raise error(f"These runs failed, and the same command tries them again: {'; '.join(failed)}.")
-        for run in self.runs:
+        for run in runs:
             if not run.is_finished:
                 raise RunError(
                     f"{run} ended, but {run.folder.path} does not hold it. Workers must share this workspace's folder, "
@@ -198,7 +263,7 @@ class Arms:
 
     def results(self) -> Results:
         """Everything that the reports show. It is stored as full_results.json."""
-        by_arm: dict[str, list[FinishedRun]] = {arm: [] for arm in self.declared.arms}
+        by_arm: dict[str, list[FinishedRun]] = {run.arm: [] for run in self.runs}
         for run in self.runs:
             by_arm[run.arm].append(FinishedRun(run.plan.config, run.folder, read_curves(run.folder, run.plan.kind)))
         found = self.view.gather(self.name, by_arm)
@@ -213,14 +278,36 @@ class Arms:
                 name: used for name, used in first.items() if all(other.get(name) == used for other in others)
             },
             **found,
+            **({"search": self._describe_search(self._standings, found)} if self._standings else {}),
+        }
+
+    def _describe_search(self, standings: Standings, found: Results) -> Results:
+        stops, combinations = self._stops, self.declared.combinations
+        arms = {}
+        for arm in dict.fromkeys([*standings.ranked, *combinations]):
+            arms[arm] = {
+                "keys": hide(combinations[arm]),
+                "scores": [standings.scores[arm].get(stop) for stop in stops],
+                "last_stop": max(standings.scores[arm]),
+                "diverged": arm not in standings.ranked,
+                "folders": [run.folder.path.as_posix() for run in self._trials if run.arm == arm],
+            }
+        return {
+            "seeds": self.declared.search_seeds,
+            "stops": stops,
+            "arms": arms,
+            "winner": standings.ranked[0],
+            "is_unchanged": self.runs[0].folder is self.runs[1].folder,
+            "holdout": {name: arm["mean"][self.view.scores[1]] for name, arm in found["arms"].items()},
         }
 
     def refuse_other_holdouts(self) -> None:
         """Raise unless all runs have one hold-out. After a change of code, a new run may draw another."""
-        runs = [run for run in self.runs if run.folder.finished_rounds()]
+        planned = [*self.runs, *self._trials]
+        runs = [run for run in planned if run.folder.finished_rounds()]
         if not runs:
             return
-        runs += [run for run in self.runs if not run.folder.finished_rounds()][:1]
+        runs += [run for run in planned if not run.folder.finished_rounds()][:1]
         holdouts = [[task["id"] for task in run.split("holdout")] for run in runs]
         run = next((run for run, own in zip(runs, holdouts, strict=True) if own != holdouts[-1]), None)
         if run:
@@ -232,7 +319,7 @@ class Arms:
     def _share_baseline(self, run: ArmRun) -> None:
         """Copy the baseline of another run that has scored the same untrained model on the same tasks."""
         wanted = run.plan.concern("holdout")
-        for other in self.runs if not run.folder.baseline.exists() else ():
+        for other in self.runs if not (run.stop or run.folder.baseline.exists()) else ():
             # The other run may be writing, or damaged. Scoring again is always safe.
             with contextlib.suppress(InputError, OSError):
                 if read_json(other.folder.plan("holdout")) == wanted and other.folder.baseline.exists():
@@ -251,11 +338,12 @@ def start_subprocess(run: ArmRun, jobs: int, environment: Mapping[str, str] | No
 
     `environment` names a Prefect server. Without one, the stages are called directly.
     """
-    arguments = ["run", run.plan.name, "--set", *run.overrides, "--out", str(run.folder.path)]
+    command = ["verigrad.cli.trial", "trial"] if run.stop else ["verigrad", "run"]
+    arguments = [*command, run.name, "--set", *run.overrides, "--out", str(run.folder.path)]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = {"OMP_NUM_THREADS": str(max(1, cores // jobs))} if jobs > 1 else {}
     return ChildProcess(
-        [sys.executable, "-P", "-m", "verigrad", *arguments, *([] if environment else ["--no-prefect"])],
+        [sys.executable, "-P", "-m", *arguments, *([] if environment else ["--no-prefect"])],
         env={**threads, **os.environ, **(environment or {})},
         stdout=subprocess.DEVNULL,
     )

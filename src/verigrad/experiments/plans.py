@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from verigrad.config.comparison import UNCHANGED
 from verigrad.config.credentials import pin_options
 from verigrad.config.pipelines_file import PipelinesFile
 from verigrad.config.schema import Pipeline
-from verigrad.config.values import as_stored
+from verigrad.config.values import as_stored, is_stated, with_default
 from verigrad.control.kind import ControlKind
 from verigrad.control.settings import ControlPipeline
 from verigrad.experiments.migration import migrate
@@ -49,14 +50,34 @@ def resolve_plan(pipelines: PipelinesFile, name: str, overrides: Sequence[str] =
     """Make the plan of a pipeline or an arm in pipelines.yaml."""
     config = pipelines.resolve(name, overrides)
     with pipelines.placing(name, overrides):
-        return fitted(make_plan(name, config), _fixed_sections(pipelines, name))
+        plan = fitted(make_plan(name, config), _fixed_sections(pipelines, name))
+    outer, _, arm = name.partition("/")
+    if name in pipelines.names or arm == UNCHANGED or not pipelines.comparison(outer).grid:
+        return plan
+    return _scored_like(resolve_plan(pipelines, f"{outer}/{UNCHANGED}", overrides), plan)
+
+
+def _scored_like(unchanged: Plan, plan: Plan) -> Plan:
+    """A grid's arm with the sizes of evaluation that were fitted for the unchanged pipeline."""
+    config, reasons = plan.config, dict(plan.fitted)
+    for key, reason in unchanged.fitted.items():
+        path = key.split(".")
+        if path[0] == "evaluation" and not is_stated(config, path):
+            config = with_default(config, path, getattr(unchanged.config.evaluation, path[1]))
+            reasons[key] = reason
+    return replace(plan, kind=kind_of(config), fitted=reasons)
 
 
 def _fixed_sections(pipelines: PipelinesFile, name: str) -> tuple[str, ...]:
     """The arms of a comparison are scored alike. Where one names its algorithm, the others have the plain default."""
     if name in pipelines.names:
         return ()
-    arms = pipelines.comparison(name.partition("/")[0]).arms.values()
+    outer, _, own = name.partition("/")
+    comparison = pipelines.comparison(outer)
+    if comparison.grid:
+        # The winner's keys will be pasted into the pipeline, so an arm is fitted as that would be.
+        return () if own == UNCHANGED else ("evaluation",)
+    arms = comparison.arms.values()
     compares_algorithms = any({"algorithm", "phases", "extends"} & set(arm or ()) for arm in arms)
     return ("evaluation", "algorithm", "training") if compares_algorithms else ("evaluation",)
 

@@ -195,7 +195,7 @@ class WorkerRun:
     """A comparison's run, handed to whatever serves the deployments."""
 
     def __init__(self, run: ArmRun) -> None:
-        parameters = {"pipeline": run.plan.name, "overrides": run.overrides, "out": str(run.folder.path)}
+        parameters = {"pipeline": run.name, "overrides": run.overrides, "out": str(run.folder.path)}
         try:
             submitted: Any = run_deployment(f"train/{ARMS_DEPLOYMENT}", parameters=parameters, timeout=0)
         except ObjectNotFound as error:

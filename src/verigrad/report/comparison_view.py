@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import ClassVar, NamedTuple
 
 from verigrad.config.schema import Pipeline
+from verigrad.report import search_view
 from verigrad.report.view import ComparisonPlot, Results, Rows, Summary, escape, table
 from verigrad.store.files import read_json, refuse_foreign_report, replacing, write_csv, write_json, write_text
 from verigrad.store.parquet import read_table, read_whole_table
@@ -38,7 +39,7 @@ ByArm = Mapping[str, Sequence[FinishedRun]]
 
 
 class ComparisonView(ABC):
-    # The keys of `run_scores` that are averaged over the seeds.
+    # The keys of `run_scores` that are averaged over the seeds. The main one leads, before and after training.
     scores: Sequence[str]
     # Columns of the metrics: those averaged over the last rounds, by figure; those summed; and those kept whole.
     final_means: ClassVar[Mapping[str, str]]
@@ -77,6 +78,9 @@ class ComparisonView(ABC):
 
     @abstractmethod
     def plots(self, results: Results) -> list[ComparisonPlot]: ...
+
+    def score_cell(self, score: float) -> str:
+        return f"{score:,.1f}"
 
     def further_scores(self, results: Results, arm: str) -> dict[str, list[float]]:
         """More columns of comparison_table.csv, each with a value for every seed."""
@@ -162,6 +166,10 @@ def who_wins(differences: Sequence[Results]) -> str:
     return " ".join([*sentences, "" if is_complete else "Between any other two there is no clear difference."]).strip()
 
 
+def conclusion(view: ComparisonView, results: Results) -> str:
+    return search_view.verdict(results) if "search" in results else view.conclusion(results)
+
+
 def confidence(intervals: int) -> str:
     held = {1: "hold", 2: "both hold at once"}.get(intervals, f"all {intervals} hold at once")
     return f"{held} with 95% confidence"
@@ -184,8 +192,15 @@ def write_comparison(view: ComparisonView, results: Results, out: Path) -> list[
 def print_comparison(view: ComparisonView, out: Path) -> None:
     results = read_json(out / _RESULTS)
     console = results_console()
+    lines = list(remarks(view, results))
+    if search := results.get("search"):
+        console.print("The search's validation scores, by samples:")
+        console.print(plain_table(search_view.arm_rows(search, view.score_cell)))
+        console.print("\nThe hold-out, with fresh seeds:")
+        lines += ["\nThe winner's keys:\n", *search_view.keys_to_paste(search).splitlines(), ""]
+        lines += search_view.scores_of_winner(results, view.score_cell)
     console.print(plain_table(view.score_rows(results)), plain_table(view.difference_rows(results)))
-    for line in (*remarks(view, results), view.conclusion(results)):
+    for line in (*lines, conclusion(view, results)):
         console.print(line, soft_wrap=True)
     console.print(f"\nReport: {(out / _REPORT).resolve()}", soft_wrap=True)
 
@@ -223,7 +238,8 @@ def as_markdown(
     noted = "\n".join(f"- {escape(remark)}" for remark in remarks(view, results))
     parts = [
         f"# Comparison: {escape(results['comparison'])}",
-        f"**{escape(view.conclusion(results))}**",
+        f"**{escape(conclusion(view, results))}**",
+        *(search_view.paragraphs(results, view.score_cell) if "search" in results else []),
         *view.paragraphs(results),
         *(["## Remarks", noted] if noted else []),
         "## Plots",

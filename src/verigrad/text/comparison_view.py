@@ -66,6 +66,9 @@ class TextComparisonView(ComparisonView):
             "by_family": {family: scores["accuracy"] for family, scores in summary["final"]["by_family"].items()},
         }
 
+    def score_cell(self, score: float) -> str:
+        return percent(score)
+
     def further_scores(self, results: Results, arm: str) -> dict[str, list[float]]:
         return {f"accuracy_{name}": found["arms"][arm]["by_seed"] for name, found in results["perturbations"].items()}
 
