@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
+from served import serving
 from tiny import BY_LENGTH, ROOT, Killed, assert_refused, command, files_of, has_an_e, make_job, tiny_settings
 
 from verigrad.config.comparison import Comparison
@@ -277,3 +278,14 @@ def test_a_search_in_processes(declare, model_folder, tmp_path, options):
     search = read_json(Path("reports/all/full_results.json"))["search"]
     assert [(arm["last_stop"], arm["diverged"]) for arm in search["arms"].values()] == [(32, False)] * 2 + [(16, True)]
     assert not list(Path("data/comparisons").glob("*/*/seed-1000-*/holdout"))
+
+
+@pytest.mark.slow
+def test_workers_take_a_searchs_runs(declare, model_folder, tmp_path):
+    assert command("init", tmp_path).returncode == 0
+    declare(tiny_settings(model_folder, **BY_LENGTH), samples=16, grid={RATE: [0.01, 1e30]})
+    with serving(tmp_path) as served:
+        assert "It found nothing better" in served.command("compare", "all", "--workers", program="verigrad")
+        names = {run["name"] for run in served.runs_of("(arms)") if run["state"]["type"] == "COMPLETED"}
+    searched = {f"all/learning_rate-{rate}@16 seed=1000" for rate in ("0.01", "1e30")}
+    assert names == {*searched, "all/unchanged seed=0", "all/unchanged seed=1"}

@@ -53,6 +53,11 @@ def pairs(option: str, given: Sequence[str]) -> dict[str, str]:
     return {name.strip(): value for name, _, value in (text.partition("=") for text in given)}
 
 
+def option_values(given: Sequence[str]) -> dict[str, Any]:
+    """Each `--option NAME=VALUE`, whose value is JSON or else text."""
+    return {name: _option_value(text) for name, text in pairs("--option", given).items()}
+
+
 def entry_from_options(kind: type[Entry], **values: Any) -> Entry:
     """Turn a command's options into the entry that pipelines.yaml would hold."""
     try:
@@ -112,7 +117,7 @@ def print_verdicts(
     mapping, reward = pairs("--column", columns), entry_from_options(Reward, timeout=timeout)
     completion = mapping.pop("completion", "completion")
     entry_from_options(SourceEntry, name="rows", columns=mapping)
-    settings = {name: _option_value(text) for name, text in pairs("--option", options).items()}
+    settings = option_values(options)
     if settings and len(verifiers) > 1:
         raise InputError("--option: with several verifiers, give each its own, as in '{name: regex, options: {...}}'.")
     entries = [_entry(text, settings) for text in verifiers]

@@ -33,7 +33,7 @@ from verigrad.config.values import (
     holding,
     name_alone,
 )
-from verigrad.problems import FAMILIES
+from verigrad.problems import FAMILIES, gym
 from verigrad.problems.family import LEVELS
 from verigrad.problems.verifiers import BUILT_IN
 from verigrad.problems.verifiers.cells import RowError, as_passage, follow, plain_name
@@ -298,6 +298,7 @@ class SourceEntry(Section):
     subset: Text | None = None
     encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
     verifiers: Verifiers | None = None
+    options: dict[str, JsonValue] = {}
 
     @property
     def label(self) -> str:
@@ -315,7 +316,11 @@ class SourceEntry(Section):
 
     @property
     def is_generated(self) -> bool:
-        return self.name in FAMILIES or names_function(self.name)
+        return self.name in FAMILIES or self.is_reasoning_gym or names_function(self.name)
+
+    @property
+    def is_reasoning_gym(self) -> bool:
+        return self.name.startswith(gym.PREFIX)
 
     @property
     def is_environment(self) -> bool:
@@ -326,6 +331,10 @@ class SourceEntry(Section):
         for key in ("holdout", "subset", "encoding", "holdout_share", "validation_share"):
             if self.is_generated and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"'{self.name}' generates its tasks, so it takes no {key}")
+        if self.options and not self.is_reasoning_gym:
+            raise ValueError(f"only a source that begins with '{gym.PREFIX}' takes options")
+        if self.columns and self.is_reasoning_gym:
+            raise ValueError(f"'{self.name}' takes no columns")
         if self.holdout_share + self.validation_share >= 1:
             raise ValueError("holdout_share and validation_share leave nothing to train on")
         return self

@@ -10,9 +10,11 @@ from verigrad.config.text_settings import Episodes, SourceEntry
 from verigrad.envs.rewards.verifier_process import pin_verifier
 from verigrad.envs.sources.benchmarks import benchmark_files
 from verigrad.envs.sources.given import pin_rollouts, read_pairs
+from verigrad.envs.sources.gym import GymSource
 from verigrad.envs.sources.locate import Snapshot, locate, locate_in, pin_files
 from verigrad.loop.kind import Inputs
 from verigrad.model.pinning import pin_adapter, pin_model
+from verigrad.problems.gym.generators import installed_version
 from verigrad.store.files import read_json
 from verigrad.store.integrity import check_adapter
 from verigrad.store.run_folder import LINEAGE
@@ -44,6 +46,10 @@ def _pin_source(config: TextPipeline, section: str, source: SourceEntry, inputs:
     with pinning(section, "sources"):
         if names_function(source.name):
             inputs["tasks"][str(file_of(source.name))] = pin_code(source.name)
+        elif source.is_reasoning_gym:
+            # Refuses a name or an option, while its line is known.
+            GymSource(source)
+            inputs["tasks"]["the version of reasoning-gym"] = installed_version()
         elif not source.is_generated:
             for path, subset in source.locations:
                 files = locate_in(config.tasks.snapshot, path, subset)

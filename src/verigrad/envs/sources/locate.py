@@ -11,7 +11,7 @@ import numpy as np
 
 from verigrad.envs.formats.any_file import SUFFIXES
 from verigrad.envs.formats.limits import checked_size
-from verigrad.problems import FAMILIES
+from verigrad.problems import FAMILIES, gym
 from verigrad.store.files import read_json
 from verigrad.util.errors import InputError, nearest
 from verigrad.util.hashing import digest, hash_file
@@ -53,6 +53,8 @@ def _download(name: str) -> Path:
         hint = f" Did you mean '{nearest(name, FAMILIES)}'?" if name.isalpha() else ""
         if name.endswith(".py"):
             hint = f" Name its function too, as in {name}:generate."
+        elif re.match("reasoning.?gym", name, re.IGNORECASE):
+            hint = f" A generator is named as in {gym.PREFIX}basic_arithmetic."
         raise InputError(f"{name}: there is no such file, folder or task family.{hint}")
 
     from huggingface_hub import snapshot_download

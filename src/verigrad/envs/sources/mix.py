@@ -17,6 +17,7 @@ from verigrad.envs.episodes.environment_tasks import EnvironmentSource, Resetter
 from verigrad.envs.episodes.host import About
 from verigrad.envs.sources.code_rows import row_tests
 from verigrad.envs.sources.columns import how_to_map
+from verigrad.envs.sources.gym import GymSource
 from verigrad.envs.sources.locate import DataFile, Snapshot, locate_in, pin_files, read_keys
 from verigrad.envs.sources.row_reader import RowReader, content_key, for_table, whole_prompt
 from verigrad.envs.sources.task_file import LEFT_OUT, TaskFile, leave_out_repeats
@@ -244,9 +245,11 @@ def _refuse_unfit(file: TaskFile, verifiers: Sequence[VerifierEntry], config: Te
 
 
 def generated_source(entry: SourceEntry, *, steps: bool, shown: Sequence[str] = ()) -> Source:
-    """A built-in family, a user's function, or a text environment."""
+    """A built-in family, a generator of reasoning-gym's, a user's function, or a text environment."""
     if entry.is_environment:
         return EnvironmentSource(entry.name, Resetter.for_source(entry))
+    if entry.is_reasoning_gym:
+        return GymSource(entry)
     if entry.name not in FAMILIES:
         return Generator(entry.name, entry.columns, shown)
     # Partial credit changes rewards, and no task.
@@ -333,7 +336,9 @@ def _as_asked(config: TextSettings) -> TextSettings:
     retention = config.retention
     own_verifier = {"verifiers": [VerifierEntry(name="auto")]}
     entries = [
-        entry.model_copy(update=own_verifier) if entry.name in FAMILIES and not entry.verifiers else entry
+        entry.model_copy(update=own_verifier)
+        if (entry.name in FAMILIES or entry.is_reasoning_gym) and not entry.verifiers
+        else entry
         for entry in retention.sources
     ]
     limits = retention.model_dump(include={"max_new_tokens", "stop"}, exclude_none=True)

@@ -18,6 +18,7 @@ BUILT_IN = {
     "json": "json_schema",
     "format": "tags",
     "code": "code.verifier",
+    "reasoning-gym": "gym",
 }
 NEED_AN_ANSWER = ("auto", "exact", "choice", "math")
 # These take linear time. Any other runs in a process that can be stopped.

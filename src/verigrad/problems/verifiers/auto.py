@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from verigrad.problems import gym
 from verigrad.problems.verifiers import choice
 from verigrad.problems.verifiers.cells import with_columns
 from verigrad.problems.verifiers.code.task_tests import tests_of
@@ -47,6 +48,8 @@ class Auto:
             require_sandbox()
 
     def __call__(self, task: Task) -> str:
+        if isinstance(task.get(gym.COLUMN), dict):
+            return "reasoning-gym"
         if tests_of(task):
             return "code"
         reference = _reference(task)
