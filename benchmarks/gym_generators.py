@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from random import Random
 
 from verigrad.config.text_settings import SourceEntry
-from verigrad.envs.sources.gym import GymSource
+from verigrad.envs.sources.gym_source import GymSource
 from verigrad.problems.gym import PREFIX
 from verigrad.problems.gym.generators import REFUSED, registry
-from verigrad.problems.verifiers import gym
 from verigrad.problems.verifiers.cells import with_columns
+from verigrad.problems.verifiers.gym_answer import verify
 from verigrad.types import Task
 from verigrad.util.hashing import digest
 
@@ -49,10 +49,10 @@ def faults_of(tasks: Sequence[Task]) -> Counter[str]:
     faults = Counter[str]()
     for task in map(with_columns, tasks):
         for form in ("{}", "The answer is {}", "Let me see.\n<answer>\n{}\n</answer>") if task["answer"] else ():
-            faults["reference fails"] += not gym.verify(task, form.format(task["answer"])).correct
+            faults["reference fails"] += not verify(task, form.format(task["answer"])).correct
         other = next((each["answer"] for each in tasks if each["answer"] != task["answer"]), "")
         for kind, text in wrong_answers(task, other).items():
-            faults[f"{kind} passes"] += gym.verify(task, text).correct
+            faults[f"{kind} passes"] += verify(task, text).correct
     return +faults
 
 

@@ -11,12 +11,12 @@ import pytest
 from tiny import BY_LENGTH, assert_refused, files_of, tiny_settings, write_pipelines
 
 from verigrad.config.text_settings import SourceEntry
-from verigrad.envs.sources.gym import GymSource
+from verigrad.envs.sources.gym_source import GymSource
 from verigrad.problems.gym.arithmetic import reaches
 from verigrad.problems.gym.generators import REFUSED, Generator, generator, registry
 from verigrad.problems.task_source import OutOfTasksError, TaskSource
 from verigrad.problems.verifiers.cells import with_columns
-from verigrad.problems.verifiers.gym import OUR_SCORER, OWN_SCORER, verify
+from verigrad.problems.verifiers.gym_answer import OUR_SCORER, OWN_SCORER, verify
 from verigrad.types import SPLITS
 
 pytest.importorskip("reasoning_gym")

@@ -338,7 +338,7 @@ def start_subprocess(run: ArmRun, jobs: int, environment: Mapping[str, str] | No
 
     `environment` names a Prefect server. Without one, the stages are called directly.
     """
-    command = ["verigrad.cli.trial", "trial"] if run.stop else ["verigrad", "run"]
+    command = ["verigrad.cli.search_run", "trial"] if run.stop else ["verigrad", "run"]
     arguments = [*command, run.name, "--set", *run.overrides, "--out", str(run.folder.path)]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = {"OMP_NUM_THREADS": str(max(1, cores // jobs))} if jobs > 1 else {}

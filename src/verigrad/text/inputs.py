@@ -10,7 +10,7 @@ from verigrad.config.text_settings import Episodes, SourceEntry
 from verigrad.envs.rewards.verifier_process import pin_verifier
 from verigrad.envs.sources.benchmarks import benchmark_files
 from verigrad.envs.sources.given import pin_rollouts, read_pairs
-from verigrad.envs.sources.gym import GymSource
+from verigrad.envs.sources.gym_source import GymSource
 from verigrad.envs.sources.locate import Snapshot, locate, locate_in, pin_files
 from verigrad.loop.kind import Inputs
 from verigrad.model.pinning import pin_adapter, pin_model

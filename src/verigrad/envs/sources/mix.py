@@ -17,7 +17,7 @@ from verigrad.envs.episodes.environment_tasks import EnvironmentSource, Resetter
 from verigrad.envs.episodes.host import About
 from verigrad.envs.sources.code_rows import row_tests
 from verigrad.envs.sources.columns import how_to_map
-from verigrad.envs.sources.gym import GymSource
+from verigrad.envs.sources.gym_source import GymSource
 from verigrad.envs.sources.locate import DataFile, Snapshot, locate_in, pin_files, read_keys
 from verigrad.envs.sources.row_reader import RowReader, content_key, for_table, whole_prompt
 from verigrad.envs.sources.task_file import LEFT_OUT, TaskFile, leave_out_repeats

@@ -18,7 +18,7 @@ BUILT_IN = {
     "json": "json_schema",
     "format": "tags",
     "code": "code.verifier",
-    "reasoning-gym": "gym",
+    "reasoning-gym": "gym_answer",
 }
 NEED_AN_ANSWER = ("auto", "exact", "choice", "math")
 # These take linear time. Any other runs in a process that can be stopped.
