@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from environments import control_settings
 from ruamel.yaml import YAML
 from served import serving
 from tiny import BY_LENGTH, ROOT, Killed, assert_refused, command, files_of, has_an_e, make_job, tiny_settings
@@ -130,6 +131,10 @@ def test_a_run_that_paused_ends_on_the_bytes_of_one_that_did_not(model_folder, t
     assert files_of(paused.folder.path) == found
 
 
+def kill(*_, **__):
+    raise Killed
+
+
 def test_a_search_chooses_on_validation_and_tests_the_winner_on_fresh_seeds(
     declare, started, cli, model_folder, monkeypatch
 ):
@@ -138,9 +143,11 @@ def test_a_search_chooses_on_validation_and_tests_the_winner_on_fresh_seeds(
     declare(tiny_settings(model_folder, evaluation={"size": 40, "validation_size": 24}, **changes), samples=1024)
     slowest, winner, diverging, slow = (f"learning_rate-{rate}" for rate in ("1e-09", "0.03", "1e30", "1e-08"))
 
-    with monkeypatch.context() as patch, pytest.raises(Killed):  # noqa: PT012
-        patch.setattr("verigrad.experiments.trial.write_summary", _kill)
-        cli("compare", "all", "--no-prefect")
+    # After the first arm's last round, and before its score is stored.
+    with monkeypatch.context() as patch:
+        patch.setattr("verigrad.experiments.trial.write_summary", kill)
+        with pytest.raises(Killed):
+            cli("compare", "all", "--no-prefect")
     started.clear()
     result = cli("compare", "all", "--no-prefect")
     assert result.returncode == 0, result.stderr
@@ -169,15 +176,19 @@ def test_a_search_chooses_on_validation_and_tests_the_winner_on_fresh_seeds(
     assert not started
 
 
-def _kill(*_, **__):
-    raise Killed
-
-
 def test_a_winner_that_is_the_unchanged_pipeline_is_run_once_and_called_so(declare, started, cli):
     declare(samples=16, grid={RATE: [0.01, 1e30]})
     result = cli("compare", "all", "--no-prefect")
     assert "which is the unchanged pipeline. It found nothing better." in result.stdout
     assert [seed for _, seed, stop in started if not stop] == [0, 1]
+
+
+def test_a_control_pipeline_is_searched_by_its_returns(declare, started, cli):
+    declare(control_settings(), samples=48, grid={RATE: [1e-3, 0.03, 0.1]})
+    result = cli("compare", "all", "--no-prefect")
+    assert [stop for _, _, stop in started] == [24] * 3 + [48] * 2 + [None] * 4
+    results = read_json(Path("reports/all/full_results.json"))
+    assert f"Honest score: {results['arms'][results['search']['winner']]['mean']['clean']:,.1f} on" in result.stdout
 
 
 def test_a_search_in_which_all_diverge_says_so(declare, started, cli):
