@@ -7,7 +7,7 @@ from verigrad.util.errors import InputError, RunError
 if TYPE_CHECKING:
     from verigrad.api import Run, run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "Run", "RunError", "__version__", "run"]
 
 
