@@ -120,7 +120,7 @@ def compare(
     workers: Annotated[bool, typer.Option("--workers", help="Hand the runs to Prefect's workers.")] = False,
     no_prefect: NoPrefect = False,
 ) -> None:
-    """Run a comparison's arms and seeds, and write its report. Finished runs are kept."""
+    """Run a comparison's arms or search its grid, and write its report. Finished runs are kept."""
     from verigrad.experiments.arms import Arms, start_subprocess
     from verigrad.experiments.workspace import Workspace
     from verigrad.report.comparison_view import print_comparison, write_comparison
@@ -300,7 +300,9 @@ def export(
 
 @app.command()
 def tasks(
-    source: Annotated[str, typer.Argument(help="A task family, a file, a data set, or file.py:function.")],
+    source: Annotated[
+        str, typer.Argument(help="A family, a file, a data set, file.py:function or reasoning-gym:NAME.")
+    ],
     count: Annotated[
         int | None, typer.Option(min=0, max=10**9, metavar="N", help="By default, all of a file, or else 10.")
     ] = None,
@@ -310,14 +312,18 @@ def tasks(
     columns: Columns = None,
     subset: Annotated[str | None, typer.Option(metavar="NAME", help="A sheet, or a data set's configuration.")] = None,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="A text file's. By default, detected.")] = None,
+    options: Annotated[
+        list[str] | None, typer.Option("--option", metavar="NAME=VALUE", help="reasoning-gym's. May be repeated.")
+    ] = None,
     steps: Steps = False,
 ) -> None:
     """Print tasks as JSON Lines, as they are understood."""
-    from verigrad.cli.standalone import entry_from_options, pairs, print_tasks
+    from verigrad.cli.standalone import entry_from_options, option_values, pairs, print_tasks
     from verigrad.config.text_settings import SourceEntry
 
     mapping = pairs("--column", columns or [])
-    entry = entry_from_options(SourceEntry, name=source, columns=mapping, subset=subset, encoding=encoding)
+    keys = {"columns": mapping, "subset": subset, "encoding": encoding, "options": option_values(options or [])}
+    entry = entry_from_options(SourceEntry, name=source, **keys)
     print_tasks(entry, count, difficulty, split, seed, steps=steps)
 
 
