@@ -68,6 +68,17 @@ def test_failed_calls_are_counted_over_the_greedy_episodes_as_in_the_reports_tab
     assert finding.evidence.startswith("25% of the trained model's calls")
 
 
+@pytest.mark.parametrize(("right_after", "kind"), [(43, "guessing"), (70, "learning")])
+def test_a_gain_that_the_commonest_label_would_match_is_not_called_learning(right_after, kind):
+    def answers(count):
+        row = {"greedy": True, "status": "ok", "stop_reason": "end_token", "category": "general", "sample": 0}
+        return [row | {"task_id": str(n), "correct": n < count} for n in range(100)]
+
+    before, after, labels = answers(10), answers(right_after), ["yes"] * 42 + ["no"] * 33 + ["maybe"] * 25
+    run = diagnosis.Evidence([], {0: before, 5: after}, before, after, [], "rounds", 3, references=labels)
+    assert [finding.kind for finding in diagnosis.diagnose(run)] == [kind]
+
+
 def test_too_easy(diagnose):
     assert diagnose(lambda task, text: right("", text)) == {"too_easy": True}
 

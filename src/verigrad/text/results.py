@@ -88,6 +88,8 @@ def results(
     first_well_formed = _first_well_formed(folder, sampled)
     algorithms = [phase.algorithm for phase in config.by_phase.values()]
     advantages_cancel = all(each.advantages_cancel for each in algorithms if not each.given)
+    holdout = read_table(folder.split("holdout"), "split").to_pylist()
+    is_from_files = not any(entry.is_generated for entry in config.tasks.entries)
     evidence = Evidence(
         sampled,
         group_by(validated, "round"),
@@ -98,8 +100,8 @@ def results(
         *retention,
         advantages_cancel,
         [Finding(**each) for each in training.get("last_checks", [])],
+        [task["answer"] for task in holdout] if is_from_files else (),
     )
-    holdout = read_table(folder.split("holdout"), "split").to_pylist()
     return {
         "baseline": score_split(baseline),
         **{name: {"round": rows[0]["round"], **score_split(rows)} for name, rows in policies.items()},

@@ -1,5 +1,6 @@
 """Say in words how a finished run went, with the evidence and what to change."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -32,6 +33,7 @@ BAD_CALLS_ADVICE = "Read them with `verigrad inspect`. Make the tools' docstring
 TURNS_ADVICE = "Raise episodes.max_turns, or show in episodes.examples how an episode ends."
 # Of the calls an episode that the model made before training.
 _FEW_CALLS_LEFT = 0.1
+_ROWS_OF_A_LABEL = 5
 _FORMAT_RISE, _CONTENT_RISE, _ENOUGH_WELL_FORMED = 0.15, 0.1, 20
 # Stricter than 0.05: a peak is the highest of several noisy scores, and answers to one task are not independent.
 _SIGNIFICANCE = 0.01
@@ -58,6 +60,8 @@ class Evidence:
     advantages_cancel: bool = False
     # What was measured with the last policy, because the tasks were too hard.
     last_checks: Sequence[Finding] = ()
+    # Of the hold-out, if it is all from files. The built-in families have their own measure of guessing.
+    references: Sequence[str] = ()
 
     @property
     def late(self) -> Sequence[Row]:
@@ -85,7 +89,7 @@ def diagnose(run: Evidence) -> list[Finding]:
     # Tasks that a run has unlearned are not too hard for it.
     signal = [finding for finding in _signal(run, gain) if not (fall and finding.kind == "too_hard")]
     found = [*_failures(run), *_forgetting(run), *fall, *signal, *_cut_off(run), *_format_only(run, gain)]
-    found += _episodes(run)
+    found += [*_no_better_than_guessing(run, gain), *_episodes(run)]
     alarms, notes = [each for each in found if each.alarm], [each for each in found if not each.alarm]
     return [*alarms, *_outcome(run, gain, {alarm.kind for alarm in alarms}), *notes, *_gradient(run, gain)]
 
@@ -251,6 +255,23 @@ def _format_only(run: Evidence, gain: Row | None) -> Iterator[Finding]:
         )
 
 
+def _no_better_than_guessing(run: Evidence, gain: Row | None) -> Iterator[Finding]:
+    """On labels, a model gains much by learning only which ones there are."""
+    counts = Counter(filter(None, run.references))
+    if not counts or gain is None or clear_direction(gain) <= 0:
+        return
+    (answer, count), final = counts.most_common(1)[0], accuracy(run.after)
+    share = count / len(run.references)
+    if count >= _ROWS_OF_A_LABEL and final["interval"][0] <= share:
+        yield Finding(
+            "guessing",
+            "The model has gained, but is not clearly better than guessing.",
+            f"It is right on {final['accuracy']:.0%} of the hold-out, and always answering {answer!r:.60} would "
+            f"be right on {share:.0%}. It may have learned only which answers are common.",
+            "Train for longer, try algorithm.name: sft, or use a larger model. More rows can show a smaller lead.",
+        )
+
+
 def _fall(run: Evidence) -> Iterator[Finding]:
     scores = {number: accuracy(answers)["accuracy"] or 0 for number, answers in run.validation.items()}
     peak, last = max(scores, key=lambda number: (scores[number], -number)), max(scores)
@@ -279,7 +300,8 @@ def _outcome(run: Evidence, gain: dict[str, Any] | None, alarms: set[str]) -> It
         return
     low, high = (f"{100 * end:+.0f}" for end in gain["interval"])
     evidence = f"Hold-out accuracy changed by {100 * gain['difference']:+.1f} points ({low} to {high})."
-    if clear_direction(gain) > 0 and not alarms & {"format_only", "peaked", "category_fell", "retention_fell"}:
+    doubts = {"format_only", "guessing", "peaked", "category_fell", "retention_fell"}
+    if clear_direction(gain) > 0 and not alarms & doubts:
         mastered = _mean(run.late, "accuracy") >= MASTERED
         advice = "It now gets nearly all training tasks right: use harder ones to go on." if mastered else ""
         yield Finding("learning", "The model is learning.", evidence, advice, alarm=False)
