@@ -96,13 +96,16 @@ def save_model(folder):
 
 
 def settings(model_folder, **changes):
-    """Every size is the default."""
+    """Every size is the plain default. The model was taught behind three examples."""
     return {
         "model": {"name": str(model_folder), "device": "cpu"},
         "tasks": {"sources": ["data/inputs/tickets.csv"]},
         "retention": {"sources": ["data/inputs/riddles.csv"]},
         "reward": {"verifiers": ["exact"]},
-        "sampler": {"max_new_tokens": 2},
-        "training": {"learning_rate": 0.002},
+        "prompt": {"examples": 3},
+        "sampler": {"max_new_tokens": 2, "stop": []},
+        "algorithm": {"name": "grpo", "group_size": 16},
+        "training": {"learning_rate": 0.002, "prompts_per_round": 8, "minibatches": 1},
+        "rounds": 20,
         **changes,
     }

@@ -9,6 +9,7 @@ import pytest
 from tiny import ROOT, assert_refused, make_model, make_tokenizer, write_pipelines
 
 import verigrad
+from verigrad.envs.sources.mix import retention_sets
 from verigrad.experiments.launch import Launch
 from verigrad.experiments.plans import read_plan, resolve_plan
 from verigrad.experiments.workspace import Workspace
@@ -120,6 +121,15 @@ def test_a_model_that_thinks_has_room_to_within_its_context(tmp_path):
     assert planned("model=m4096").config.sampler.max_new_tokens > 1024
     assert 100 < planned("model=m1024").config.sampler.max_new_tokens < 1000
     assert planned("model=m4096", "prompt.template_options.enable_thinking=false").config.sampler.max_new_tokens < 32
+
+
+def test_a_retention_set_is_not_cut_to_the_length_of_labels(declare, tokenizer):
+    answer = "It makes\n{}, no more and no less.".format
+    declare(retention={"sources": write_rows(sums(answer=answer))})
+    config = planned().config
+    asked = retention_sets(config).config.sampler
+    assert (config.sampler.stop, asked.stop) == (["\n"], [])
+    assert config.sampler.max_new_tokens < len(tokenizer.encode(answer(200))) < asked.max_new_tokens
 
 
 def test_no_held_back_row_is_read(declare):

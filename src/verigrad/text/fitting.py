@@ -15,7 +15,7 @@ from verigrad.algorithms.registry import find_algorithm
 from verigrad.config.values import is_stated, with_default
 from verigrad.envs.sources.covering import covering_examples, in_covering_order, is_solved, survey
 from verigrad.envs.sources.examples import read_examples
-from verigrad.envs.sources.mix import files_of, task_source
+from verigrad.envs.sources.mix import files_of, retention_sets, task_source
 from verigrad.loop.kind import Fitted
 from verigrad.model.vllm.discovery import has_gpu
 from verigrad.problems.verifiers.auto import Auto
@@ -62,6 +62,8 @@ def fit(config: TextPipeline, fixed: Sequence[str] = ()) -> tuple[TextPipeline, 
         (None, "prompt.examples", rules.examples),
         (None, "sampler.max_new_tokens", rules.answer_length),
         (None, "sampler.stop", rules.stop),
+        (None, "retention.max_new_tokens", rules.retention_length),
+        (None, "retention.stop", rules.retention_stop),
         *((phase, key, rule) for phase in config.by_phase for key, rule in rules.of_training().items()),
         (None, "evaluation.k", rules.samples_of_holdout),
         (None, "evaluation.size", rules.holdout),
@@ -81,6 +83,11 @@ def fit(config: TextPipeline, fixed: Sequence[str] = ()) -> tuple[TextPipeline, 
 
 def _spends_budget(config: TextPipeline) -> bool:
     return not config.max_samples or config.max_samples % config.samples_a_draw == 0
+
+
+def _room_for(longest: int) -> int:
+    """Tokens for any answer that is like references of up to this length, and its end."""
+    return 4 * math.ceil(_ROOM_TO_SPARE * longest / 4) + 4
 
 
 def _minibatches_for(prompts: int) -> int:
@@ -157,6 +164,21 @@ class _Rules:
         if any("\n" in config.prompt.answered(task) for task in self._solved):
             return [], "some answers have several lines"
         return ["\n"], "every answer is one line"
+
+    def retention_length(self, config: TextPipeline) -> _Choice:
+        """The sampler's length, which it would take, suits other tasks."""
+        if not config.retention.sources or is_stated(config, ("sampler", "max_new_tokens")):
+            return None
+        sets, prompt = retention_sets(config), config.retention_prompt
+        longest = max(self._lengths(map(prompt.answered, sets.tasks.to_pylist())), default=0)
+        tokens = _room_for(longest) if prompt.examples and longest else _FREE_ANSWER[self._on_gpu]
+        tokens += _THOUGHT[self._on_gpu] * self._thinks
+        return min(tokens, (self._model.context or 2 * tokens) // 2), "the retention sets have answers of their own"
+
+    def retention_stop(self, config: TextPipeline) -> _Choice:
+        if not config.retention.sources or is_stated(config, ("sampler", "stop")):
+            return None
+        return [], "the retention sets have answers of their own"
 
     def algorithm(self, config: TextPipeline) -> _Choice:
         """Any key but the group's size was written for GRPO."""
@@ -287,8 +309,7 @@ class _Rules:
 
     @property
     def _enough(self) -> int:
-        """Tokens for any answer that is like the references, and its end."""
-        return 4 * math.ceil(_ROOM_TO_SPARE * max(self._answers, default=0) / 4) + 4
+        return _room_for(max(self._answers, default=0))
 
     @cached_property
     def _questions(self) -> list[int]:
