@@ -332,7 +332,7 @@ def test_a_phase_inherits_what_was_written_and_not_another_algorithms_defaults(r
         ("a: {tasks: {families: movment}}", "Did you mean 'movement'?"),
         ("a: {tasks: {levels: 5}}", "among the pipeline's levels"),
         ("a: {algorithm: {name: sft, data: rollouts}}", "an earlier phase that samples"),
-        ("a: 3", "expected a section with keys (rounds, tasks, algorithm, training)"),
+        ("a: 3", "expected a section with keys (rounds, tasks, prompt, algorithm, training)"),
         ("a/b: {}", "a name may hold"),
     ],
 )

@@ -137,7 +137,7 @@ def test_the_ui_shows_a_drawn_plot(page, served, generations, key, title):
         const pixels = new Uint32Array(canvas.getImageData(0, 0, image.naturalWidth, image.naturalHeight).data.buffer);
         return pixels.filter(pixel => pixel === 0xffa86325).length;
     }"""
-    plot = page.get_by_role("img", name=title)
+    plot = page.get_by_role("img", name=title, exact=True)
     assert plot.evaluate(count_line_pixels) > 200
     assert plot.bounding_box()["width"] > 300
 

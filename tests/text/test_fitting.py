@@ -174,6 +174,7 @@ def test_a_large_model_gets_less_work_on_a_cpu_and_more_on_a_gpu(tmp_path, monke
 
 
 def test_labels_get_large_groups_and_longer_answers_small_ones(declare):
+    declare(write_rows(sums(answer=lambda n: "AB"[n % 2])))
     assert planned().config.algorithm.group_size == 32
     declare("calls.jsonl")
     assert planned().config.algorithm.group_size == 8
@@ -215,12 +216,12 @@ def test_the_values_are_printed_and_stored_and_a_resume_keeps_them(declare, capl
     assert (stored.config.algorithm.name, stored.fitted["sampler.stop"]) == ("maxrl", "every answer is one line")
 
     # As on another machine, or after a release that changes the rules.
-    monkeypatch.setattr(fitting, "_GROUP_OF_LABELS", 2)
+    monkeypatch.setattr(fitting, "_GROUP", 2)
     monkeypatch.setattr(fitting, "_MOST_WEIGHTS_TUNED_FOR", 0)
     assert planned().config.algorithm.name == "grpo"
     assert train("rounds=2", out="run").summary["rounds"] == 2
     assert read_plan(folder).config.algorithm == stored.config.algorithm
-    with pytest.raises(InputError, match="group_size was 32, is 4"):
+    with pytest.raises(InputError, match="group_size was 8, is 4"):
         train("rounds=2", "algorithm.group_size=4", out="run")
 
 
@@ -236,6 +237,7 @@ def test_a_run_from_before_fitting_is_extended_as_it_began(declare, monkeypatch)
 def test_a_line_keeps_its_fit_but_makes_room_for_longer_answers(declare, caplog):
     declare(write_rows(sums(400)), **QUICK, promotion={"size": 8})
     first = read_plan(RunFolder(train(continual=True).folder)).config
+    assert train(continual=True).summary["status"] == "skipped"
     longer = sums(100, 1000, lambda n: f"It makes\n{n}, no more and no less.")
     write_rows([*sums(400), *(row | {"category": "new"} for row in longer)])
     with caplog.at_level(logging.INFO, "verigrad"):
@@ -244,6 +246,7 @@ def test_a_line_keeps_its_fit_but_makes_room_for_longer_answers(declare, caplog)
     assert second.sampler.max_new_tokens > first.sampler.max_new_tokens
     assert (second.prompt, second.algorithm, second.training) == (first.prompt, first.algorithm, first.training)
     assert "A default has changed" not in caplog.text
+    assert train(continual=True).summary["status"] == "skipped"
 
 
 def test_only_a_stage_that_takes_long_says_how_far_it_is(runtime_with, use_verifier, caplog, monkeypatch):

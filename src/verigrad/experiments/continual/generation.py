@@ -174,6 +174,8 @@ class Generation:
                 self._fit()
                 store_examples(self.snapshot, self._config, runs)
             self._pin()
+            # As the next run will have it, which can then tell that nothing has changed.
+            self._line = keep_defaults(self._line, self.plan)
             _refuse_too_few_rows(self.config)
         except NoRowsError as error:
             raise NothingToDoError(f"There are too few rows yet. {error}") from error
@@ -189,9 +191,10 @@ class Generation:
         """A line is fitted to its first generation's files. After that, only the limits of an answer follow them."""
         if not (self._is_first or self._fitted.keys() & _FOLLOW_THE_FILES):
             return
-        copy = reading(self.snapshot, self._config).model_copy(update={"model": self._pinned.model})
+        copied = {"model": self._pinned.model, "tasks": reading(self.snapshot, self._config).tasks}
+        copy = self._config.model_copy(update=copied)
         config, reasons = fit(copy, () if self._is_first else _KEPT_BY_A_LINE)
-        kept = {name: getattr(self._config, name) for name in ("model", "tasks")}
+        kept = {name: getattr(self._config, name) for name in copied}
         self._config = config.model_copy(update=kept)
         self._fitted |= reasons
 
