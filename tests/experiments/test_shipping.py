@@ -301,3 +301,15 @@ def test_bad_options_for_a_server_are_refused(cli, trained):
         assert_refused(
             cli("evaluate", run, "--url", f"http://127.0.0.1:{closed.getsockname()[1]}"), "no server answers"
         )
+
+
+def test_a_question_made_from_several_columns_is_shown_in_its_form(cli, model_folder, tmp_path, monkeypatch, trained):
+    assert "several columns" not in cli("ask", trained("one"), "Is 3 odd?").stderr
+    monkeypatch.chdir(tmp_path)
+    write_rows([row | {"context": f"Box {n} is red."} for n, row in enumerate(ROWS)])
+    Path("own.py").write_text(HAS_AN_E)
+    write_pipelines(tmp_path, passages=tiny_settings(model_folder, **SMALL, tasks={"sources": ["rows.jsonl"]}))
+    run = verigrad.run("passages", prefect=False).folder
+    for said in (cli("ask", run, "Is 3 odd?").stderr, cli("export", run, "model").stderr):
+        assert re.search(r"several columns.*Box \d+ is red\.\\n\\nIs \d+ odd", said)
+    assert "several columns" in Path("model/README.md").read_text()

@@ -63,7 +63,7 @@ def test_the_examples_show_every_label_once():
     plan = planned()
     labels = sorted(task["answer"] for task in examples_of(plan))
     assert labels == ["account", "billing", "repairs", "returns", "shipping"]
-    assert plan.fitted["reward.verifiers"] == "it takes exact for 100% of the rows"
+    assert plan.fitted["reward.verifiers"] == "it takes exact"
 
 
 def test_more_examples_than_labels_stay_balanced():
@@ -82,7 +82,29 @@ def test_examples_that_do_not_fit_are_left_out_and_that_is_said(declare):
     declare(write_rows({"question": f"{n} {'word ' * 60}", "answer": f"label{n % 8}"} for n in range(200)))
     plan = planned()
     assert 1 <= plan.config.prompt.examples < 8
-    assert "do not show every" in plan.fitted["prompt.examples"]
+    assert "are not shown" in plan.fitted["prompt.examples"]
+
+
+def test_one_recurring_answer_does_not_crowd_out_the_others(declare):
+    declare(write_rows({"question": f"Order {n}?", "answer": str(n) if n % 10 else "none"} for n in range(400)))
+    assert [task["answer"] for task in examples_of(planned())].count("none") == 1
+
+
+@pytest.mark.parametrize("labels", [60, 77])
+def test_many_labels_give_examples_that_differ(declare, labels):
+    declare(write_rows({"question": f"{n}?", "answer": f"intent_{n % labels}"} for n in range(400)))
+    answers = [task["answer"] for task in examples_of(planned())]
+    assert len(set(answers)) == len(answers) >= 3
+
+
+def test_one_overlong_row_changes_no_fitted_value(declare):
+    rows = [json.loads(line) | {"split": "train"} for line in Path("calls.jsonl").read_text().splitlines()]
+    rows[0]["split"] = "test"
+    declare(write_rows(rows))
+    before = planned().config
+    write_rows([*rows, rows[1] | {"prompt": "word " * 9000}])
+    after = planned().config
+    assert (after.prompt, after.sampler) == (before.prompt, before.sampler)
 
 
 def test_chosen_examples_are_shown_and_are_in_no_split(declare, cli):

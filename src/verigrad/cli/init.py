@@ -42,14 +42,16 @@ class OwnTasks(NamedTuple):
         """The file is read first, so that nothing is written for one that has a fault."""
         from verigrad.cli.standalone import entry_from_options, pairs
         from verigrad.config.text_settings import SourceEntry
-        from verigrad.envs.sources.mix import task_source
         from verigrad.text.settings import TextPipeline
+        from verigrad.text.splits import draw_split
 
         file, root, mapping = file.expanduser(), folder.expanduser().resolve(), pairs("--column", columns)
         if not file.is_file():
             raise InputError(f"--from {file}: is not a file. Name a folder or a data set in pipelines.yaml.")
         entry = entry_from_options(SourceEntry, name=str(file), columns=mapping)
-        task_source(TextPipeline.model_validate({"model": {"name": _SMALL_MODEL}, "tasks": {"sources": [entry]}}))
+        config = TextPipeline.model_validate({"model": {"name": _SMALL_MODEL}, "tasks": {"sources": [entry]}})
+        for split in ("holdout", "validation"):
+            draw_split(config, split)
         inputs, whole = Path("data/inputs"), file.parent.resolve() / file.name
         place = whole.relative_to(root) if whole.is_relative_to(root / inputs) else inputs / file.name
         if model and Path(model).expanduser().is_dir():

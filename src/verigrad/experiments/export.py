@@ -20,6 +20,7 @@ from verigrad.config.text_settings import Model
 from verigrad.loop.runtime import Stages
 from verigrad.report.view import escape
 from verigrad.store.files import read_json, replacing_folder, write_json
+from verigrad.text.plain_chat import how_to_ask
 from verigrad.text.settings import TextPipeline
 from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.text.view import accuracy_cell, gain_cell
@@ -76,6 +77,8 @@ def export_merged(adapter: TrainedAdapter, out: Path, stages: Stages | None = No
         (staged / "README.md").write_text(card, encoding="utf-8")
         for settings in staged.glob("*config.json"):
             _drop_local_paths(settings)
+    if advice := how_to_ask(config, adapter.split("validation").to_pylist()):
+        logger.warning("%s", advice)
 
 
 def _plain_scores(prompt: "ExportedPrompt", stages: Stages | None) -> Row | None:
@@ -252,6 +255,7 @@ def model_card(
         stop=prompt.needed_stop,
         has_examples=bool(prompt.renderer.examples),
         auto_class=auto_class,
+        how_to_ask=how_to_ask(config, adapter.split("validation").to_pylist()),
         sample=sample,
         messages=as_chat(config, sample, whole=False),
     )

@@ -90,7 +90,7 @@ class Renderer:
             raise PromptTooLongError(
                 f"{task['source']}, task {task['id']}: a prompt of {len(ids)} tokens and an answer of "
                 f"{longest} do not fit the model's {self.room_for_prompts + longest}. "
-                "Lower prompt.examples or sampler.max_new_tokens."
+                f"Lower prompt.examples or sampler.max_new_tokens, or shorten the question {task['question']!r:.60}."
             )
         return ids
 

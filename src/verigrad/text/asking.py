@@ -1,6 +1,7 @@
 """Put new questions to a trained policy, prompted as it was in training."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -13,12 +14,14 @@ from verigrad.model.renderer import around_question
 from verigrad.model.sampler import Request
 from verigrad.problems.verifiers.cells import plain_name, row_of
 from verigrad.text.actor import Actor
-from verigrad.text.plain_chat import blank_task, own_system, shared
+from verigrad.text.plain_chat import blank_task, how_to_ask, own_system, shared
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.types import Row, Task, Weights
 from verigrad.util.errors import InputError, suggest
+
+logger = logging.getLogger(__name__)
 
 
 class Asker:
@@ -34,6 +37,8 @@ class Asker:
         self._known = [task for task in adapter.split("validation").to_pylist() if task["source"] == self._source]
         self._system = system or shared(map(own_system, self._known))
         self._prefill = shared(around_question(task)[1] for task in self._known)
+        if advice := how_to_ask(self._config, self._known):
+            logger.warning("%s", advice)
         self._row = self._row_with(columns)
 
     def _choose_source(self, name: str | None) -> str:

@@ -35,7 +35,7 @@ _THOUGHT = 1024, 4096
 _USUAL_EXAMPLES, _MOST_EXAMPLES, _ROWS_AN_EXAMPLE = 3, 30, 4
 # What a chat template puts around a question and its answer.
 _TOKENS_A_TURN = 10
-_ROOM_TO_SPARE = 1.5
+_ROOM_TO_SPARE, _SHARE_TO_FIT = 1.5, 0.98
 _GROUP, _PROMPTS, _MINIBATCHES = 8, 16, 4
 # Labels are cheap to sample. With small groups, a model soon stops trying some of them, and then never learns those.
 _TOKENS_OF_A_LABEL, _GROUP_OF_LABELS = 6, 32
@@ -116,15 +116,15 @@ class _Rules:
         for entry in config.tasks.entries:
             tasks = [] if entry.verifiers else self._surveys[entry.label]
             chosen.update(map(Auto(tasks), map(with_columns, tasks)))
-        shares = ", ".join(f"{name} for {count / chosen.total():.0%}" for name, count in chosen.most_common())
-        return (config.reward.verifiers, f"it takes {shares} of the rows") if chosen else None
+        names = ", and for fewer rows ".join(name for name, _ in chosen.most_common())
+        return (config.reward.verifiers, f"it takes {names}") if chosen else None
 
     def examples(self, config: TextPipeline) -> _Choice:
         if config.episodes.examples:
             return None
         room = _TOKENS_OF_EXAMPLES[self._on_gpu]
         if context := self._model.context:
-            room = min(room, (context - max(self._questions)) // 2)
+            room = min(room, (context - self._long_question) // 2)
         count, hidden = 0, 0
         for tasks in self._surveys.values():
             most = min(_MOST_EXAMPLES, max(1, len(tasks) // _ROWS_AN_EXAMPLE))
@@ -138,21 +138,27 @@ class _Rules:
             count, hidden = max(count, taken), hidden + never_shown
         if not count:
             return None
-        shown = "category, label and recurring word of the answers"
-        return count, f"as many as fit, which do not show every {shown}" if hidden else f"they show every {shown}"
+        if hidden:
+            return (
+                count,
+                f"as many as fit: {hidden:,} categories, labels or recurring words are not shown",
+            )
+        return count, "they show each category and each common kind of answer"
 
     def answer_length(self, config: TextPipeline) -> _Choice:
         tokens, longest = self._enough, max(self._answers, default=0)
         reason = f"the longest answer has {longest:,} token{'s' * (longest != 1)}"
+        if "{reasoning_steps}" not in config.prompt.answer and any(task["reasoning_steps"] for task in self._solved):
+            reason += '. For the rows\' reasoning too, set prompt.answer: "{reasoning_steps}\\n#### {answer}"'
         if not self._shows_the_form(config):
             tokens = max(tokens, _FREE_ANSWER[self._on_gpu])
             reason = "no solved example shows how long an answer is"
         if self._thinks:
             tokens, reason = tokens + _THOUGHT[self._on_gpu], f"{reason}, and the model thinks first"
         if self._model.context:
-            room = self._model.context - self._prefix(config) - max(self._questions)
+            room = self._model.context - self._prefix(config) - self._long_question
             if tokens > room:
-                tokens, reason = max(room, config.sampler.max_new_tokens), "the model's context has no room for more"
+                tokens, reason = max(room, min(tokens, self._enough)), "the model's context has no room for more"
         return max(tokens, config.sampler.min_new_tokens), reason
 
     def stop(self, config: TextPipeline) -> _Choice:
@@ -317,6 +323,11 @@ class _Rules:
         tasks = itertools.chain(*self._surveys.values())
         asked = self._lengths(task.get("messages") or self._config.prompt.asked(task) for task in tasks)
         return [tokens + _TOKENS_A_TURN for tokens in asked]
+
+    @property
+    def _long_question(self) -> int:
+        """Not the longest, since training skips a row that does not fit."""
+        return sorted(self._questions)[int(_SHARE_TO_FIT * (len(self._questions) - 1))]
 
     @cached_property
     def _model(self) -> Any:

@@ -47,6 +47,21 @@ def has_columns(config: TextPipeline, tasks: Iterable[Task]) -> bool:
     return any(config.prompt.asked(task) != config.prompt.asked(task | {"row": None}) for task in tasks)
 
 
+def how_to_ask(config: TextPipeline, tasks: Sequence[Task]) -> str | None:
+    """What a caller has to know if the tasks' questions were put together from several cells of their rows."""
+    for task in () if config.has_turns else tasks:
+        question, cells = config.prompt.own_question(task), _texts_in(json.loads(task.get("row") or "null"))
+        if len(question.split()) > max((len(cell.split()) for cell in cells), default=len(question)):
+            return f"Its questions were made from several columns. Give each whole, in this form: {question!r:.400}"
+    return None
+
+
+def _texts_in(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        return [text for part in (value.values() if isinstance(value, dict) else value) for text in _texts_in(part)]
+    return [] if value is None else [str(value)]
+
+
 def template_for(config: TextPipeline, renderer: Renderer, tasks: Sequence[Task]) -> str:
     """The chat template that carries whatever these tasks' prompts have in common."""
     system = shared(map(own_system, tasks))

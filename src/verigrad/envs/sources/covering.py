@@ -10,8 +10,8 @@ from verigrad.problems.task_source import EXAMPLES_SEED, Source, TaskSource
 from verigrad.types import Task
 
 _SURVEYED = 1000
-# Answers are labels if there are no more of them than this, and each comes so many times on average.
-_MOST_LABELS, _ROWS_A_LABEL = 30, 4
+# Answers are labels if each comes so many times on average. More numbers than this are the results of sums.
+_ROWS_A_LABEL, _MOST_NUMBERS = 4, 30
 # A word recurs if so many rows, and this share of them, need it.
 _LEAST_ROWS, _LEAST_SHARE = 3, 0.02
 _WORD = re.compile(r"[^\W\d]\w+")
@@ -40,34 +40,41 @@ def covering_examples(tasks: Sequence[Task], count: int) -> list[Task]:
 def in_covering_order(tasks: Sequence[Task]) -> Iterator[tuple[Task, set[Trait]]]:
     """Each solved task, with the traits that neither it nor any before it shows.
 
-    The next is the one that shows the most that is new, categories and labels first. Once all are shown, they count as
-    new again, so that the examples stay balanced.
+    The next has a new answer if any does, and shows the most that is new, categories and labels first. Once all are
+    shown, they count as new again, so that the examples stay balanced.
     """
     left = list(filter(is_solved, tasks))
     traits = _traits_of(left)
     rows = Counter(trait for own in traits for trait in own)
     never_shown, wanted = set(rows), set[Trait]()
 
-    def worth(index: int) -> tuple[int, int]:
+    answers: set[str | None] = set()
+
+    def worth(index: int) -> tuple[bool, int, int]:
         new = traits[index] & wanted
-        return sum(rows[each] for each in new if each.kind != "word"), sum(rows[each] for each in new)
+        of_kinds = sum(rows[each] for each in new if each.kind != "word")
+        return left[index]["answer"] not in answers, of_kinds, sum(rows[each] for each in new)
 
     while left:
         wanted = wanted or set().union(*traits)
         best = max(range(len(left)), key=worth)
         shown = traits.pop(best)
+        answers.add(left[best]["answer"])
         wanted, never_shown = wanted - shown, never_shown - shown
         yield left.pop(best), never_shown
 
 
 def _traits_of(tasks: Sequence[Task]) -> list[set[Trait]]:
     answers = [task["answer"] or "" for task in tasks]
-    if len(set(answers)) <= min(_MOST_LABELS, len(tasks) / _ROWS_A_LABEL):
+    numbers = [answer for answer in set(answers) if not _words(answer)]
+    if len(set(answers)) <= len(tasks) / _ROWS_A_LABEL and len(numbers) <= _MOST_NUMBERS:
         of_answers = [{Trait("label", answer)} for answer in answers]
     else:
         needed = Counter(word for task in tasks for word in _words(task["answer"]) - _words(task["question"]))
         recurring = {word for word, count in needed.items() if count >= max(_LEAST_ROWS, _LEAST_SHARE * len(tasks))}
-        of_answers = [{Trait("word", word) for word in _words(answer) & recurring} for answer in answers]
+        words = [{Trait("word", word) for word in _words(answer) & recurring} for answer in answers]
+        # Answers that have none, such as those copied from the question, are a kind too.
+        of_answers = [own or {Trait("other", "")} for own in words]
     return [own | {Trait("category", task["category"])} for task, own in zip(tasks, of_answers, strict=True)]
 
 

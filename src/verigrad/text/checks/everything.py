@@ -71,7 +71,7 @@ def _has_own_checks(phase: TextPipeline) -> bool:
     return phase.algorithm.has_teacher or (bool(phase.algorithm.given) and not phase.needs_own_rollouts)
 
 
-_FEW_HOLDOUT_TASKS = 50
+_FEW_HOLDOUT_TASKS, _TOO_FEW = 50, 30
 
 
 def check_tasks(config: TextPipeline) -> Iterator[Finding]:
@@ -90,8 +90,10 @@ def check_tasks(config: TextPipeline) -> Iterator[Finding]:
     if size < min(_FEW_HOLDOUT_TASKS, config.evaluation.size) and config.tasks.snapshot:
         yield Finding("holdout", "The hold-out is still small, and grows with the files.", evidence, alarm=False)
     elif size < _FEW_HOLDOUT_TASKS:
-        advice = "Raise evaluation.size." if size == config.evaluation.size else "Add rows, or a `holdout:` file."
-        yield Finding("holdout", "The hold-out is too small to show a gain.", evidence, advice)
+        more = "Add rows or a `holdout:` file, or raise the source's holdout_share."
+        advice = "Raise evaluation.size." if size == config.evaluation.size else more
+        verdict = "is too small to show a gain" if size < _TOO_FEW else "can show only a large gain"
+        yield Finding("holdout", f"The hold-out {verdict}.", evidence, advice, alarm=size < _TOO_FEW)
     else:
         yield Finding("holdout", "The hold-out can show a gain.", evidence, alarm=False)
 
