@@ -1,11 +1,13 @@
 """A Ctrl-C, a `kill` or a cancel stops the program wherever it lands."""
 
+import logging
 import subprocess
 import sys
 
 import pytest
 
 from verigrad.util.errors import RunError, stop_behind
+from verigrad.util.terminal import show_log
 
 PROGRAM = """
 import signal, time
@@ -62,3 +64,18 @@ def test_an_error_in_cleaning_up_after_a_stop_does_not_hide_it():
     error.__context__ = stop
     assert stop_behind(error) is stop
     assert stop_behind(RunError("The disk is full.")) is None
+
+
+@pytest.mark.parametrize(("cause", "is_shown"), [(KeyboardInterrupt(), False), (OSError(), True)])
+def test_an_error_that_prefect_logs_has_no_traceback_if_a_stop_caused_it(caplog, cause, is_shown):
+    show_log()
+    error = ValueError("Task run is not set")
+    error.__context__ = cause
+    logger = logging.getLogger("prefect.task_runs")
+    logger.addHandler(caplog.handler)
+    try:
+        logger.error("Task run failed.", exc_info=error)
+    finally:
+        logger.removeHandler(caplog.handler)
+    assert "Task run failed." in caplog.text
+    assert ("ValueError" in caplog.text) == is_shown

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from verigrad.util.errors import stop_behind
 from verigrad.util.redaction import redact
 
 # Prefect logs a failed flow or task here, with the exceptions behind the failure.
@@ -73,7 +74,9 @@ def printable_lines(text: str) -> str:
 def _redact_record(record: logging.LogRecord) -> bool:
     """A log filter. The traceback becomes part of the message, since a handler would format it anew."""
     message = record.getMessage()
-    if record.exc_info and record.exc_info[0]:
+    error = record.exc_info[1] if record.exc_info else None
+    # Prefect raises errors of its own when a stop lands while it starts a task. They are no failure.
+    if record.exc_info and error and not stop_behind(error):
         message += f"\n{logging.Formatter().formatException(record.exc_info)}"
     record.msg, record.args, record.exc_info = redact(message), None, None
     return True
