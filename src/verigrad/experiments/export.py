@@ -20,7 +20,7 @@ from verigrad.config.text_settings import Model
 from verigrad.loop.runtime import Stages
 from verigrad.report.view import escape
 from verigrad.store.files import read_json, replacing_folder, write_json
-from verigrad.text.plain_chat import how_to_ask
+from verigrad.text.plain_chat import as_chat, how_to_ask
 from verigrad.text.settings import TextPipeline
 from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.text.view import accuracy_cell, gain_cell
@@ -225,7 +225,6 @@ def model_card(
 ) -> str:
     """The README.md of an exported model. Where the card cannot build the prompt, `first_turn` is "saved" or "lost"."""
     from verigrad.model.chat_template import TODAY, template_of
-    from verigrad.text.plain_chat import as_chat
 
     config, lineage, template = adapter.config, adapter.lineage, template_of(prompt.renderer.tokenizer)
     chat = config.prompt.chat and bool(template.source)

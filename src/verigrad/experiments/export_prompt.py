@@ -13,9 +13,9 @@ from verigrad.envs.episodes.worlds import describe
 from verigrad.envs.rewards.judge import Judge
 from verigrad.loop.runtime import Stages
 from verigrad.model.chat_template import QUESTION, template_of
-from verigrad.model.renderer import Renderer, around_question
+from verigrad.model.renderer import Renderer, around_question, own_system
 from verigrad.text.evaluation.scores import accuracy, paired_gain
-from verigrad.text.plain_chat import as_chat, beginning_of, chat_ids, chat_text, has_columns, own_system, template_for
+from verigrad.text.plain_chat import as_chat, beginning_of, chat_ids, chat_text, has_columns, template_for
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.types import Row

@@ -166,8 +166,8 @@ class Renderer:
         return Conversation(system, solved, turns, options)
 
     def _system_of(self, task: Task) -> str | None:
-        turns, _ = around_question(task)
-        return turns[0]["content"] if turns and turns[0]["role"] == "system" else self.prompt.system
+        own = own_system(task)
+        return self.prompt.system if own is None else own
 
     def question_start(self, prompt: Sequence[int]) -> int:
         """Where a prompt leaves the system message and the solved examples, which no asker can change."""
@@ -284,6 +284,11 @@ def around_question(task: Mapping[str, Any]) -> tuple[list[Message], str]:
     if messages and messages[-1]["role"] == "assistant":
         return messages[:-2], messages[-1]["content"]
     return messages[:-1], ""
+
+
+def own_system(task: Task) -> str | None:
+    turns, _ = around_question(task)
+    return turns[0]["content"] if turns and turns[0]["role"] == "system" else None
 
 
 def encode_prompt(

@@ -10,11 +10,11 @@ from functools import cached_property
 from verigrad.envs.episodes.environment_tasks import EnvironmentSource, Resetter, WithEnvironment
 from verigrad.envs.episodes.opening import SEEDS, columns_of, opening_of
 from verigrad.model.loading import untrained_weights
-from verigrad.model.renderer import around_question
+from verigrad.model.renderer import around_question, own_system
 from verigrad.model.sampler import Request
 from verigrad.problems.verifiers.cells import plain_name, row_of
 from verigrad.text.actor import Actor
-from verigrad.text.plain_chat import blank_task, how_to_ask, own_system, shared
+from verigrad.text.plain_chat import blank_task, how_to_ask, shared
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.stages import TEXT_STAGES
 from verigrad.text.trained_adapter import TrainedAdapter

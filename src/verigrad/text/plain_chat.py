@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from verigrad.model.carrying_template import Carried, carrying_template
 from verigrad.model.chat_template import QUESTION, as_messages, template_of
-from verigrad.model.renderer import Renderer, around_question
+from verigrad.model.renderer import Renderer, around_question, own_system
 from verigrad.text.settings import TextPipeline
 from verigrad.types import Message, Task
 from verigrad.util.errors import InputError
@@ -18,11 +18,6 @@ def shared(values: Iterable[_Value]) -> _Value | None:
     """The value, if all are the same."""
     listed = list(values)
     return listed[0] if listed and all(each == listed[0] for each in listed) else None
-
-
-def own_system(task: Task) -> str | None:
-    turns, _ = around_question(task)
-    return turns[0]["content"] if turns and turns[0]["role"] == "system" else None
 
 
 def blank_task(source: str, question: str, system: str | None = None, prefill: str | None = None) -> Task:
