@@ -1,5 +1,6 @@
 """The local sampler keeps its cache from turn to turn, and gives what it would have without."""
 
+import itertools
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ from emulated_gpu import emulated_gpu
 from tiny import EOS, WIDE, fix_next_token_probabilities, make_model, policy_for
 from turns import EXAMPLES, PROMPTS, assert_same_episodes, play
 
+from verigrad.model import sampler as sampler_module
 from verigrad.model.budgets import batch_tokens
 from verigrad.model.fast.compiled import CompiledModel
 from verigrad.model.placement import Placement
@@ -173,3 +175,15 @@ def test_a_group_stays_in_its_place_until_that_is_gone():
 def test_the_cpus_budget_allows_for_episodes(policy, episodes, tokens):
     config = TextPipeline(model={"name": "tiny"}, sampler={"max_new_tokens": 32}, episodes=episodes)
     assert batch_tokens(policy, config) == tokens
+
+
+def test_prompts_that_wait_their_turn_do_not_read_their_shared_beginning_again(policy, computed, monkeypatch):
+    requests = [Request((*range(5, 45), 45 + number), count=3, seed=number) for number in range(6)]
+    at_once = LocalSampler(policy, 10_000).sample(requests, Limits(1))
+    assert computed == [46]
+    monkeypatch.setitem(sampler_module._MOST_ROWS, "cpu", 6)
+    in_turns = LocalSampler(policy, 10_000).sample(requests, Limits(1))
+    assert computed[1:] == [42, 2, 2]
+    for found, expected in zip(itertools.chain(*in_turns), itertools.chain(*at_once), strict=True):
+        assert found.ids == expected.ids
+        assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-5)

@@ -296,6 +296,7 @@ class _Scheduler:
         # In the order that they began. Each has drawn a token that the decoder has yet to be given.
         self._running: dict[int, _Row] = {}
         self._finished = self._finished_tokens = 0
+        self._last_begun: tuple[int, ...] = ()
 
     def run(self) -> None:
         # Kept rows are given up in this order: those that a running row has gone on from, those of paused episodes,
@@ -304,7 +305,9 @@ class _Scheduler:
         while self._waiting or self._running:
             if joining := self._admit():
                 self._prioritize_histories(joining, -math.inf)
-                self._draw(self._decoder.add(joining))
+                found = self._decoder.add(joining)
+                self._keep_for_the_next(*next(reversed(joining.items())))
+                self._draw(found)
             while len(self._running) > 1 and self._decoder.tokens + len(self._running) > self._budget:
                 # It keeps its tokens, and reads them as part of its prompt when it begins again.
                 latest, _ = self._running.popitem()
@@ -335,6 +338,14 @@ class _Scheduler:
         for _ in joining:
             self._waiting.popleft()
         return joining
+
+    def _keep_for_the_next(self, number: int, text: tuple[int, ...]) -> None:
+        """Rows wait in order, so no other prompt has more in common with the next than the last to begin."""
+        if kept := self._decoder.kept:
+            kept.forget(self._last_begun)
+            self._last_begun = text if self._waiting and text not in kept else ()
+            if self._last_begun:
+                kept.keep(number, text, (-math.inf, 0))
 
     def _prioritize_histories(self, numbers: Iterable[int], level: float) -> None:
         if self._kept:

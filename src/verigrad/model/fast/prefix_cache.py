@@ -22,6 +22,9 @@ class PrefixCache:
         self._paths: dict[Text, np.ndarray] = {}
         self._priorities: dict[Text, Priority] = {}
 
+    def __contains__(self, text: Text) -> bool:
+        return text in self._paths
+
     def keep(self, row: int, text: Text, priority: Priority) -> None:
         """Keep the slots of a row that is about to be dropped. Its text may be longer than what it has computed."""
         if text not in self._paths:
