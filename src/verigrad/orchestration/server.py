@@ -91,6 +91,10 @@ class _OwnServer:
             # A lease that is held in memory is lost in a restart, and Prefect then ends the run that held it.
             "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
         }
+        if self._kind == "temporary":
+            # The catalogue of blocks is for the UI, and takes a second to write. Prefect must not note it as written.
+            settings["PREFECT_SERVER_REGISTER_BLOCKS_ON_START"] = "false"
+            settings["PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION"] = "false"
         descriptor = self._listener.fileno()
         return ChildProcess(
             [sys.executable, "-P", Path(__file__).with_name("server_process.py"), str(descriptor), self._kind],
