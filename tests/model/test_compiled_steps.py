@@ -25,6 +25,7 @@ from tiny import (
 
 from verigrad.algorithms.embedding_attack import ShiftedPrompts
 from verigrad.config.text_settings import Lora
+from verigrad.model import build
 from verigrad.model.build import make_policy
 from verigrad.model.fast import compiled, compiled_steps
 from verigrad.model.sampler import Limits, LocalSampler, Request
@@ -339,3 +340,42 @@ def test_packed_weights_change_no_bit_and_are_used_only_if_exact(tokenizer, monk
             found.append(torch.stack([logits for _, logits in decode(policy, rows_of(8))]))
         assert set(were_exact) == outcomes
         assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("flags", [(), ("-mno-avx512f",), ("-mno-avx",)], ids=["native", "8 lanes", "4 lanes"])
+def test_halved_weights_change_no_bit_of_a_logit_or_a_gradient(tokenizer, monkeypatch, rebuilt, flags):
+    if flags and platform.machine() != "x86_64":
+        pytest.skip("These flags are x86's.")
+    monkeypatch.setattr(compiled, "_FLAGS", compiled._FLAGS + flags)
+    model = wide_model(mlp_bias=True).bfloat16().float()
+    halved, plain = on_all_layers(tokenizer, model, 4)
+    monkeypatch.setattr(build, "halve_frozen_weights", lambda model: None)
+    whole, _ = on_all_layers(tokenizer, model, 4)
+    step = make_step(plain)
+    assert bytes_in_layers(halved) < 0.55 * bytes_in_layers(whole)
+    assert torch.equal(*(gradient(each, step, GRPO)[0] for each in (halved, whole)))
+    for count in (1, 21, 110):
+        found = (torch.stack([logits for _, logits in decode(each, rows_of(count))]) for each in (halved, whole))
+        assert torch.equal(*found)
+    # Whitening and the probes still go through torch.
+    assert relative_gap(gradient(halved, step, GRPO, fast=False)[0], gradient(plain, step, GRPO, fast=False)[0]) < 1e-5
+    with torch.no_grad():
+        assert relative_gap(*(each.model(torch.tensor([[5, 6, 7]])).logits for each in (halved, plain))) < 1e-5
+
+
+def bytes_in_layers(policy):
+    return sum(each.nbytes for each in policy.model.get_decoder().layers.parameters())
+
+
+def test_only_frozen_weights_that_bfloat16_holds_are_halved(tokenizer):
+    def halved(lora, **options):
+        model = wide_model().bfloat16().float()
+        weight = model.model.layers[0].mlp.up_proj.weight.data
+        weight[-1, -1] = weight[-1, -1].nextafter(torch.tensor(9.0))
+        policy = make_policy(model, tokenizer, lora, seed=0, fast=True, **options)
+        assert policy.dtype == torch.float32
+        mlp = model.model.layers[0].mlp
+        return [each.weight.dtype == torch.bfloat16 for each in (mlp.gate_proj, mlp.up_proj)]
+
+    assert halved(Lora()) == [True, False]
+    assert halved(Lora(enabled=False)) == halved(Lora(), checkpointing=True) == [False, False]

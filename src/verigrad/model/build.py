@@ -13,7 +13,13 @@ from verigrad.model import quantization
 from verigrad.model.adapter import with_adapter
 from verigrad.model.architecture import auto_class_for, reads_ahead, trainable_form
 from verigrad.model.fast.compiled import is_compilable
-from verigrad.model.fast.lean_modules import use_lean_adapters, use_lean_gates, use_lean_norms, use_quick_products
+from verigrad.model.fast.lean_modules import (
+    halve_frozen_weights,
+    use_lean_adapters,
+    use_lean_gates,
+    use_lean_norms,
+    use_quick_products,
+)
 from verigrad.model.layers import checkpoint_activations, shard
 from verigrad.model.policy import Policy
 from verigrad.model.precision import use_mixed_precision
@@ -101,6 +107,8 @@ def make_policy(
     if compiled and (obstacle := try_compiled_steps(model)):
         logger.warning("Sampling and training are slower than they could be, because %s.", obstacle)
         compiled = False
+    if compiled and not checkpointing:
+        halve_frozen_weights(model)
     return Policy(model, tokenizer, fast=True, compiled=compiled, synchronizer=synchronizer)
 
 

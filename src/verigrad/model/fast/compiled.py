@@ -39,7 +39,7 @@ def _structure(*groups: tuple[Any, str]) -> Any:
 
 
 _Matrix = _structure(
-    (c_void_p, "weight bias"), (c_long, "inputs outputs"), (c_float, "scale"), (c_void_p, "packed gradient")
+    (c_void_p, "weight bias"), (c_long, "inputs outputs size"), (c_float, "scale"), (c_void_p, "packed gradient")
 )
 _Linear = _structure((_Matrix, "base down up"))
 _Norm = _structure((c_void_p, "weight"), (c_float, "epsilon"))
@@ -235,7 +235,7 @@ class CompiledModel:
         library().predict(*pointers, torch.get_num_threads())
 
     def pack(self) -> None:
-        """Give the weights their copy of half the size, if it is exact. It is freed with this."""
+        """Give the weights their copy for few rows, if bfloat16 holds them exactly. It is freed with this."""
         bases = (each.base for each in (*self._linears, self.described.head))
         matrices = [matrix for matrix in bases if matrix.outputs % (2 * _MOST_LANES) == 0]
         sizes = [matrix.inputs * matrix.outputs // 2 for matrix in matrices]
@@ -262,7 +262,8 @@ class CompiledModel:
 
     def _matrix(self, layer: Any) -> Any:
         bias = None if layer.bias is None else self._address(layer.bias)
-        return _Matrix(self._address(layer.weight), bias, layer.weight.shape[1], layer.weight.shape[0], 1.0)
+        outputs, inputs = layer.weight.shape
+        return _Matrix(self._address(layer.weight), bias, inputs, outputs, layer.weight.itemsize, 1.0)
 
     def _address(self, values: torch.Tensor) -> int:
         """A tensor's address for the C. The tensor is kept alive here."""

@@ -8,9 +8,12 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from peft.tuners import lora
 from torch.nn.functional import linear, silu
+
+from verigrad.util.memory import return_free_memory
 
 # A smaller product does not pay for the detour.
 _LEAST_WEIGHTS = 2**16
@@ -79,6 +82,30 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return product(gradient, context.saved_tensors[0].T), None, None
+
+
+def halve_frozen_weights(model: Any) -> None:
+    """Keep a layer's frozen weights in bfloat16 where that changes none of them. Products stay in float32.
+
+    Most models are published in bfloat16. This is for a model that runs in C, which widens weights as it goes. torch
+    has to widen a whole matrix for each product.
+    """
+    for layer in model.get_decoder().layers.modules():
+        if type(layer) is torch.nn.Linear and not layer.weight.requires_grad and _fits_bfloat16(layer.weight):
+            layer.weight.data = layer.weight.data.bfloat16()
+            replace_forward(layer, _widened)
+    return_free_memory()
+
+
+def _fits_bfloat16(values: torch.Tensor) -> bool:
+    """A bfloat16 is the upper half of its float32."""
+    return not np.bitwise_or.reduce(values.numpy().view(np.uint32), axis=None) & 0xFFFF
+
+
+def _widened(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    if torch.is_grad_enabled():
+        return linear(inputs, layer.weight.float(), layer.bias)
+    return product(inputs, layer.weight.float(), layer.bias)
 
 
 def replace_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> None:

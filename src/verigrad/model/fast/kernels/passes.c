@@ -1,7 +1,7 @@
 // The forward and backward passes of a Llama-like model in float32, which `compiled.py` builds and calls.
 //
-// Every thread runs every function, and `omp for` shares out the work and waits for all of it. No sum crosses threads,
-// so their number changes no result. `of_x` is the loss's gradient in x. Scratch memory starts as zeros.
+// Every thread runs every function, does its share of the work, and waits for all of it. No sum crosses threads, so
+// their number changes no result. `of_x` is the loss's gradient in x. Scratch memory starts as zeros.
 
 #include "vectors.h"
 #include "products.h"

@@ -4,6 +4,7 @@
 // product reads the weights once for all of them, as they are stored. The lanes past the last row hold finite numbers.
 
 #include <math.h>
+#include <omp.h>
 #include <string.h>
 
 // A product's sums, for BLOCK outputs and up to SPAN vectors of rows, must fit the registers.
@@ -22,11 +23,13 @@ enum { PANEL = 48 / LANES };
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int Integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef unsigned Bits __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef unsigned Word __attribute__((may_alias));
 typedef float Quad __attribute__((vector_size(16)));
 
 // `tiles` vectors hold one feature of all the rows.
 typedef struct { long count, tiles; } Shape;
 
+static inline long least(long x, long y) { return x < y ? x : y; }
 static inline long panels_of(Shape shape) { return (shape.tiles + PANEL - 1) / PANEL; }
 
 // How many vectors lie between one feature and the next, in the panel that has this tile.
