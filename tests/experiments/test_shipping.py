@@ -8,9 +8,10 @@ import socket
 import sys
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from judging import SUMS, write_rows
-from pyarrow.parquet import read_table
+from pyarrow.parquet import read_table, write_table
 from scripted import write_worlds
 from shipping import chat_server, completion
 from tiny import BY_LENGTH, assert_refused, tiny_settings, write_pipelines
@@ -42,6 +43,9 @@ PIPELINES = {
     "one": {"tasks": {"sources": ["rows.jsonl"]}, "prompt": WORDED, "sampler": {"stop": ["a", "e"]}},
     "several": {"tasks": {"sources": ["rows.jsonl", "sums.jsonl"]}, "prompt": WORDED, "sampler": {"stop": ["ZZZ"]}},
     "columns": {"tasks": {"sources": ["shops.jsonl"]}, "prompt": {"question": "In {shop}: {question}"}},
+    "pairs": {"tasks": {"sources": [{"name": "pairs.jsonl", "columns": {"question": "If {first}, then {second}?"}}]}},
+    "classes": {"tasks": {"sources": ["classes.parquet"]}, "prompt": WORDED},
+    "mixed": {"tasks": {"sources": ["rows.jsonl", "classes.parquet"]}},
     "walk": {"tasks": {"sources": ["worlds.py:Walk"]}, "reward": {}, **EPISODES},
     "desk": {"tasks": {"sources": ["floors.jsonl"]}, "episodes": {"environment": "lift.py:Lift"}, **EPISODES},
 }
@@ -54,6 +58,11 @@ def root(tmp_path_factory, model_folder, without_plots):
         write_rows(ROWS)
         write_rows(SUMS, "sums.jsonl")
         write_rows([row | {"shop": f"shop {n % 3}"} for n, row in enumerate(ROWS)], "shops.jsonl")
+        pairs = ({"first": f"{n} is", "second": f"{n + 1} is", "choices": [f"{n}th", "no"]} for n in range(100))
+        write_rows([row | {"answer": "B"} for row in pairs], "pairs.jsonl")
+        features = {"info": {"features": {"label": {"_type": "ClassLabel", "names": ["even", "odd"]}}}}
+        classes = pa.Table.from_pylist([{"text": f"It is {n}.", "label": n % 2} for n in range(100)])
+        write_table(classes.replace_schema_metadata({"huggingface": json.dumps(features)}), "classes.parquet")
         Path("own.py").write_text(HAS_AN_E)
         write_rows([row | {"floor": n} for n, row in enumerate(ROWS)], "floors.jsonl")
         Path("lift.py").write_text(LIFT)
@@ -147,7 +156,7 @@ def test_ask_lets_an_environment_add_to_the_question(cli, trained):
         ("one", [], "Line 1 of standard input is not UTF-8"),
         ("one", ["Why? " * 2000], "do not fit"),
         ("one", ["Why?", "--adapter", "ema"], "has no ema adapter"),
-        ("one", ["Why?", "--column", "shop=x"], "has no such column"),
+        ("one", ["Why?", "--column", "shop=x"], "have no column 'shop'"),
         ("columns", ["Why?"], "Give --column 'shop=TEXT'"),
         ("several", ["Why?"], "name one of: rows.jsonl, sums.jsonl"),
         ("several", ["Why?", "--source", "sums.json"], "Did you mean 'sums.jsonl'?"),
@@ -303,13 +312,62 @@ def test_bad_options_for_a_server_are_refused(cli, trained):
         )
 
 
-def test_a_question_made_from_several_columns_is_shown_in_its_form(cli, model_folder, tmp_path, monkeypatch, trained):
-    assert "several columns" not in cli("ask", trained("one"), "Is 3 odd?").stderr
-    monkeypatch.chdir(tmp_path)
-    write_rows([row | {"context": f"Box {n} is red."} for n, row in enumerate(ROWS)])
-    Path("own.py").write_text(HAS_AN_E)
-    write_pipelines(tmp_path, passages=tiny_settings(model_folder, **SMALL, tasks={"sources": ["rows.jsonl"]}))
-    run = verigrad.run("passages", prefect=False).folder
-    for said in (cli("ask", run, "Is 3 odd?").stderr, cli("export", run, "model").stderr):
-        assert re.search(r"several columns.*Box \d+ is red\.\\n\\nIs \d+ odd", said)
-    assert "several columns" in Path("model/README.md").read_text()
+@pytest.fixture
+def prompts(monkeypatch):
+    """The ids of each prompt that is made from now on."""
+    made, original = [], Renderer.prompt_ids
+    monkeypatch.setattr(Renderer, "prompt_ids", lambda self, task: made.append(original(self, task)) or made[-1])
+    return made
+
+
+def prompt_in_training(run, task):
+    adapter = find_adapter(run)
+    tokenizer = AutoTokenizer.from_pretrained(adapter.config.model.name)
+    return Renderer(adapter.config, adapter.shown_examples, tokenizer, None).prompt_ids(task)
+
+
+def test_ask_builds_a_question_from_its_columns_as_training_did(cli, trained, monkeypatch, prompts):
+    run = trained("pairs")
+    task, answer = scored(run)[0]
+    row, wanted = json.loads(task["row"]), prompt_in_training(run, task)
+    cells = [
+        f"--column={name}={text}" for name, text in [("choices", "|".join(row["choices"])), ("first", row["first"])]
+    ]
+    pipe_in(monkeypatch, f"{json.dumps(row)}\n".encode())
+    for arguments in ([*cells, f"--column=second={row['second']}"], [*cells, row["second"]], []):
+        prompts.clear()
+        (found,) = json_lines(cli("ask", run, *arguments, "--json"))
+        assert (set(prompts), found["answer"]) == ({wanted}, answer["completion"].strip())
+    assert_refused(cli("ask", run, "Why?", cells[1]), "--column 'second=TEXT' --column 'choices=ONE|TWO'")
+    pipe_in(monkeypatch, json.dumps(row | {"choices": ["one"]}).encode())
+    assert_refused(cli("ask", run), "Line 1 of standard input: the choices should be a list of 2")
+
+
+def test_an_export_tells_the_form_of_a_question_from_several_columns(cli, trained, tmp_path):
+    result = cli("export", trained("pairs"), tmp_path / "model")
+    assert r"'If {first}, then {second}?\nA. {choice 1}\nB. {choice 2}'" in result.stderr
+    assert "Send each whole" in (tmp_path / "model/README.md").read_text()
+
+
+def test_the_bare_cell_gets_a_files_class_names_from_ask_and_from_the_export(cli, trained, tmp_path, prompts):
+    run = trained("classes")
+    tasks, answers = zip(*scored(run), strict=True)
+    bare = [json.loads(task["row"])["text"] for task in tasks]
+    assert tasks[0]["question"] == f"{bare[0]}\nAnswer with one of: even, odd."
+    wanted = prompt_in_training(run, tasks[0])
+    prompts.clear()
+    assert cli("ask", run, bare[0]).returncode == 0
+    assert set(prompts) == {wanted}
+
+    result = cli("export", run, out := tmp_path / "model")
+    assert "gives the prompt that was scored" in result.stderr
+    assert "Send each whole" not in result.stderr
+    for questions in ([{"question": text} for text in bare], tasks):
+        assert list(replies_of(out, map(plain, questions))) == [row["completion"] for row in answers]
+    with chat_server(lambda _: completion("e")) as (url, requests):
+        cli("evaluate", run, "--url", url)
+    assert sorted(body["messages"][0]["content"] for body in requests) == sorted(bare)
+
+
+def test_ask_wants_a_source_where_their_questions_are_worded_differently(cli, trained):
+    assert_refused(cli("ask", trained("mixed"), "Why?"), "name one of: rows.jsonl, classes.parquet")

@@ -16,6 +16,7 @@ from tiny import REAL_MODEL, ROOT, command, write_pipelines
 
 from verigrad.model.renderer import Renderer
 from verigrad.text.plain_chat import chat_text, template_for
+from verigrad.text.question_form import Wording
 from verigrad.text.settings import TextPipeline
 
 pytestmark = pytest.mark.slow
@@ -105,7 +106,7 @@ def test_its_jinja_engine_writes_the_prompts_that_transformers_does(root, name, 
     # The server's are the real model's.
     tokenizer.bos_token, tokenizer.eos_token = "<|im_start|>", "<|im_end|>"
     example = TASK | {"question": f"Is it {AWKWARD}?", "answer": f"\U0001f600 {AWKWARD}"}
-    template = template_for(config, Renderer(config, [example], tokenizer, None), [TASK])
+    template = template_for(config, Renderer(config, [example], tokenizer, None), [TASK], Wording("Is it ", "?"))
     (root / "other.jinja").write_text(template, encoding="utf-8")
     chats = [
         [("user", f"{AWKWARD} \U0001f600")],

@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from verigrad.cli.stored import enter_workspace_of
 from verigrad.experiments.plans import find_adapter
 from verigrad.model.plain_calls import transcript_text
 from verigrad.problems.verifiers.verdict import END_THINK, THINK
-from verigrad.types import Row
+from verigrad.types import Row, Task
 from verigrad.util.errors import InputError
 from verigrad.util.terminal import printable_lines
 
@@ -41,8 +41,11 @@ def print_answers(
     from verigrad.text.asking import Asker
 
     with closing(Asker(adapter, source, cells, system)) as asker:
-        for asked in _lines() if question is None else [question.strip()]:
-            task = asker.task_for(asked)
+        if question is None and not asker.has_whole_row:
+            tasks: Iterable[Task] = (asker.task_for(line, place) for place, line in _lines())
+        else:
+            tasks = [asker.task_for(question and question.strip())]
+        for task in tasks:
             row = {"question": task["question"], **asker.answer(task)}
             if untrained:
                 row["untrained"] = asker.answer(task, untrained=True)
@@ -51,14 +54,16 @@ def print_answers(
             print(json.dumps(row) if as_json else printable_lines(_for_reading(row)), flush=True)
 
 
-def _lines() -> Iterator[str]:
+def _lines() -> Iterator[tuple[str, str]]:
+    """The place and the text of each line that has any."""
     if sys.stdin.isatty():
-        logger.info("Type one question a line. Ctrl-D ends.")
+        logger.info("Type one question a line, or a row as JSON. Ctrl-D ends.")
     for number, line in enumerate(sys.stdin.buffer, start=1):
         text = line.decode("utf-8-sig", "surrogateescape").strip()
-        _refuse_stray_bytes(text, f"Line {number} of standard input")
+        place = f"Line {number} of standard input"
+        _refuse_stray_bytes(text, place)
         if text:
-            yield text
+            yield place, text
 
 
 def _refuse_stray_bytes(text: str, place: str) -> None:

@@ -232,13 +232,13 @@ def evaluate(
 @app.command()
 def ask(
     run: Annotated[Path, typer.Argument(help="A run folder, or an adapter's folder.")],
-    question: Annotated[str | None, typer.Argument(help="By default, each line of standard input.")] = None,
+    question: Annotated[str | None, typer.Argument(help="By default, each line of input: text or JSON.")] = None,
     adapter: WhichAdapter = None,
     untrained: Annotated[bool, typer.Option("--untrained", help="Also show the untrained model's answer.")] = False,
     source: Annotated[str | None, typer.Option(metavar="NAME", help="Whose prompt to use, of several.")] = None,
     columns: Annotated[
         list[str] | None,
-        typer.Option("--column", metavar="NAME=TEXT", help="A column for prompt.question or reset. May be repeated."),
+        typer.Option("--column", metavar="NAME=TEXT", help="A cell of the question's row. May be repeated."),
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="In place of the run's system message.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,

@@ -20,7 +20,6 @@ from verigrad.config.text_settings import Model
 from verigrad.loop.runtime import Stages
 from verigrad.report.view import escape
 from verigrad.store.files import read_json, replacing_folder, write_json
-from verigrad.text.plain_chat import as_chat, how_to_ask
 from verigrad.text.settings import TextPipeline
 from verigrad.text.trained_adapter import TrainedAdapter
 from verigrad.text.view import accuracy_cell, gain_cell
@@ -70,15 +69,15 @@ def export_merged(adapter: TrainedAdapter, out: Path, stages: Stages | None = No
         if config.episodes.has_tools or has_episodes:
             first_turn = "lost" if prompt.tools is None else "saved"
         if first_turn == "saved":
-            _save_prompt(adapter, prompt, staged)
+            _save_prompt(prompt, staged)
         if not (prompt.shortfall or config.has_turns):
             (staged / "Modelfile").write_text(prompt.modelfile(), encoding="utf-8")
         card = model_card(adapter, names, prompt, first_turn, _plain_scores(prompt, stages), auto_class=auto_class)
         (staged / "README.md").write_text(card, encoding="utf-8")
         for settings in staged.glob("*config.json"):
             _drop_local_paths(settings)
-    if advice := how_to_ask(config, adapter.split("validation").to_pylist()):
-        logger.warning("%s", advice)
+    if prompt.how_to_ask:
+        logger.warning("%s", prompt.how_to_ask)
 
 
 def _plain_scores(prompt: "ExportedPrompt", stages: Stages | None) -> Row | None:
@@ -103,9 +102,9 @@ def _plain_scores(prompt: "ExportedPrompt", stages: Stages | None) -> Row | None
     return scores
 
 
-def _save_prompt(adapter: TrainedAdapter, prompt: "ExportedPrompt", folder: Path) -> None:
+def _save_prompt(prompt: "ExportedPrompt", folder: Path) -> None:
     """Write one task's prompt, since a few lines of code could not render tools and solved episodes as a run does."""
-    ids = prompt.renderer.prompt_ids(adapter.split("validation").slice(0, 1).to_pylist()[0])
+    ids = prompt.renderer.prompt_ids(prompt.sample)
     text = prompt.renderer.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
     write_json(folder / "prompt.json", {"text": text, "ids": list(ids), "tools": prompt.tools})
 
@@ -225,11 +224,11 @@ def model_card(
 ) -> str:
     """The README.md of an exported model. Where the card cannot build the prompt, `first_turn` is "saved" or "lost"."""
     from verigrad.model.chat_template import TODAY, template_of
+    from verigrad.model.renderer import own_system
 
     config, lineage, template = adapter.config, adapter.lineage, template_of(prompt.renderer.tokenizer)
     chat = config.prompt.chat and bool(template.source)
     summary = read_json(adapter.run.summary) if adapter.run and adapter.run.summary.exists() else {}
-    sample = adapter.split("validation").slice(0, 1).to_pylist()[0]
     scores = summary.get(lineage["policy"])
     environment = Environment(
         loader=PackageLoader(__package__, "."), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
@@ -254,7 +253,8 @@ def model_card(
         stop=prompt.needed_stop,
         has_examples=bool(prompt.renderer.examples),
         auto_class=auto_class,
-        how_to_ask=how_to_ask(config, adapter.split("validation").to_pylist()),
-        sample=sample,
-        messages=as_chat(config, sample, whole=False),
+        how_to_ask=prompt.how_to_ask,
+        sample=prompt.sample,
+        system=own_system(prompt.sample) or config.prompt.system,
+        messages=prompt.plain_chat(prompt.sample),
     )

@@ -15,10 +15,20 @@ from verigrad.loop.runtime import Stages
 from verigrad.model.chat_template import QUESTION, template_of
 from verigrad.model.renderer import Renderer, around_question, own_system
 from verigrad.text.evaluation.scores import accuracy, paired_gain
-from verigrad.text.plain_chat import as_chat, beginning_of, chat_ids, chat_text, has_columns, template_for
+from verigrad.text.plain_chat import (
+    as_chat,
+    beginning_of,
+    carried_wording,
+    chat_ids,
+    chat_text,
+    has_columns,
+    how_to_ask,
+    template_for,
+)
+from verigrad.text.question_form import question_forms
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.trained_adapter import TrainedAdapter
-from verigrad.types import Row
+from verigrad.types import Message, Row, Task
 from verigrad.util.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -36,12 +46,19 @@ class ExportedPrompt:
         self.renderer = Renderer(self._config, adapter.shown_examples, tokenizer, None, tools=self.tools or ())
         self._holdout = adapter.split("holdout")
         self._tasks = self._holdout.to_pylist()
-        self.template = template_for(self._config, self.renderer, self._tasks)
+        forms = question_forms(adapter)
+        self._wording = carried_wording(forms)
+        self.how_to_ask = how_to_ask(self._config, forms)
+        self.template = template_for(self._config, self.renderer, self._tasks, self._wording)
+        # The task that the model card shows, which is not of the hold-out, since the card may be published.
+        self.sample = adapter.split("validation").to_pylist()[0]
+
+    def plain_chat(self, task: Task) -> list[Message]:
+        return as_chat(self._config, task, self._wording, whole=False)
 
     @cached_property
     def _plain_prompts(self) -> Mapping[str, tuple[int, ...]]:
-        chats = {task["id"]: as_chat(self._config, task, whole=False) for task in self._tasks}
-        return {name: chat_ids(self._tokenizer, self.template, chat) for name, chat in chats.items()}
+        return {task["id"]: chat_ids(self._tokenizer, self.template, self.plain_chat(task)) for task in self._tasks}
 
     @cached_property
     def shortfall(self) -> str | None:

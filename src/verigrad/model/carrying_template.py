@@ -36,6 +36,9 @@ _UNLESS_PROMPTED = """\
     {%- set verigrad_text = verigrad_text[0]["text"] -%}
   {%- endif -%}
   {%- if verigrad_text is string and not (IS_WRAPPED) -%}
+    {%- if not (IS_WORDED) -%}
+      {%- set verigrad_text = WORDED -%}
+    {%- endif -%}
     {%- set verigrad_asked = [{"role": "user", "content": WRAPPED}] -%}
     {%- set verigrad.chat = verigrad.chat[:verigrad.place] + verigrad_asked + verigrad.chat[verigrad.place + 1:] -%}
   {%- endif -%}
@@ -75,6 +78,8 @@ class Carried:
     examples: Sequence[Message] = ()
     # The question template, cut wherever the question goes.
     around_question: Sequence[str] = ("", "")
+    # What the source puts before and after a cell to make the question, such as the names of its classes.
+    wording: Sequence[str] = ("", "")
     options: Mapping[str, Any] = field(default_factory=dict)
     # The first question of each set of solved examples that a caller may send itself.
     openings: Sequence[str] = ()
@@ -85,13 +90,14 @@ class Carried:
 def carrying_template(template: ChatTemplate, carried: Carried, *, beginning: str | None) -> str:
     """The source of the template. For prompts of plain text, `beginning` is what the tokenizer puts before them."""
     before, *_, after = pieces = carried.around_question
-    # Without examples, only the question's own wording shows that a caller has filled the template in.
-    is_wrapped = f"verigrad_text.startswith({literal(before)}) and verigrad_text.endswith({literal(after)})"
     slots = {
         "SYSTEM": literal([{"role": "system", "content": carried.system}] if carried.system else []),
         "IS_QUESTION": "verigrad.place < 0" if carried.asks_first else "true",
         "OPENINGS": literal(carried.openings),
-        "IS_WRAPPED": is_wrapped if (before or after) and not carried.examples else "false",
+        # Without examples, only the question's own wording shows that a caller has filled the template in.
+        "IS_WRAPPED": _is_between(before, after) if (before or after) and not carried.examples else "false",
+        "IS_WORDED": _is_between(*carried.wording) if any(carried.wording) else "true",
+        "WORDED": " + verigrad_text + ".join(map(literal, carried.wording)),
         "WRAPPED": " + verigrad_text + ".join(map(literal, pieces)),
         "EXAMPLES": literal(carried.examples),
         "BEGINNING": literal(beginning),
@@ -109,6 +115,10 @@ def carrying_template(template: ChatTemplate, carried: Carried, *, beginning: st
         f"{{%- set {name} = {literal(value)} -%}}\n" for name, value in {**dates, **carried.options}.items()
     )
     return source + options + template.clock + OWN_TEMPLATE + template.source
+
+
+def _is_between(before: str, after: str) -> str:
+    return f"verigrad_text.startswith({literal(before)}) and verigrad_text.endswith({literal(after)})"
 
 
 def literal(value: Any) -> str:

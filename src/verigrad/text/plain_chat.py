@@ -1,39 +1,37 @@
 """Tasks as the chat messages that a caller would send, and the template that makes the run's prompts of those."""
 
 import json
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from verigrad.model.carrying_template import Carried, carrying_template
 from verigrad.model.chat_template import QUESTION, as_messages, template_of
 from verigrad.model.renderer import Renderer, around_question, own_system
+from verigrad.text.question_form import QuestionForm, Wording, shared
 from verigrad.text.settings import TextPipeline
 from verigrad.types import Message, Task
 from verigrad.util.errors import InputError
 
-_Value = TypeVar("_Value")
+_NO_WORDING = Wording()
 
 
-def shared(values: Iterable[_Value]) -> _Value | None:
-    """The value, if all are the same."""
-    listed = list(values)
-    return listed[0] if listed and all(each == listed[0] for each in listed) else None
-
-
-def blank_task(source: str, question: str, system: str | None = None, prefill: str | None = None) -> Task:
+def blank_task(
+    source: str, question: str, system: str | None = None, prefill: str = "", history: Sequence[Message] = ()
+) -> Task:
     """A task that has only what its prompt needs."""
-    parts = {"system": system, "user": question, "assistant": prefill}
-    messages = [{"role": role, "content": text} for role, text in parts.items() if text or role == "user"]
+    opening = [{"role": "system", "content": system}] if system else []
+    closing = [{"role": "assistant", "content": prefill}] if prefill else []
+    messages = [*opening, *history, {"role": "user", "content": question}, *closing]
     return {"id": "asked", "source": source, "question": question, "messages": json.dumps(messages)}
 
 
-def as_chat(config: TextPipeline, task: Task, *, whole: bool) -> list[Message]:
-    """A task's own conversation through its question.
+def as_chat(config: TextPipeline, task: Task, wording: Wording, *, whole: bool) -> list[Message]:
+    """A task's own conversation through its question, without the `wording` that the template adds.
 
     A `whole` one also has what only the caller can know: the task's system message, and the columns of the template.
     """
     turns = [turn for turn in around_question(task)[0] if whole or turn["role"] != "system"]
-    question = config.prompt.asked(task) if whole and has_columns(config, [task]) else task["question"]
+    question = config.prompt.asked(task) if whole and has_columns(config, [task]) else wording.bare(task["question"])
     return [*turns, {"role": "user", "content": question}]
 
 
@@ -42,22 +40,30 @@ def has_columns(config: TextPipeline, tasks: Iterable[Task]) -> bool:
     return any(config.prompt.asked(task) != config.prompt.asked(task | {"row": None}) for task in tasks)
 
 
-def how_to_ask(config: TextPipeline, tasks: Sequence[Task]) -> str | None:
-    """What a caller has to know if the tasks' questions were put together from several cells of their rows."""
-    for task in () if config.has_turns else tasks:
-        question, cells = config.prompt.own_question(task), _texts_in(json.loads(task.get("row") or "null"))
-        if len(question.split()) > max((len(cell.split()) for cell in cells), default=len(question)):
-            return f"Its questions were made from several columns. Give each whole, in this form: {question!r:.400}"
-    return None
+def carried_wording(forms: Mapping[str, QuestionForm]) -> Wording:
+    """One template serves all the sources, so it adds only a wording that they share."""
+    return shared(form.wording for form in forms.values()) or Wording()
 
 
-def _texts_in(value: Any) -> list[str]:
-    if isinstance(value, dict | list):
-        return [text for part in (value.values() if isinstance(value, dict) else value) for text in _texts_in(part)]
-    return [] if value is None else [str(value)]
+def how_to_ask(config: TextPipeline, forms: Mapping[str, QuestionForm]) -> str | None:
+    """What a caller has to know if questions are put together from cells in a way that no template can carry."""
+    if config.episodes.environment or any(carried_wording(forms)):
+        return None
+    patterns = []
+    for form in forms.values():
+        if form.unexplained or not form.is_one_cell:
+            task = form.pattern
+            pattern = config.prompt.asked(task) if has_columns(config, [task]) else task["question"]
+            patterns.append(f"{form.unexplained!r:.400}" if form.unexplained else repr(pattern))
+    if not patterns:
+        return None
+    listed = " or ".join(dict.fromkeys(patterns))
+    return f"Its questions were made from a row's columns. Send each whole, in this form: {listed}"
 
 
-def template_for(config: TextPipeline, renderer: Renderer, tasks: Sequence[Task]) -> str:
+def template_for(
+    config: TextPipeline, renderer: Renderer, tasks: Sequence[Task], wording: Wording = _NO_WORDING
+) -> str:
     """The chat template that carries whatever these tasks' prompts have in common."""
     system = shared(map(own_system, tasks))
     blanks = [blank_task(source, QUESTION, system) for source in dict.fromkeys(task["source"] for task in tasks)]
@@ -76,6 +82,7 @@ def template_for(config: TextPipeline, renderer: Renderer, tasks: Sequence[Task]
         system=chats[0].system,
         examples=shared(examples) or [],
         around_question=("", "") if has_columns(config, tasks) else config.prompt.asked(blanks[0]).split(QUESTION),
+        wording=wording,
         options=config.prompt.template_options,
         openings=sorted({*firsts.values(), *(each[0]["content"] for each in examples if each)}),
         asks_first=config.has_turns,

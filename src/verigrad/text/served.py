@@ -14,7 +14,8 @@ from verigrad.model.renderer import Renderer
 from verigrad.problems.verifiers.verdict import END_THINK, THINK
 from verigrad.store.tables import make_table
 from verigrad.text.evaluation.scores import accuracy, pair_up, paired_gain, score_split
-from verigrad.text.plain_chat import as_chat
+from verigrad.text.plain_chat import as_chat, carried_wording
+from verigrad.text.question_form import question_forms
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.stages import judged_groups
 from verigrad.text.trained_adapter import TrainedAdapter
@@ -34,7 +35,8 @@ def score_served(
     prompts = list(map(renderer.prompt_ids, tasks))
 
     logger.info("Asking %s at %s %d %s tasks.", model, server.url, len(tasks), split)
-    chats = [as_chat(config, task, whole=True) for task in tasks]
+    wording = carried_wording(question_forms(adapter))
+    chats = [as_chat(config, task, wording, whole=True) for task in tasks]
     replies = server.replies(model, chats, config.sampler.max_new_tokens, concurrency)
     texts = [as_completion(renderer, prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
     answers = _judged(runtime, tasks, texts, [reply.is_cut_off for reply in replies])
