@@ -25,16 +25,12 @@ def tracked(name, curves, settings):
     return Tracked(name, dict(curves), settings, holdout)
 
 
-def mlflow_client(root):
+def from_mlflow(root, experiment="verigrad", uri=None):
     from mlflow import MlflowClient
 
-    return MlflowClient(f"sqlite:///{root / HOME}/mlflow.db")
-
-
-def from_mlflow(root, experiment="verigrad"):
-    if not (root / HOME / "mlflow.db").exists():
+    if not (uri or (root / HOME / "mlflow.db").exists()):
         return []
-    client = mlflow_client(root)
+    client = MlflowClient(uri or f"sqlite:///{root / HOME}/mlflow.db")
     found = client.get_experiment_by_name(experiment)
     runs = []
     for run in client.search_runs([found.experiment_id]) if found else []:
