@@ -20,6 +20,7 @@ from verigrad.config.text_settings import Training
 from verigrad.experiments.launch import Launch
 from verigrad.experiments.plans import read_plan
 from verigrad.experiments.workspace import Workspace
+from verigrad.report.trackers.messages import Closing, Step, TrackedRun
 from verigrad.store.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("without_plots")
@@ -123,6 +124,28 @@ def test_a_server_that_is_down_is_named_without_its_password_and_another_gets_th
     (found,) = from_mlflow(root, "nightly")
     assert_has_each_step_once(found, finished, "loss")
     assert (found.name, found.settings["rounds"], found.settings["status"]) == ("longer", "3", "FINISHED")
+
+
+@pytest.mark.slow
+def test_mlflow_shows_a_setting_that_changed_back_and_fetches_no_history_to_go_on(root, monkeypatch):
+    from verigrad.report.trackers.mlflow_client import Mlflow
+
+    def send(timeout, *steps):
+        client = Mlflow(TrackedRun("mlflow", "id", "name", None, f"sqlite:///{HOME}/mlflow.db", {"timeout": timeout}))
+        client.log([Step(number, time.time(), figures) for number, figures in enumerate(steps)])
+        client.close(Closing("completed", None))
+
+    HOME.mkdir(parents=True)
+    with monkeypatch.context() as patched:
+        patched.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+        patched.delattr("mlflow.MlflowClient.get_metric_history")
+        # As after a kill between two parts of a batch.
+        send(2, {"a": 1, "b": 2}, {"a": 3})
+        send(3, {"a": 1, "b": 2}, {"a": 3, "b": 4})
+        send(2, {"a": 1, "b": 2}, {"a": 3, "b": 4})
+    (found,) = from_mlflow(root)
+    assert found.curves == {"a": [(0, 1), (1, 3)], "b": [(0, 2), (1, 4)]}
+    assert found.settings["timeout"] == "2"
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Metric, Param, RunData, RunTag
 
 from verigrad.report.trackers.messages import Closing, Step, TrackedRun
 
@@ -45,12 +45,9 @@ class Mlflow:
         self._id = stored.info.run_id
         if found:
             client.update_run(self._id, "RUNNING", run.name)
-        self._logged = {
-            (name, metric.step): metric.value
-            for name in stored.data.metrics
-            for metric in sorted(client.get_metric_history(self._id, name), key=lambda metric: metric.timestamp)
-        }
-        self._log_settings(run, stored.data.params)
+        # Steps are sent in order, so each curve's last point says how far it is. A whole history takes long to fetch.
+        self._last = {metric.key: (metric.step, metric.value) for metric in stored.data.to_proto().metrics}
+        self._log_settings(run, stored.data)
 
     def _experiment(self, project: str | None) -> str:
         if not project and (number := os.environ.get("MLFLOW_EXPERIMENT_ID")):
@@ -66,14 +63,15 @@ class Mlflow:
                 return str(found.experiment_id)
             raise
 
-    def _log_settings(self, run: TrackedRun, earlier: dict[str, str]) -> None:
+    def _log_settings(self, run: TrackedRun, earlier: RunData) -> None:
         """A parameter cannot change, so one that has, as `rounds` may, gets its new value as a tag."""
         texts = {
             key: (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
             for key, value in run.settings.items()
         }
-        params = [Param(key, text) for key, text in texts.items() if key not in earlier]
-        tags = [RunTag(key, text) for key, text in texts.items() if earlier.get(key, text) != text]
+        params = [Param(key, text) for key, text in texts.items() if key not in earlier.params]
+        shown = earlier.params | earlier.tags
+        tags = [RunTag(key, text) for key, text in texts.items() if shown.get(key, text) != text]
         self._client.log_batch(self._id, params=params, tags=tags, synchronous=True)
 
     def log(self, steps: Sequence[Step]) -> None:
@@ -81,7 +79,7 @@ class Mlflow:
             Metric(name, value, round(1000 * step.time), step.round)
             for step in steps
             for name, value in step.figures.items()
-            if (name, step.round) not in self._logged
+            if name not in self._last or step.round > self._last[name][0]
         ]
         self._client.log_batch(self._id, metrics, synchronous=True)
 
@@ -89,8 +87,8 @@ class Mlflow:
         if scores := closing.scores:
             # The hold-out may have been scored again, on other tasks.
             for name, value in scores.figures.items():
-                if self._logged.get((name, scores.round)) != value:
-                    self._logged.pop((name, scores.round), None)
+                if self._last.get(name) != (scores.round, value):
+                    self._last.pop(name, None)
             self.log([scores])
         if closing.status in _STATUSES:
             self._client.set_terminated(self._id, _STATUSES[closing.status])
