@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -106,7 +107,7 @@ def test_a_run_that_paused_ends_on_the_bytes_of_one_that_did_not(model_folder, t
     def trial(name, *stops, **changes):
         for stop in stops:
             job = make_job(model_folder, tmp_path / name, **settings | changes)
-            with job.folder.locked():
+            with job.folder.locked(), closing(job):
                 run_trial(job, stop)
         return job, {stop: read_json(score_file(job.folder, stop))["score"] for stop in stops}
 

@@ -58,14 +58,17 @@ class Job:
 
     def run(self) -> None:
         """Take the steps that dvc.yaml lists, but for the report."""
-        refuse_other_run(self.plan, self.folder, pin_stages(vars(self.stages).values()))
-        discard_damaged(self.folder)
-        self.plan.write(self.folder)
-        write_splits(self.plan, self.folder)
+        self.prepare()
         # First, so that a run shows whether it learns as soon as it can.
         self.train()
         self.baseline()
         self.evaluate()
+
+    def prepare(self) -> None:
+        refuse_other_run(self.plan, self.folder, pin_stages(vars(self.stages).values()))
+        discard_damaged(self.folder)
+        self.plan.write(self.folder)
+        write_splits(self.plan, self.folder)
 
     @cached_property
     def runtime(self) -> Runtime:
@@ -77,7 +80,8 @@ class Job:
             if "runtime" in vars(self):
                 self.runtime.close()
 
-    def train(self) -> None:
+    def train(self, should_pause: Callable[[Sequence[Row]], bool] | None = None) -> None:
+        """`should_pause` is given the metrics after each round. A run that pauses saves no adapters."""
         key = self.plan.key("train")
         if self._is_trained(key):
             logger.info("Training had already finished.")
@@ -97,6 +101,8 @@ class Job:
                 self._tracking.update(ledger.curves)
                 if self.watcher:
                     self.watcher(ledger.curves)
+                if should_pause and should_pause(ledger.metrics):
+                    return
             if read_json(self.folder.plan("train")) != self.plan.concern("train"):
                 raise RunError(
                     f"{self.folder.path}: DVC, or something else, replaced files here during the run. "
