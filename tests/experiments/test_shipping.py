@@ -302,7 +302,7 @@ def test_bad_options_for_a_server_are_refused(cli, trained):
         assert_refused(cli("evaluate", run, "--url", url, "--set", "seed=1"), "does not go with")
         assert_refused(cli("evaluate", trained("walk"), "--url", url), "plays episodes")
         assert_refused(cli("evaluate", "nowhere", "--url", url), "does not exist")
-    for bad in ("", "127.0.0.1:80", "http://", "http://127.0.0.1:port", "http://127.0.0.1:99999"):
+    for bad in ("", "127.0.0.1:80", "http://", "http://127.0.0.1:port", "http://127.0.0.1:99999", "http://127.0.0.1:0"):
         assert_refused(cli("evaluate", run, "--url", bad), "expected a URL")
     assert_refused(cli("evaluate", run, "--model", "a"), "--url")
     with socket.socket() as closed:

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
-from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -39,6 +38,7 @@ from verigrad.problems.verifiers import BUILT_IN
 from verigrad.problems.verifiers.cells import RowError, as_passage, follow, plain_name
 from verigrad.util.errors import suggest
 from verigrad.util.redaction import REDACTED, hide
+from verigrad.util.urls import server_root
 from verigrad.util.user_code import names_class, names_function
 
 # Braces after a LaTeX command are its argument, as in \boxed{x}.
@@ -185,12 +185,7 @@ class Episodes(Section):
 
 
 def _server_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("expected a URL such as http://127.0.0.1:8000")
-    if parts.username or parts.password or parts.query or parts.fragment:
-        raise ValueError("a URL is stored with the run, so it may hold no key. Put that in VLLM_API_KEY")
-    return url.rstrip("/").removesuffix("/v1")
+    return server_root(url, "VLLM_API_KEY")
 
 
 def _as_word(value: object) -> object:

@@ -13,6 +13,7 @@ from verigrad.types import Message
 from verigrad.util.errors import InputError, RunError
 from verigrad.util.redaction import redact, remember
 from verigrad.util.terminal import say_if_quiet
+from verigrad.util.urls import server_root
 
 # Not OPENAI_API_KEY, which would then be sent to whatever server is named.
 KEY_VARIABLE = "VERIGRAD_API_KEY"
@@ -63,8 +64,10 @@ class Reply(NamedTuple):
 
 class ChatServer:
     def __init__(self, url: str) -> None:
-        address = _checked(url)
-        self.url = str(address).rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
+        try:
+            self.url = f"{server_root(url, KEY_VARIABLE)}/v1"
+        except ValueError as error:
+            raise InputError(f"--url: {error}.") from None
         key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{KEY_VARIABLE}: holds a character that an HTTP header cannot.")
@@ -74,7 +77,7 @@ class ChatServer:
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=_TIMEOUT,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=address.host not in ("127.0.0.1", "localhost", "::1"),
+            trust_env=httpx.URL(self.url).host not in ("127.0.0.1", "localhost", "::1"),
         )
         self._has_answered = False
         self._given_up = threading.Event()
@@ -135,19 +138,6 @@ class ChatServer:
 
     def close(self) -> None:
         self._client.close()
-
-
-def _checked(url: str) -> httpx.URL:
-    """The messages leave the URL out, since it may hold a key."""
-    try:
-        address = httpx.URL(url)
-    except (httpx.InvalidURL, ValueError):
-        address = httpx.URL()
-    if address.scheme not in ("http", "https") or not address.raw_host or not 0 < (address.port or 1) < 2**16:
-        raise InputError("--url: expected a URL such as http://127.0.0.1:8080.")
-    if address.userinfo or address.query or address.fragment:
-        raise InputError(f"--url: give only the server's address. A key goes in the variable {KEY_VARIABLE}.")
-    return address
 
 
 def _read(url: str, response: httpx.Response, form: type[_Body]) -> _Body:
