@@ -46,9 +46,23 @@ PIPELINES = {
     "pairs": {"tasks": {"sources": [{"name": "pairs.jsonl", "columns": {"question": "If {first}, then {second}?"}}]}},
     "classes": {"tasks": {"sources": ["classes.parquet"]}, "prompt": WORDED},
     "mixed": {"tasks": {"sources": ["rows.jsonl", "classes.parquet"]}},
+    "calls": {"tasks": {"sources": ["calls.jsonl"]}, "algorithm": {"name": "sft"}, "prompt": {"system": "Unused."}},
     "walk": {"tasks": {"sources": ["worlds.py:Walk"]}, "reward": {}, **EPISODES},
     "desk": {"tasks": {"sources": ["floors.jsonl"]}, "episodes": {"environment": "lift.py:Lift"}, **EPISODES},
 }
+
+
+def calling(number):
+    """A row with a system message and a tool of its own."""
+    tool = {"name": f"box_{number}", "description": "Open it.", "parameters": {"type": "object", "properties": {}}}
+    messages = [
+        {"role": "system", "content": f"Be number {number}."},
+        {"role": "user", "content": f"What is in box {number}?"},
+        {"role": "assistant", "tool_calls": [{"function": {"name": tool["name"], "arguments": {}}}]},
+        {"role": "tool", "content": "Eggs."},
+        {"role": "assistant", "content": "Eggs."},
+    ]
+    return {"messages": messages, "tools": [{"type": "function", "function": tool}]}
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +74,7 @@ def root(tmp_path_factory, model_folder, without_plots):
         write_rows([row | {"shop": f"shop {n % 3}"} for n, row in enumerate(ROWS)], "shops.jsonl")
         pairs = ({"first": f"{n} is", "second": f"{n + 1} is", "choices": [f"{n}th", "no"]} for n in range(100))
         write_rows([row | {"answer": "B"} for row in pairs], "pairs.jsonl")
+        write_rows([calling(n) for n in range(100)], "calls.jsonl")
         features = {"info": {"features": {"label": {"_type": "ClassLabel", "names": ["even", "odd"]}}}}
         classes = pa.Table.from_pylist([{"text": f"It is {n}.", "label": n % 2} for n in range(100)])
         write_table(classes.replace_schema_metadata({"huggingface": json.dumps(features)}), "classes.parquet")
@@ -371,3 +386,19 @@ def test_the_bare_cell_gets_a_files_class_names_from_ask_and_from_the_export(cli
 
 def test_ask_wants_a_source_where_their_questions_are_worded_differently(cli, trained):
     assert_refused(cli("ask", trained("mixed"), "Why?"), "name one of: rows.jsonl, classes.parquet")
+
+
+def test_ask_takes_a_conversations_own_system_message_and_tools(cli, trained, monkeypatch, prompts):
+    run = trained("calls")
+    task, _ = scored(run)[0]
+    wanted = prompt_in_training(run, task)
+    prompts.clear()
+    pipe_in(monkeypatch, task["row"].encode())
+    assert cli("ask", run).returncode == 0
+    assert set(prompts) == {wanted}
+    assert_refused(cli("ask", run, "Why?"), "lists its own tools", "--column 'tools=JSON'")
+
+
+def test_a_model_cards_code_sends_its_tasks_own_system_message(cli, trained, tmp_path):
+    cli("export", trained("calls"), tmp_path / "model")
+    assert re.search(r"messages = .*Be number \d+", (tmp_path / "model/README.md").read_text())
