@@ -25,7 +25,8 @@ KindName = Literal["text", "control"]
 # From the least guarded to the most.
 Split = Literal["train", "validation", "holdout"]
 SPLITS: tuple[Split, ...] = get_args(Split)
-StopReason = Literal["end_token", "stop_text", "length"]
+# With "long_prompt", a held-back task did not fit the model, and was not asked.
+StopReason = Literal["end_token", "stop_text", "length", "long_prompt"]
 # Why an episode ended. An environment that has "crashed" failed on the model's action, and is no fault of the model's
 # if it has "not_started".
 Ending = Literal["finished", "out_of_turns", "out_of_tokens", "crashed", "not_started"]

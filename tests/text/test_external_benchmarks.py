@@ -11,10 +11,10 @@ from verigrad.util.errors import InputError
 pytestmark = pytest.mark.usefixtures("among_own_tasks")
 
 
-def test_a_benchmark_row_that_is_too_long_is_refused_before_any_round(model_folder):
+def test_a_benchmark_that_is_too_long_is_refused_before_any_round(model_folder):
     Path("long.csv").write_text(f"question,answer\n{'x' * 5000},1\n")
     job = make_job(model_folder, "run", benchmarks={"sets": [{"name": "gsm8k", "path": "long.csv"}]}, rounds=1)
-    with pytest.raises(InputError, match=r"gsm8k.*do not fit the model's"):
+    with pytest.raises(InputError, match=r"do not fit the model's 2048: gsm8k.*benchmarks\.max_new_tokens"):
         job.run()
     assert not job.folder.finished_rounds()
 

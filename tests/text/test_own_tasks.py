@@ -8,7 +8,6 @@ from own_tasks import OWN
 from tiny import adapter_bytes, assert_refused, make_job
 
 from verigrad.store.parquet import read_whole_table
-from verigrad.util.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("among_own_tasks")
 
@@ -39,16 +38,7 @@ def test_a_training_row_that_is_too_long_is_skipped(model_folder, caplog):
     job = make_job(model_folder, "run", tasks={"sources": "long.csv"}, training={"prompts_per_round": 7}, rounds=1)
     job.run()
     assert sorted(read_whole_table(job.folder, "tasks")["question"].to_pylist()) == list("0124567")
-    assert "is too long for the model" in caplog.text
-
-
-def test_a_holdout_row_that_is_too_long_is_refused_before_any_round(model_folder):
-    rows = (f"{'x' * 5000 if n == 9 else n},1,{'train' if n < 8 else 'test' if n < 10 else 'dev'}\n" for n in range(12))
-    Path("long.csv").write_text("".join(["question,answer,split\n", *rows]))
-    job = make_job(model_folder, "run", tasks={"sources": "long.csv"}, rounds=1)
-    with pytest.raises(InputError, match="do not fit the model's"):
-        job.run()
-    assert not job.folder.finished_rounds()
+    assert "long.csv:5: is too long for the model" in caplog.text
 
 
 def test_a_fault_in_a_file_is_refused_before_anything_is_written(cli):

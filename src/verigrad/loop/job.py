@@ -87,7 +87,7 @@ class Job:
             kind = self.plan.kind
             validation, holdout = (read_table(self.folder.split(name), "split") for name in ("validation", "holdout"))
             findings = kind.check_before_training(self.runtime) if self._checks else []
-            kind.refuse_long_prompts(self.runtime, holdout)
+            findings += kind.check_lengths(self.runtime, validation, holdout)
             ledger = Ledger(kind, self.runtime, self.folder, key, self._files)
             self.folder.training.unlink(missing_ok=True)
             if ledger.metrics:

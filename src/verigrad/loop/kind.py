@@ -120,8 +120,9 @@ class Kind(ABC):
         """What the diagnosis will need to have measured with the last policy."""
         return []
 
-    def refuse_long_prompts(self, runtime: Any, holdout: pa.Table) -> None:  # noqa: B027 - a kind may have no prompts
-        """Raise if something that is to be scored does not fit. After training, the cure might cost its rounds."""
+    def check_lengths(self, runtime: Any, validation: pa.Table, holdout: pa.Table) -> list[Finding]:
+        """Which of the tasks to be scored do not fit the model. Raises if those are most."""
+        return []
 
     def answer_as_stored(self, runtime: Any, stored: pa.Table) -> None:  # noqa: B027 - a kind may have no tools
         """For a replay: have what these episodes were told stand in for the tools, which may have side effects."""

@@ -5,7 +5,7 @@ No rule reads a held-back row or a clock, so one machine always gives the same v
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from statistics import fmean
@@ -36,6 +36,8 @@ _USUAL_EXAMPLES, _MOST_EXAMPLES, _ROWS_AN_EXAMPLE = 3, 30, 4
 # What a chat template puts around a question and its answer.
 _TOKENS_A_TURN = 10
 _ROOM_TO_SPARE, _SHARE_TO_FIT = 1.5, 0.98
+# An answer is an outlier if it has so many times the tokens that nearly all fit in, and so many more.
+_TIMES_THE_USUAL, _SPARE_TOKENS = 3, 64
 _GROUP, _PROMPTS, _MINIBATCHES = 8, 16, 4
 # Labels are cheap to sample. With small groups, a model soon stops trying some of them, and then never learns those.
 _TOKENS_OF_A_LABEL, _GROUP_OF_LABELS = 6, 32
@@ -88,6 +90,12 @@ def _spends_budget(config: TextPipeline) -> bool:
 def _room_for(longest: int) -> int:
     """Tokens for any answer that is like references of up to this length, and its end."""
     return 4 * math.ceil(_ROOM_TO_SPARE * longest / 4) + 4
+
+
+def _long_one(lengths: Iterable[int]) -> int:
+    """Nearly all are no longer than this."""
+    ordered = sorted(lengths) or [0]
+    return ordered[int(_SHARE_TO_FIT * (len(ordered) - 1))]
 
 
 def _minibatches_for(prompts: int) -> int:
@@ -146,8 +154,10 @@ class _Rules:
         return count, "they show each category and each common kind of answer"
 
     def answer_length(self, config: TextPipeline) -> _Choice:
-        tokens, longest = self._enough, max(self._answers, default=0)
+        tokens, longest = self._enough, self._longest_answer
         reason = f"the longest answer has {longest:,} token{'s' * (longest != 1)}"
+        if outliers := len(self._all_solved) - len(self._solved):
+            reason += f", not counting {outliers:,} far longer than the others"
         if "{reasoning_steps}" not in config.prompt.answer and any(task["reasoning_steps"] for task in self._solved):
             reason += '. For the rows\' reasoning too, set prompt.answer: "{reasoning_steps}\\n#### {answer}"'
         if not self._shows_the_form(config):
@@ -156,9 +166,11 @@ class _Rules:
         if self._thinks:
             tokens, reason = tokens + _THOUGHT[self._on_gpu], f"{reason}, and the model thinks first"
         if self._model.context:
-            room = self._model.context - self._prefix(config) - self._long_question
+            after_examples = self._model.context - self._prefix(config)
+            # Where long questions and long answers cannot both fit, each has half.
+            room = max(after_examples - self._long_question, min(self._enough, after_examples // 2), 1)
             if tokens > room:
-                tokens, reason = max(room, min(tokens, self._enough)), "the model's context has no room for more"
+                tokens, reason = room, "the model's context has no room for more"
         return max(tokens, config.sampler.min_new_tokens), reason
 
     def stop(self, config: TextPipeline) -> _Choice:
@@ -176,7 +188,7 @@ class _Rules:
         if not config.retention.sources or is_stated(config, ("sampler", "max_new_tokens")):
             return None
         sets, prompt = retention_sets(config), config.retention_prompt
-        longest = max(self._lengths(map(prompt.answered, sets.tasks.to_pylist())), default=0)
+        longest = self._longest_usual(self._lengths(map(prompt.answered, sets.tasks.to_pylist())))
         tokens = _room_for(longest) if prompt.examples and longest else _FREE_ANSWER[self._on_gpu]
         tokens += _THOUGHT[self._on_gpu] * self._thinks
         return min(tokens, (self._model.context or 2 * tokens) // 2), "the retention sets have answers of their own"
@@ -298,6 +310,16 @@ class _Rules:
         encode = self._model.tokenizer.encode
         return [len(encode(text, add_special_tokens=False, verbose=False)) for text in texts]
 
+    def _within_context(self, lengths: list[int]) -> list[int]:
+        """Those that the model could take at all. If there are none, a later check says so."""
+        return [each for each in lengths if each < (self._model.context or math.inf)] or lengths
+
+    def _longest_usual(self, answers: list[int]) -> int:
+        """The longest but for outliers, room for which would slow every round and leave prompts none."""
+        possible = self._within_context(answers)
+        most = _TIMES_THE_USUAL * _long_one(possible) + _SPARE_TOKENS
+        return max((each for each in possible if each <= most), default=0)
+
     def _rows(self, split: str) -> int:
         return sum(file.sizes()[split] for file in files_of(self._config).values())
 
@@ -306,28 +328,42 @@ class _Rules:
         return {label: survey(file, file.sizes()["train"]) for label, file in files_of(self._config).items()}
 
     @cached_property
+    def _all_solved(self) -> list[tuple[Task, int]]:
+        """Each with the tokens of its answer."""
+        tasks = [*read_examples(self._config), *filter(is_solved, itertools.chain(*self._surveys.values()))]
+        return list(zip(tasks, self._lengths(map(self._solution, tasks)), strict=True))
+
+    @cached_property
+    def _longest_answer(self) -> int:
+        """Each source has its own outliers, so a small one with long answers still gets room for them."""
+        by_source = defaultdict(list)
+        for task, tokens in self._all_solved:
+            by_source[task["source"]].append(tokens)
+        return max(map(self._longest_usual, by_source.values()), default=0)
+
+    @cached_property
     def _solved(self) -> list[Task]:
-        return [*read_examples(self._config), *filter(is_solved, itertools.chain(*self._surveys.values()))]
+        return [task for task, tokens in self._all_solved if tokens <= self._longest_answer]
 
     @cached_property
     def _answers(self) -> list[int]:
-        return self._lengths(map(self._solution, self._solved))
+        return [tokens for _, tokens in self._all_solved if tokens <= self._longest_answer]
 
     @property
     def _enough(self) -> int:
-        return _room_for(max(self._answers, default=0))
+        return _room_for(self._longest_answer)
 
     @cached_property
     def _questions(self) -> list[int]:
         """With any conversation before them."""
         tasks = itertools.chain(*self._surveys.values())
         asked = self._lengths(task.get("messages") or self._config.prompt.asked(task) for task in tasks)
-        return [tokens + _TOKENS_A_TURN for tokens in asked]
+        return self._within_context([tokens + _TOKENS_A_TURN for tokens in asked])
 
     @property
     def _long_question(self) -> int:
         """Not the longest, since training skips a row that does not fit."""
-        return sorted(self._questions)[int(_SHARE_TO_FIT * (len(self._questions) - 1))]
+        return _long_one(self._questions)
 
     @cached_property
     def _model(self) -> Any:

@@ -178,14 +178,16 @@ class TextKind(Kind):
 
         return list(check_feedback_after_training(runtime, folder, metrics, stop_reason(self, metrics) or "rounds"))
 
-    def refuse_long_prompts(self, runtime: TextRuntime, holdout: pa.Table) -> None:
-        from verigrad.text.results import refuse_long_prompts
+    def check_lengths(self, runtime: TextRuntime, validation: pa.Table, holdout: pa.Table) -> list[Finding]:
+        from verigrad.text.checks.lengths import check_lengths, warn_of
 
-        refuse_long_prompts(runtime, holdout)
+        findings = list(check_lengths(runtime, validation, holdout))
+        warn_of(findings)
+        return findings
 
     def answer_as_stored(self, runtime: TextRuntime, stored: pa.Table) -> None:
-        # A validation has one greedy answer a task, in the order of its groups.
-        rows = enumerate(stored.to_pylist())
+        # A validation has one greedy answer a task that it asked, in the order of its groups.
+        rows = enumerate(row for row in stored.to_pylist() if row["stop_reason"] != "long_prompt")
         runtime.player.recorded = {(row.get("group", number), row["sample"]): row for number, row in rows}
 
     def round_metrics(self, phase: str | None, drawn: Mapping[str, pa.Table], batch: pa.Table) -> Row:

@@ -15,6 +15,7 @@ from verigrad.model.sampler import LocalSampler, Request
 from verigrad.store.tables import make_table
 from verigrad.text.actor import Actor
 from verigrad.text.evaluation.scores import as_perturbed
+from verigrad.text.long_prompts import fits
 from verigrad.text.runtime import TextRuntime
 from verigrad.types import Exchange, Row
 from verigrad.util.hashing import derive_seed
@@ -113,7 +114,7 @@ def _attacked(runtime: TextRuntime, tasks: Sequence[Row]) -> Iterator[TextRuntim
     pgd = Pgd(radius, width, steps, usual.step_size, temperature=1.0, seed=config.evaluation_seed)
     # No server and no other rank has the shifts.
     sampler = LocalSampler(policy, batch_tokens(policy, config), is_alone=True)
-    ordered = sorted((runtime.renderer.prompt_ids(task), task["id"]) for task in tasks)
+    ordered = sorted((runtime.renderer.prompt_ids(task), task["id"]) for task in tasks if fits(runtime.renderer, task))
     for first in range(0, len(ordered), _ATTACKED_AT_ONCE):
         prompts = {name: prompt for prompt, name in ordered[first : first + _ATTACKED_AT_ONCE]}
         answers = sampler.sample(

@@ -12,6 +12,7 @@ from verigrad.envs.rewards.judge import Judge
 from verigrad.envs.sources.benchmarks import BENCHMARKS, as_benchmarks_are_asked, benchmark_tasks
 from verigrad.loop.runtime import Stages
 from verigrad.store.schemas import check_table
+from verigrad.text.checks.lengths import long_prompts, warn_of
 from verigrad.text.evaluation.scores import accuracy, by_perturbation, score_split
 from verigrad.text.perturbed import evaluate_perturbed
 from verigrad.text.runtime import TextRuntime
@@ -52,17 +53,18 @@ def _score_on_benchmarks(config: TextPipeline, stages: Stages) -> dict[str, Any]
     results = {}
     runtime = TextRuntime(as_benchmarks_are_asked(config), stages)
     for name in (entry.name for entry in config.benchmarks.sets):
-        scores = _score(runtime, tasks.filter(pc.field("source") == name), BENCHMARKS[name].title)
+        scores = _score(runtime, tasks.filter(pc.field("source") == name), BENCHMARKS[name].title, "benchmarks")
         results[name] = {**scores, "remarks": benchmark_remarks(BENCHMARKS[name].title, scores)}
         for remark in results[name]["remarks"]:
             logger.info("%s", remark)
     return {"max_new_tokens": config.benchmarks.max_new_tokens, "benchmarks": results}
 
 
-def _score(runtime: TextRuntime, tasks: pa.Table, label: str) -> dict[str, Any]:
+def _score(runtime: TextRuntime, tasks: pa.Table, label: str, section: str = "sampler") -> dict[str, Any]:
     config = runtime.config
     # Starting these is no part of an answer's time.
     _ = runtime.judge, runtime.sampler
+    warn_of(long_prompts(runtime.renderer, tasks.to_pylist(), label, {}, section))
     started = time.perf_counter()
     logger.info("Scoring %s on %d %s tasks.", config.lora.start or config.model.name, len(tasks), label)
     answers = runtime.stages.evaluate(runtime, 0, tasks, "scored", config.evaluation.k)

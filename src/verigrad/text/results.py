@@ -39,18 +39,6 @@ logger = logging.getLogger(__name__)
 _FIRST_WELL_FORMED = 50
 
 
-def refuse_long_prompts(runtime: TextRuntime, holdout: pa.Table) -> None:
-    asked, config = [(runtime, holdout)], runtime.pipeline
-    if config.benchmarks.sets:
-        asked.append((runtime.asking(as_benchmarks_are_asked(config)), benchmark_tasks(config)))
-    if config.retention.sources:
-        sets = retention_sets(config)
-        asked.append((runtime.asking(sets.config, sets.examples), sets.tasks))
-    for asking, tasks in asked:
-        for task in tasks.to_pylist():
-            asking.renderer.prompt_ids(task)
-
-
 def answer_retention_sets(runtime: TextRuntime, name: str, number: int) -> list[Row]:
     sets = retention_sets(runtime.pipeline)
     logger.info("Scoring the %s policy on %d retention tasks.", name, len(sets.tasks))

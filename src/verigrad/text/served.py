@@ -13,7 +13,9 @@ from verigrad.model.loading import outline_of
 from verigrad.model.renderer import Renderer
 from verigrad.problems.verifiers.verdict import END_THINK, THINK
 from verigrad.store.tables import make_table
+from verigrad.text.checks.lengths import long_prompts, warn_of
 from verigrad.text.evaluation.scores import accuracy, pair_up, paired_gain, score_split
+from verigrad.text.long_prompts import fits, with_unasked
 from verigrad.text.plain_chat import as_chat
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.stages import judged_groups
@@ -26,18 +28,21 @@ logger = logging.getLogger(__name__)
 def score_served(
     adapter: TrainedAdapter, stages: Stages, split: str, server: ChatServer, model: str, concurrency: int
 ) -> dict[str, Any]:
-    config, tasks = adapter.config, adapter.split(split).to_pylist()
+    config, held_back = adapter.config, adapter.split(split).to_pylist()
     # Only the tokenizer is loaded. The judge is made first, so that a fault in a verifier costs no requests.
     runtime = TextRuntime(config, stages)
-    runtime.judge, runtime.is_scoring = Judge.of(config, tasks), True
-    runtime.renderer = renderer = Renderer(config, adapter.shown_examples, outline_of(config.model).tokenizer, None)
+    runtime.judge, runtime.is_scoring = Judge.of(config, held_back), True
+    outline = outline_of(config.model)
+    runtime.renderer = renderer = Renderer(config, adapter.shown_examples, outline.tokenizer, outline.context)
+    warn_of(long_prompts(renderer, held_back, split, {}))
+    tasks = [task for task in held_back if fits(renderer, task)]
     prompts = list(map(renderer.prompt_ids, tasks))
 
     logger.info("Asking %s at %s %d %s tasks.", model, server.url, len(tasks), split)
     chats = [as_chat(config, task, whole=True) for task in tasks]
     replies = server.replies(model, chats, config.sampler.max_new_tokens, concurrency)
     texts = [as_completion(renderer, prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
-    answers = _judged(runtime, tasks, texts, [reply.is_cut_off for reply in replies])
+    answers = with_unasked(_judged(runtime, tasks, texts, [reply.is_cut_off for reply in replies]), held_back, 0, 0)
     scores = {"url": server.url, "model": model, "pipeline": adapter.lineage["pipeline"], "split": split}
     scores |= score_split(answers)
 
@@ -55,7 +60,7 @@ def score_served(
     if overruns := sum(short.strip() != text.strip() for short, text in zip(stopped, texts, strict=True)):
         logger.warning("%d replies run on past the run's stop text. Send `stop` with each request.", overruns)
         are_cut_off = [reply.is_cut_off and a == b for reply, a, b in zip(replies, stopped, texts, strict=True)]
-        scores["with_stop"] = accuracy(_judged(runtime, tasks, stopped, are_cut_off))
+        scores["with_stop"] = accuracy(with_unasked(_judged(runtime, tasks, stopped, are_cut_off), held_back, 0, 0))
     return scores | _beside(adapter.stored_answers(split), answers)
 
 

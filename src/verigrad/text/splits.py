@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from verigrad.config.text_settings import SourceEntry, TextSettings
 from verigrad.envs.episodes.environment_tasks import Resetter
-from verigrad.envs.sources.covering import covering_examples, is_solved, survey
+from verigrad.envs.sources.covering import covering_examples, fit_to_show, survey
 from verigrad.envs.sources.examples import questions_in, read_examples
 from verigrad.envs.sources.locate import Snapshot
 from verigrad.envs.sources.mix import files_of, retention_files, task_source
@@ -58,7 +58,7 @@ def _examples(config: TextPipeline) -> list[Task]:
         if each.name in files and not config.episodes.environment:
             drawn += covering_examples(survey(each, files[each.name].sizes()["train"]), count)
         else:
-            drawn += filter(is_solved, TaskSource([each], source.levels).take("train", EXAMPLES_SEED, count))
+            drawn += fit_to_show(TaskSource([each], source.levels).take("train", EXAMPLES_SEED, count))
     # A small source repeats itself.
     return list({task["id"]: task for task in drawn}.values())
 

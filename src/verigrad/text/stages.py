@@ -19,6 +19,7 @@ from verigrad.text.actor import Actor, Decoding
 from verigrad.text.evaluation.episode_figures import episode_metrics
 from verigrad.text.evaluation.scores import is_well_formed
 from verigrad.text.given_episodes import given_episodes
+from verigrad.text.long_prompts import fits, with_unasked
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.settings import TextPipeline
 from verigrad.text.verdict_rows import as_row, reward_metrics, verdict_in
@@ -139,19 +140,16 @@ def evaluate(runtime: TextRuntime, round_number: int, tasks: pa.Table, policy_na
             return Request(prompt, 1, seed, temperature=0)
         return Request(prompt, samples, seed, temperature=config.evaluation.temperature)
 
-    asked = [task for task in tasks.to_pylist() for _ in range(groups_a_task)]
+    listed = tasks.to_pylist()
+    asked = [task for task in listed if fits(runtime.renderer, task) for _ in range(groups_a_task)]
+    groups = play(runtime, round_number, asked, decoding) if asked else []
     rows = (
-        {
-            **task,
-            **vars(episode),
-            **asdict(episode.judged),
-            "policy": policy_name,
-            "greedy": episode.group % groups_a_task == 0,
-        }
-        for task, group in zip(asked, play(runtime, round_number, asked, decoding), strict=True)
+        {**task, **vars(episode), **asdict(episode.judged), "greedy": episode.group % groups_a_task == 0}
+        for task, group in zip(asked, groups, strict=True)
         for episode in group
     )
-    return make_table("evaluation", rows)
+    answers = with_unasked(rows, listed, round_number, samples)
+    return make_table("evaluation", (row | {"policy": policy_name} for row in answers))
 
 
 def play(runtime: TextRuntime, round_number: int, tasks: Sequence[Task], decoding: Decoding) -> list[list[Episode]]:

@@ -20,6 +20,7 @@ from verigrad.problems.task_source import Steer, TaskSource
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.curriculum import PassRates
+from verigrad.text.long_prompts import place_of
 from verigrad.text.settings import TextPipeline
 from verigrad.text.splits import take_held_back, without_examples
 from verigrad.types import PhaseStart, Row, Split, Task
@@ -57,7 +58,7 @@ class TaskStream:
             self._steer = self._pass_rates_before(round_number).steering(self._config.training.prompts_a_minibatch)
         tasks, too_long = self._fitting(turn, draw, renderer)
         for task in too_long:
-            logger.warning("%s, task %s: is too long for the model, and is skipped.", task["source"], task["id"])
+            logger.warning("%s: is too long for the model, and is skipped.", place_of(task, files_of(self._pipeline)))
         if given and not self._reads_answers:
             tasks = list(map(self._with_reference, tasks))
         return [{"round": round_number, "group": group, **task} for group, task in enumerate(tasks, draw * count)]

@@ -134,6 +134,8 @@ def conclusion(summary: Summary) -> str:
         f"Hold-out accuracy went from {percent(summary['baseline']['accuracy'])} to "
         f"{percent(summary['final']['accuracy'])} on {gain['n']:,} tasks"
     )
+    if too_long := summary["baseline"].get("too_long"):
+        change += f", with {too_long:,} counted as wrong for a prompt that is too long for the model"
     direction = clear_direction(gain)
     if not direction:
         return f"{change}. That is no clear difference: chance alone could give it."

@@ -3,7 +3,8 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import median_low
 from typing import NamedTuple
 
 from verigrad.problems.task_source import EXAMPLES_SEED, Source, TaskSource
@@ -14,6 +15,8 @@ _SURVEYED = 1000
 _ROWS_A_LABEL, _MOST_NUMBERS = 4, 30
 # A word recurs if so many rows, and this share of them, need it.
 _LEAST_ROWS, _LEAST_SHARE = 3, 0.02
+# A row is too long to show if it has so many times the characters of the median row, and so many more.
+_TIMES_THE_MEDIAN, _SPARE_CHARACTERS = 4, 1000
 _WORD = re.compile(r"[^\W\d]\w+")
 
 
@@ -33,6 +36,15 @@ def is_solved(task: Task) -> bool:
     return bool(task["answer"] or task.get("transcript"))
 
 
+def fit_to_show(tasks: Iterable[Task]) -> list[Task]:
+    """The solved tasks, less any that is far longer than the others, since an example is in every prompt."""
+    solved = list(filter(is_solved, tasks))
+    parts = ("question", "answer", "reasoning_steps", "transcript")
+    sizes = [sum(len(task.get(part) or "") for part in parts) for task in solved]
+    most = _TIMES_THE_MEDIAN * median_low(sizes or [0]) + _SPARE_CHARACTERS
+    return [task for task, size in zip(solved, sizes, strict=True) if size <= most]
+
+
 def covering_examples(tasks: Sequence[Task], count: int) -> list[Task]:
     return [task for task, _ in itertools.islice(in_covering_order(tasks), count)]
 
@@ -43,7 +55,7 @@ def in_covering_order(tasks: Sequence[Task]) -> Iterator[tuple[Task, set[Trait]]
     The next has a new answer if any does, and shows the most that is new, categories and labels first. Once all are
     shown, they count as new again, so that the examples stay balanced.
     """
-    left = list(filter(is_solved, tasks))
+    left = fit_to_show(tasks)
     traits = _traits_of(left)
     rows = Counter(trait for own in traits for trait in own)
     never_shown, wanted = set(rows), set[Trait]()

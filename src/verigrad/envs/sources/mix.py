@@ -17,6 +17,7 @@ from verigrad.envs.episodes.environment_tasks import EnvironmentSource, Resetter
 from verigrad.envs.episodes.host import About
 from verigrad.envs.sources.code_rows import row_tests
 from verigrad.envs.sources.columns import how_to_map
+from verigrad.envs.sources.covering import fit_to_show
 from verigrad.envs.sources.gym_source import GymSource
 from verigrad.envs.sources.locate import DataFile, Snapshot, locate_in, pin_files, read_keys
 from verigrad.envs.sources.row_reader import RowReader, content_key, for_table, whole_prompt
@@ -323,7 +324,7 @@ def _draw(source: Source, config: TextSettings) -> tuple[list[Task], list[Task]]
         return shown, alone.take("validation", config.evaluation_seed, size)
     rows = source.sizes()["train"]
     drawn = alone.take("train", EXAMPLES_SEED, min(wanted, rows // _ROWS_AN_EXAMPLE))
-    shown = [task for task in drawn if task["answer"]]
+    shown = fit_to_show(task for task in drawn if task["answer"])
     left_out = [task["id"] for task in shown]
     return shown, alone.take("train", config.evaluation_seed, min(size, rows - len(shown)), exclude=left_out)
 

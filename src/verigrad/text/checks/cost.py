@@ -11,6 +11,7 @@ from verigrad.model.budgets import batch_tokens, cache_bytes_a_token, total_memo
 from verigrad.model.fast.prefix_tree import shared_length
 from verigrad.store.tables import make_table
 from verigrad.text.checks.answers import TOKENS_A_CALL, Probe
+from verigrad.text.long_prompts import fits
 from verigrad.text.runtime import TextRuntime
 from verigrad.text.splits import draw_split
 from verigrad.types import Episode, Finding, Row
@@ -78,7 +79,8 @@ class _Estimate:
         return draws * drawing + training.epochs * trained * tokens * self._training_a_token()
 
     def scoring(self, split: str, samples: int) -> float:
-        tasks = draw_split(self._runtime.pipeline, split).to_pylist()
+        drawn = draw_split(self._runtime.pipeline, split).to_pylist()
+        tasks = [task for task in drawn if fits(self._runtime.renderer, task)]
         answers = len(tasks) * (1 + samples)
         tokens = self._tokens(map(self._runtime.renderer.prompt_ids, tasks)) + answers * self._answer_length
         return tokens * self._sampling_a_token + answers * self._verifying_an_answer

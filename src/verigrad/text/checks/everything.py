@@ -15,6 +15,7 @@ from verigrad.loop.runtime import Stages
 from verigrad.text.checks.answers import check_answers, check_retention, probe
 from verigrad.text.checks.code_cheats import check_code_cheats
 from verigrad.text.checks.cost import check_cost
+from verigrad.text.checks.lengths import check_lengths
 from verigrad.text.checks.reward_quality import check_verifiers
 from verigrad.text.checks.teacher import check_feedback, check_teacher
 from verigrad.text.checks.tool_use import check_episodes
@@ -48,6 +49,7 @@ def check_pipeline(config: TextPipeline, stages: Stages) -> Iterator[Finding]:
     with closing(TextRuntime(config, stages, draw_split(config, "examples").to_pylist())) as runtime:
         yield from check_verifiers(config, runtime.judge, thorough=True)
         yield from check_code_cheats(config, runtime.judge)
+        yield from check_lengths(runtime, draw_split(config, "validation"), draw_split(config, "holdout"))
         yield from check_retention(runtime)
         # The cost is scaled up from the first phase that samples. That check trains, so it comes last.
         first = runtime.phase.name

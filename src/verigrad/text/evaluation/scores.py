@@ -46,7 +46,9 @@ def _sampled_scores(rows: Sequence[Row]) -> dict[str, Any]:
 
 def score_split(rows: Sequence[Row]) -> dict[str, Any]:
     scored = greedy_rows(rows)
+    too_long = sum(row["stop_reason"] == "long_prompt" for row in scored)
     return {
+        **({"too_long": too_long} if too_long else {}),
         **({"episodes": describe_episodes(played(scored))} if played(scored) else {}),
         **accuracy(rows),
         "well_formed": mean_or_none(map(is_well_formed, scored)),
