@@ -379,9 +379,25 @@ def test_training_sees_every_row_once_before_any_twice():
     assert ids[:size] != ids[size:]
 
 
+@pytest.mark.parametrize(("verifier", "needs_one"), [("auto", True), ("math", True), ("format", False)])
+def test_a_row_without_an_answer_is_left_out_if_a_verifier_needs_one(verifier, needs_one):
+    Path("a.csv").write_text(
+        "question,answer\nIs it 0?,\nAnd this?, \n" + "".join(f"Is it {n}?,{n}\n" for n in range(30))
+    )
+    (file,) = task_source(pipeline("a.csv", reward={"verifiers": verifier})).sources
+    kept = [file.task(index) for split in file.sizes() for index in file.rows_in(split)]
+    if needs_one:
+        assert sorted(int(task["answer"]) for task in kept) == list(range(30))
+        assert file.notes == [
+            "a.csv:2: the row has no answer to score against, so it is left out. Rows like this: 2 of 32."
+        ]
+    else:
+        assert "And this?" in [task["question"] for task in kept]
+
+
 def test_a_file_that_cannot_serve_is_refused():
-    Path("a.csv").write_text(numbered(30) + "No answer?,\n")
-    with pytest.raises(InputError, match=r"a\.csv:32: the row has no answer, which the auto verifier needs"):
+    Path("a.csv").write_text("question,answer\nNo answer?,\nNor here?,\n")
+    with pytest.raises(InputError, match=r"a\.csv: no row has an answer, which the auto verifier needs"):
         task_source(pipeline("a.csv"))
     Path("b.csv").write_text(numbered(2))
     with pytest.raises(InputError, match=r"b\.csv: no row is in the holdout split"):

@@ -56,7 +56,7 @@ def written(path, *rows):
 
 
 def tasks_in(path):
-    file = task_files([SourceEntry(name=str(path))])[str(path)]
+    file = task_files([SourceEntry(name=str(path))], {str(path): ()})[str(path)]
     refuse_lost_columns(file.rows)
     return [file.task(index) for index in range(len(file.rows))]
 

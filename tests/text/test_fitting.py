@@ -295,3 +295,33 @@ def test_init_writes_a_pipeline_of_a_model_and_a_file(cli, model_folder, monkeyp
     assert not Path("new/data/inputs/tickets.csv").exists()
     monkeypatch.chdir("new")
     assert len(examples_of(planned(name="2024-my-file"))) == 3
+
+
+def test_init_and_run_leave_out_the_same_rows_without_answers(cli, model_folder, monkeypatch):
+    write_rows(sums(answer=lambda n: str(n) if n % 10 else ""))
+    assert (
+        "rows.jsonl:10: the row has no answer"
+        in cli("init", "new", "--from", "rows.jsonl", "--model", model_folder).stderr
+    )
+    monkeypatch.chdir("new")
+    shown = map(json.loads, cli("tasks", "data/inputs/rows.jsonl").stdout.splitlines())
+    assert [task["answer"] for task in shown if not task["split"]] == [""] * 20
+    assert all(planned(name="rows").kind.draw_split("holdout")["answer"].to_pylist())
+
+
+def test_init_takes_a_reward_function_for_a_file_without_answers(cli, model_folder, monkeypatch):
+    write_rows({"prompt": f"Write {n} letters.", "letters": n} for n in range(50))
+    command = "init", "new", "--from", "rows.jsonl", "--model", model_folder
+    assert_refused(cli(*command), "no row has an answer", "(letters)", "--column answer=NAME", "--verifier FILE.py:")
+    assert_refused(cli(*command, "--verifier", "own/length.py:reward"), "own/length.py")
+    assert not Path("new").exists()
+    Path("own").mkdir()
+    Path("own/counting.py").write_text("count = len")
+    Path("own/length.py").write_text(
+        "from counting import count\ndef reward(completion, letters):\n    return count(completion) == letters"
+    )
+    assert cli(*command, "--verifier", "own/length.py:reward").returncode == 0
+    shutil.rmtree("own")
+    monkeypatch.chdir("new")
+    overrides = {"rounds": 1, "sampler.max_new_tokens": 2, "training.prompts_per_round": 2}
+    assert verigrad.run("rows", overrides, prefect=False).summary["final"]["verifier_errors"] == 0

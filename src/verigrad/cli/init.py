@@ -26,11 +26,12 @@ _IGNORED = {
 }
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PIPELINES = Path("pipelines.yaml")
+_INPUTS = Path("data/inputs")
 _HEADING = "# The keys that this leaves out are fitted to the file and the machine. `verigrad check {}` prints them.\n"
 
 
 class OwnTasks(NamedTuple):
-    """A user's task file, and a pipeline that names only it and a model."""
+    """A user's task file, and a pipeline that names only it, a model and any verifiers that were given."""
 
     name: str
     pipeline: dict[str, Any]
@@ -38,27 +39,31 @@ class OwnTasks(NamedTuple):
     files: dict[Path, Path]
 
     @classmethod
-    def of(cls, file: Path, folder: Path, model: str | None, columns: Sequence[str]) -> "OwnTasks":
+    def of(
+        cls, file: Path, folder: Path, model: str | None, columns: Sequence[str], verifiers: Sequence[str]
+    ) -> "OwnTasks":
         """The file is read first, so that nothing is written for one that has a fault."""
         from verigrad.cli.standalone import entry_from_options, pairs
-        from verigrad.config.text_settings import SourceEntry
+        from verigrad.config.text_settings import SourceEntry, VerifierEntry
         from verigrad.text.settings import TextPipeline
         from verigrad.text.splits import draw_split
 
         file, root, mapping = file.expanduser(), folder.expanduser().resolve(), pairs("--column", columns)
         if not file.is_file():
             raise InputError(f"--from {file}: is not a file. Name a folder or a data set in pipelines.yaml.")
-        entry = entry_from_options(SourceEntry, name=str(file), columns=mapping)
+        judges = [entry_from_options(VerifierEntry, name=name) for name in verifiers]
+        placed, code = _placed_verifiers(verifiers, root)
+        entry = entry_from_options(SourceEntry, name=str(file), columns=mapping, verifiers=judges or None)
         config = TextPipeline.model_validate({"model": {"name": _SMALL_MODEL}, "tasks": {"sources": [entry]}})
         for split in ("holdout", "validation"):
             draw_split(config, split)
-        inputs, whole = Path("data/inputs"), file.parent.resolve() / file.name
-        place = whole.relative_to(root) if whole.is_relative_to(root / inputs) else inputs / file.name
+        place = _place_of(file, root)
         if model and Path(model).expanduser().is_dir():
             model = str(Path(model).expanduser().resolve())
         tasks = {"sources": [{"name": str(place), "columns": mapping}]} if mapping else str(place)
+        reward = {"reward": {"verifiers": placed}} if placed else {}
         name = re.sub(r"\W+", "-", file.name.partition(".")[0]).strip("-")[:100] or "mine"
-        return cls(name, {"model": model or _SMALL_MODEL, "tasks": tasks}, {place: file})
+        return cls(name, {"model": model or _SMALL_MODEL, "tasks": tasks, **reward}, {place: file, **code})
 
     @property
     def text(self) -> str:
@@ -81,6 +86,31 @@ class OwnTasks(NamedTuple):
             )
 
 
+def _place_of(file: Path, root: Path) -> Path:
+    """Where a user's file is to be in the workspace. One that is among its inputs already stays."""
+    whole = file.parent.resolve() / file.name
+    return whole.relative_to(root) if whole.is_relative_to(root / _INPUTS) else _INPUTS / file.name
+
+
+def _placed_verifiers(names: Sequence[str], root: Path) -> tuple[list[str], dict[Path, Path]]:
+    """Their names in the workspace, and the files of the reward functions among them, by their place there."""
+    from verigrad.util.user_code import code_files, file_of, names_function
+
+    placed, files = [], dict[Path, Path]()
+    for name in names:
+        if not names_function(name):
+            placed.append(name)
+            continue
+        file = file_of(name)
+        place = _place_of(file, root)
+        placed.append(f"{place}:{name.rpartition(':')[2]}")
+        for each in code_files(file):
+            other = files.setdefault(place.parent / each.relative_to(file.parent), each)
+            if not other.samefile(each):
+                raise InputError(f"--verifier {name}: {each} and {other} would be one file in {_INPUTS}. Rename one.")
+    return placed, files
+
+
 def init_workspace(folder: Path, own: OwnTasks | None = None) -> None:
     """Write the files that a workspace lacks, and set up git and DVC. Nothing is replaced."""
     folder = folder.expanduser()
@@ -100,8 +130,8 @@ def init_workspace(folder: Path, own: OwnTasks | None = None) -> None:
                 shutil.copyfile(source, folder / name)
             elif _differs(folder / name, source):
                 logger.info("%s: is kept as it is.", folder / name)
-        (folder / "data" / "inputs").mkdir(parents=True, exist_ok=True)
-        (folder / "data" / "inputs" / ".gitkeep").touch()
+        (folder / _INPUTS).mkdir(parents=True, exist_ok=True)
+        (folder / _INPUTS / ".gitkeep").touch()
         if own:
             (folder / _PIPELINES).write_text(own.text, encoding="utf-8")
     except OSError as error:

@@ -65,13 +65,17 @@ def init(
     ] = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="With --from. By default, a small one.")] = None,
     columns: Columns = None,
+    verifiers: Annotated[
+        list[str] | None,
+        typer.Option("--verifier", metavar="NAME", help="With --from. Such as file.py:function. May be repeated."),
+    ] = None,
 ) -> None:
     """Write a workspace, with git and DVC set up."""
     from verigrad.cli.init import OwnTasks, init_workspace
 
-    if (model or columns) and not file:
-        raise InputError("--model and --column are for the pipeline that --from FILE writes.")
-    init_workspace(folder, OwnTasks.of(file, folder, model, columns or []) if file else None)
+    if (model or columns or verifiers) and not file:
+        raise InputError("--model, --column and --verifier are for the pipeline that --from FILE writes.")
+    init_workspace(folder, OwnTasks.of(file, folder, model, columns or [], verifiers or []) if file else None)
 
 
 @app.command()

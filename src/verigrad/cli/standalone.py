@@ -91,7 +91,8 @@ def _generated(entry: SourceEntry, difficulty: int | None, split: Split, seed: i
 
 def _of_file(entry: SourceEntry) -> Iterator[Task]:
     """Every row, in the file's order. One that is left out has no split."""
-    file = task_files([entry])[entry.label]
+    # As for a pipeline that names no verifier.
+    file = task_files([entry], {entry.label: ("auto",)})[entry.label]
     refuse_lost_columns(file.rows)
     for finding in coverage_findings([file]):
         logger.warning("%s %s", finding.headline, finding.evidence)

@@ -6,17 +6,15 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from verigrad.config.text_settings import SourceEntry, TextSettings
-from verigrad.envs.episodes.environment_tasks import Resetter
+from verigrad.config.text_settings import TextSettings
 from verigrad.envs.sources.covering import covering_examples, fit_to_show, survey
 from verigrad.envs.sources.examples import questions_in, read_examples
 from verigrad.envs.sources.locate import Snapshot
-from verigrad.envs.sources.mix import files_of, retention_files, task_source
+from verigrad.envs.sources.mix import files_of, needing_answers, retention_files, task_source
 from verigrad.envs.sources.row_reader import content_key
 from verigrad.envs.sources.task_file import LEFT_OUT
 from verigrad.envs.sources.task_rows import NoRowsError
 from verigrad.problems.task_source import EXAMPLES_SEED, TaskSource
-from verigrad.problems.verifiers import NEED_AN_ANSWER
 from verigrad.store.parquet import read_table
 from verigrad.store.tables import make_table
 from verigrad.text.settings import TextPipeline
@@ -69,7 +67,7 @@ def take_held_back(config: TextPipeline, split: Split, seed: int, size: int) -> 
 
 def scorable(config: TextPipeline, tasks: Iterable[Task]) -> Iterator[Task]:
     """Leave out the tasks that `episodes.examples` solves, and those that end in a call where an answer is needed."""
-    needy = {entry.label for entry in config.tasks.entries if _needing_answers(config, entry)}
+    needy = {entry.label for entry in config.tasks.entries if needing_answers(config, entry)}
     for task in without_examples(config, read_examples(config), tasks):
         if task["answer"] or not (task.get("transcript") and task["source"] in needy):
             yield task
@@ -104,15 +102,6 @@ def _shared_questions(config: TextSettings) -> set[bytes]:
     return shared
 
 
-def _needing_answers(config: TextSettings, entry: SourceEntry) -> list[str]:
-    """The verifiers of a source that compare a reply with the task's answer."""
-    names = [each.name for each in entry.verifiers or config.reward.verifiers if each.name in NEED_AN_ANSWER]
-    # `auto` stands for an environment's reward, if it gives one.
-    if config.episodes.environment and entry not in config.retention.sources:
-        return [name for name in names if name != "auto" or not Resetter.of(config).host.about.gives_reward]
-    return names
-
-
 def _refuse_unscored_rows(config: TextPipeline) -> None:
     """A row that ends in a call can be taught, but what a model says to it cannot be compared with an answer."""
     files = files_of(config) | retention_files(config)
@@ -121,7 +110,7 @@ def _refuse_unscored_rows(config: TextPipeline) -> None:
     ]
     for entry in (*sampled, *config.retention.sources):
         place = files[entry.label].rows.ending_in_a_call() if entry.label in files else None
-        if place and (needy := _needing_answers(config, entry)):
+        if place and (needy := needing_answers(config, entry)):
             raise InputError(
                 f"{place}: the row ends in a call, so it has no answer, which the {needy[0]} verifier needs. "
                 "Add the final reply, or a column of answers. Only supervised training can do without."

@@ -15,8 +15,7 @@ from verigrad.config.text_settings import SourceEntry, TextSettings, VerifierEnt
 from verigrad.envs.episodes.environment_rows import EnvironmentRows
 from verigrad.envs.episodes.environment_tasks import EnvironmentSource, Resetter, WithEnvironment
 from verigrad.envs.episodes.host import About
-from verigrad.envs.sources.code_rows import row_tests
-from verigrad.envs.sources.columns import how_to_map
+from verigrad.envs.sources.columns import mapping_of
 from verigrad.envs.sources.covering import fit_to_show
 from verigrad.envs.sources.gym_source import GymSource
 from verigrad.envs.sources.locate import DataFile, Snapshot, locate_in, pin_files, read_keys
@@ -29,10 +28,10 @@ from verigrad.problems.family import GeneratedSource
 from verigrad.problems.inference import step_by_step
 from verigrad.problems.task_source import EXAMPLES_SEED, Slot, Source, TaskSource
 from verigrad.problems.verifiers import NEED_AN_ANSWER
-from verigrad.problems.verifiers.cells import RowError, plain_name, row_of
+from verigrad.problems.verifiers.cells import RowError, plain_name
 from verigrad.store.tables import make_table
 from verigrad.types import Split, Task
-from verigrad.util.errors import InputError
+from verigrad.util.errors import InputError, first_few
 from verigrad.util.user_code import describe_failure, load_function
 
 logger = logging.getLogger(__name__)
@@ -53,7 +52,7 @@ def task_source(config: TextSettings) -> TaskSource:
         source: Source
         if entry.label in files:
             source = files[entry.label]
-            _refuse_unfit(files[entry.label], entry.verifiers or config.reward.verifiers, config)
+            _refuse_unfit(files[entry.label], entry, config)
         elif entry.is_environment or entry.name == config.episodes.environment:
             may_be_silent = bool(config.prompt.system) or config.prompt.question != "{question}"
             source = EnvironmentSource(entry.name, Resetter.of(config), may_be_silent)
@@ -82,6 +81,14 @@ def _about_environment(config: TextSettings) -> About | None:
     return Resetter.of(config).host.about if config.episodes.environment else None
 
 
+def needing_answers(config: TextSettings, entry: SourceEntry) -> tuple[str, ...]:
+    """The verifiers of a source that compare a reply with the task's answer."""
+    names = [each.name for each in entry.verifiers or config.reward.verifiers if each.name in NEED_AN_ANSWER]
+    about = _about_environment(config) if "auto" in names and entry not in config.retention.sources else None
+    # `auto` stands for an environment's reward, if it gives one.
+    return tuple(name for name in names if not (name == "auto" and about and about.gives_reward))
+
+
 class WithoutRowsOf:
     """A generated source less the questions that files have too, which could be in another split there."""
 
@@ -104,7 +111,8 @@ def files_of(config: TextSettings) -> dict[str, TaskFile]:
     entries = config.tasks.entries
     about = None if all(entry.is_generated for entry in entries) else _about_environment(config)
     for_reset = None if about is None else tuple(about.reset_reads)
-    return task_files(entries, config.prompt.columns, config.tasks.snapshot, tuple(retained.values()), for_reset)
+    needy = {entry.label: needing_answers(config, entry) for entry in entries if not entry.is_generated}
+    return task_files(entries, needy, config.prompt.columns, config.tasks.snapshot, tuple(retained.values()), for_reset)
 
 
 def retention_files(config: TextSettings) -> dict[str, TaskFile]:
@@ -113,6 +121,7 @@ def retention_files(config: TextSettings) -> dict[str, TaskFile]:
     return {
         entry.label: _read_unsplit(
             entry.model_dump_json(exclude={"verifiers"}),
+            needing_answers(config, entry),
             config.retention_prompt.columns,
             snapshot,
             pin_files(_data_files(entry, snapshot)),
@@ -124,6 +133,7 @@ def retention_files(config: TextSettings) -> dict[str, TaskFile]:
 
 def task_files(
     entries: Sequence[SourceEntry],
+    needy: Mapping[str, tuple[str, ...]],
     shown: tuple[str, ...] = (),
     snapshot: str | None = None,
     retained: tuple[TaskFile, ...] = (),
@@ -131,13 +141,14 @@ def task_files(
 ) -> dict[str, TaskFile]:
     """Read the files among the sources, and report their faults, once for as long as they stay the same.
 
-    They are given by label. `shown` are the columns that the prompt names, and `retained` the retention sets' files.
+    They are given by label, as are the verifiers in `needy`, which need each row to have an answer.
+    `shown` are the columns that the prompt names, and `retained` the retention sets' files.
     With `episodes.environment`, `for_reset` are the columns that its `reset` reads.
     """
     files = [entry for entry in entries if not entry.is_generated]
     if not files:
         return {}
-    dumped = tuple(entry.model_dump_json() for entry in files)
+    dumped = tuple((entry.model_dump_json(), needy[entry.label]) for entry in files)
     inputs = [_data_files(entry, snapshot) for entry in files]
     if snapshot:
         inputs.append([DataFile(Snapshot(snapshot).trained)])
@@ -146,7 +157,7 @@ def task_files(
 
 @functools.lru_cache(maxsize=4)
 def _read(
-    entries: tuple[str, ...],
+    entries: tuple[tuple[str, tuple[str, ...]], ...],
     shown: tuple[str, ...],
     is_mixed: bool,
     snapshot: str | None,
@@ -155,10 +166,11 @@ def _read(
     pins: tuple[str, ...],
 ) -> dict[str, TaskFile]:
     files = []
-    for entry in map(SourceEntry.model_validate_json, entries):
+    for dumped, needy in entries:
+        entry = SourceEntry.model_validate_json(dumped)
         # In a mix, ids must not clash, and the report should show each source apart.
         prefix, category = (f"{entry.label}#", Path(entry.label).name) if is_mixed else ("", "general")
-        rows = _rows_of(entry, category, shown, snapshot, needs_question=for_reset is None)
+        rows = _rows_of(entry, needy, category, shown, snapshot, needs_question=for_reset is None)
         shares = (entry.holdout_share, entry.validation_share)
         if for_reset is None:
             files.append(TaskFile(entry.label, rows, prefix, shares))
@@ -177,19 +189,27 @@ def _read(
 
 
 @functools.lru_cache(maxsize=256)
-def _read_unsplit(dumped: str, shown: tuple[str, ...], snapshot: str | None, pin: str) -> TaskFile:
+def _read_unsplit(
+    dumped: str, needy: tuple[str, ...], shown: tuple[str, ...], snapshot: str | None, pin: str
+) -> TaskFile:
     entry = SourceEntry.model_validate_json(dumped)
-    file = TaskFile(entry.label, _rows_of(entry, Path(entry.label).name, shown, snapshot), shares=None)
+    file = TaskFile(entry.label, _rows_of(entry, needy, Path(entry.label).name, shown, snapshot), shares=None)
     leave_out_repeats([file])
     _report(file)
     return file
 
 
 def _rows_of(
-    entry: SourceEntry, category: str, shown: tuple[str, ...], snapshot: str | None, *, needs_question: bool = True
+    entry: SourceEntry,
+    needy: Sequence[str],
+    category: str,
+    shown: tuple[str, ...],
+    snapshot: str | None,
+    *,
+    needs_question: bool = True,
 ) -> TaskRows:
     reader = RowReader(entry.columns, category, needs_question=needs_question, shown=shown)
-    return TaskRows(entry.name, _data_files(entry, snapshot), reader, entry.encoding)
+    return TaskRows(entry.name, _data_files(entry, snapshot), reader, entry.encoding, needy)
 
 
 def _are_in(file: TaskFile, other: TaskFile) -> np.ndarray:
@@ -212,24 +232,23 @@ def _data_files(entry: SourceEntry, snapshot: str | None) -> list[DataFile]:
     return [*own, *(file._replace(split="holdout") for files in held_out for file in files)]
 
 
-def _refuse_unfit(file: TaskFile, verifiers: Sequence[VerifierEntry], config: TextSettings) -> None:
+def _refuse_unfit(file: TaskFile, entry: SourceEntry, config: TextSettings) -> None:
     about = _about_environment(config)
-    needy = [verifier.name for verifier in verifiers if verifier.name in NEED_AN_ANSWER]
-    place = file.rows.without_answer()
-    if place and ((about and about.gives_reward) or row_tests(row_of(for_table(file.task(0))))):
-        # It then stands for the environment's reward, or for the tests.
-        needy = [name for name in needy if name != "auto"]
-    if place and needy:
+    if file.rows.lacks_answers:
+        others = file.rows.left_out
+        mapping = f"If they are in another column ({first_few(others)}), write {mapping_of('answer', 'NAME')}."
         raise InputError(
-            f"{place}: the row has no answer, which the {needy[0]} verifier needs. Fill it in. "
-            f"If its column has an unusual name: {how_to_map('answer', 'NAME')}"
+            f"{file.name}: no row has an answer, which the {needing_answers(config, entry)[0]} verifier needs. "
+            f"{mapping if others else 'Add them in a column named `answer`.'} "
+            "To judge replies without answers, write a reward function (docs/rewards.md), and name it with "
+            "`reward: {verifiers: FILE.py:function}` in the pipeline, or give `init` `--verifier FILE.py:function`."
         )
     for name in config.prompt.columns:
         if plain_name(name) in map(plain_name, file.rows.answer_columns):
             raise InputError(f"prompt.question: {{{name}}} would show the model the answers of {file.name}.")
     for_reset = {plain_name(name) for name in about.reset_reads} if about else set()
     try:
-        refuse_lost_columns(file.rows, columns_for_rewards(verifiers) | for_reset)
+        refuse_lost_columns(file.rows, columns_for_rewards(entry.verifiers or config.reward.verifiers) | for_reset)
     except InputError as error:
         if not about:
             raise

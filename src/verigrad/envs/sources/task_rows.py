@@ -11,6 +11,7 @@ import numpy as np
 
 from verigrad.envs.formats.any_file import read_rows
 from verigrad.envs.formats.limits import Allowance
+from verigrad.envs.sources.code_rows import row_tests
 from verigrad.envs.sources.columns import TOOLS, ColumnLayout, header_score, mapping_of
 from verigrad.envs.sources.conversations import listed_tools
 from verigrad.envs.sources.locate import DataFile
@@ -23,6 +24,7 @@ from verigrad.util.errors import InputError
 UNSTATED = -1
 _SPLIT_NAMES = [re.compile(names) for names in ("train", "val|dev", "test|hold|eval")]
 _NO_ANSWER = "the row has no answer."
+_UNSCORABLE = "the row has no answer to score against, so it is left out."
 _ENDS_IN_A_CALL = "the row ends in a call, so it has no answer."
 # What data sets write where they keep a label to themselves.
 _PLACEHOLDERS = ("", "-1", "-", "?", "hidden", "HIDDEN")
@@ -40,7 +42,15 @@ class NoRowsError(InputError):
 
 
 class TaskRows:
-    def __init__(self, name: str, files: Sequence[DataFile], reader: RowReader, encoding: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        files: Sequence[DataFile],
+        reader: RowReader,
+        encoding: str | None = None,
+        needy: Sequence[str] = (),
+    ) -> None:
+        """`needy` are the verifiers that need an answer. With any, a row that has none is left out."""
         self.name = name
         self.reader = reader
         # One entry a row. Python's own hashes only find repeats, and decide nothing that is stored.
@@ -84,6 +94,11 @@ class TaskRows:
         self._refuse_stray_options()
         # The rows that are in no split, since their answers are not known.
         self.unusable = self._find_unusable()
+        unscorable = self._unscorable(needy)
+        # Such rows are kept, so that `verigrad tasks` can show them. A pipeline refuses the file.
+        self.lacks_answers = len(unscorable) == np.count_nonzero(~self.unusable)
+        if not self.lacks_answers:
+            self._leave_out(unscorable)
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -243,6 +258,16 @@ class TaskRows:
             cause = "is hidden" if self._oddities[Remark.HIDDEN] else "is labelled as a bad one"
             raise InputError(f"{self.name}: every row's answer {cause}, so there is nothing to score against.")
         return unusable
+
+    def _unscorable(self, needy: Sequence[str]) -> list[int]:
+        blank = self._oddities[_NO_ANSWER] if needy else ()
+        # `auto` takes a row's tests in the place of its answer.
+        return [index for index in blank if set(needy) != {"auto"} or not row_tests(self._row(index))]
+
+    def _leave_out(self, unscorable: list[int]) -> None:
+        self.unusable[unscorable] = True
+        self._oddities[_UNSCORABLE] = array("q", unscorable)
+        self._oddities[_NO_ANSWER] = array("q", (row for row in self._oddities[_NO_ANSWER] if not self.unusable[row]))
 
     def _hidden_labels(self) -> np.ndarray:
         """The rows whose answer is only a placeholder, where neither options nor class names show that."""
