@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from verigrad.config.schema import Pipeline
 from verigrad.envs.sources.locate import read_keys
 from verigrad.envs.sources.mix import files_of
 from verigrad.experiments.continual.gate import TASKS_A_CATEGORY, fewest_wins
@@ -40,7 +41,7 @@ def print_checks(name: str, overrides: list[str], *, continual: bool) -> None:
         plan = make_plan(name, config) if is_line else resolve_plan(pipelines, name, overrides)
     plan.say_what_is_fitted()
     with workspace_stages(plan.kind) as stages:
-        for finding in _of_line(workspace, plan, overrides, stages) if is_line else plan.kind.check(stages):
+        for finding in _of_line(workspace, plan, config, stages) if is_line else plan.kind.check(stages):
             alarms += finding.alarm
             print(f"{'PROBLEM' if finding.alarm else 'ok':<8}{printable(finding.headline)}")
             for line in filter(None, (finding.evidence, finding.advice)):
@@ -50,9 +51,9 @@ def print_checks(name: str, overrides: list[str], *, continual: bool) -> None:
     print("\nNothing was found that would waste this run.")
 
 
-def _of_line(workspace: Workspace, line: Plan, overrides: list[str], stages: Stages) -> Iterator[Finding]:
+def _of_line(workspace: Workspace, line: Plan, unpinned: Pipeline, stages: Stages) -> Iterator[Finding]:
     """Tries the generation that would begin now, with a snapshot in a temporary folder."""
-    config = require_text(workspace.pipelines.resolve(line.name, overrides), f"--continual: {line.name}")
+    config = require_text(unpinned, f"--continual: {line.name}")
     with TemporaryDirectory() as scratch:
         generation = Generation(History(workspace.line_of(line.name)), config, line, RunFolder(Path(scratch, "next")))
         try:

@@ -47,12 +47,12 @@ class Launch:
         self.generation: Generation | None = None
         # Why a continual run has nothing to do, if it has not.
         self.skip: Event | None = None
-        self._unpinned = workspace.pipelines.resolve(name, overrides)
         if self.history:
+            config = workspace.pipelines.resolve(name, overrides)
             # Each generation is fitted to its own copy of the files.
             with workspace.pipelines.placing(name, overrides):
-                self.plan = make_plan(name, self._unpinned)
-            require_text(self._unpinned, f"--continual: {name}")
+                self.plan = make_plan(name, config)
+            self._unpinned = require_text(config, f"--continual: {name}")
             self.folder = RunFolder(self.history.path)
             if out:
                 raise InputError("--out: a continual run chooses its own folder, in data/continual.")
@@ -82,8 +82,7 @@ class Launch:
     @contextmanager
     def _next_generation(self, history: History) -> Iterator[None]:
         """Lock the generation that is due. `plan` and `folder` become its own."""
-        config = require_text(self._unpinned, self.plan.name)
-        with next_generation(history, config, self.plan) as self.generation:
+        with next_generation(history, self._unpinned, self.plan) as self.generation:
             # Those that were abandoned, or that ended while DVC was busy.
             for earlier in history.earlier_runs():
                 if (self.workspace.root / ".dvc").is_dir() and not earlier.path.with_suffix(".dvc").exists():

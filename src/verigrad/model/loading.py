@@ -2,9 +2,12 @@
 
 import json
 import logging
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import transformers
 from safetensors import SafetensorError
@@ -69,23 +72,39 @@ def untrained_weights(policy: Policy, model: Model) -> Weights:
     return {name: value.detach() for name, value in base.named_parameters()}
 
 
-class Outline(NamedTuple):
+@dataclass(frozen=True)
+class Outline:
+    """What is known of a model without reading its weights."""
+
+    name: str
     tokenizer: Any
-    context: int | None
-    weights: int
+    settings: Any
+
+    @property
+    def context(self) -> int | None:
+        return context_length_of(self.settings)
+
+    @cached_property
+    def weights(self) -> int:
+        """How many it has. Counting builds the model's layers, which takes seconds."""
+        with _loading(self.name):
+            return int(without_weights(self.settings).num_parameters())
 
 
 def outline_of(model: Model) -> Outline:
-    """A model's tokenizer, the length of its context and the number of its weights, none of which are read."""
     source: dict[str, Any] = {"revision": _commit_of(model), "trust_remote_code": False}
-    try:
+    with _loading(model.name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(model.name, **source)
-        settings = transformers.AutoConfig.from_pretrained(model.name, **source)
-        weights = without_weights(settings).num_parameters()
+        return Outline(model.name, tokenizer, transformers.AutoConfig.from_pretrained(model.name, **source))
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"model.name: '{model.name}' does not load as a causal language model: {cause}") from error
-    return Outline(tokenizer, context_length_of(settings), weights)
+        raise InputError(f"model.name: '{name}' does not load as a causal language model: {cause}") from error
 
 
 def _commit_of(model: Model) -> str | None:

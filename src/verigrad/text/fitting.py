@@ -108,6 +108,8 @@ class _Rules:
 
     def __init__(self, config: TextPipeline) -> None:
         self._config = config
+        # By the number of solved examples. Choosing those goes through the whole survey.
+        self._prefixes: dict[int, int] = {}
 
     def of_training(self) -> dict[str, _Rule]:
         return {
@@ -294,10 +296,13 @@ class _Rules:
 
     def _prefix(self, config: TextPipeline) -> int:
         """The tokens of the system message and the solved examples."""
-        covering = (covering_examples(tasks, config.prompt.examples) for tasks in self._surveys.values())
-        examples = [read_examples(config)] if config.episodes.examples else covering
-        system = self._lengths([config.prompt.system or ""])[0] + _TOKENS_A_TURN
-        return system + max(sum(map(self._tokens_of_example, each)) for each in examples)
+        count = config.prompt.examples
+        if count not in self._prefixes:
+            covering = (covering_examples(tasks, count) for tasks in self._surveys.values())
+            examples = [read_examples(config)] if config.episodes.examples else covering
+            system = self._lengths([config.prompt.system or ""])[0] + _TOKENS_A_TURN
+            self._prefixes[count] = system + max(sum(map(self._tokens_of_example, each)) for each in examples)
+        return self._prefixes[count]
 
     def _tokens_of_example(self, task: Task) -> int:
         prompt = self._config.prompt
