@@ -9,12 +9,14 @@ import pytest
 from tiny import ROOT, assert_refused, make_model, make_tokenizer, write_pipelines
 
 import verigrad
+from verigrad.envs.rewards.judge import Judge
 from verigrad.envs.sources.mix import retention_sets
 from verigrad.experiments.launch import Launch
 from verigrad.experiments.plans import read_plan, resolve_plan
 from verigrad.experiments.workspace import Workspace
 from verigrad.store.run_folder import RunFolder
 from verigrad.text import fitting
+from verigrad.text.checks.reward_quality import check_verifiers
 from verigrad.util import terminal
 from verigrad.util.errors import InputError
 
@@ -95,6 +97,32 @@ def test_many_labels_give_examples_that_differ(declare, labels):
     declare(write_rows({"question": f"{n}?", "answer": f"intent_{n % labels}"} for n in range(400)))
     answers = [task["answer"] for task in examples_of(planned())]
     assert len(set(answers)) == len(answers) >= 3
+
+
+def programs(body):
+    return [
+        {
+            "question": f"Write add{n}(x).",
+            "answer": f"def add{n}(x):\n{body(n)}    return x + {n}",
+            "tests": [f"assert add{n}(1) == {n + 1}"],
+        }
+        for n in range(200)
+    ]
+
+
+def test_the_longest_programs_are_not_picked_as_examples(declare):
+    declare(write_rows(programs(lambda n: "")))
+    usual = [task["question"] for task in examples_of(planned())]
+    others = [n for n in range(200) if f"Write add{n}(x)." not in usual]
+    write_rows(programs(lambda n: "    import heapq, collections\n" * (n in others[:20])))
+    assert [task["question"] for task in examples_of(planned())] == usual
+
+
+def test_other_functions_beside_the_right_one_are_no_shortcut(declare):
+    declare(write_rows(programs(lambda n: "")))
+    config = planned().config
+    findings = {each.kind: each.alarm for each in check_verifiers(config, Judge.of(config), thorough=False)}
+    assert findings == {"deciders": False, "references": False, "shortcuts": False}
 
 
 def test_one_overlong_row_changes_no_fitted_value(declare):

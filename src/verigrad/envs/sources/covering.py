@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import median_low
 from typing import NamedTuple
 
+from verigrad.envs.sources.code_rows import row_tests
 from verigrad.problems.task_source import EXAMPLES_SEED, Source, TaskSource
+from verigrad.problems.verifiers.cells import row_of
 from verigrad.types import Task
 
 _SURVEYED = 1000
@@ -79,7 +81,10 @@ def in_covering_order(tasks: Sequence[Task]) -> Iterator[tuple[Task, set[Trait]]
 def _traits_of(tasks: Sequence[Task]) -> list[set[Trait]]:
     answers = [task["answer"] or "" for task in tasks]
     numbers = [answer for answer in set(answers) if not _words(answer)]
-    if len(set(answers)) <= len(tasks) / _ROWS_A_LABEL and len(numbers) <= _MOST_NUMBERS:
+    if tasks and row_tests(row_of(tasks[0])):
+        # A program's words are no kinds of answer, and the longest programs would show the most of them.
+        of_answers = [set[Trait]() for _ in tasks]
+    elif len(set(answers)) <= len(tasks) / _ROWS_A_LABEL and len(numbers) <= _MOST_NUMBERS:
         of_answers = [{Trait("label", answer)} for answer in answers]
     else:
         needed = Counter(word for task in tasks for word in _words(task["answer"]) - _words(task["question"]))

@@ -55,6 +55,9 @@ class _Shortcut(NamedTuple):
 
 def _everything(task: Task, answers: Sequence[str], separator: str) -> str:
     """List many answers. The right one is neither first nor last, so a verifier that reads one is not fooled."""
+    # A program that defines other functions too is right all the same.
+    if row_tests(row_of(task)):
+        return ""
     others = [answer for answer in answers if answer != task["answer"]][:_LISTED]
     return separator.join([*others, task["answer"], *others]) if others else ""
 
