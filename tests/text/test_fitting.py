@@ -68,6 +68,13 @@ def test_the_examples_show_every_label_once():
     assert plan.fitted["reward.verifiers"] == "it takes exact"
 
 
+def test_a_mistyped_label_is_no_example(declare):
+    slips = {0: "YES", 1: "no.", 2: "\uff59\uff45\uff53"}
+    rows = [row | {"answer": slips.get(n, ("yes", "no")[n % 2]), "split": "train"} for n, row in enumerate(sums())]
+    declare(write_rows([*rows, {"question": "And this?", "answer": "no", "split": "test"}]))
+    assert {task["answer"] for task in examples_of(planned())} == {"yes", "no"}
+
+
 def test_more_examples_than_labels_stay_balanced():
     labels = [task["answer"] for task in examples_of(planned("prompt.examples=10"))]
     assert sorted(map(labels.count, set(labels))) == [2] * 5

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median_low
@@ -19,6 +20,8 @@ _ROWS_A_LABEL, _MOST_NUMBERS = 4, 30
 _LEAST_ROWS, _LEAST_SHARE = 3, 0.02
 # A row is too long to show if it has so many times the characters of the median row, and so many more.
 _TIMES_THE_MEDIAN, _SPARE_CHARACTERS = 4, 1000
+# Another spelling of an answer is a slip if the commonest one has over so many times its rows.
+_ROWS_A_SLIP = 4
 _WORD = re.compile(r"[^\W\d]\w+")
 
 
@@ -57,7 +60,7 @@ def in_covering_order(tasks: Sequence[Task]) -> Iterator[tuple[Task, set[Trait]]
     The next has a new answer if any does, and shows the most that is new, categories and labels first. Once all are
     shown, they count as new again, so that the examples stay balanced.
     """
-    left = fit_to_show(tasks)
+    left = _usually_spelled(fit_to_show(tasks))
     traits = _traits_of(left)
     rows = Counter(trait for own in traits for trait in own)
     never_shown, wanted = set(rows), set[Trait]()
@@ -76,6 +79,17 @@ def in_covering_order(tasks: Sequence[Task]) -> Iterator[tuple[Task, set[Trait]]
         answers.add(left[best]["answer"])
         wanted, never_shown = wanted - shown, never_shown - shown
         yield left.pop(best), never_shown
+
+
+def _usually_spelled(tasks: Sequence[Task]) -> list[Task]:
+    """Without slips such as "RETURNS." among "returns", each of which would be shown as a label of its own."""
+
+    def plain(answer: str) -> str:
+        return unicodedata.normalize("NFKC", answer).casefold().rstrip(".")
+
+    rows = Counter(task["answer"] for task in tasks)
+    most = {plain(answer): count for answer, count in reversed(rows.most_common())}
+    return [task for task in tasks if _ROWS_A_SLIP * rows[task["answer"]] >= most[plain(task["answer"])]]
 
 
 def _traits_of(tasks: Sequence[Task]) -> list[set[Trait]]:
