@@ -9,12 +9,14 @@ import pytest
 from tiny import ROOT, assert_refused, make_model, make_tokenizer, write_pipelines
 
 import verigrad
+from verigrad.envs.rewards.judge import Judge
 from verigrad.envs.sources.mix import retention_sets
 from verigrad.experiments.launch import Launch
 from verigrad.experiments.plans import read_plan, resolve_plan
 from verigrad.experiments.workspace import Workspace
 from verigrad.store.run_folder import RunFolder
 from verigrad.text import fitting
+from verigrad.text.checks.reward_quality import check_verifiers
 from verigrad.util import terminal
 from verigrad.util.errors import InputError
 
@@ -66,6 +68,13 @@ def test_the_examples_show_every_label_once():
     assert plan.fitted["reward.verifiers"] == "it takes exact"
 
 
+def test_a_mistyped_label_is_no_example(declare):
+    slips = {0: "YES", 1: "no.", 2: "\uff59\uff45\uff53"}
+    rows = [row | {"answer": slips.get(n, ("yes", "no")[n % 2]), "split": "train"} for n, row in enumerate(sums())]
+    declare(write_rows([*rows, {"question": "And this?", "answer": "no", "split": "test"}]))
+    assert {task["answer"] for task in examples_of(planned())} == {"yes", "no"}
+
+
 def test_more_examples_than_labels_stay_balanced():
     labels = [task["answer"] for task in examples_of(planned("prompt.examples=10"))]
     assert sorted(map(labels.count, set(labels))) == [2] * 5
@@ -95,6 +104,32 @@ def test_many_labels_give_examples_that_differ(declare, labels):
     declare(write_rows({"question": f"{n}?", "answer": f"intent_{n % labels}"} for n in range(400)))
     answers = [task["answer"] for task in examples_of(planned())]
     assert len(set(answers)) == len(answers) >= 3
+
+
+def programs(body):
+    return [
+        {
+            "question": f"Write add{n}(x).",
+            "answer": f"def add{n}(x):\n{body(n)}    return x + {n}",
+            "tests": [f"assert add{n}(1) == {n + 1}"],
+        }
+        for n in range(200)
+    ]
+
+
+def test_the_longest_programs_are_not_picked_as_examples(declare):
+    declare(write_rows(programs(lambda n: "")))
+    usual = [task["question"] for task in examples_of(planned())]
+    others = [n for n in range(200) if f"Write add{n}(x)." not in usual]
+    write_rows(programs(lambda n: "    import heapq, collections\n" * (n in others[:20])))
+    assert [task["question"] for task in examples_of(planned())] == usual
+
+
+def test_other_functions_beside_the_right_one_are_no_shortcut(declare):
+    declare(write_rows(programs(lambda n: "")))
+    config = planned().config
+    findings = {each.kind: each.alarm for each in check_verifiers(config, Judge.of(config), thorough=False)}
+    assert findings == {"deciders": False, "references": False, "shortcuts": False}
 
 
 def test_one_overlong_row_changes_no_fitted_value(declare):
@@ -295,3 +330,33 @@ def test_init_writes_a_pipeline_of_a_model_and_a_file(cli, model_folder, monkeyp
     assert not Path("new/data/inputs/tickets.csv").exists()
     monkeypatch.chdir("new")
     assert len(examples_of(planned(name="2024-my-file"))) == 3
+
+
+def test_init_and_run_leave_out_the_same_rows_without_answers(cli, model_folder, monkeypatch):
+    write_rows(sums(answer=lambda n: str(n) if n % 10 else ""))
+    assert (
+        "rows.jsonl:10: the row has no answer"
+        in cli("init", "new", "--from", "rows.jsonl", "--model", model_folder).stderr
+    )
+    monkeypatch.chdir("new")
+    shown = map(json.loads, cli("tasks", "data/inputs/rows.jsonl").stdout.splitlines())
+    assert [task["answer"] for task in shown if not task["split"]] == [""] * 20
+    assert all(planned(name="rows").kind.draw_split("holdout")["answer"].to_pylist())
+
+
+def test_init_takes_a_reward_function_for_a_file_without_answers(cli, model_folder, monkeypatch):
+    write_rows({"prompt": f"Write {n} letters.", "letters": n} for n in range(50))
+    command = "init", "new", "--from", "rows.jsonl", "--model", model_folder
+    assert_refused(cli(*command), "no row has an answer", "(letters)", "--column answer=NAME", "--verifier FILE.py:")
+    assert_refused(cli(*command, "--verifier", "own/length.py:reward"), "own/length.py")
+    assert not Path("new").exists()
+    Path("own").mkdir()
+    Path("own/counting.py").write_text("count = len")
+    Path("own/length.py").write_text(
+        "from counting import count\ndef reward(completion, letters):\n    return count(completion) == letters"
+    )
+    assert cli(*command, "--verifier", "own/length.py:reward").returncode == 0
+    shutil.rmtree("own")
+    monkeypatch.chdir("new")
+    overrides = {"rounds": 1, "sampler.max_new_tokens": 2, "training.prompts_per_round": 2}
+    assert verigrad.run("rows", overrides, prefect=False).summary["final"]["verifier_errors"] == 0
