@@ -4,10 +4,11 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 INSTALLED := .venv/.installed
 VLLM := .venv-vllm/.installed
 LLAMA_CPP := .llama.cpp/.installed
+MLFLOW := .venv-mlflow/.installed
 # The GPU targets install nothing. docs/gpus.md lists the few packages that they need.
 BARE_PYTHON := PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: install bytecode vllm llama-cpp run test test-slow test-vllm test-gpu lint bench bench-gpu
+.PHONY: install bytecode vllm llama-cpp mlflow run test test-slow test-vllm test-gpu lint bench bench-gpu
 
 install: $(INSTALLED)
 
@@ -31,6 +32,14 @@ $(LLAMA_CPP): scripts/install-llama-cpp.sh | $(INSTALLED)
 	PYTHON=$(BIN)/python bash scripts/install-llama-cpp.sh
 	touch $@
 
+# MLflow's server, for the tests. The client that verigrad's extra installs cannot serve.
+mlflow: $(MLFLOW)
+
+$(MLFLOW): constraints.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip --disable-pip-version-check --quiet install mlflow==$$(sed -n 's/^mlflow-skinny==//p' $<)
+	touch $@
+
 # For example: make run ARGS="--set seed=1"
 run: install
 	$(BIN)/verigrad run quickstart $(ARGS)
@@ -39,7 +48,7 @@ test: bytecode
 	$(PYTEST) -m "not slow and not vllm" $(ARGS)
 
 # Learning on the real model, faults, signals, two ranks, workers, DVC, installs and the tutorial.
-# The test of llama.cpp is skipped without `make llama-cpp`.
+# The tests of llama.cpp and of MLflow's server are skipped without `make llama-cpp mlflow`.
 test-slow: bytecode
 	$(PYTEST) -m slow $(ARGS)
 

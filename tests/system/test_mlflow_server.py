@@ -7,19 +7,15 @@ from contextlib import contextmanager, suppress
 import httpx
 import pytest
 from served import background, wait_for
-from tiny import tiny_settings, write_pipelines
+from tiny import ROOT, tiny_settings, write_pipelines
 from trackers import assert_has_each_step_once, from_mlflow
 from vllm_servers import are_gone
 
 import verigrad
 
-# The client that the extra installs cannot serve.
-MLFLOW = os.environ.get("VERIGRAD_TEST_MLFLOW")
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not MLFLOW, reason="VERIGRAD_TEST_MLFLOW does not name the `mlflow` command of a full install"),
-]
+pytestmark = pytest.mark.slow
 
+MLFLOW = ROOT / ".venv-mlflow/bin/mlflow"
 REWARD = """
 import os, time
 
@@ -30,6 +26,13 @@ def has_an_e(completions, trainer_state, log_metric, **kwargs):
     return [float("e" in text) for text in completions]
 """
 ROUNDS = 12
+
+
+@pytest.fixture(autouse=True)
+def _needs_the_server():
+    if not MLFLOW.exists():
+        assert not os.environ.get("CI"), "CI should have installed MLflow's server"
+        pytest.skip("MLflow's server is not installed. `make mlflow` installs it.")
 
 
 def kill(process):
