@@ -90,11 +90,13 @@ def halve_frozen_weights(model: Any) -> None:
     Most models are published in bfloat16. This is for a model that runs in C, which widens weights as it goes. torch
     has to widen a whole matrix for each product.
     """
-    for layer in model.get_decoder().layers.modules():
-        if type(layer) is torch.nn.Linear and not layer.weight.requires_grad and _fits_bfloat16(layer.weight):
-            layer.weight.data = layer.weight.data.bfloat16()
-            replace_forward(layer, _widened)
-    return_free_memory()
+    for block in model.get_decoder().layers:
+        for layer in block.modules():
+            if type(layer) is torch.nn.Linear and not layer.weight.requires_grad and _fits_bfloat16(layer.weight):
+                layer.weight.data = layer.weight.data.bfloat16()
+                replace_forward(layer, _widened)
+        # Or else the peak would have both copies of every block.
+        return_free_memory()
 
 
 def _fits_bfloat16(values: torch.Tensor) -> bool:
