@@ -14,9 +14,9 @@ from verigrad.envs.sources.given import accepted_rollouts, prompts_alike, read_p
 from verigrad.envs.sources.locate import Snapshot, read_keys
 from verigrad.envs.sources.mix import files_of, retention_sets, task_source, with_environment
 from verigrad.envs.sources.row_reader import content_key
-from verigrad.envs.sources.task_file import with_rehearsal
+from verigrad.envs.sources.task_file import TaskFile, with_rehearsal
 from verigrad.model.renderer import PromptTooLongError, Renderer
-from verigrad.problems.task_source import Steer, TaskSource
+from verigrad.problems.task_source import Source, Steer, TaskSource
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.text.curriculum import PassRates
@@ -137,14 +137,21 @@ class TaskStream:
         """The phase's part of the pipeline's sources, whose splits are settled over all of them."""
         tasks = self._config.tasks
         by_name = {source.name: source for source in task_source(self._pipeline).sources}
+        files = files_of(self._pipeline)
+        sources = [
+            self._rows_to_draw(files[each.label]) if each.label in files else by_name[each.label]
+            for each in tasks.entries
+        ]
+        return TaskSource(sources, tasks.levels, [each.weight for each in tasks.entries])
+
+    def _rows_to_draw(self, file: TaskFile) -> Source:
+        tasks = self._config.tasks
+        if self._config.algorithm.given and not self._reads_answers:
+            file = file.with_answers_only()
+        source: Source = file
         if tasks.snapshot:
-            new = read_keys(Snapshot(tasks.snapshot).new)
-            for name, file in files_of(self._pipeline).items():
-                by_name[name] = with_environment(
-                    with_rehearsal(file, new, tasks.rehearsal, self._examples), self._pipeline
-                )
-        weights = [each.weight for each in tasks.entries]
-        return TaskSource([by_name[each.label] for each in tasks.entries], tasks.levels, weights)
+            source = with_rehearsal(file, read_keys(Snapshot(tasks.snapshot).new), tasks.rehearsal, self._examples)
+        return with_environment(source, self._pipeline)
 
     def _with_reference(self, task: Task) -> Task:
         if task.get("transcript"):

@@ -1,5 +1,6 @@
 """A file as a source of tasks: which split each row is in, and the order in which rows are drawn."""
 
+import copy
 import itertools
 import json
 import math
@@ -63,6 +64,15 @@ class TaskFile:
         if len(found):
             self.splits[found] = LEFT_OUT
             self.notes.append(f"{self.rows.place(found[0])}: {cause} Rows left out like this: {len(found):,}.")
+
+    def with_answers_only(self) -> "TaskFile":
+        """A copy for supervised training, without the rows that have nothing to teach. The others keep their order."""
+        answered = copy.copy(self)
+        answered.splits = self.splits.copy()
+        answered.splits[self.rows.unanswered] = LEFT_OUT
+        if not answered.sizes()["train"]:
+            raise NoRowsError(f"{self.name}: no training row has an answer, which supervised training needs.")
+        return answered
 
     def tasks(self, split: Split, seed: int, slots: Iterator[Slot], exclude: Collection[str]) -> Iterator[Task]:
         """Draw a split's rows. Training goes through them again and again, in a new order each time."""

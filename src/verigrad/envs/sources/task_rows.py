@@ -115,10 +115,14 @@ class TaskRows:
     def place(self, index: int) -> str:
         return f"{self._files[bisect.bisect(self._firsts, index) - 1]}:{self._numbers[index]}"
 
+    @property
+    def unanswered(self) -> list[int]:
+        """The rows that are in use and have neither an answer nor a transcript."""
+        return self._oddities[_NO_ANSWER].tolist()
+
     def without_answer(self) -> str | None:
-        """The place of the first row that is in use and has no answer."""
-        found = self._oddities.get(_NO_ANSWER)
-        return self.place(found[0]) if found else None
+        """The place of the first of those."""
+        return self.place(found[0]) if (found := self.unanswered) else None
 
     def ending_in_a_call(self) -> str | None:
         """The place of the first row that has a transcript and no answer."""

@@ -1,0 +1,39 @@
+"""A file may lack some of its answers. What becomes of those rows depends on the verifiers and on the algorithm."""
+
+from pathlib import Path
+
+import pytest
+from tiny import assert_refused, tiny_settings, write_pipelines
+
+from verigrad.store.parquet import read_table, read_whole_table
+from verigrad.store.run_folder import RunFolder
+
+pytestmark = pytest.mark.usefixtures("among_own_tasks")
+
+OWN = "mine.py:has_an_e"
+SPLITS = ["train"] * 16 + ["validation"] * 4 + ["test"] * 4
+
+
+def with_answers_in(rows, verifiers=OWN):
+    lines = (f"Q{n},{f'e{n}' if n in rows else ''},e,{split}\n" for n, split in enumerate(SPLITS))
+    Path("some.csv").write_text("".join(["question,answer,letter,split\n", *lines]))
+    return {"tasks": {"sources": "some.csv"}, "reward": {"verifiers": verifiers}}
+
+
+def questions(table):
+    return sorted(int(question[1:]) for question in table["question"].to_pylist())
+
+
+def test_supervised_training_goes_through_the_rows_that_have_an_answer(run):
+    phases = {"taught": {"rounds": 4, "algorithm": {"name": "sft"}}, "sampled": {"rounds": 4}}
+    settings = with_answers_in(range(0, 24, 2))
+    folder = run(**settings, phases=phases).folder
+    tasks = read_whole_table(folder, "tasks")
+    assert questions(tasks[:8]) == questions(tasks[8:16]) == list(range(0, 16, 2))
+    assert questions(tasks[16:]) == list(range(16))
+    assert questions(read_table(folder.split("holdout"), "split")) == [20, 21, 22, 23]
+
+
+def test_supervised_training_is_refused_if_no_training_row_has_an_answer(cli, model_folder):
+    write_pipelines(Path(), own=tiny_settings(model_folder, **with_answers_in([20]), algorithm={"name": "sft"}))
+    assert_refused(cli("run", "own", "--no-prefect"), "some.csv: no training row has an answer")
