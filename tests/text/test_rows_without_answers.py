@@ -37,3 +37,15 @@ def test_supervised_training_goes_through_the_rows_that_have_an_answer(run):
 def test_supervised_training_is_refused_if_no_training_row_has_an_answer(cli, model_folder):
     write_pipelines(Path(), own=tiny_settings(model_folder, **with_answers_in([20]), algorithm={"name": "sft"}))
     assert_refused(cli("run", "own", "--no-prefect"), "some.csv: no training row has an answer")
+
+
+def test_dvc_draws_the_splits_again_for_a_verifier_that_needs_answers(cli, model_folder):
+    folder, found = RunFolder(Path("data/experiments/own")), []
+    for verifier in (OWN, "mine.py:generous", "exact"):
+        write_pipelines(Path(), own=tiny_settings(model_folder, **with_answers_in(range(0, 24, 2), verifier)))
+        assert cli("step", "plan").returncode == cli("step", "tasks").returncode == 0
+        found.append((folder.plan("tasks").read_bytes(), questions(read_table(folder.split("holdout"), "split"))))
+    plans, holdouts = zip(*found, strict=True)
+    assert holdouts == ([20, 21, 22, 23], [20, 21, 22, 23], [20, 22])
+    # The only file that DVC watches for that stage.
+    assert plans[0] == plans[1] != plans[2]

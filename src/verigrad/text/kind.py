@@ -14,6 +14,7 @@ from verigrad.loop.kind import Fitted, Inputs, Kind
 from verigrad.loop.runtime import Stages
 from verigrad.loop.stopping import stop_reason
 from verigrad.model.vllm.discovery import require_vllm, with_chosen_sampler
+from verigrad.problems.verifiers import NEED_AN_ANSWER
 from verigrad.store.parquet import read_table
 from verigrad.store.run_folder import RunFolder
 from verigrad.store.tables import as_first_stored
@@ -93,6 +94,9 @@ class TextKind(Kind):
         if step == "tasks" and config.prompt.columns:
             # They are read as parts of a file's tasks.
             settings["columns"] = list(config.prompt.columns)
+        if step == "tasks" and not all(entry.is_generated for entry in config.tasks.entries):
+            # With any of these, a file's rows that have no answer are in no split.
+            settings["needing_answers"] = sorted({each.name for each in config.reward.verifiers} & set(NEED_AN_ANSWER))
         answers = (phase.algorithm.given for phase in config.by_phase.values())
         if step == "train" and any(given and given.path for given in answers):
             # Given answers to hold-out tasks are left out of training.
