@@ -1,5 +1,6 @@
 """A file may lack some of its answers. What becomes of those rows depends on the verifiers and on the algorithm."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -49,3 +50,12 @@ def test_dvc_draws_the_splits_again_for_a_verifier_that_needs_answers(cli, model
     assert holdouts == ([20, 21, 22, 23], [20, 21, 22, 23], [20, 22])
     # The only file that DVC watches for that stage.
     assert plans[0] == plans[1] != plans[2]
+
+
+def test_arms_that_would_be_scored_on_other_rows_are_refused(cli, model_folder):
+    decider = {"name": "mine.py:substring", "decides": True}
+    arms = {"alone": None, "helped": {"reward": {"verifiers": [decider, {"name": "exact", "weight": 0.1}]}}}
+    pipelines = {"own": tiny_settings(model_folder, **with_answers_in(range(1, 23), [decider]))}
+    comparisons = {"both": {"extends": "own", "samples": 16, "arms": arms}}
+    Path("pipelines.yaml").write_text(json.dumps({"pipelines": pipelines, "comparisons": comparisons}))
+    assert_refused(cli("compare", "both", "--no-prefect"), "only one of the arms alone and helped", "without an answer")

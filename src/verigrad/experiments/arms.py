@@ -21,6 +21,7 @@ from verigrad.config.schema import Pipeline
 from verigrad.config.text_settings import VerifierEntry
 from verigrad.envs.rewards.judge import Judge
 from verigrad.envs.rewards.listing import verifiers_of
+from verigrad.envs.sources.mix import files_of
 from verigrad.experiments.halving import Standings, halve, score_file, stops_of
 from verigrad.experiments.plans import continuing, require_text, resolve_plan, variant_folder
 from verigrad.experiments.workspace import Workspace
@@ -169,6 +170,9 @@ class Arms:
         if isinstance(config, TextPipeline) and not _judge_alike(config, require_text(first.plan.config, first.arm)):
             cause = f"reward.verifiers differs between the arms {first.arm} and {run.arm} in what says that an answer"
             refuse(("reward", "verifiers"), f"{cause} is right. Set it under 'shared'")
+        if _unusable_rows(config) != _unusable_rows(first.plan.config):
+            cause = f"only one of the arms {first.arm} and {run.arm} has a verifier that leaves out the rows without an"
+            refuse(("reward", "verifiers"), f"{cause} answer, so their tasks differ. Fill in those rows or delete them")
         if self.declared.grid and config.score != first.plan.config.score:
             refuse(("algorithm",), f"a search needs one score, and only one of {first.arm} and {run.arm} is attacked")
         if config.evaluation.size < 2:
@@ -354,6 +358,12 @@ def _scored_on(config: Pipeline) -> dict[tuple[str, ...], Any]:
     if isinstance(config, TextPipeline):
         sections["evaluation"]["perturbations"] = config.perturbations
     return {(section, key): value for section, values in sections.items() for key, value in values.items()}
+
+
+def _unusable_rows(config: Pipeline) -> list[int]:
+    """How many rows of each task file are in no split for want of an answer."""
+    files = files_of(config).values() if isinstance(config, TextPipeline) else ()
+    return [int(file.rows.unusable.sum()) for file in files]
 
 
 def _judge_alike(first: TextPipeline, second: TextPipeline) -> bool:
