@@ -355,6 +355,7 @@ def test_init_takes_a_reward_function_for_a_file_without_answers(cli, model_fold
     Path("own/length.py").write_text(
         "from counting import count\ndef reward(completion, letters):\n    return count(completion) == letters"
     )
+    assert_refused(cli(*command, "--verifier", "own/length.py:rewar"), "no function 'rewar'. Did you mean 'reward'?")
     assert cli(*command, "--verifier", "own/length.py:reward").returncode == 0
     shutil.rmtree("own")
     monkeypatch.chdir("new")

@@ -94,7 +94,7 @@ def _place_of(file: Path, root: Path) -> Path:
 
 def _placed_verifiers(names: Sequence[str], root: Path) -> tuple[list[str], dict[Path, Path]]:
     """Their names in the workspace, and the files of the reward functions among them, by their place there."""
-    from verigrad.util.user_code import code_files, file_of, names_function
+    from verigrad.util.user_code import code_files, file_of, names_function, refuse_absent_function
 
     placed, files = [], dict[Path, Path]()
     for name in names:
@@ -108,6 +108,8 @@ def _placed_verifiers(names: Sequence[str], root: Path) -> tuple[list[str], dict
             other = files.setdefault(place.parent / each.relative_to(file.parent), each)
             if not other.samefile(each):
                 raise InputError(f"--verifier {name}: {each} and {other} would be one file in {_INPUTS}. Rename one.")
+        # It is not run here, since it may read files that only the workspace will have.
+        refuse_absent_function(name)
     return placed, files
 
 

@@ -45,6 +45,14 @@ def _definitions(source: bytes) -> dict[str, bool]:
     return {node.name: isinstance(node, ast.ClassDef) for node in nodes}
 
 
+def refuse_absent_function(reference: str) -> None:
+    """Raise if a file of valid Python never mentions the function. Nothing is run."""
+    file, name = file_of(reference), reference.rpartition(":")[2]
+    source = file.read_bytes()
+    if not re.search(rf"\b{name}\b|import +\*", source.decode(errors="replace")):
+        raise InputError(f"{file}: has no function '{name}'. {suggest(name, _definitions(source))}")
+
+
 def file_of(reference: str) -> Path:
     return Path(reference.rpartition(":")[0])
 
