@@ -125,3 +125,13 @@ def test_the_form_is_told_even_beside_a_long_explanation():
     config = pipeline(rows_like({"question": "a#", "choices": ["b#", "c#"], "answer": "A", "steps": "So on. " * 50}))
     advice = how_to_ask(config, {"rows": drawn_form(config, config.tasks.entries[0])})
     assert advice.endswith(r"'{question}\nA. {choice 1}\nB. {choice 2}'")
+
+
+@pytest.mark.parametrize("unread", [{"context": "Then."}, {"A": "b", "B": "c"}, {"system": "Be brief."}])
+def test_columns_that_the_first_release_did_not_read_are_not_asked_with(unread):
+    rows = [{"question": f"Is it {n}?", "answer": "A", **unread} for n in range(3)]
+    known = [{"question": row["question"], "messages": None, "row": json.dumps(row)} for row in rows]
+    config = pipeline("rows.jsonl")
+    form = QuestionForm(config, config.tasks.entries[0], known)
+    task = task_of(form, "Is it 9?", {})
+    assert (task["question"], task["messages"], how_to_ask(config, {"rows": form})) == ("Is it 9?", None, None)

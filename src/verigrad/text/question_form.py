@@ -57,7 +57,8 @@ class QuestionForm:
     def __init__(self, config: TextSettings, entry: SourceEntry, known: Sequence[Task]) -> None:
         self.known, self._config = known, config
         is_of_rows = not entry.is_generated or (names_function(entry.name) and not entry.is_environment)
-        has_rows = is_of_rows and all(map(columns_of, known))
+        reader = RowReader(entry.columns, "", needs_question=False, shown=config.prompt.columns)
+        has_rows = is_of_rows and all(columns_of(task) and not _was_asked_bare(task, reader) for task in known)
         self._mapping = entry.columns if has_rows else {}
         # An environment adds to a question what no row shows.
         self._is_read_whole = has_rows and not config.episodes.environment
@@ -287,6 +288,16 @@ def drawn_form(config: TextSettings, entry: SourceEntry) -> QuestionForm:
     every = task_source(config)
     own = TaskSource([source for source in every.sources if source.name == entry.label], every.levels)
     return QuestionForm(config, entry, own.take("train", EXAMPLES_SEED, _ROWS_DRAWN))
+
+
+def _was_asked_bare(task: Task, reader: RowReader) -> bool:
+    """Whether it lacks a part that its row gives today. Release 0.1.0 read no passage or system message, for one."""
+    row, question = columns_of(task), task["question"]
+    try:
+        today, cell = reader.parse_row(row), reader.layout(row).parts(row).get("question")
+    except RowError:
+        return False
+    return question == as_text(cell) and (today.question != question or bool(today.messages and not task["messages"]))
 
 
 def _braced(place: _Place) -> str:
