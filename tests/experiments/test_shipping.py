@@ -356,6 +356,13 @@ def test_ask_builds_a_question_from_its_columns_as_training_did(cli, trained, mo
     assert_refused(cli("ask", run, "Why?", cells[1]), "--column 'second=TEXT' --column 'choices=ONE|TWO'")
     pipe_in(monkeypatch, json.dumps(row | {"choices": ["one"]}).encode())
     assert_refused(cli("ask", run), "Line 1 of standard input: the choices should be a list of 2")
+    for cells, words in [
+        ({"first": "Why? " * 2000}, "the prompt and an answer of"),
+        ({"first": "cut \ud83d"}, "'first' holds half of a character"),
+        ({"choices": ["whole", "cut \ud83d"]}, "'choices' holds half of a character"),
+    ]:
+        pipe_in(monkeypatch, f"\n{json.dumps(row | cells)}".encode())
+        assert_refused(cli("ask", run), f"Line 2 of standard input: {words}")
 
 
 def test_an_export_tells_the_form_of_a_question_from_several_columns(cli, trained, tmp_path):

@@ -114,6 +114,13 @@ def test_cells_that_make_no_whole_question_are_refused(question, cells, words):
         task_of(form, question, cells)
 
 
+def test_a_passage_may_be_empty_but_not_the_question():
+    form = form_of(pipeline(rows_like({"context": "a#", "question": "b#", "answer": "A"})))
+    assert task_of(form, None, {"context": "", "question": "x"})["question"] == "x"
+    with pytest.raises(RowError, match="Give --column 'question=TEXT'"):
+        task_of(form, None, {"context": "x", "question": " "})
+
+
 @pytest.mark.parametrize(("asked", "cells"), [("a#", {"text": "x"}), ('{"text": "a#"}', None)])
 def test_a_line_of_json_is_a_row_unless_the_questions_are_json(asked, cells):
     form = form_of(pipeline(rows_like({"text": asked, "answer": "A"})))

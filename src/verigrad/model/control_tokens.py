@@ -62,4 +62,5 @@ class ControlTokens:
         return ids + [token for piece in rest for token in self._tokenize(piece)]
 
     def _tokenize(self, text: str, *, add_special_tokens: bool = False, **options: bool) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=add_special_tokens, **options)["input_ids"])
+        # Or transformers warns of errors to come for a text that is too long, which no caller gives the model.
+        return list(self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False, **options)["input_ids"])

@@ -17,6 +17,7 @@ from verigrad.model.renderer import around_question, own_system
 from verigrad.model.sampler import Request
 from verigrad.problems.verifiers.cells import RowError, as_text, row_of
 from verigrad.text.actor import Actor
+from verigrad.text.long_prompts import fits
 from verigrad.text.plain_chat import blank_task
 from verigrad.text.question_form import QuestionForm, drawn_form, question_forms, shared
 from verigrad.text.runtime import TextRuntime
@@ -77,9 +78,17 @@ class Asker:
             return self._task_of_seed(question or "")
         try:
             task = self._task_of(self._row_for(question, may_be_row=bool(place)))
+            task = self._opened(task) if self._config.episodes.environment else task
+            self._refuse_too_long(task)
         except RowError as error:
             raise InputError(f"{place or 'ask'}: {error}") from error
-        return self._opened(task) if self._config.episodes.environment else task
+        return task
+
+    def _refuse_too_long(self, task: Task) -> None:
+        renderer = self._runtime.renderer
+        if not fits(renderer, task):
+            answer, context = renderer.limits.max_new_tokens, renderer.context_length
+            raise RowError(f"the prompt and an answer of {answer:,} tokens do not fit the model's {context}.")
 
     def _row_for(self, question: str | None, *, may_be_row: bool) -> Row:
         row = self._row

@@ -23,6 +23,8 @@ _Value = TypeVar("_Value")
 _Place = tuple[str, ...]
 
 _SLOT = re.compile(r"\{([^{}]+)\}")
+# JSON can spell one, and no tokenizer takes it.
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
 _IN_QUESTION = ("question", "context", "input", "choices")
 _AROUND_QUESTION = ("system", "history", "prefill")
 # Where a file has wrong answers in place of options, a new question has no right one to put among them.
@@ -135,6 +137,8 @@ class QuestionForm:
                 except (ValueError, RecursionError):
                     if has_environment and place not in self._places:
                         raise RowError(f"the run's tasks have no text in '{name}', so give JSON, such as 7.") from None
+            if _HALF_A_CHARACTER.search(as_text(cell)):
+                raise RowError(f"'{name}' holds half of a character, as a text cut short can.")
             row = _with_cell(row, place, cell)
         return row
 
@@ -156,8 +160,12 @@ class QuestionForm:
     def missing(self, row: Row) -> list[_Place]:
         """The cells that every known row has, and this one lacks."""
         has_options = self._lists_wrong_answers and all(self._layout.parts(self._filled(row))["wrong_options"])
-        lacking = [place for place in self._needed if _cell_at(row, place) is None]
-        return [place for place in lacking if not (place == _CHOICES and has_options)]
+        return [place for place in self._needed if self._lacks(row, place) and not (place == _CHOICES and has_options)]
+
+    def _lacks(self, row: Row, place: _Place) -> bool:
+        """A passage may be left empty on purpose, but the question itself may not, as in a file."""
+        cell = _cell_at(row, place)
+        return cell is None or ([place] == self._asked and not as_text(cell))
 
     def is_whole(self, row: Row) -> bool:
         """Whether a row needs no further question."""
