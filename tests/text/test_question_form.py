@@ -114,6 +114,16 @@ def test_cells_that_make_no_whole_question_are_refused(question, cells, words):
         task_of(form, question, cells)
 
 
+def test_a_number_is_asked_as_it_was_written():
+    rows = [{"price": number + 0.25, "choices": [number, 0.5], "answer": "A"} for number in range(1, 30)]
+    form = form_of(pipeline(write_rows(rows), {"question": "Half of {price}?"}))
+    for cells in (
+        form.cells_in('{"price": 7.50, "choices": [3.75, 2.00]}'),
+        {"price": "7.50", "choices": "[3.75, 2.00]"},
+    ):
+        assert task_of(form, None, cells)["question"] == "Half of 7.50?\nA. 3.75\nB. 2.00"
+
+
 def test_a_passage_may_be_empty_but_not_the_question():
     form = form_of(pipeline(rows_like({"context": "a#", "question": "b#", "answer": "A"})))
     assert task_of(form, None, {"context": "", "question": "x"})["question"] == "x"

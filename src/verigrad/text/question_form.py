@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from verigrad.config.text_settings import SourceEntry, TextSettings
 from verigrad.envs.episodes.opening import columns_of
+from verigrad.envs.formats.json_rows import WrittenNumber
 from verigrad.envs.sources.mix import task_source
 from verigrad.envs.sources.row_reader import ParsedRow, RowReader
 from verigrad.problems.task_source import EXAMPLES_SEED, TaskSource
@@ -133,7 +134,7 @@ class QuestionForm:
                 raise RowError(f"the run's tasks have no column '{name}'. {suggest(name, self._sample)}")
             if isinstance(cell, str) and not all(isinstance(each, str | None) for each in self._cells_at(place)):
                 try:
-                    cell = json.loads(cell)
+                    cell = json.loads(cell, parse_float=WrittenNumber)
                 except (ValueError, RecursionError):
                     if has_environment and place not in self._places:
                         raise RowError(f"the run's tasks have no text in '{name}', so give JSON, such as 7.") from None
@@ -145,7 +146,7 @@ class QuestionForm:
     def cells_in(self, line: str) -> Row | None:
         """The cells of a line of JSON Lines, or None for a line that is a question, as one in JSON may be too."""
         try:
-            cells = json.loads(line)
+            cells = json.loads(line, parse_float=WrittenNumber)
         except (ValueError, RecursionError):
             return None
         if not isinstance(cells, dict):

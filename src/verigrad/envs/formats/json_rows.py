@@ -19,7 +19,7 @@ _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 _SURROGATE = re.compile(r"\\u[dD]")
 
 
-class _Written(float):
+class WrittenNumber(float):
     """A number whose text is kept, so that the answer 1.50 does not become 1.5."""
 
     __slots__ = ("_text",)
@@ -86,7 +86,7 @@ def _holds_rows(value: Any) -> bool:
 
 def _objects(file: TextIO, name: str) -> Iterator[_Object]:
     """Each object with its line. Only a piece of the file is in memory at a time."""
-    decoder = json.JSONDecoder(parse_float=_Written, parse_constant=lambda word: None)
+    decoder = json.JSONDecoder(parse_float=WrittenNumber, parse_constant=lambda word: None)
     text, line, counted_to, position, in_array = "", 1, 0, 0, False
 
     def read_more() -> bool:
