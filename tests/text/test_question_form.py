@@ -114,6 +114,23 @@ def test_cells_that_make_no_whole_question_are_refused(question, cells, words):
         task_of(form, question, cells)
 
 
+def test_a_number_is_asked_as_it_was_written():
+    rows = [{"price": number + 0.25, "choices": [number, 0.5], "answer": "A"} for number in range(1, 30)]
+    form = form_of(pipeline(write_rows(rows), {"question": "Half of {price}?"}))
+    for cells in (
+        form.cells_in('{"price": 7.50, "choices": [3.75, 2.00]}'),
+        {"price": "7.50", "choices": "[3.75, 2.00]"},
+    ):
+        assert task_of(form, None, cells)["question"] == "Half of 7.50?\nA. 3.75\nB. 2.00"
+
+
+def test_a_passage_may_be_empty_but_not_the_question():
+    form = form_of(pipeline(rows_like({"context": "a#", "question": "b#", "answer": "A"})))
+    assert task_of(form, None, {"context": "", "question": "x"})["question"] == "x"
+    with pytest.raises(RowError, match="Give --column 'question=TEXT'"):
+        task_of(form, None, {"context": "x", "question": " "})
+
+
 @pytest.mark.parametrize(("asked", "cells"), [("a#", {"text": "x"}), ('{"text": "a#"}', None)])
 def test_a_line_of_json_is_a_row_unless_the_questions_are_json(asked, cells):
     form = form_of(pipeline(rows_like({"text": asked, "answer": "A"})))
@@ -125,3 +142,13 @@ def test_the_form_is_told_even_beside_a_long_explanation():
     config = pipeline(rows_like({"question": "a#", "choices": ["b#", "c#"], "answer": "A", "steps": "So on. " * 50}))
     advice = how_to_ask(config, {"rows": drawn_form(config, config.tasks.entries[0])})
     assert advice.endswith(r"'{question}\nA. {choice 1}\nB. {choice 2}'")
+
+
+@pytest.mark.parametrize("unread", [{"context": "Then."}, {"A": "b", "B": "c"}, {"system": "Be brief."}])
+def test_columns_that_the_first_release_did_not_read_are_not_asked_with(unread):
+    rows = [{"question": f"Is it {n}?", "answer": "A", **unread} for n in range(3)]
+    known = [{"question": row["question"], "messages": None, "row": json.dumps(row)} for row in rows]
+    config = pipeline("rows.jsonl")
+    form = QuestionForm(config, config.tasks.entries[0], known)
+    task = task_of(form, "Is it 9?", {})
+    assert (task["question"], task["messages"], how_to_ask(config, {"rows": form})) == ("Is it 9?", None, None)

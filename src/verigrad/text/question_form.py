@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from verigrad.config.text_settings import SourceEntry, TextSettings
 from verigrad.envs.episodes.opening import columns_of
+from verigrad.envs.formats.json_rows import WrittenNumber
 from verigrad.envs.sources.mix import task_source
 from verigrad.envs.sources.row_reader import ParsedRow, RowReader
 from verigrad.problems.task_source import EXAMPLES_SEED, TaskSource
@@ -23,6 +24,8 @@ _Value = TypeVar("_Value")
 _Place = tuple[str, ...]
 
 _SLOT = re.compile(r"\{([^{}]+)\}")
+# JSON can spell one, and no tokenizer takes it.
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
 _IN_QUESTION = ("question", "context", "input", "choices")
 _AROUND_QUESTION = ("system", "history", "prefill")
 # Where a file has wrong answers in place of options, a new question has no right one to put among them.
@@ -57,7 +60,8 @@ class QuestionForm:
     def __init__(self, config: TextSettings, entry: SourceEntry, known: Sequence[Task]) -> None:
         self.known, self._config = known, config
         is_of_rows = not entry.is_generated or (names_function(entry.name) and not entry.is_environment)
-        has_rows = is_of_rows and all(map(columns_of, known))
+        reader = RowReader(entry.columns, "", needs_question=False, shown=config.prompt.columns)
+        has_rows = is_of_rows and all(columns_of(task) and not _was_asked_bare(task, reader) for task in known)
         self._mapping = entry.columns if has_rows else {}
         # An environment adds to a question what no row shows.
         self._is_read_whole = has_rows and not config.episodes.environment
@@ -130,17 +134,19 @@ class QuestionForm:
                 raise RowError(f"the run's tasks have no column '{name}'. {suggest(name, self._sample)}")
             if isinstance(cell, str) and not all(isinstance(each, str | None) for each in self._cells_at(place)):
                 try:
-                    cell = json.loads(cell)
+                    cell = json.loads(cell, parse_float=WrittenNumber)
                 except (ValueError, RecursionError):
                     if has_environment and place not in self._places:
                         raise RowError(f"the run's tasks have no text in '{name}', so give JSON, such as 7.") from None
+            if _HALF_A_CHARACTER.search(as_text(cell)):
+                raise RowError(f"'{name}' holds half of a character, as a text cut short can.")
             row = _with_cell(row, place, cell)
         return row
 
     def cells_in(self, line: str) -> Row | None:
         """The cells of a line of JSON Lines, or None for a line that is a question, as one in JSON may be too."""
         try:
-            cells = json.loads(line)
+            cells = json.loads(line, parse_float=WrittenNumber)
         except (ValueError, RecursionError):
             return None
         if not isinstance(cells, dict):
@@ -155,8 +161,12 @@ class QuestionForm:
     def missing(self, row: Row) -> list[_Place]:
         """The cells that every known row has, and this one lacks."""
         has_options = self._lists_wrong_answers and all(self._layout.parts(self._filled(row))["wrong_options"])
-        lacking = [place for place in self._needed if _cell_at(row, place) is None]
-        return [place for place in lacking if not (place == _CHOICES and has_options)]
+        return [place for place in self._needed if self._lacks(row, place) and not (place == _CHOICES and has_options)]
+
+    def _lacks(self, row: Row, place: _Place) -> bool:
+        """A passage may be left empty on purpose, but the question itself may not, as in a file."""
+        cell = _cell_at(row, place)
+        return cell is None or ([place] == self._asked and not as_text(cell))
 
     def is_whole(self, row: Row) -> bool:
         """Whether a row needs no further question."""
@@ -287,6 +297,16 @@ def drawn_form(config: TextSettings, entry: SourceEntry) -> QuestionForm:
     every = task_source(config)
     own = TaskSource([source for source in every.sources if source.name == entry.label], every.levels)
     return QuestionForm(config, entry, own.take("train", EXAMPLES_SEED, _ROWS_DRAWN))
+
+
+def _was_asked_bare(task: Task, reader: RowReader) -> bool:
+    """Whether it lacks a part that its row gives today. Release 0.1.0 read no passage or system message, for one."""
+    row, question = columns_of(task), task["question"]
+    try:
+        today, cell = reader.parse_row(row), reader.layout(row).parts(row).get("question")
+    except RowError:
+        return False
+    return question == as_text(cell) and (today.question != question or bool(today.messages and not task["messages"]))
 
 
 def _braced(place: _Place) -> str:
