@@ -77,7 +77,9 @@ def test_a_candidate_is_compared_with_the_policy_that_holds_a_groups_record():
     history["events"][0]["record_holders"] = dict.fromkeys(names, 0)
     path.write_text(json.dumps(history))
 
-    tickets.append(TICKETS, [tickets.ticket(Random(-seed), "shipping", wrong=True) for seed in range(1000, 1300)])
+    # These outnumber the right ones, under another category, so the loss on shipping does not hang on rounding.
+    wrong = [tickets.ticket(Random(seed), "shipping", wrong=True) | {"category": "odd"} for seed in range(1000, 2200)]
+    tickets.append(TICKETS, wrong)
     guarded = read(verigrad.run("own", teach_to_forget(), prefect=False, continual=True).folder / "promotion.json")[
         "guarded"
     ]
